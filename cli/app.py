@@ -1,0 +1,53 @@
+"""The `medosjepa` command."""
+
+import os
+from typing import Annotated
+
+import typer
+
+import medosjepa
+
+from . import demo, encode, flow, prepare, pretrain, verify
+
+app = typer.Typer(
+    help="Learn motion and content from unlabelled surgical video. Research software, "
+    "not a medical device.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    pretrain.pretrain,
+    encode.encode,
+    flow.flow,
+    prepare.prepare,
+    verify.verify,
+    demo.demo,
+):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"medosjepa {medosjepa.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    # Our own messages say what is wrong with a picture; OpenCV's would come on top.
+    os.environ.setdefault("OPENCV_LOG_LEVEL", "OFF")
+    app(prog_name="medosjepa")
+
+
+if __name__ == "__main__":
+    main()

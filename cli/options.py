@@ -1,0 +1,33 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Videos = Annotated[
+    list[Path],
+    Argument(help="Videos, folders of videos or of numbered frames, or a prepared folder."),
+]
+Model = Annotated[str, Option("--model", "-m", help="A run folder or a weights file.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. By default the best one present.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object; all else goes to stderr.")]
+FolderFps = Annotated[float, Option(help="The frame rate of folders of numbered frames.")]
+
+RunOut = Annotated[Path | None, Option(help="The run folder. By default one under runs/.")]
+Preset = Annotated[
+    str | None,
+    Option(help="mini, tiny, small, base or a YAML file. By default it follows the device."),
+]
+Set = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change one setting. May be repeated."),
+]
+Steps = Annotated[int | None, Option(help="The run's length. 0 saves the untrained model.")]
+MaxMinutes = Annotated[
+    float | None,
+    Option(help="Fit the schedule to this much training. With --steps, pause after this long."),
+]
+BatchSize = Annotated[int | None, Option(help="Samples in a step.")]
+Workers = Annotated[int | None, Option(help="Loader processes. 0 decodes in the main process.")]
+Seed = Annotated[int | None, Option(help="Seeds the weights, the sampling and the augmentation.")]

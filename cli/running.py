@@ -1,0 +1,60 @@
+"""Running a command: its result as JSON or for a reader, and its errors without a traceback."""
+
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any, NoReturn, TypeVar
+
+import typer
+from rich.console import Console
+
+from medosjepa.errors import TrainingError, UserError
+
+from .display import Display, plain_console
+
+Result = TypeVar("Result")
+
+
+def run(
+    work: Callable[[Display], Result], show: Callable[[Result, Console], None], as_json: bool
+) -> Result:
+    display = Display()
+
+    def fail(message: str, status: int, label: str = "Error: ") -> NoReturn:
+        display.console.print(f"{label}{message}", style="red")
+        if as_json:
+            print(json.dumps({"error": message}))
+        raise typer.Exit(status)
+
+    try:
+        with closing(display):
+            result = work(display)
+    except UserError as error:
+        fail(str(error), 2)
+    except TrainingError as error:
+        fail(str(error), 1)
+    except PermissionError as error:
+        fail(f"No permission to use {error.filename}. Check its owner and mode.", 2)
+    except KeyboardInterrupt as interruption:
+        fail(f"Stopped. {interruption}".strip(), 130, label="")
+    if as_json:
+        print(json.dumps(_plain(result)))
+    else:
+        show(result, plain_console(stderr=False))
+    return result
+
+
+def _plain(value: Any) -> Any:
+    """A result as JSON values. Fields that are kept out of its repr, such as arrays, stay out."""
+    if dataclasses.is_dataclass(value):
+        return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value) if f.repr}
+    if isinstance(value, dict):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

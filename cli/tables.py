@@ -1,0 +1,28 @@
+"""Scores beside their baselines."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+
+def new_table(first: str, *others: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD)
+    table.add_column(first, overflow="fold")
+    for heading in others:
+        table.add_column(heading, justify="right", overflow="fold")
+    return table
+
+
+def score_table(metrics: Mapping[str, Any], baselines: Mapping[str, Mapping[str, Any]]) -> Table:
+    table = new_table("score", "model", *(name.replace("_", " ") for name in baselines))
+    for key in metrics:
+        table.add_row(key, *(_cell(scores.get(key)) for scores in (metrics, *baselines.values())))
+    return table
+
+
+def _cell(value: float | list[float] | None) -> str:
+    if isinstance(value, list):
+        return " / ".join(map(_cell, value))
+    return "" if value is None else f"{value:.{1 if abs(value) >= 10 else 2}f}"

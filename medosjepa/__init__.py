@@ -1,0 +1,52 @@
+"""Self-supervised pretraining on surgical video.
+
+The names in `__all__` are the public API; docs/api.md describes them. All else may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `medosjepa --help` does not wait for torch.
+_HOMES = {
+    "MCJEPA": "models.mcjepa",
+    "ModelConfig": "config",
+    "Observer": "observer",
+    "TrainingError": "errors",
+    "UserError": "errors",
+    "demo": "workflows.demo",
+    "encode": "workflows.encode",
+    "flow": "workflows.flow",
+    "load": "io.weights",
+    "open_video": "data.random_access",
+    "prepare": "workflows.prepare",
+    "pretrain": "workflows.pretrain",
+    "verify": "workflows.verify",
+}
+__all__ = list(_HOMES)
+
+if TYPE_CHECKING:
+    from medosjepa.config import ModelConfig as ModelConfig
+    from medosjepa.data.random_access import open_video as open_video
+    from medosjepa.errors import TrainingError as TrainingError
+    from medosjepa.errors import UserError as UserError
+    from medosjepa.io.weights import load as load
+    from medosjepa.models.mcjepa import MCJEPA as MCJEPA
+    from medosjepa.observer import Observer as Observer
+    from medosjepa.workflows.demo import demo as demo
+    from medosjepa.workflows.encode import encode as encode
+    from medosjepa.workflows.flow import flow as flow
+    from medosjepa.workflows.prepare import prepare as prepare
+    from medosjepa.workflows.pretrain import pretrain as pretrain
+    from medosjepa.workflows.verify import verify as verify
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'medosjepa' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"medosjepa.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *__all__])

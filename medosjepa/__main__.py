@@ -1,0 +1,3 @@
+import runpy
+
+runpy.run_module("medosjepa.cli.app", run_name="__main__")

@@ -1,0 +1,75 @@
+"""Picture files, alone and as the numbered frames of a video."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from medosjepa.data.frames import (
+    MAX_PIXELS,
+    Frame,
+    Pixels,
+    UnreadableSource,
+    refuse_oversize,
+    resize_pixels,
+)
+from medosjepa.files import require_file
+
+PICTURE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".ppm"})
+_REMEDY = "Give a whole PNG, JPEG, BMP, TIFF or WebP file."
+
+
+def decode_picture(path: Path, flags: int) -> np.ndarray:
+    """A picture as OpenCV gives it, after its header has passed the size limit."""
+    require_file(path, "a picture")
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as header:
+            refuse_oversize(path, *header.size)
+        # Not imread: that fills the rest of a truncated JPEG with grey.
+        decoded = cv2.imdecode(np.fromfile(path, np.uint8), flags)
+    except Image.DecompressionBombError:
+        reason = f"it is over the limit of {MAX_PIXELS // 10**6} million pixels"
+        raise UnreadableSource(path, reason, "Scale it down.") from None
+    except OSError as error:
+        raise UnreadableSource(path, error.strerror or "it is not a picture", _REMEDY) from error
+    if decoded is None:
+        raise UnreadableSource(path, "the picture is damaged or of an unknown kind", _REMEDY)
+    return decoded
+
+
+def read_picture(path: Path) -> Pixels:
+    """Upright 8-bit RGB, from grey, palette, RGBA and 16-bit files too."""
+    return decode_picture(path, cv2.IMREAD_COLOR_RGB)
+
+
+@dataclass
+class PictureSequence:
+    """Pictures as frames. The numbers come from the file names and may have holes."""
+
+    name: str
+    files: list[Path]
+    numbers: list[int]
+    fps: float
+
+    def expected_frames(self) -> int:
+        return len(self.files)
+
+    def frames(self, warn: Callable[[str], None]) -> Iterator[Frame]:
+        failures: list[UnreadableSource] = []
+        for number, path in zip(self.numbers, self.files, strict=True):
+            try:
+                pixels = read_picture(path)
+            except UnreadableSource as error:
+                failures.append(error)
+                continue
+            size = (pixels.shape[1], pixels.shape[0])
+            yield Frame(number, number / self.fps, size, partial(resize_pixels, pixels))
+        if len(failures) == len(self.files):
+            raise failures[0]
+        if failures:
+            warn(f"Left out {len(failures)} picture(s) of {self.name}. {failures[0]}")

@@ -1,0 +1,75 @@
+"""A shuffle buffer of recently read clips, kept on the device as uint8.
+
+Decoding costs more than a small model's step, so each clip serves several steps. A batch takes
+from a clip at most once: near-copies in one batch would weaken VICReg.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from medosjepa.data.randomness import Dice
+from medosjepa.ops import resize
+
+
+class Clips(NamedTuple):
+    """B clips of T frames, each a short gap after the one before."""
+
+    frames: Tensor  # (B, T, 3, S, S) uint8
+    masks: Tensor  # (B, 1, S, S) uint8: 1 on the scene, 0 on the surround and on overlays
+    pairs: Tensor  # (B,): this many steps are real motion; after them the last frame repeats
+
+    def to(self, device: torch.device) -> "Clips":
+        return Clips(*(part.to(device, non_blocking=True) for part in self))
+
+
+@dataclass(frozen=True)
+class FramePairs:
+    first: Tensor  # (B, 3, S, S)
+    second: Tensor
+    masks: Tensor  # (B, 1, S, S); all zero if the clip had no pair
+
+
+class ClipPool:
+    """Holds the last `capacity` reads. Its content depends on their numbers alone."""
+
+    def __init__(self, like: Clips, capacity: int, small_size: int) -> None:
+        self._capacity = capacity
+        self._clips = Clips(
+            *(part.new_zeros(capacity * len(part), *part.shape[1:]) for part in like)
+        )
+        self._small = like.frames.new_zeros(*self._clips.frames.shape[:3], small_size, small_size)
+
+    def put(self, number: int, clips: Clips) -> None:
+        count = len(clips.pairs)
+        slots = slice(number % self._capacity * count, (number % self._capacity + 1) * count)
+        for stored, new in zip(self._clips, clips, strict=True):
+            stored[slots] = new
+        small = resize(clips.frames.flatten(0, 1).float(), self._small.shape[-2:])
+        self._small[slots] = small.round().unflatten(0, (count, -1))
+
+    def pairs(self, dice: Dice, count: int) -> FramePairs:
+        has_pair = self._clips.pairs > 0
+        clips = self._choose(dice, count, preferred=has_pair)
+        start = (dice.uniform(0, 1, count) * self._clips.pairs[clips]).long()
+        first, second = (self._clips.frames[clips, start + step] / 255 for step in (0, 1))
+        masks = self._clips.masks[clips] * has_pair[clips].view(-1, 1, 1, 1)
+        return FramePairs(first, second, masks.float())
+
+    def frames(self, dice: Dice, count: int) -> tuple[Tensor, Tensor]:
+        """Single frames (B, 3, S, S) and their masks."""
+        clips = self._choose(dice, count)
+        return self._one_of(dice, self._clips.frames, clips), self._clips.masks[clips].float()
+
+    def small_frames(self, dice: Dice, count: int) -> Tensor:
+        """Single frames, shrunk so that small views of them do not alias."""
+        return self._one_of(dice, self._small, self._choose(dice, count))
+
+    def _choose(self, dice: Dice, count: int, preferred: Tensor | float = 0.0) -> Tensor:
+        return (dice.uniform(0, 1, len(self._clips.pairs)) + preferred).topk(count).indices
+
+    @staticmethod
+    def _one_of(dice: Dice, frames: Tensor, clips: Tensor) -> Tensor:
+        return frames[clips, dice.uniform(0, 1, len(clips), frames.shape[1]).argmax(1)] / 255

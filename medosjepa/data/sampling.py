@@ -1,0 +1,121 @@
+"""Drawing short clips from the training copies. What is drawn depends on the seed and number."""
+
+import math
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+import torch
+
+from medosjepa.config import PretrainConfig
+from medosjepa.data.copying import SHORT_SIDE
+from medosjepa.data.pool import Clips
+from medosjepa.data.prepared import PreparedCopy
+from medosjepa.errors import UserError
+
+CLIP_FRAMES = 4
+MIN_FRAMES = 8
+_LONGEST_STEP_SECONDS = 1.5  # lets 1 fps datasets have pairs, and no slower ones
+_HELD_OUT_SHARE = 0.05
+_HELD_OUT_LIMIT = 1500
+
+
+def training_frames(copy: PreparedCopy) -> int:
+    """How many frames from the start are trained on. The rest are held out to score the run."""
+    frames = copy.summary.frames
+    return max(1, frames - min(math.ceil(_HELD_OUT_SHARE * frames), _HELD_OUT_LIMIT))
+
+
+def clip_rows(table: np.ndarray, start: int, gaps: Sequence[float], fps: float) -> list[int]:
+    """Rows that follow `start` by about these gaps in seconds, as far as its shot goes."""
+    ahead = table[start : start + 512]
+    times = ahead["time"][ahead["shot"] == ahead["shot"][0]]
+    rows = [0]
+    for gap in gaps:
+        later = times[rows[-1] + 1 :] - times[rows[-1]]
+        if not len(later):
+            break
+        nearest = int(np.abs(later - gap).argmin())
+        # A picture that froze, or a recording that paused, goes on with a jump.
+        if later[nearest] > max(2 * gap, 0.25, min(1.5 / fps, _LONGEST_STEP_SECONDS)):
+            break
+        rows.append(rows[-1] + 1 + nearest)
+    return [start + row for row in rows]
+
+
+class ClipSampler:
+    """Every training frame is equally likely to start a clip."""
+
+    def __init__(self, copies: Sequence[PreparedCopy], config: PretrainConfig) -> None:
+        total = sum(copy.summary.frames for copy in copies)
+        self._copies = list(copies)
+        self._trained = np.array([training_frames(copy) for copy in copies])
+        if total < MIN_FRAMES or total == self._trained.sum():
+            raise UserError(
+                f"The videos have only {total} usable frame(s), too few to train on and hold "
+                "some out. Give more or longer videos."
+            )
+        self._ends = np.cumsum(self._trained)
+        self._config = config
+        self.clips_per_read = math.ceil(config.batch_size * config.data.reads_per_pair)
+        # Flow is learned on windows of a tile, so a tile is larger than the model's picture.
+        size = config.model.image_size
+        self.tile_size = max(size, min(2 * size, SHORT_SIDE))
+
+    def __getitem__(self, number: int) -> Clips:
+        clips = [
+            self._clip(np.random.default_rng([self._config.seed, number, index]))
+            for index in range(self.clips_per_read)
+        ]
+        return _stacked(clips)
+
+    def held_out(self, count: int) -> Clips:
+        """Up to `count` two-frame clips that training never sees, spread evenly over them."""
+        counts = np.array([copy.summary.frames for copy in self._copies]) - self._trained
+        ends, rng = np.cumsum(counts), np.random.default_rng(0)
+        clips = []
+        for position in np.unique(np.linspace(0, ends[-1] - 1, count).astype(int)):
+            index = int(np.searchsorted(ends, position, side="right"))
+            copy = self._copies[index]
+            start = int(copy.summary.frames - (ends[index] - position))
+            gaps = [self._config.data.max_gap_seconds]
+            rows = clip_rows(copy.table(), start, gaps, copy.summary.fps)
+            clips.append(self._tiles(copy, rows, 2, rng))
+        return _stacked(clips)
+
+    def _clip(self, rng: np.random.Generator) -> Clips:
+        position = rng.integers(self._ends[-1])
+        index = int(np.searchsorted(self._ends, position, side="right"))
+        copy, trained, data = self._copies[index], self._trained[index], self._config.data
+        gaps = rng.uniform(data.min_gap_seconds, data.max_gap_seconds, CLIP_FRAMES - 1).tolist()
+        start = int(position - self._ends[index] + trained)
+        rows = clip_rows(copy.table()[:trained], start, gaps, copy.summary.fps)
+        return self._tiles(copy, rows, CLIP_FRAMES, rng)
+
+    def _tiles(
+        self, copy: PreparedCopy, rows: list[int], length: int, rng: np.random.Generator
+    ) -> Clips:
+        """One clip, from a square part of the frame up to the whole frame squeezed square."""
+        entries = copy.table()[rows]
+        part = int(entries["part"][0])
+        frames = copy.read(part, entries["offset"].tolist())
+        height, width = frames.shape[1:3]
+        mask = cv2.resize(copy.mask(part), (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
+        window = []
+        for side in (height, width):
+            extent = int(rng.integers(min(height, width), side + 1))
+            begin = int(rng.integers(side - extent + 1))
+            window.append(slice(begin, begin + extent))
+        size = (self.tile_size, self.tile_size)
+        method = cv2.INTER_AREA if min(height, width) > 1.5 * size[0] else cv2.INTER_LINEAR
+        tiles = [cv2.resize(frame[*window], size, interpolation=method) for frame in frames]
+        tiles += [tiles[-1]] * (length - len(tiles))
+        return Clips(
+            torch.from_numpy(np.stack([cv2.split(tile) for tile in tiles])),
+            torch.from_numpy(cv2.resize(mask[*window], size))[None],
+            torch.tensor(len(rows) - 1),
+        )
+
+
+def _stacked(clips: list[Clips]) -> Clips:
+    return Clips(*(torch.stack(parts) for parts in zip(*clips, strict=True)))

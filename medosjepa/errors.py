@@ -1,0 +1,9 @@
+"""The two ways a command fails on purpose."""
+
+
+class UserError(Exception):
+    """Bad input or settings. The message gives the cause and the remedy; the exit status is 2."""
+
+
+class TrainingError(Exception):
+    """A run that cannot go on. Its last checkpoint is whole; the exit status is 1."""

@@ -1,0 +1,77 @@
+"""Writing files so that a crash never leaves half of one."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from medosjepa.errors import UserError
+
+StrPath = str | os.PathLike[str]
+PARTIAL_PREFIX = ".partial-"
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Yield a name to write to, with the same suffix. It becomes `path` only on success."""
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Give the name of a file to write.")
+    partial = path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}-{path.name}")
+    make_folder(path.parent)
+    try:
+        yield partial
+        with partial.open("r+b") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise cannot_write(path, error) from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with atomic_path(path) as partial:
+        partial.write_bytes(content)
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise cannot_write(path, error) from error
+
+
+def holds_anything(path: Path) -> bool:
+    """Whether `path` is a file, or a folder with more in it than hidden files."""
+    return path.is_file() or any(not child.name.startswith(".") for child in path.glob("*"))
+
+
+def cannot_write(path: Path, error: OSError) -> UserError:
+    return UserError(
+        f"Cannot write {path}: {error.strerror or error}. "
+        "Check the free space and permissions, or choose another place with --out."
+    )
+
+
+def refuse_to_overwrite(outputs: list[Path | None], inputs: list[Path]) -> None:
+    """Inputs are never changed, whatever the output flags say."""
+    existing = [path for path in outputs if path is not None and path.exists()]
+    for output in existing:
+        if any(path.exists() and output.samefile(path) for path in inputs):
+            raise UserError(f"{output} is one of the inputs. Choose another name to write to.")
+
+
+def require_file(path: Path, kind: str) -> None:
+    if path.is_dir():
+        raise UserError(f"{path} is a folder, not {kind}. Name a file.")
+    if not path.is_file():
+        raise UserError(f"{path} does not exist. Check the path.")
+
+
+def check_format_version(path: Path, found: int, supported: int) -> None:
+    if found > supported:
+        raise UserError(
+            f"{path} has format version {found}, and this medosjepa reads up to {supported}. "
+            "Upgrade medosjepa."
+        )

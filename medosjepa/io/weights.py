@@ -1,0 +1,81 @@
+"""The weights file: safetensors, with a JSON description in its header."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+import safetensors.torch
+from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from medosjepa.config import ModelConfig
+from medosjepa.errors import UserError
+from medosjepa.files import StrPath, check_format_version, write_atomically
+from medosjepa.models.mcjepa import MCJEPA
+
+FORMAT_VERSION = 1
+WEIGHTS_FILE = "model.safetensors"
+_HEADER_KEY = "medosjepa"
+_REMEDY = f"Give a run folder, or the {WEIGHTS_FILE} in it."
+
+
+class ModelCard(BaseModel):
+    """All that is needed to use the weights. It names no file, since a name can name a patient."""
+
+    format_version: int = FORMAT_VERSION
+    kind: Literal["mcjepa"] = "mcjepa"
+    model: ModelConfig  # with the preprocessing: image_size, mean and std
+    steps: int = 0
+    trained_heads: list[str] = []
+    video_hashes: list[str] = []
+    public_videos: list[str] = []
+
+
+def save_weights(path: Path, model: nn.Module, card: ModelCard) -> None:
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+    # Not save_file: it would make the file unreadable to the rest of the lab.
+    write_atomically(path, safetensors.torch.save(tensors, {_HEADER_KEY: card.model_dump_json()}))
+
+
+def weights_path(model: StrPath) -> Path:
+    path = Path(model)
+    if not path.exists():
+        raise UserError(f"The model {path} does not exist. {_REMEDY}")
+    if path.is_dir() and not (path / WEIGHTS_FILE).is_file():
+        raise UserError(f"The folder {path} has no {WEIGHTS_FILE}. {_REMEDY}")
+    return path / WEIGHTS_FILE if path.is_dir() else path
+
+
+def read_card(model: StrPath) -> ModelCard:
+    path = weights_path(model)
+    try:
+        with safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {})[_HEADER_KEY])
+        check_format_version(path, header["format_version"], FORMAT_VERSION)
+        return ModelCard.model_validate(header)
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{path} is not a medosjepa model, or is damaged. {_REMEDY}") from error
+
+
+def fill(network: nn.Module, tensors: dict[str, Tensor], origin: StrPath) -> None:
+    """Load every weight, or name one that does not fit. Nothing is ever loaded in part."""
+    expected = network.state_dict()
+    for name in sorted(expected.keys() | tensors.keys()):
+        found, needed = (
+            tuple(weights[name].shape) if name in weights else "absent"
+            for weights in (tensors, expected)
+        )
+        if found != needed:
+            raise UserError(
+                f"The weight {name} of {origin} does not fit the model that it describes: "
+                f"it is {found}, and should be {needed}. Use another model."
+            )
+    network.load_state_dict(tensors)
+
+
+def load(path: StrPath) -> MCJEPA:
+    """The model in a run folder or a weights file, on the CPU and in evaluation mode."""
+    model = MCJEPA(read_card(path).model)
+    fill(model, safetensors.torch.load_file(weights_path(path)), path)
+    return model.eval()

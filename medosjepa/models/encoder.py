@@ -1,0 +1,76 @@
+"""The ViT that motion and content share."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from timm.layers import resample_abs_pos_embed
+from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor, nn
+
+from medosjepa.config import ModelConfig
+
+TAPS = 4
+
+
+def tap_depths(depth: int) -> list[int]:
+    """After how many blocks each tap lies. In a ViT under four deep, taps share a block."""
+    return [math.ceil((tap + 1) * depth / TAPS) for tap in range(TAPS)]
+
+
+@dataclass(frozen=True)
+class Encoding:
+    cls: Tensor  # (B, width)
+    taps: list[Tensor]  # four of (B, H / patch, W / patch, width), the shallowest first
+
+
+class SharedEncoder(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.patch_size = config.patch_size
+        self.tap_depths = tap_depths(config.depth)
+        self.vit = VisionTransformer(
+            img_size=config.image_size,
+            patch_size=config.patch_size,
+            embed_dim=config.width,
+            depth=config.depth,
+            num_heads=config.heads,
+            num_classes=0,
+            dynamic_img_size=True,
+        )
+        self.register_buffer("mean", torch.tensor(config.mean).view(3, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(config.std).view(3, 1, 1), persistent=False)
+
+    def forward(self, pictures: Tensor) -> Encoding:
+        """Encode (B, 3, H, W) in [0, 1]. H and W may be any multiples of the patch size."""
+        height, width = pictures.shape[-2:]
+        if height % self.patch_size or width % self.patch_size:
+            raise ValueError(
+                f"a {width}x{height} picture does not divide into {self.patch_size} px patches"
+            )
+        patches = self.vit.patch_embed((pictures - self.mean) / self.std)
+        grid = patches.shape[1:3]
+        tokens = self._with_positions(patches)
+        after_block = {}
+        # On a CPU the fused attention's backward pass is ten times slower than the plain one.
+        fused = pictures.is_cuda or not torch.is_grad_enabled()
+        for depth, block in enumerate(self.vit.blocks, 1):
+            cast(Any, block.attn).fused_attn = fused
+            tokens = block(tokens)
+            if depth in self.tap_depths:
+                after_block[depth] = tokens[:, 1:].unflatten(1, grid)
+        return Encoding(self.vit.norm(tokens[:, 0]), [after_block[d] for d in self.tap_depths])
+
+    def _with_positions(self, patches: Tensor) -> Tensor:
+        assert self.vit.pos_embed is not None and self.vit.cls_token is not None
+        positions = resample_abs_pos_embed(
+            self.vit.pos_embed,
+            new_size=list(patches.shape[1:3]),
+            old_size=list(self.vit.patch_embed.grid_size),
+        )
+        cls = self.vit.cls_token.expand(len(patches), -1, -1)
+        return torch.cat([cls, patches.flatten(1, 2)], 1) + positions

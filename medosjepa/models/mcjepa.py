@@ -1,0 +1,86 @@
+"""MC-JEPA: one ViT, with a head for motion and a head for content."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from medosjepa.config import ModelConfig
+from medosjepa.models.content_head import content_head
+from medosjepa.models.encoder import SharedEncoder
+from medosjepa.models.flow_head import PyramidalFlowHead
+from medosjepa.models.refiner import Refiner
+from medosjepa.ops import resize, resize_flow
+
+# The ViT has learned motion at the scale of the training copies, and its cost grows with the
+# square of the area, so it sees large pictures shrunk. The refiner sees them whole, up to
+# full HD, which bounds its memory.
+_VIT_SHORT_SIDE = 256
+_VIT_LONG_SIDE = 1024
+_REFINED_PIXELS = 2_400_000
+_REFINER_REPEATS = 2
+
+
+@dataclass(frozen=True)
+class Motion:
+    """All that the flow path computes for N pairs. Lists run from coarse to fine."""
+
+    patch_flows: list[Tensor]  # (N, 2, h, w), in patches
+    refined_flows: list[Tensor]  # (N, 2, H / stride, W / stride), each in its own pixels
+    features: list[Tensor]  # (pictures, C, h, w): what each patch-grid level compared
+
+
+@dataclass(frozen=True)
+class FlowEstimate:
+    """Both are (B, 2, H, W), in pixels."""
+
+    final: Tensor
+    patch_grid: Tensor
+
+
+class MCJEPA(nn.Module):
+    """Pictures are RGB in [0, 1], shaped (B, 3, H, W); the model normalises them itself."""
+
+    def __init__(self, config: ModelConfig | None = None) -> None:
+        super().__init__()
+        self.config = config = config or ModelConfig()
+        self.encoder = SharedEncoder(config)
+        self.flow_head = PyramidalFlowHead(config.width, config.flow_width)
+        self.refiner = Refiner(config.refiner_width)
+        self.content_head = content_head(config.width, config.projector_width)
+
+    def encode(self, pictures: Tensor) -> Tensor:
+        """CLS tokens, (B, width). H and W may be any multiples of the patch size."""
+        return self.encoder(pictures).cls
+
+    def flow(self, first: Tensor, second: Tensor) -> Tensor:
+        """Flow from `first` to `second`, (B, 2, H, W) as (dx, dy) in pixels, at any size."""
+        return self.estimate_flow(first, second).final
+
+    def estimate_flow(self, first: Tensor, second: Tensor) -> FlowEstimate:
+        """As `flow`, together with the ViT's own flow before the refiner."""
+        if first.shape != second.shape:
+            raise ValueError(f"the shapes differ: {tuple(first.shape)} and {tuple(second.shape)}")
+        partners = torch.arange(len(first), 2 * len(first), device=first.device)
+        size = first.shape[-2:]
+        stride = math.ceil(math.sqrt(size.numel() / _REFINED_PIXELS))
+        motion = self.motion(torch.cat([first, second]), partners, stride, _REFINER_REPEATS)
+        return FlowEstimate(
+            resize_flow(motion.refined_flows[-1], size), resize_flow(motion.patch_flows[-1], size)
+        )
+
+    def motion(
+        self, pictures: Tensor, partners: Tensor, finest_stride: int, repeats: int = 1
+    ) -> Motion:
+        """Flow from picture i to picture partners[i]. Each picture is encoded once."""
+        taps = self.encoder(resize(pictures, self._vit_size(*pictures.shape[-2:]))).taps
+        patch_flows, features = self.flow_head(taps, partners)
+        refined = self.refiner(pictures, partners, patch_flows[-1], finest_stride, repeats)
+        return Motion(patch_flows, refined, features)
+
+    def _vit_size(self, height: int, width: int) -> list[int]:
+        short, long = sorted([height, width])
+        scale = min(1, max(_VIT_SHORT_SIDE, self.config.image_size) / short, _VIT_LONG_SIDE / long)
+        patch = self.config.patch_size
+        return [max(2, round(side * scale / patch)) * patch for side in (height, width)]

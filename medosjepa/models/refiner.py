@@ -1,0 +1,131 @@
+"""Takes the patch-grid flow down to pixels: one small unit, applied at each level of a pyramid.
+
+Most motion between two frames is far smaller than a patch, so the ViT cannot resolve it alone.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from medosjepa.models.layers import Decoder
+from medosjepa.ops import box_blur, lands_inside, length, resize, resize_flow, shifted, warp
+
+_LEARNED = 5
+_WINDOW = [(dx, dy) for dy in (-1, 0, 1) for dx in (-1, 0, 1)]
+_NEIGHBOURS = [(0, 0), (2, 0), (-2, 0), (0, 2), (0, -2), (5, 5), (-5, 5), (5, -5), (-5, -5)]
+_CANDIDATES = len(_NEIGHBOURS) + 1
+
+
+def normalise_contrast(pictures: Tensor) -> Tensor:
+    """Local detail at unit strength, so that a light that moves with the camera matters little."""
+    detail = pictures - box_blur(pictures, 7)
+    return detail * (box_blur(detail.square().mean(1, keepdim=True), 7) + 1e-4).rsqrt()
+
+
+def least_squares_step(first: Tensor, warped: Tensor, flow: Tensor) -> tuple[Tensor, Tensor]:
+    """The Lucas-Kanade correction to `flow` over a 5x5 window, and how well it is determined."""
+    left, right, up, down = shifted(first + warped, [(-1, 0), (1, 0), (0, -1), (0, 1)])
+    gx, gy = (right - left) / 4, (down - up) / 4
+    difference = warped - first
+    xx, xy, yy, xt, yt = (
+        (a * b).mean(1, keepdim=True)
+        for a, b in [(gx, gx), (gx, gy), (gy, gy), (gx, difference), (gy, difference)]
+    )
+    # Each pixel was warped by its own flow, so solve for the whole flow, not for a change.
+    u, v = flow.split(1, 1)
+    moments = torch.cat([xx, xy, yy, xx * u + xy * v - xt, xy * u + yy * v - yt], 1)
+    with torch.no_grad():
+        trust = lands_inside(flow) * (0.05 + difference.square().mean(1, keepdim=True)).rsqrt()
+    xx, xy, yy, bx, by = box_blur(trust * moments, 5).split(1, 1)
+    damping = 0.02
+    mean_u, mean_v = box_blur(flow, 5).split(1, 1)
+    xx, yy, bx, by = xx + damping, yy + damping, bx + damping * mean_u, by + damping * mean_v
+    determinant = (xx * yy - xy * xy).clamp_min(damping**2)
+    solved = torch.cat([yy * bx - xy * by, xx * by - xy * bx], 1) / determinant
+    return (solved - flow).clamp(-2, 2), determinant.log() / 4
+
+
+class RefinementUnit(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.describe = nn.Sequential(
+            nn.Conv2d(6, 16, 3, padding=1), nn.LeakyReLU(0.1), nn.Conv2d(16, _LEARNED, 3, padding=1)
+        )
+        self.chooser = Decoder(2 * _CANDIDATES + 4, width // 2, _CANDIDATES, dilations=(1,))
+        self.corrector = Decoder(
+            len(_WINDOW) + 3 + _LEARNED + 10, width, 3 + len(_WINDOW), (1, 2, 4)
+        )
+
+    def features(self, pictures: Tensor) -> Tensor:
+        """(B, C, H, W): three channels of colour, three of normalised detail, then learned ones."""
+        fixed = torch.cat([pictures * 4 - 2, normalise_contrast(pictures)], 1)
+        learned = self.describe(fixed.contiguous(memory_format=torch.channels_last))
+        return torch.cat([fixed, learned.contiguous().float()], 1)
+
+    def forward(self, first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
+        flow = self._choose(first[:, :6].detach(), second[:, :6].detach(), flow.detach())
+        return self._correct(first[:, :3], first[:, 3:], second[:, 3:], flow)
+
+    def _choose(self, first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
+        """Let each pixel swap its flow for a neighbour's, or for zero, where that matches better.
+
+        This mends what a coarser level blurred or got wrong, which small corrections cannot.
+        """
+        candidates = [*shifted(flow, _NEIGHBOURS), torch.zeros_like(flow)]
+        errors = [(warp(second, option) - first).abs().mean(1) for option in candidates]
+        costs = box_blur(torch.stack(errors, 1), 3)
+        options = torch.stack(candidates, 1)
+        distances = (options - flow[:, None]).square().sum(2).sqrt().log1p()
+        gains = costs[:, :1] - costs
+        inside = lands_inside(flow)
+        scores = self.chooser(4 * gains[:, 1:], 2 * costs[:, :1], distances, first[:, :3], inside)
+        # Untrained, the better match wins, and a flow far from the present one must earn it.
+        scores = 4 * scores + 20 * gains * inside - distances
+        return (scores.softmax(1)[:, :, None] * options).sum(1)
+
+    def _correct(self, colour: Tensor, first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
+        """Gate the least-squares step, add a residual, and smooth along the picture's edges."""
+        start = flow.detach()
+        warped = warp(second, start)
+        step, certainty = least_squares_step(first, warped, start)
+        with torch.no_grad():
+            costs = [(first - other).abs().mean(1) for other in shifted(warped, _WINDOW)]
+            roughness = (start - box_blur(start, 5)).clamp(-4, 4)
+        residual, gate, blend = self.corrector(
+            torch.stack(costs, 1),
+            first,
+            colour,
+            step,
+            certainty,
+            roughness,
+            lands_inside(start),
+            length(step.detach()),
+        ).split([2, 1, len(_WINDOW)], 1)
+        flow = flow + (gate + 1.5).sigmoid() * step + 0.3 * residual
+        around = torch.stack(shifted(flow, _WINDOW), 1)
+        return ((2 * blend).softmax(1)[:, :, None] * around).sum(1)
+
+
+class Refiner(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.unit = RefinementUnit(width)
+
+    def forward(
+        self, pictures: Tensor, partners: Tensor, start: Tensor, finest_stride: int, repeats: int
+    ) -> list[Tensor]:
+        """Refine `start`, a flow on a coarse grid from picture i to picture partners[i].
+
+        Returns the flow at each level, coarsest first, in that level's pixels.
+        """
+        pyramid = [resize(pictures, [-(-side // finest_stride) for side in pictures.shape[-2:]])]
+        while min(pyramid[-1].shape[-2:]) > 1.5 * max(min(start.shape[-2:]), 4):
+            pyramid.append(resize(pyramid[-1], [-(-side // 2) for side in pyramid[-1].shape[-2:]]))
+        flow, flows = start, []
+        for level in reversed(pyramid):
+            features = self.unit.features(level)
+            first, second = features[: len(partners)], features.index_select(0, partners)
+            flow = resize_flow(flow.detach(), level.shape[-2:])
+            for _ in range(repeats):
+                flow = self.unit(first, second, flow)
+            flows.append(flow)
+        return flows

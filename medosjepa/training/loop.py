@@ -1,0 +1,148 @@
+"""The training loop: step, log, score, save."""
+
+import math
+import time
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from medosjepa.config import TrainingConfig
+from medosjepa.devices import uses_bfloat16
+from medosjepa.observer import Observer
+from medosjepa.training.optimiser import Optimiser
+from medosjepa.training.run_folder import RunFolder, Standing, json_safe
+from medosjepa.training.schedule import progress_of, rate_factor
+from medosjepa.training.stopping import stop_requests
+from medosjepa.training.tally import Tally
+
+Batch = TypeVar("Batch")
+
+
+@dataclass(frozen=True)
+class Task(Generic[Batch]):
+    """What is to be learned. The loop knows nothing else about it."""
+
+    name: str
+    unit: str  # what a batch consists of, in the plural
+    model: nn.Module
+    rate_of: Callable[[str], float]  # a parameter's peak learning rate, by its name
+    # From a first step, each batch and the seconds that were spent waiting for it.
+    batches: Callable[[int], Generator[tuple[Batch, float], None, None]]
+    # From a batch and the run's progress, named terms; the one called `loss` is minimised.
+    losses: Callable[[Batch, float], dict[str, Tensor]]
+    save_weights: Callable[[Standing], None]
+    evaluate: Callable[[Standing], Mapping[str, float]] | None = None
+
+
+class Trainer(Generic[Batch]):
+    def __init__(
+        self, task: Task[Batch], config: TrainingConfig, run: RunFolder, observer: Observer
+    ) -> None:
+        self._task, self._config, self._run, self._observer = task, config, run, observer
+        self._device = next(task.model.parameters()).device
+        self._bfloat16 = uses_bfloat16(self._device, config.precision)
+        self._optimiser = Optimiser(task.model, config, task.rate_of)
+        self._tally = Tally(self._device, config.batch_size)
+        self._standing = Standing()
+        self._detail = ""
+
+    def train(self) -> Standing:
+        """Start or resume, and go on to the end of the schedule or of the time allowed."""
+        self._start()
+        config, standing = self._config, self._standing
+        # With steps as well, max_minutes limits this sitting, as a cluster's queue does.
+        sitting = 60 * config.max_minutes if config.max_minutes and config.steps else math.inf
+        started, seconds_before = time.perf_counter(), standing.seconds
+        over = self._progress() >= 1
+        with closing(self._task.batches(standing.step)) as batches, stop_requests() as stop:
+            while not over:
+                self._step(*next(batches))
+                elapsed = time.perf_counter() - started
+                standing.seconds = seconds_before + elapsed
+                interrupted = stop.is_set()
+                ends = self._progress() >= 1 or elapsed >= sitting
+                over = ends or interrupted
+                scores_due = ends or standing.step % config.evaluate_every == 0
+                save_due = over or standing.step % config.checkpoint_every == 0
+                if scores_due or save_due or standing.step % config.log_every == 0:
+                    self._log(scores_due)
+                    if save_due:
+                        self._save()
+                    self._tally.restart()
+                detail = f"step {standing.step}{self._detail}"
+                self._observer.progress(self._task.name, min(self._progress(), 1), 1, detail)
+        if stop.is_set():
+            raise KeyboardInterrupt(f"Saved at step {standing.step}. The same command resumes.")
+        return standing
+
+    def _progress(self) -> float:
+        return progress_of(self._config, self._standing.step, self._standing.seconds)
+
+    def _start(self) -> None:
+        if checkpoint := self._run.load_checkpoint(self._observer):
+            state, self._standing = checkpoint
+            self._task.model.load_state_dict(state["model"])
+            self._optimiser.adam.load_state_dict(state["optimiser"])
+            self._run.rewind_log(self._standing.step)
+            self._observer.note(f"Resuming {self._run.path} from step {self._standing.step}.")
+            self._publish()  # a kill may have come between the checkpoint and the weights
+        else:
+            self._run.rewind_log(-1)
+            self._standing.first_scores = self._score()
+            self._run.log({"step": 0, "seconds": 0, **self._standing.scores})
+            self._save()
+        self._task.model.train()
+        self._tally.restart()
+
+    def _step(self, batch: Batch, waited: float) -> None:
+        progress = self._progress()
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bfloat16):
+            terms = self._task.losses(batch, progress)
+        norm = self._optimiser.step(terms["loss"], rate_factor(progress, self._config.warmup))
+        self._tally.add(terms, norm, waited)
+        self._standing.step += 1
+
+    def _log(self, with_scores: bool) -> None:
+        standing = self._standing
+        means, skipped = self._tally.read(standing.step)
+        if skipped and not standing.skipped_steps:
+            self._observer.warn(
+                f"A step before step {standing.step} was not finite: it was skipped."
+            )
+        standing.skipped_steps += skipped
+        rate = self._config.learning_rate * rate_factor(self._progress(), self._config.warmup)
+        self._run.log(
+            {
+                "step": standing.step,
+                "seconds": round(standing.seconds, 2),
+                "learning_rate": rate,
+                **means,
+                "skipped_steps": standing.skipped_steps,
+                **(self._score() if with_scores else {}),
+            }
+        )
+        speed = f"{means['samples_per_second']:.1f} {self._task.unit}/s"
+        self._detail = f", loss {means['loss']:.3f}, {speed}"
+
+    def _score(self) -> dict[str, float | None]:
+        if self._task.evaluate is not None:
+            self._task.model.eval()
+            with torch.no_grad():
+                scores = self._task.evaluate(self._standing)
+            self._task.model.train()
+            self._standing.scores = json_safe(scores)
+            self._observer.scores(self._standing.step, scores)
+        return self._standing.scores
+
+    def _save(self) -> None:
+        model, optimiser = self._task.model.state_dict(), self._optimiser.adam.state_dict()
+        self._run.save_checkpoint({"model": model, "optimiser": optimiser}, self._standing)
+        self._publish()
+
+    def _publish(self) -> None:
+        self._task.save_weights(self._standing)
+        self._run.update(standing=self._standing.model_copy())

@@ -1,0 +1,105 @@
+"""Scores a pretraining run on held-out frames, draws its flow, and says when it goes wrong."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from medosjepa import metrics
+from medosjepa.config import PretrainConfig
+from medosjepa.data.augment import retrieval_views
+from medosjepa.data.known_motion import known_pairs
+from medosjepa.data.pool import Clips
+from medosjepa.data.randomness import Dice
+from medosjepa.data.tensors import to_array, to_pixels
+from medosjepa.io.flow_pictures import colour_scale, flow_colours, titled_grid, write_picture
+from medosjepa.models.mcjepa import MCJEPA, FlowEstimate
+from medosjepa.ops import lands_inside, resize
+from medosjepa.training.run_folder import Standing
+
+HELD_OUT_FRAMES = 96
+_KNOWN_PAIRS = 24
+_PREVIEW_ROWS = 3
+
+
+class Monitor:
+    """The warps and views are drawn once, so that scores at different steps can be compared."""
+
+    def __init__(
+        self, model: MCJEPA, held_out: Clips, config: PretrainConfig, folder: Path
+    ) -> None:
+        self._model, self._folder = model, folder
+        device, size = next(model.parameters()).device, config.model.image_size
+        clips, dice = held_out.to(device), Dice(device, 0)
+        frames = clips.frames[:, 0] / 255
+        self._views = [retrieval_views(dice, frames, size) for _ in range(2)]
+        spread = torch.linspace(0, len(frames) - 1, _KNOWN_PAIRS, device=device).long()
+        masks = clips.masks[spread].float()
+        self._known = known_pairs(dice, frames[spread], masks, size, config.data.max_jump)
+        paired = clips.frames[clips.pairs > 0]
+        self._real = paired[:: max(len(paired) // _PREVIEW_ROWS, 1)][:_PREVIEW_ROWS] / 255
+
+    def __call__(self, standing: Standing) -> dict[str, float]:
+        known = self._known
+        scored = known.mask * lands_inside(known.flow)
+        estimate = self._estimate(known.first, known.second)
+        first, second = (torch.cat(list(map(self._model.encode, v.split(16)))) for v in self._views)
+        self._draw(estimate, self._folder / f"flow-{standing.step:07d}.png")
+        return {
+            "epe": metrics.end_point_error(estimate.final, known.flow, scored),
+            "epe_patch_grid": metrics.end_point_error(estimate.patch_grid, known.flow, scored),
+            "epe_zero_flow": metrics.end_point_error(0 * known.flow, known.flow, scored),
+            "view_retrieval": metrics.view_retrieval(first, second),
+            "embedding_spread": metrics.embedding_spread(first),
+            "effective_rank": metrics.effective_rank(first),
+        }
+
+    def _estimate(self, first: Tensor, second: Tensor) -> FlowEstimate:
+        parts = list(map(self._model.estimate_flow, first.split(4), second.split(4)))
+        final, patch_grid = [part.final for part in parts], [part.patch_grid for part in parts]
+        return FlowEstimate(torch.cat(final), torch.cat(patch_grid))
+
+    def _draw(self, estimate: FlowEstimate, path: Path) -> None:
+        known, shown = self._known, slice(None, None, _KNOWN_PAIRS // _PREVIEW_ROWS)
+        flows = (known.flow, estimate.patch_grid, estimate.final)
+        rows = _preview_rows(known.first[shown], known.second[shown], *(f[shown] for f in flows))
+        if len(self._real):
+            first, second = (resize(f, known.first.shape[-2:]) for f in self._real.unbind(1))
+            real = self._estimate(first, second)
+            unknown = torch.full_like(real.final, torch.nan)
+            rows += _preview_rows(first, second, unknown, real.patch_grid, real.final)
+        titles = ["first", "second", "truth, if known", "patch grid", "final"]
+        write_picture(path, titled_grid(titles, rows))
+
+
+def _preview_rows(first: Tensor, second: Tensor, *flows: Tensor) -> list[list[np.ndarray]]:
+    rows = []
+    for a, b, *fields in zip(
+        to_pixels(first), to_pixels(second), *map(to_array, flows), strict=True
+    ):
+        scale = 1.2 * max(colour_scale(fields[0]), colour_scale(fields[-1]))
+        rows.append([a, b, *(flow_colours(field, scale) for field in fields)])
+    return rows
+
+
+def troubles(
+    scores: Mapping[str, float | None], first: Mapping[str, float | None], config: PretrainConfig
+) -> list[str]:
+    """What the scores say is wrong, beside those of step 0. A score of None was not finite."""
+    now, before = ({k: np.nan if v is None else v for k, v in s.items()} for s in (scores, first))
+    remedy = "Start a new run with a lower learning_rate and head_learning_rate"
+    if np.isnan([now["embedding_spread"], now["effective_rank"]]).any():
+        return [f"The run diverged: the model's outputs are not finite. {remedy}."]
+    found = []
+    flat = now["embedding_spread"] < min(0.1 * before["embedding_spread"], 0.02)
+    if flat or now["effective_rank"] < min(0.25 * before["effective_rank"], 2.5):
+        found.append(
+            "The embedding has collapsed: different frames get nearly the same features. "
+            f"{remedy}, a larger batch or a higher loss.content."
+        )
+    worst = 1.5 * max(now["epe_zero_flow"], before["epe_patch_grid"], before["epe"])
+    if config.loss.flow and max(now["epe"], now["epe_patch_grid"]) > worst:
+        found.append(f"The flow has diverged: it is far worse than guessing no motion. {remedy}.")
+    return found

@@ -1,0 +1,49 @@
+"""AdamW with clipping, which skips a non-finite step without asking the device about it."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from medosjepa.config import TrainingConfig
+
+_NEVER_DECAYED = ("pos_embed", "cls_token", "reg_token")
+
+
+class Optimiser:
+    def __init__(
+        self, model: nn.Module, config: TrainingConfig, rate_of: Callable[[str], float]
+    ) -> None:
+        """`rate_of` gives the peak learning rate for a parameter's name."""
+        groups, parts = defaultdict(list), defaultdict(list)
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                decays = parameter.ndim > 1 and not name.endswith(_NEVER_DECAYED)
+                groups[rate_of(name), config.weight_decay * decays].append(parameter)
+                parts[name.split(".")[0]].append(parameter)
+        self._parts = list(parts.values())
+        self._clip = config.gradient_clip
+        self.adam = torch.optim.AdamW(
+            [
+                {"params": parameters, "peak_lr": rate, "weight_decay": decay}
+                for (rate, decay), parameters in groups.items()
+            ],
+            betas=(0.9, 0.98),
+            fused=True,
+        )
+
+    def step(self, loss: Tensor, rate_factor: float) -> Tensor:
+        """Take one step. Returns the gradient's norm; where that is not finite, nothing moved."""
+        for group in self.adam.param_groups:
+            group["lr"] = group["peak_lr"] * rate_factor
+        self.adam.zero_grad()
+        loss.backward()
+        # Part by part, so that one head's large gradient does not shrink the others' steps.
+        parts = [part for part in self._parts if any(p.grad is not None for p in part)]
+        norms = [nn.utils.clip_grad_norm_(part, self._clip) for part in parts]
+        norm = torch.stack(norms).norm() + 0 * loss.detach()
+        # This is how GradScaler tells a fused optimiser to leave everything as it is.
+        self.adam.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
+        self.adam.step()
+        return norm

@@ -1,0 +1,111 @@
+"""The MC-JEPA loss of one batch, term by term."""
+
+import torch
+from torch import Tensor
+
+from medosjepa import losses
+from medosjepa.config import LossConfig
+from medosjepa.data.batches import MotionBatch, PretrainBatch
+from medosjepa.models.mcjepa import MCJEPA, Motion
+from medosjepa.ops import lands_inside, resize, resize_flow, warp
+
+# The refiner is the same unit at every level, so it is trained without its dearest one.
+_TRAINING_STRIDE = 2
+_EARLIER_LEVEL_WEIGHT = 0.5
+
+
+def pretraining_losses(
+    model: MCJEPA, batch: PretrainBatch, weights: LossConfig, progress: float
+) -> dict[str, Tensor]:
+    """Every term unweighted, and `loss`, their weighted sum. `progress` runs from 0 to 1."""
+    terms: dict[str, Tensor] = {}
+    parts = []
+    if batch.motion is not None:
+        motion = model.motion(batch.motion.seen, batch.motion.partners, _TRAINING_STRIDE)
+        terms |= _real_pair_terms(motion, batch.motion, progress >= weights.occlusion_start)
+        terms |= _known_pair_terms(motion, batch.motion)
+        terms |= _feature_terms(motion, batch.motion)
+        parts.append(weights.flow * _weighted_flow_loss(terms, weights))
+    if batch.views is not None:
+        first, second = model.encode(batch.views).chunk(2)
+        terms |= losses.vicreg_losses(model.content_head(first), model.content_head(second))
+        parts.append(weights.content * terms["vicreg"])
+    return {"loss": torch.stack(parts).sum(), **terms}
+
+
+def _weighted_flow_loss(terms: dict[str, Tensor], weights: LossConfig) -> Tensor:
+    patch_grid = (
+        weights.photometric * terms["photometric_patch_grid"]
+        + weights.known_motion * terms["known_motion_patch_grid"]
+    )
+    return (
+        weights.photometric * terms["photometric"]
+        + weights.smoothness * terms["smoothness"]
+        + weights.backward * terms["backward"]
+        + weights.known_motion * terms["known_motion"]
+        + weights.patch_grid * patch_grid
+        + weights.feature_prediction * terms["feature_prediction"]
+        + weights.feature_spread * (terms["feature_variance"] + terms["feature_covariance"] / 25)
+    )
+
+
+def _real_pair_terms(motion: Motion, batch: MotionBatch, mask_occlusion: bool) -> dict[str, Tensor]:
+    first, count = batch.real, len(batch.real)
+    second, scene = first.roll(count // 2, 0), batch.masks[:count]
+    flow = resize_flow(motion.refined_flows[-1][:count], first.shape[-2:])
+    reverse = flow.roll(count // 2, 0)
+    with torch.no_grad():
+        mask = scene * lands_inside(flow) * (warp(scene, flow) > 0.5)
+        # Early flows disagree everywhere, and a mask from them would hide the whole picture.
+        if mask_occlusion:
+            mask = mask * losses.visible(flow, reverse)
+    warped = warp(second, flow)
+    # The patch grid cannot follow detail, so it is judged on small pictures.
+    small = [side // 4 for side in first.shape[-2:]]
+    patch_warped = warp(resize(second, small), resize_flow(motion.patch_flows[-1][:count], small))
+    patch_colour = losses.colour_loss(resize(first, small), patch_warped, resize(mask, small))
+    return {
+        "photometric": losses.census_loss(first, warped, mask)
+        + 3 * losses.colour_loss(first, warped, mask),
+        "photometric_patch_grid": 10 * patch_colour,
+        "smoothness": losses.smoothness_loss(first, flow, scene),
+        "backward": losses.backward_loss(flow, reverse, mask),
+    }
+
+
+def _known_pair_terms(motion: Motion, batch: MotionBatch) -> dict[str, Tensor]:
+    known = slice(len(batch.real), None)
+    # Where a pixel leaves the picture its flow can only be guessed, so it counts for less.
+    mask = batch.masks[known] * (0.1 + 0.9 * lands_inside(batch.truth))
+
+    def over_levels(flows: list[Tensor]) -> Tensor:
+        errors = [
+            losses.end_point_loss(
+                flow[known],
+                resize_flow(batch.truth, flow.shape[-2:]),
+                resize(mask, flow.shape[-2:]),
+            )
+            for flow in flows
+        ]
+        return errors[-1] + _EARLIER_LEVEL_WEIGHT * torch.stack(errors).mean()
+
+    return {
+        "known_motion": over_levels(motion.refined_flows),
+        "known_motion_patch_grid": over_levels(motion.patch_flows),
+    }
+
+
+def _feature_terms(motion: Motion, batch: MotionBatch) -> dict[str, Tensor]:
+    """Prediction in representation space: features must move with the best flow at hand."""
+    grid, pairs = motion.features[0].shape[-2:], len(batch.partners)
+    estimated = motion.refined_flows[-1][: len(batch.real)].detach()
+    flow = torch.cat([resize_flow(estimated, grid), resize_flow(batch.truth, grid)])
+    mask = resize(batch.masks, grid) * lands_inside(flow)
+    levels = []
+    for features in motion.features:
+        second = features.index_select(0, batch.partners)
+        prediction = losses.feature_prediction_loss(features[:pairs], second, flow, mask)
+        spread = losses.spread_losses(features.permute(0, 2, 3, 1).flatten(0, 2))
+        levels.append(torch.stack([prediction, *spread]))
+    names = ["feature_prediction", "feature_variance", "feature_covariance"]
+    return dict(zip(names, torch.stack(levels).mean(0), strict=True))

@@ -1,0 +1,218 @@
+"""A run folder: who may write to it, what it was started with, its checkpoints and its log."""
+
+import json
+import math
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from filelock import FileLock, Timeout
+from pydantic import BaseModel
+
+from medosjepa.config import TrainingConfig
+from medosjepa.config_files import flatten
+from medosjepa.data.discovery import RUN_MARKER
+from medosjepa.errors import UserError
+from medosjepa.files import (
+    PARTIAL_PREFIX,
+    atomic_path,
+    cannot_write,
+    check_format_version,
+    holds_anything,
+    make_folder,
+    write_atomically,
+)
+from medosjepa.io.weights import WEIGHTS_FILE
+from medosjepa.observer import Observer
+from medosjepa.training.schedule import progress_of
+
+FORMAT_VERSION = 1
+_KEPT_CHECKPOINTS = 2
+_OTHER_FOLDER = "Choose another folder with --out."
+
+
+class Standing(BaseModel):
+    """Where a run stood at a checkpoint."""
+
+    step: int = 0
+    seconds: float = 0.0
+    skipped_steps: int = 0
+    first_scores: dict[str, float | None] = {}
+    scores: dict[str, float | None] = {}
+
+
+class RunRecord(BaseModel):
+    format_version: int = FORMAT_VERSION
+    command: str
+    settings: dict[str, Any]
+    inputs: list[str]  # hashes
+    standing: Standing | None = None  # of the weights file
+
+
+def json_safe(values: Mapping[str, float | None]) -> dict[str, float | None]:
+    """JSON has no NaN or infinity, so they become null."""
+    return {key: v if v is not None and math.isfinite(v) else None for key, v in values.items()}
+
+
+class RunFolder:
+    def __init__(self, path: Path, command: str) -> None:
+        """Look at `path` without changing it. It must be new, empty or a run of `command`."""
+        self.path, self._command = path, command
+        self._checkpoints, self._log = path / "checkpoints", path / "metrics.jsonl"
+        self.record = self._read_record()
+
+    @contextmanager
+    def claimed(self, config: TrainingConfig, inputs: list[str]) -> Iterator[None]:
+        """Hold the folder for this run: a new one, or the same one that was here before."""
+        make_folder(self.path)
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise UserError(
+                f"Another command is writing to {self.path}. Wait for it. {_OTHER_FOLDER}"
+            ) from None
+        except OSError as error:
+            raise cannot_write(self.path, error) from error
+        try:
+            self.record = self._read_record()
+            self.check_settings(config)
+            self._check_inputs(inputs)
+            if self.finished_standing(config) is None:
+                self._begin(config, inputs)
+            for leftover in self.path.rglob(f"{PARTIAL_PREFIX}[0-9]*-*.*"):
+                leftover.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def stored_length(self) -> dict[str, Any]:
+        """The length that the run here was given. It holds until a command gives another."""
+        if (
+            self.record is None
+            or self.record.standing is None
+            or self.record.settings["steps"] == 0
+        ):
+            return {}
+        return {key: self.record.settings[key] for key in ("steps", "max_minutes")}
+
+    def finished_standing(self, config: TrainingConfig) -> Standing | None:
+        """Where the run here ended, if it has nothing left to do."""
+        standing = self.record.standing if self.record else None
+        if standing and (self.path / WEIGHTS_FILE).exists():
+            return standing if progress_of(config, standing.step, standing.seconds) >= 1 else None
+        return None
+
+    def check_settings(self, config: TrainingConfig) -> None:
+        """Refuse to go on with a run as another one."""
+        if self.record is None or self.record.standing is None:
+            return
+        stored = type(config).model_validate(self.record.settings)
+        before, now = flatten(dict(stored)), flatten(dict(config))
+        differences = [
+            f"{key} is {before[key]} there and {value} here"
+            for key, value in now.items()
+            if value != before[key] and key not in config.FREE_ON_RESUME
+        ]
+        standing = self.record.standing
+        if config.steps is not None and config.steps < standing.step:
+            differences.append(f"it has done {standing.step} steps, not {config.steps}")
+        elif config.steps is None and config.max_minutes is not None:
+            same_length = (stored.steps, stored.max_minutes) == (None, config.max_minutes)
+            if not same_length and 60 * config.max_minutes < standing.seconds:
+                minutes = f"{standing.seconds / 60:.2f} minutes, not {config.max_minutes:g}"
+                differences.append(f"it has trained for {minutes}")
+        if differences:
+            raise UserError(
+                f"{self.path} holds a run with other settings: {'; '.join(differences)}. "
+                f"Repeat its settings to go on with it. {_OTHER_FOLDER}"
+            )
+
+    def _check_inputs(self, inputs: list[str]) -> None:
+        if self.record and self.record.standing and self.record.inputs != inputs:
+            before, now = set(self.record.inputs), set(inputs)
+            raise UserError(
+                f"{self.path} holds a run on other data: {len(now - before)} input(s) are new or "
+                f"changed, and {len(before - now)} are gone. {_OTHER_FOLDER}"
+            )
+
+    def _begin(self, config: TrainingConfig, inputs: list[str]) -> None:
+        settings = config.model_dump(mode="json")
+        self.record = self.record or RunRecord(command=self._command, settings={}, inputs=[])
+        self.update(settings=settings, inputs=inputs)
+        if self.record.standing is None:  # an earlier start, perhaps of another model, died early
+            for path in self._saved():
+                path.unlink()
+        text = yaml.safe_dump(config.as_preset(), sort_keys=False)
+        write_atomically(self.path / "config.yaml", text.encode())
+
+    def update(self, **changes: Any) -> None:
+        assert self.record is not None
+        self.record = self.record.model_copy(update=changes, deep=True)
+        write_atomically(self.path / RUN_MARKER, self.record.model_dump_json(indent=1).encode())
+
+    def save_checkpoint(self, state: dict[str, Any], standing: Standing) -> None:
+        newest = self._checkpoints / f"step-{standing.step:09d}.pt"
+        with atomic_path(newest) as partial, partial.open("wb") as file:
+            torch.save({**state, "standing": standing.model_dump()}, file)
+        earlier = [path for path in self._saved() if path < newest]
+        for path in set(self._saved()) - {newest, *earlier[: _KEPT_CHECKPOINTS - 1]}:
+            path.unlink()
+
+    def load_checkpoint(self, observer: Observer) -> tuple[dict[str, Any], Standing] | None:
+        """The newest one that is whole, or None for a new run."""
+        for path in self._saved():
+            try:
+                # torch.load does not look at the checksums that torch.save wrote.
+                with zipfile.ZipFile(path) as archive:
+                    if archive.testzip() is not None:
+                        raise zipfile.BadZipFile
+                state = torch.load(path, map_location="cpu", weights_only=True)
+                return state, Standing(**state.pop("standing"))
+            except (zipfile.BadZipFile, RuntimeError, pickle.UnpicklingError, OSError, KeyError):
+                observer.warn(f"The checkpoint {path} is damaged. Trying the one before it.")
+        if self.record and self.record.standing and self.record.standing.step:
+            raise UserError(
+                f"{self.path} has no whole checkpoint, so its run cannot go on. Its weights are "
+                f"still usable. {_OTHER_FOLDER}"
+            )
+        return None
+
+    def log(self, row: Mapping[str, float | None]) -> None:
+        try:
+            with self._log.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(json_safe(row)) + "\n")
+        except OSError as error:
+            raise cannot_write(self._log, error) from error
+
+    def rewind_log(self, step: int) -> None:
+        """Drop the rows after `step`, which are about to be written again, and any half row."""
+        lines = self._log.read_bytes().splitlines(keepends=True) if self._log.exists() else []
+        kept = [
+            line for line in lines if line.endswith(b"}\n") and json.loads(line)["step"] <= step
+        ]
+        write_atomically(self._log, b"".join(kept))
+
+    def _saved(self) -> list[Path]:
+        return sorted(self._checkpoints.glob("step-*.pt"), reverse=True)
+
+    def _read_record(self) -> RunRecord | None:
+        marker = self.path / RUN_MARKER
+        if not marker.is_file():
+            if holds_anything(self.path):
+                raise UserError(f"{self.path} exists and is not a run folder. {_OTHER_FOLDER}")
+            return None
+        try:
+            stored = json.loads(marker.read_bytes())
+            check_format_version(self.path, stored["format_version"], FORMAT_VERSION)
+            record = RunRecord.model_validate(stored)
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{marker} is damaged. {_OTHER_FOLDER}") from error
+        if record.command != self._command:
+            raise UserError(f"{self.path} holds a {record.command} run. {_OTHER_FOLDER}")
+        return record

@@ -1,0 +1,36 @@
+"""What several commands do with their arguments."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from medosjepa.errors import UserError
+from medosjepa.files import StrPath
+
+Paths = StrPath | Sequence[StrPath]
+
+
+def as_paths(paths: Paths) -> list[Path]:
+    found = [Path(paths)] if isinstance(paths, str | os.PathLike) else list(map(Path, paths))
+    if not found:
+        raise UserError("No input was given. Name at least one file or folder.")
+    return found
+
+
+def default_folder(command: str, inputs: Sequence[Path]) -> Path:
+    """A folder under runs/, named for the command and its inputs."""
+    resolved = [Path(os.path.normpath(path.absolute())) for path in inputs]
+    names = [path.name if path.is_dir() else path.stem for path in resolved[:2]]
+    if len(inputs) > 2:
+        names[1] = f"and-{len(inputs) - 1}-more"
+    return Path("runs", "-".join([command, *(re.sub(r"[^\w.-]+", "_", n)[:40] for n in names)]))
+
+
+def training_overrides(settings: Mapping[str, Any] | None, **flags: float | None) -> dict[str, Any]:
+    """`--set` values, then the flags. A length that is given replaces the preset's whole length."""
+    given = {**(settings or {}), **{key: v for key, v in flags.items() if v is not None}}
+    if "steps" in given or "max_minutes" in given:
+        return {"steps": None, "max_minutes": None, **given}
+    return given

@@ -1,0 +1,165 @@
+"""`flow`: optical flow between two pictures, or along a video."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from medosjepa.data.frames import Pixels, resize_pixels
+from medosjepa.data.pictures import PICTURE_SUFFIXES, read_picture
+from medosjepa.data.random_access import Video, open_video
+from medosjepa.data.tensors import to_array, to_tensor
+from medosjepa.data.video_file import VideoFile
+from medosjepa.data.video_writer import write_video
+from medosjepa.devices import choose_device
+from medosjepa.errors import UserError
+from medosjepa.files import StrPath, atomic_path, refuse_to_overwrite
+from medosjepa.io.flow_files import FlowField, flow_suffix, read_flow, write_flow
+from medosjepa.io.flow_pictures import colour_scale, flow_colours, picture_suffix, write_picture
+from medosjepa.io.weights import load, read_card, weights_path
+from medosjepa.metrics import end_point_error
+from medosjepa.models.mcjepa import MCJEPA, FlowEstimate
+from medosjepa.observer import Observer, WarningRecorder
+from medosjepa.workflows.arguments import default_folder
+
+_SCALE_SAMPLES = 8
+
+
+@dataclass(frozen=True)
+class FlowResult:
+    out: Path
+    width: int
+    height: int
+    pairs: int
+    colour_scale: float  # the length, in pixels, that is drawn in full colour
+    warnings: list[str]
+    saved: Path | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    baselines: dict[str, dict[str, float]] = field(default_factory=dict)
+    flow: FlowField | None = field(default=None, repr=False)  # (H, W, 2), for a pair
+
+
+def flow(
+    first: StrPath,
+    second: StrPath | None = None,
+    *,
+    model: StrPath,
+    out: StrPath | None = None,
+    save: StrPath | None = None,
+    truth: StrPath | None = None,
+    device: str | None = None,
+    observer: Observer | None = None,
+) -> FlowResult:
+    """Draw the flow from picture `first` to picture `second`, or along the video `first`."""
+    recorder, target = WarningRecorder(observer), choose_device(device)
+    inputs = [Path(path) for path in (first, second) if path is not None]
+    out = Path(out or default_folder("flow", inputs) / ("flow.png" if second else "flow.mp4"))
+    save, truth = (Path(path) if path else None for path in (save, truth))
+    refuse_to_overwrite([out, save], [*inputs, weights_path(model), *([truth] if truth else [])])
+    network = load(model).to(target)
+    if "flow" not in read_card(model).trained_heads:
+        recorder.warn(f"The flow head of {model} is untrained, so expect rough flow.")
+    if second is not None:
+        return _pair_flow(network, inputs, out, save, truth, recorder)
+    if inputs[0].suffix.lower() in PICTURE_SUFFIXES:
+        raise UserError(f"{first} is one picture. Give two pictures, or one video.")
+    if save or truth:
+        raise UserError(
+            "--save and --truth are for a pair of pictures. Leave them out for a video."
+        )
+    return _video_flow(network, inputs[0], out, recorder)
+
+
+def _estimate(network: MCJEPA, first: Pixels, second: Pixels) -> FlowEstimate:
+    with torch.inference_mode():
+        pair = to_tensor([first, second], next(network.parameters()).device)
+        return network.estimate_flow(pair[:1], pair[1:])
+
+
+def _size_text(array: np.ndarray) -> str:
+    return f"{array.shape[1]}x{array.shape[0]}"
+
+
+def _pair_flow(
+    network: MCJEPA,
+    paths: list[Path],
+    out: Path,
+    save: Path | None,
+    truth: Path | None,
+    recorder: WarningRecorder,
+) -> FlowResult:
+    picture_suffix(out)
+    if save and flow_suffix(save) and save.resolve() == out.resolve():
+        raise UserError(f"--out and --save are both {out}. Give each its own name.")
+    first, second = map(read_picture, paths)
+    if first.shape != second.shape:
+        raise UserError(
+            f"The pictures differ in size: {paths[0]} is {_size_text(first)} and {paths[1]} is "
+            f"{_size_text(second)}. Give two frames of one size."
+        )
+    true_flow = _read_truth(truth, first) if truth else None
+    estimate = _estimate(network, first, second)
+    final = to_array(estimate.final)[0]
+    height, width = final.shape[:2]
+    scale = colour_scale(final)
+    write_picture(out, flow_colours(final, scale))
+    if save:
+        write_flow(save, final)
+    metrics, baselines = {}, {}
+    if true_flow is not None:
+        known = true_flow.isfinite().all(1, keepdim=True)
+        flows = {"epe": estimate.final.cpu(), "epe_patch_grid": estimate.patch_grid.cpu()}
+        metrics = {key: end_point_error(found, true_flow, known) for key, found in flows.items()}
+        still = end_point_error(torch.zeros_like(true_flow), true_flow, known)
+        baselines = {"zero_flow": dict.fromkeys(metrics, still)}
+    return FlowResult(
+        out, width, height, 1, scale, recorder.warnings, save, metrics, baselines, final
+    )
+
+
+def _read_truth(path: Path, picture: Pixels) -> torch.Tensor:
+    truth = read_flow(path)
+    if truth.shape[:2] != picture.shape[:2]:
+        raise UserError(
+            f"{path} is {_size_text(truth)} and the pictures are {_size_text(picture)}. "
+            "Give the flow that belongs to them."
+        )
+    if np.isnan(truth).all():
+        raise UserError(f"{path} marks every pixel as unknown. Give flow that can be scored.")
+    return torch.from_numpy(truth).permute(2, 0, 1)[None]
+
+
+def _video_flow(network: MCJEPA, path: Path, out: Path, recorder: WarningRecorder) -> FlowResult:
+    if out.suffix.lower() != ".mp4":
+        raise UserError(f"The flow of a video is a video. End {out} in .mp4.")
+    with open_video(path) as video:
+        if len(video) < 2:
+            raise UserError(f"{path} has one frame. Flow needs two.")
+        height, width = video[0].shape[:2]
+        scale, total, fps = _clip_scale(network, video, (width, height)), len(video) - 1, video.fps
+    pairs = 0
+
+    def side_by_side() -> Iterator[Pixels]:
+        nonlocal pairs
+        frames = (frame.pixels((width, height)) for frame in VideoFile(path).frames(recorder.warn))
+        for first, second in itertools.pairwise(frames):
+            motion = to_array(_estimate(network, first, second).final)[0]
+            yield np.hstack([first, flow_colours(motion, scale)])
+            pairs += 1
+            recorder.progress("Flow", pairs, total, f"{pairs} pairs")
+
+    with atomic_path(out) as partial:
+        write_video(partial, side_by_side(), fps)
+    return FlowResult(out, width, height, pairs, scale, recorder.warnings)
+
+
+def _clip_scale(network: MCJEPA, video: Video, size: tuple[int, int]) -> float:
+    """One colour scale for the whole clip, from a few pairs. One for each frame would flicker."""
+    scales = []
+    for index in np.unique(np.linspace(0, len(video) - 2, _SCALE_SAMPLES).astype(int)):
+        first, second = (resize_pixels(video[index + step], size) for step in (0, 1))
+        scales.append(colour_scale(to_array(_estimate(network, first, second).final)[0]))
+    return float(np.percentile(scales, 80))

@@ -1,0 +1,19 @@
+# The paper's production model: ViT-B/16, with a projector of 8192.
+steps: 100000
+batch_size: 64
+learning_rate: 3.0e-4
+head_learning_rate: 6.0e-4
+checkpoint_every: 1000
+evaluate_every: 1000
+log_every: 50
+model:
+  image_size: 224
+  width: 768
+  depth: 12
+  heads: 12
+  flow_width: 128
+  projector_width: 8192
+data:
+  known_share: 0.5
+  view_size: 160
+  content_frames_per_pair: 2
