@@ -13,6 +13,7 @@ Mask = NDArray[np.bool_]
 
 _SAMPLES = 32
 _DARK = 26  # of 255: recorders' black is rarely 0
+_BLACK = 8
 _MARGIN = 0.15  # the band along each edge where interfaces are drawn
 
 
@@ -32,6 +33,14 @@ def find_field_of_view(frames: Sequence[Pixels]) -> FieldOfView:
     # The surround's rim is a strong edge that never moves, so stay clear of it.
     scene = ~_grown(~lit[rows, columns], 4)
     return FieldOfView(box, scene & ~_overlays(samples[:, rows, columns], scene))
+
+
+def black_corners(pixels: Pixels) -> Mask:
+    """The surround of one frame, for a scope that zooms faster than a part's mask can follow."""
+    black = cv2.inRange(pixels, (0, 0, 0), (_BLACK,) * 3)
+    labels = cv2.connectedComponents(black)[1]
+    corners = labels[[0, 0, -1, -1], [0, -1, 0, -1]]
+    return _grown(np.isin(labels, corners[corners > 0]), 4)
 
 
 def _grown(mask: Mask, pixels: int) -> Mask:

@@ -9,6 +9,7 @@ import torch
 
 from medosjepa.config import PretrainConfig
 from medosjepa.data.copying import SHORT_SIDE
+from medosjepa.data.field_of_view import black_corners
 from medosjepa.data.pool import Clips
 from medosjepa.data.prepared import PreparedCopy
 from medosjepa.errors import UserError
@@ -110,9 +111,10 @@ class ClipSampler:
         method = cv2.INTER_AREA if min(height, width) > 1.5 * size[0] else cv2.INTER_LINEAR
         tiles = [cv2.resize(frame[*window], size, interpolation=method) for frame in frames]
         tiles += [tiles[-1]] * (length - len(tiles))
+        scene = cv2.resize(mask[*window], size) * ~black_corners(np.asarray(tiles[0], np.uint8))
         return Clips(
             torch.from_numpy(np.stack([cv2.split(tile) for tile in tiles])),
-            torch.from_numpy(cv2.resize(mask[*window], size))[None],
+            torch.from_numpy(scene)[None],
             torch.tensor(len(rows) - 1),
         )
 

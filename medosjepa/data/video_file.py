@@ -103,7 +103,9 @@ class VideoDecoder:
             yield count + lost_before, frame
 
     def size_of(self, frame: av.VideoFrame) -> Size:
-        width, height = round(frame.width * self._pixel_aspect), frame.height
+        # Pixels are made square by stretching, never by squeezing, so that no detail is lost.
+        width = round(frame.width * max(self._pixel_aspect, 1))
+        height = round(frame.height / min(self._pixel_aspect, 1))
         return (height, width) if round(frame.rotation / 90) % 2 else (width, height)
 
     def pixels_of(self, frame: av.VideoFrame, size: Size | None = None) -> Pixels:

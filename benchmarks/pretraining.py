@@ -1,0 +1,65 @@
+"""Pretrain on real video from random weights, then score flow and content on other patients."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from measuring import data_folder, report, run_command
+
+import medosjepa
+from medosjepa.data.augment import retrieval_views
+from medosjepa.data.frames import resize_pixels
+from medosjepa.data.pictures import read_picture
+from medosjepa.data.randomness import Dice
+from medosjepa.data.tensors import to_tensor
+from medosjepa.metrics import view_retrieval
+
+FLOW_SETS = {"near": "near/*", "far": "far/*", "middlebury": "middlebury_*"}
+RETRIEVAL_FRAMES, RETRIEVAL_DRAWS = 282, 5
+
+
+def flow_errors(model: Path, pairs: list[Path]) -> dict[str, float]:
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for pair in pairs:
+            first, second = sorted(pair.glob("*.png"))
+            truth, out = next(pair.glob("*.flo")), Path(scratch, "flow.png")
+            result = medosjepa.flow(first, second, model=model, truth=truth, out=out)
+            rows.append(result.metrics | {"zero_flow": result.baselines["zero_flow"]["epe"]})
+    return {key: round(float(np.mean([row[key] for row in rows])), 3) for key in rows[0]}
+
+
+@torch.inference_mode()
+def retrieval(model: Path, pictures: list[Path]) -> float:
+    network, cpu = medosjepa.load(model), torch.device("cpu")
+    chosen = np.linspace(0, len(pictures) - 1, RETRIEVAL_FRAMES).astype(int)
+    frames = to_tensor([resize_pixels(read_picture(pictures[i]), (224, 224)) for i in chosen], cpu)
+    scores = []
+    for draw in range(RETRIEVAL_DRAWS):
+        dice = Dice(cpu, draw)
+        views = [network.encode(retrieval_views(dice, frames, 128)) for _ in range(2)]
+        scores.append(view_retrieval(*views))
+    return round(float(np.mean(scores)), 1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", default="15")
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmark-pretraining"))
+    options, passed_on = parser.parse_known_args()
+    data = data_folder()
+    lengths = {"trained": ["--max-minutes", options.minutes], "untrained": ["--steps", "0"]}
+    for name, length in lengths.items():
+        out = options.out / name
+        run = run_command("pretrain", data / "videos", "--out", out, *length, *passed_on)
+        figures = {key: run[key] for key in ("steps", "wall_minutes", "peak_gb")}
+        for label, pattern in FLOW_SETS.items():
+            figures[label] = flow_errors(out, sorted((data / "flow").glob(pattern)))
+        figures["view_retrieval"] = retrieval(out, sorted(data.glob("cholect50/videos/*/*")))
+        report(name, figures)
+
+
+if __name__ == "__main__":
+    main()
