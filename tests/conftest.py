@@ -1,0 +1,94 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from typer.testing import CliRunner
+
+import medosjepa
+from medosjepa.cli.app import app
+from medosjepa.devices import choose_device
+from medosjepa.workflows.suite import DEVICE_VARIABLE
+
+from .samples import MICRO, save_video, scene_frames
+
+_DEVICE = os.environ.get(DEVICE_VARIABLE, "cpu")
+_DATA = os.environ.get("MEDOSJEPA_TEST_DATA") and Path(os.environ["MEDOSJEPA_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _exact_arithmetic():
+    # The tolerances assume float32, and a GPU's convolutions default to fewer bits.
+    torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("MEDOSJEPA_CACHE", raising=False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def device(request):
+    """The device that `verify` was given. It counts the tests that use this."""
+    chosen = choose_device(_DEVICE)
+    request.node.user_properties.append(("device", str(chosen)))
+    return chosen
+
+
+@pytest.fixture
+def real_data():
+    if not _DATA or not _DATA.is_dir():
+        pytest.skip("MEDOSJEPA_TEST_DATA does not name a folder of real data")
+    return _DATA
+
+
+@pytest.fixture(scope="session")
+def videos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("videos")
+    for seed in range(4):
+        save_video(folder / f"case{seed}.mp4", scene_frames(seed, 60))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def prepared(videos, tmp_path_factory):
+    return medosjepa.prepare(videos, out=tmp_path_factory.mktemp("prepared")).out
+
+
+@pytest.fixture(scope="session")
+def micro_preset(tmp_path_factory):
+    path = tmp_path_factory.mktemp("presets") / "micro.yaml"
+    path.write_text(yaml.safe_dump(MICRO))
+    return path
+
+
+@pytest.fixture(scope="session")
+def run(prepared, micro_preset, tmp_path_factory):
+    """A finished run of six steps. Tests must not change it."""
+    out = tmp_path_factory.mktemp("run")
+    return medosjepa.pretrain(prepared, out=out, preset=micro_preset, steps=6, device=_DEVICE).out
+
+
+class Command:
+    def __call__(self, *arguments):
+        return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+    def json(self, *arguments):
+        result = self(*arguments, "--json")
+        assert result.exit_code == 0, result.stderr
+        return json.loads(result.stdout)
+
+    def refusal(self, *arguments):
+        result = self(*arguments)
+        assert result.exit_code == 2
+        assert result.stderr.count("Error:") == 1 and not result.stdout
+        return result.stderr
+
+
+@pytest.fixture
+def command():
+    return Command()

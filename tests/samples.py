@@ -1,0 +1,99 @@
+"""Small inputs that the tests make for themselves."""
+
+import json
+from fractions import Fraction
+
+import cv2
+import numpy as np
+import torch
+
+from medosjepa.data.scenes import Scene
+from medosjepa.data.video_writer import write_video
+
+# A model that takes a step in a few hundredths of a second.
+MICRO = {
+    "batch_size": 4,
+    "workers": 0,
+    "precision": "float32",
+    "log_every": 2,
+    "model": {
+        "image_size": 32,
+        "patch_size": 8,
+        "width": 32,
+        "depth": 2,
+        "heads": 2,
+        "flow_width": 16,
+        "refiner_width": 8,
+        "projector_width": 32,
+    },
+    "data": {"view_size": 32, "content_frames_per_pair": 2, "reads_per_pair": 1},
+}
+
+
+def scene_frames(seed, count, size=(96, 72), fps=20):
+    scene = Scene(seed, size)
+    return [scene.picture(number / fps) for number in range(count)]
+
+
+def save_video(path, frames, fps=20):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_video(path, frames, fps)
+    return path
+
+
+def save_picture(path, pixels):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    bgr = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
+    path.write_bytes(cv2.imencode(path.suffix.lower(), bgr)[1].tobytes())
+    return path
+
+
+def texture(height, width, seed=0):
+    """Smooth colour noise with detail at two scales, as uint8."""
+    rng = np.random.default_rng(seed)
+    layers = [rng.random((height // cell + 2, width // cell + 2, 3)) for cell in (4, 16)]
+    smooth = sum(cv2.resize(x, (width, height), interpolation=cv2.INTER_CUBIC) for x in layers)
+    return (40 + 95 * smooth).clip(0, 255).astype(np.uint8)
+
+
+def panning(count, height=96, width=128, seed=0):
+    sheet = texture(height, width + 2 * count, seed)
+    return [sheet[:, 2 * number : 2 * number + width].copy() for number in range(count)]
+
+
+def as_tensor(pixels, device):
+    return torch.from_numpy(pixels.copy()).to(device).permute(2, 0, 1)[None] / 255
+
+
+def numbered_frame(number, height=64, width=128):
+    """The top half shows the number in binary; the bottom half is red, so a turn shows."""
+    frame = np.full((height, width, 3), (200, 40, 40), np.uint8)
+    bits = np.array([number >> bit & 1 for bit in range(8)]).repeat(width // 8)
+    frame[: height // 2] = (40 + 180 * bits)[:, None]
+    return frame
+
+
+def number_of(frame):
+    height, width = frame.shape[:2]
+    assert np.abs(frame[height * 3 // 4, width // 2].astype(int) - (200, 40, 40)).max() < 12
+    return sum(int(frame[height // 4, (2 * b + 1) * width // 16, 1] > 128) << b for b in range(8))
+
+
+def save_numbered_video(path, count, codec="libx264", options=None, stamps=None, aspect=None):
+    import av
+
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate=25, options=options or {})
+        stream.width, stream.height, stream.pix_fmt = 128, 64, "yuv420p"
+        if aspect:
+            stream.codec_context.sample_aspect_ratio = aspect
+        for number in range(count):
+            frame = av.VideoFrame.from_ndarray(numbered_frame(number), format="rgb24")
+            frame.pts, frame.time_base = stamps[number] if stamps else number, Fraction(1, 25)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return path
+
+
+def log_rows(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]

@@ -1,0 +1,62 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import medosjepa
+
+from .samples import as_tensor, save_picture, texture
+
+
+def test_each_row_has_its_source_frame_and_time(command, run, videos, tmp_path, device):
+    for number in (10, 2):
+        save_picture(tmp_path / f"frames/{number}.png", texture(40, 50, number))
+    inputs = [videos / "case1.mp4", "frames", save_picture(tmp_path / "one.jpg", texture(33, 77))]
+    result = command.json("encode", *inputs, "--model", run, "--fps", 1, "--device", device)
+    stored = np.load(result["out"])
+    assert stored["embedding"].shape == (6, 32) and stored["embedding"].dtype == np.float32
+    assert stored["source"].tolist() == [str(inputs[index]) for index in (0, 0, 0, 1, 1, 2)]
+    assert stored["frame"].tolist() == [0, 20, 40, 2, 10, 0]
+    assert stored["time"].tolist() == [0, 1, 2, 2, 10, 0]
+
+
+def test_the_command_gives_the_loaded_models_cls_token(run, tmp_path, device):
+    pixels = texture(32, 32)
+    picture = save_picture(tmp_path / "a.png", pixels)
+    embedding = medosjepa.encode(picture, model=run, device=str(device)).embedding
+    model = medosjepa.load(run / "model.safetensors").to(device)
+    expected = model.encode(as_tensor(pixels, device)).detach().cpu()
+    np.testing.assert_allclose(embedding, expected, atol=1e-4)
+
+
+def test_a_broken_input_is_skipped_unless_it_is_the_only_one(command, run, videos, tmp_path):
+    (tmp_path / "broken.mp4").write_text("text")
+    result = command.json("encode", "broken.mp4", videos / "case0.mp4", "--model", run)
+    assert result["rows"] == 60 and list(result["skipped"]) == ["broken.mp4"]
+    assert "broken.mp4" in command.refusal("encode", "broken.mp4", "--model", run)
+
+
+def test_what_is_not_our_model_is_refused_with_the_cause(run, tmp_path):
+    tensors = load_file(run / "model.safetensors")
+    with safe_open(run / "model.safetensors", "pt") as file:
+        header = file.metadata()
+    torch.save(tensors, "pickled.pt")
+    save_file(tensors, "foreign.safetensors")
+    save_file(tensors, "newer.safetensors", {"medosjepa": json.dumps({"format_version": 99})})
+    del tensors["encoder.vit.cls_token"]
+    save_file(tensors, "partial.safetensors", header)
+    (tmp_path / "cut.safetensors").write_bytes((run / "model.safetensors").read_bytes()[:-10])
+    for name, cause in [
+        ("missing", "does not exist"),
+        (".", "has no model.safetensors"),
+        ("pickled.pt", "not a medosjepa model"),
+        ("foreign.safetensors", "not a medosjepa model"),
+        ("cut.safetensors", "damaged"),
+        ("newer.safetensors", "Upgrade medosjepa"),
+        ("partial.safetensors", "encoder.vit.cls_token"),
+    ]:
+        with pytest.raises(medosjepa.UserError, match=cause):
+            medosjepa.load(name)

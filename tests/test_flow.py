@@ -1,0 +1,113 @@
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+import medosjepa
+from medosjepa.data.pictures import read_picture
+from medosjepa.io.flow_files import read_flow, write_flow
+from medosjepa.io.flow_pictures import flow_colours
+
+from .samples import panning, save_picture, save_video, texture
+
+
+@pytest.fixture
+def pair(tmp_path):
+    """Two pictures of an odd size, whose content moves 2 px to the left."""
+    first, second = panning(2, height=75, width=101)
+    return save_picture(tmp_path / "ä.png", first), save_picture(tmp_path / "b.png", second)
+
+
+@pytest.mark.parametrize("name", ["f.flo", "f.png", "f.NPY"])
+def test_flow_files_keep_values_and_unknowns(tmp_path, name):
+    flow = np.random.default_rng(0).uniform(-300, 300, (5, 7, 2)).astype(np.float32)
+    flow[1, 2] = np.nan
+    write_flow(tmp_path / name, flow)
+    np.testing.assert_allclose(read_flow(tmp_path / name), flow, atol=1 / 127)
+
+
+def test_flow_files_have_the_published_layouts(tmp_path):
+    flow = np.array([[[1.5, -2], [600, 0]]], np.float32)
+    write_flow(tmp_path / "f.flo", flow)
+    np.testing.assert_array_equal(cv2.readOpticalFlow("f.flo"), flow)
+    write_flow(tmp_path / "f.png", flow)
+    stored = cv2.imread("f.png", cv2.IMREAD_UNCHANGED)[0, :, ::-1]
+    assert stored[0].tolist() == [32768 + 96, 32768 - 128, 1]
+    assert stored[1, 2] == 0  # out of KITTI's range
+
+
+def test_the_colour_wheel_is_middleburys():
+    flow = np.array([[[0, 0], [1, 0], [0, 1], [-1, 0], [0, -1], [2, 0], [np.nan, 0]]], np.float32)
+    expected = [[255] * 3, [255, 0, 0], [255, 229, 0], [0, 209, 255], [88, 0, 255], [191, 0, 0]]
+    np.testing.assert_allclose(flow_colours(flow, 1)[0], [*expected, [0] * 3], atol=1)
+
+
+def test_flow_draws_saves_and_scores_a_pair(command, run, pair, tmp_path, device):
+    truth = np.full((75, 101, 2), (-2, 0), np.float32)
+    truth[:, :4] = 1e10
+    cv2.writeOpticalFlow("truth.flo", truth)
+    options = ["--truth", "truth.flo", "--save", "f.flo", "--device", device]
+    result = command.json("flow", *pair, "--model", run, *options)
+    error = np.linalg.norm(read_flow(tmp_path / "f.flo") - truth, axis=-1)[:, 4:].mean()
+    assert result["metrics"]["epe"] == pytest.approx(error, rel=1e-3)
+    assert result["metrics"]["epe"] < 0.5 < result["metrics"]["epe_patch_grid"]
+    assert result["baselines"]["zero_flow"]["epe"] == pytest.approx(2)
+    picture = read_picture(tmp_path / result["out"])
+    red, _, blue = np.median(picture, (0, 1))
+    assert picture.shape == (75, 101, 3) and red < 200 < blue
+
+
+def test_flow_of_a_video_is_a_video_of_frames_beside_their_flow(run, tmp_path, device):
+    clip = save_video(tmp_path / "clip.mp4", panning(5))
+    result = medosjepa.flow(clip, model=run, device=str(device))
+    drawn = medosjepa.open_video(result.out)
+    assert len(drawn) == result.pairs == 4 and drawn[0].shape == (96, 256, 3)
+    assert np.abs(drawn[2][:, :128].astype(int) - panning(5)[2]).mean() < 8
+    red, _, blue = np.median(drawn[2][:, 128:], (0, 1))
+    assert red < 200 < blue
+
+
+def test_every_kind_of_picture_reads_as_upright_rgb(tmp_path):
+    pixels = texture(20, 30)
+    picture, exif = Image.fromarray(pixels), Image.Exif()
+    exif[0x0112] = 6
+    picture.convert("RGBA").save("alpha.png")
+    picture.quantize().save("palette.png")
+    picture.rotate(90, expand=True).save("turned.jpg", exif=exif, quality=98, subsampling=0)
+    save_picture(tmp_path / "deep.png", pixels.astype(np.uint16) * 257)
+    for name in ("alpha.png", "palette.png", "turned.jpg", "deep.png"):
+        assert np.abs(read_picture(tmp_path / name).astype(int) - pixels).mean() < 6, name
+    picture.convert("L").save("grey.png")
+    assert read_picture(tmp_path / "grey.png").shape == (20, 30, 3)
+
+
+def test_bad_pictures_and_flow_files_are_refused_with_the_cause(command, run, pair, tmp_path):
+    first, second = pair
+    save_picture(tmp_path / "small.png", texture(20, 30))
+    Image.new("1", (9000, 9000)).save("huge.png")
+    (tmp_path / "text.png").write_text("text")
+    whole = save_picture(tmp_path / "cut.jpg", texture(75, 101)).read_bytes()
+    (tmp_path / "cut.jpg").write_bytes(whole[: len(whole) // 2])
+    write_flow(tmp_path / "small.flo", np.zeros((2, 3, 2), np.float32))
+    (tmp_path / "cut.flo").write_bytes((tmp_path / "small.flo").read_bytes()[:-4])
+    before = second.read_bytes()
+    for arguments, cause in [
+        (["missing.png"], "missing.png does not exist"),
+        (["text.png"], "text.png: it is not a picture"),
+        (["cut.jpg"], "cut.jpg: the picture is damaged"),
+        (["huge.png"], "9000x9000 is over the limit"),
+        (["small.png"], "small.png is 30x20"),
+        ([], "Give two pictures"),
+        ([second, "--truth", "small.flo"], "small.flo is 3x2"),
+        ([second, "--truth", "cut.flo"], "not a whole Middlebury"),
+        ([second, "--truth", "small.png"], "not KITTI flow"),
+        ([second, "--out", second], "one of the inputs"),
+        ([second, "--out", "flow.txt"], "not the name of a picture"),
+    ]:
+        assert cause in command.refusal("flow", first, *arguments, "--model", run)
+    assert second.read_bytes() == before
+
+
+def test_real_kitti_truth_is_sparse_and_in_pixels(real_data):
+    flow = read_flow(real_data / "flow/kitti/flow_gt.png")
+    assert 0.05 < np.isfinite(flow).mean() < 0.6 and 1 < np.nanmean(np.abs(flow)) < 100
