@@ -7,7 +7,7 @@ import typer
 
 import medosjepa
 
-from . import demo, encode, flow, prepare, pretrain, verify
+from . import demo, encode, finetune, flow, predict, prepare, pretrain, verify
 
 app = typer.Typer(
     help="Learn motion and content from unlabelled surgical video. Research software, "
@@ -19,6 +19,8 @@ app = typer.Typer(
 )
 for command in (
     pretrain.pretrain,
+    finetune.finetune,
+    predict.predict,
     encode.encode,
     flow.flow,
     prepare.prepare,

@@ -6,7 +6,7 @@ from typer import Option
 
 import medosjepa
 
-from . import flow, options, pretrain
+from . import finetune, flow, options, predict, pretrain
 from .running import run
 
 if TYPE_CHECKING:
@@ -36,3 +36,7 @@ def _show(result: "DemoResult", console: Console) -> None:
     flow.show(result.flow, console)
     console.rule("encode")
     console.print(f"{result.encode.rows} embeddings: {result.encode.out}")
+    console.rule("finetune")
+    finetune.show(result.finetune, console)
+    console.rule("predict")
+    predict.show(result.predict, console)

@@ -11,15 +11,18 @@ __version__ = "0.1.0"
 # Imported on first use, so that `medosjepa --help` does not wait for torch.
 _HOMES = {
     "MCJEPA": "models.mcjepa",
+    "MedOS": "models.medos",
     "ModelConfig": "config",
     "Observer": "observer",
     "TrainingError": "errors",
     "UserError": "errors",
     "demo": "workflows.demo",
     "encode": "workflows.encode",
+    "finetune": "workflows.finetune",
     "flow": "workflows.flow",
     "load": "io.weights",
     "open_video": "data.random_access",
+    "predict": "workflows.predict",
     "prepare": "workflows.prepare",
     "pretrain": "workflows.pretrain",
     "verify": "workflows.verify",
@@ -33,10 +36,13 @@ if TYPE_CHECKING:
     from medosjepa.errors import UserError as UserError
     from medosjepa.io.weights import load as load
     from medosjepa.models.mcjepa import MCJEPA as MCJEPA
+    from medosjepa.models.medos import MedOS as MedOS
     from medosjepa.observer import Observer as Observer
     from medosjepa.workflows.demo import demo as demo
     from medosjepa.workflows.encode import encode as encode
+    from medosjepa.workflows.finetune import finetune as finetune
     from medosjepa.workflows.flow import flow as flow
+    from medosjepa.workflows.predict import predict as predict
     from medosjepa.workflows.prepare import prepare as prepare
     from medosjepa.workflows.pretrain import pretrain as pretrain
     from medosjepa.workflows.verify import verify as verify

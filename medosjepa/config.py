@@ -1,6 +1,6 @@
 """Every setting, with its default and its limits. docs/training.md explains them."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -26,9 +26,17 @@ class ModelConfig(Settings):
     heads: Count = 3
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
     std: tuple[Positive, Positive, Positive] = (0.25, 0.25, 0.25)
-    flow_width: Annotated[int, Field(ge=8, le=1024)] = 64
+    # Public ViTs differ in these, and loading one sets them.
+    position_grid: Annotated[int, Field(ge=1, le=256)] | None = None
+    antialias_positions: bool = True
+    layer_scale: bool = False
+    registers: Annotated[int, Field(ge=0, le=64)] = 0
+    mlp_ratio: Annotated[float, Field(ge=1, le=16)] = 4.0
+    norm_eps: Positive = 1e-6
+    # A head of width 0 is left out.
+    flow_width: Annotated[int, Field(ge=0, le=1024)] = 64
     refiner_width: Annotated[int, Field(ge=8, le=256)] = 32
-    projector_width: Annotated[int, Field(ge=8, le=16384)] = 512
+    projector_width: Annotated[int, Field(ge=0, le=16384)] = 512
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
@@ -104,21 +112,17 @@ class TrainingConfig(Settings):
     log_every: Count = 10
     evaluate_every: Count = 200
 
-    @model_validator(mode="after")
-    def _has_an_end(self) -> Self:
-        if self.steps is None and self.max_minutes is None:
-            raise ValueError("give steps or max_minutes")
-        return self
-
-    def as_preset(self) -> dict[str, Any]:
-        """What a preset file must hold to give these settings."""
-        return self.model_dump(mode="json")
-
 
 class PretrainConfig(TrainingConfig):
     model: ModelConfig = ModelConfig()
     loss: LossConfig = LossConfig()
     data: DataConfig = DataConfig()
+
+    @model_validator(mode="after")
+    def _has_an_end(self) -> Self:
+        if self.steps is None and self.max_minutes is None:
+            raise ValueError("give steps or max_minutes")
+        return self
 
     @model_validator(mode="after")
     def _views_fit_the_patches(self) -> Self:
@@ -127,6 +131,14 @@ class PretrainConfig(TrainingConfig):
                 f"data.view_size {self.data.view_size} must be a multiple of "
                 f"model.patch_size {self.model.patch_size}"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _losses_have_their_heads(self) -> Self:
+        if self.loss.flow and not self.model.flow_width:
+            raise ValueError("loss.flow needs a model.flow_width above 0")
+        if self.loss.content and not self.model.projector_width:
+            raise ValueError("loss.content needs a model.projector_width above 0")
         return self
 
     @property
@@ -140,3 +152,58 @@ class PretrainConfig(TrainingConfig):
     @property
     def content_frames(self) -> int:
         return self.batch_size * self.data.content_frames_per_pair
+
+
+Input = Literal["picture", "robot", "vitals", "context"]
+Head = Literal["step", "action", "risk", "heatmap", "waypoints", "world"]
+Width = Annotated[int, Field(ge=8, le=2048, multiple_of=4)]
+
+
+class HeadsConfig(Settings):
+    """The sizes of what MedOS adds to its backbone."""
+
+    fast_width: Width = 128  # the paper's d1
+    slow_width: Width = 128  # the paper's d2
+    slow_layers: Annotated[int, Field(ge=1, le=24)] = 1
+    state_width: Annotated[int, Field(ge=2, le=2048)] = 16
+    world_width: Width = 64
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.3
+    direct_share: Share = 0.5
+
+
+class FinetuneConfig(TrainingConfig):
+    steps: Annotated[int, Field(ge=0)] | None = None
+    batch_size: Annotated[int, Field(ge=2, le=65536)] = 64
+    learning_rate: Positive = 5e-5
+    evaluate_every: Count = 100
+    epochs: Positive = 30
+    freeze: bool = True
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 0.75
+    label_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    sample_rate: Annotated[float, Field(gt=0, le=120)] | None = None
+    without: tuple[Input, ...] = ()
+    direct_penalty: Weight = 50.0
+    beta: Weight = 1.0
+    inverse_dynamics: Weight = 2.0
+    heads: HeadsConfig = HeadsConfig()
+
+
+class Vocabulary(Settings):
+    """What a MedOS reads and predicts. The defaults describe one with every head."""
+
+    heads: tuple[Head, ...] = ("step", "action", "risk", "heatmap", "waypoints", "world")
+    sample_rate: Positive = 1.0
+    steps: tuple[str, ...] = ("first", "second")
+    actions: tuple[str, ...] = ("hold", "move")
+    # If several actions can be true at once: for each AP score, the group of each action.
+    action_groups: dict[str, tuple[int, ...]] = {}
+    vitals: tuple[str, ...] = ("heart_rate",)
+    context: dict[str, tuple[str, ...]] = {}  # each column's values; none if it is a number
+    tools: Annotated[int, Field(ge=0)] = 1
+    without: tuple[Input, ...] = ()
+
+
+class MedOSConfig(Settings):
+    backbone: ModelConfig = ModelConfig(projector_width=0)
+    heads: HeadsConfig = HeadsConfig()
+    vocabulary: Vocabulary = Vocabulary()

@@ -55,6 +55,21 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def read_preset(preset: StrPath) -> dict[str, Any]:
+    """The pretraining settings of a preset's name or file."""
+    return {key: value for key, value in _whole_preset(preset).items() if key != "finetune"}
+
+
+def read_finetune_preset(preset: StrPath) -> dict[str, Any]:
+    """A preset's `finetune` section. A file without one is taken to be that section."""
+    settings = _whole_preset(preset)
+    if "finetune" not in settings and str(preset).lower() not in PRESETS:
+        return settings
+    if not isinstance(section := settings.get("finetune") or {}, dict):
+        raise UserError(f"finetune in {preset} must be followed by indented settings.")
+    return section
+
+
+def _whole_preset(preset: StrPath) -> dict[str, Any]:
     if (name := str(preset).lower()) in PRESETS:
         with resources.as_file(resources.files("medosjepa.presets") / f"{name}.yaml") as path:
             return read_settings(path)

@@ -1,9 +1,12 @@
 """Writing files so that a crash never leaves half of one."""
 
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
 
 from medosjepa.errors import UserError
 
@@ -33,6 +36,28 @@ def atomic_path(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, content: bytes) -> None:
     with atomic_path(path) as partial:
         partial.write_bytes(content)
+
+
+def ensure_folder(folder: Path, fill: Callable[[Path], None]) -> bool:
+    """Have `fill` write a cache's folder, whole or not at all, unless it exists. True if it did."""
+    if folder.is_dir():
+        return False
+    partial = folder.with_name(f"{PARTIAL_PREFIX}{folder.name}")
+    make_folder(folder.parent)
+    try:
+        with FileLock(folder.with_name(f".{folder.name}.lock")):
+            if folder.is_dir():  # another command made it meanwhile
+                return False
+            shutil.rmtree(partial, ignore_errors=True)  # left by a command that was killed
+            partial.mkdir()
+            try:
+                fill(partial)
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        raise cannot_write(folder, error) from error
+    return True
 
 
 def make_folder(path: Path) -> None:

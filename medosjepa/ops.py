@@ -27,6 +27,7 @@ def sample_at(source: Tensor, positions: Tensor) -> Tensor:
     height, width = source.shape[-2:]
     x, y = positions.float().unbind(1)
     grid = torch.stack([(x + 0.5) * (2 / width) - 1, (y + 0.5) * (2 / height) - 1], -1)
+    grid = grid.nan_to_num(0, 2, -2)  # grid_sample's backward pass crashes the process on a NaN
     # Always in float32: bfloat16 cannot tell neighbouring positions apart.
     sampled = F.grid_sample(source.float(), grid, padding_mode="border", align_corners=False)
     return sampled.to(source.dtype)

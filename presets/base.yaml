@@ -17,3 +17,8 @@ data:
   known_share: 0.5
   view_size: 160
   content_frames_per_pair: 2
+finetune:
+  heads:
+    fast_width: 256
+    slow_width: 256
+    slow_layers: 2

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from medosjepa.cli.app import app
 from typer.testing import CliRunner
 
 import medosjepa
-from medosjepa.cli.app import app
 from medosjepa.devices import choose_device
 from medosjepa.workflows.suite import DEVICE_VARIABLE
 

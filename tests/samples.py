@@ -49,9 +49,10 @@ def save_picture(path, pixels):
 
 
 def texture(height, width, seed=0):
-    """Smooth colour noise with detail at two scales, as uint8."""
+    """Patches of colour with finer grey detail, as uint8."""
     rng = np.random.default_rng(seed)
-    layers = [rng.random((height // cell + 2, width // cell + 2, 3)) for cell in (4, 16)]
+    grey = rng.random((height // 4 + 2, width // 4 + 2, 1)).repeat(3, 2)
+    layers = [grey, rng.random((height // 16 + 2, width // 16 + 2, 3))]
     smooth = sum(cv2.resize(x, (width, height), interpolation=cv2.INTER_CUBIC) for x in layers)
     return (40 + 95 * smooth).clip(0, 255).astype(np.uint8)
 

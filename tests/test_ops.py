@@ -31,6 +31,12 @@ def test_warp_undoes_a_shift_to_the_right_and_up(device):
     torch.testing.assert_close(ops.warp(second, flow) * inside, first * inside, atol=1e-5, rtol=0)
 
 
+def test_a_flow_that_is_not_finite_does_not_crash_the_backward_pass(device):
+    picture = torch.rand(1, 3, 16, 16, device=device, requires_grad=True)
+    ops.warp(picture, torch.full((1, 2, 16, 16), torch.nan, device=device)).sum().backward()
+    assert picture.grad.isfinite().all()
+
+
 def test_resizing_a_flow_scales_each_axis_by_itself(device):
     resized = ops.resize_flow(torch.ones(1, 2, 4, 8, device=device), (12, 4))
     assert resized.shape == (1, 2, 12, 4)

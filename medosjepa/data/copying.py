@@ -1,13 +1,11 @@
 """Reading a source once, in order, into its small training copy."""
 
-import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import cv2
 import numpy as np
-from filelock import FileLock
 
 from medosjepa.data import prepared
 from medosjepa.data.continuity import find_cuts, is_blank, is_repeat
@@ -17,7 +15,7 @@ from medosjepa.data.identity import fingerprint, public_id
 from medosjepa.data.pictures import PictureSequence
 from medosjepa.data.prepared import CopySummary, PreparedCopy
 from medosjepa.data.video_writer import write_video
-from medosjepa.files import PARTIAL_PREFIX, cannot_write
+from medosjepa.files import ensure_folder
 
 SHORT_SIDE = 256
 _LONG_SIDE = 1024
@@ -35,32 +33,17 @@ def ensure_copy(
     source: Source, root: Path, on_frame: Callable[[], None], warn: Callable[[str], None]
 ) -> tuple[PreparedCopy, bool]:
     """The source's copy under `root`, and whether it had to be made. Commands may share `root`."""
-    try:
-        identity = fingerprint(source)
-    except OSError as error:
-        reason = str(error.strerror).lower()
-        raise UnreadableSource(source.name, reason, "Check its permissions.") from error
+    identity = fingerprint(source)
     rate = f"-{source.fps:g}fps" if isinstance(source, PictureSequence) else ""
     folder = root / f"{identity}{rate}"
-    if folder.is_dir():
-        return PreparedCopy(folder), False
-    partial = root / f"{PARTIAL_PREFIX}{folder.name}"
-    try:
-        with FileLock(root / f".{folder.name}.lock"):
-            if folder.is_dir():
-                return PreparedCopy(folder), False
-            shutil.rmtree(partial, ignore_errors=True)  # left by a command that was killed
-            partial.mkdir()
-            try:
-                writer = _CopyWriter(partial, source.name)
-                writer.copy(source.frames(warn), on_frame)
-                writer.finish(identity).save(partial)
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-    except OSError as error:
-        raise cannot_write(folder, error) from error
-    return PreparedCopy(folder), True
+
+    def fill(partial: Path) -> None:
+        writer = _CopyWriter(partial, source.name)
+        writer.copy(source.frames(warn), on_frame)
+        writer.finish(identity).save(partial)
+
+    made = ensure_folder(folder, fill)
+    return PreparedCopy(folder), made
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,9 @@ class Source(Protocol):
     def frames(self, warn: Callable[[str], None]) -> Iterator[Frame]:
         """All frames that can be read, in order."""
 
+    def frame_rate(self) -> float:
+        """The nominal frames a second."""
+
     def expected_frames(self) -> int | None:
         """Good enough for a progress bar."""
 

@@ -4,7 +4,7 @@ import hashlib
 import re
 from pathlib import Path
 
-from medosjepa.data.frames import Source
+from medosjepa.data.frames import Source, UnreadableSource
 from medosjepa.data.pictures import PictureSequence
 
 _SAMPLES = 16
@@ -13,6 +13,14 @@ _BLOCK = 64 * 1024
 
 def fingerprint(source: Source) -> str:
     """A hash of the sizes and of samples of the content. It survives renaming and moving."""
+    try:
+        return _sampled_hash(source)
+    except OSError as error:
+        reason = str(error.strerror).lower()
+        raise UnreadableSource(source.name, reason, "Check its permissions.") from error
+
+
+def _sampled_hash(source: Source) -> str:
     digest = hashlib.sha256()
     sizes = [path.stat().st_size for path in source.files]
     digest.update(repr(sizes).encode())

@@ -56,6 +56,9 @@ class PictureSequence:
     numbers: list[int]
     fps: float
 
+    def frame_rate(self) -> float:
+        return self.fps
+
     def expected_frames(self) -> int:
         return len(self.files)
 

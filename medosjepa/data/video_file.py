@@ -134,6 +134,10 @@ class VideoFile:
         self.name = str(path)
         self.files = [path]
 
+    def frame_rate(self) -> float:
+        with VideoDecoder(self.files[0]) as decoder:
+            return decoder.fps
+
     def expected_frames(self) -> int | None:
         with VideoDecoder(self.files[0]) as decoder:
             return decoder.stated_frames()

@@ -9,10 +9,11 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from medosjepa.config import ModelConfig
+from medosjepa.config import HeadsConfig, MedOSConfig, ModelConfig, Vocabulary
 from medosjepa.errors import UserError
 from medosjepa.files import StrPath, check_format_version, write_atomically
 from medosjepa.models.mcjepa import MCJEPA
+from medosjepa.models.medos import MedOS
 
 FORMAT_VERSION = 1
 WEIGHTS_FILE = "model.safetensors"
@@ -24,8 +25,10 @@ class ModelCard(BaseModel):
     """All that is needed to use the weights. It names no file, since a name can name a patient."""
 
     format_version: int = FORMAT_VERSION
-    kind: Literal["mcjepa"] = "mcjepa"
+    kind: Literal["mcjepa", "medos"] = "mcjepa"
     model: ModelConfig  # with the preprocessing: image_size, mean and std
+    heads: HeadsConfig = HeadsConfig()  # of a MedOS
+    vocabulary: Vocabulary | None = None  # of a MedOS: its classes, inputs and sample rate
     steps: int = 0
     trained_heads: list[str] = []
     video_hashes: list[str] = []
@@ -43,6 +46,8 @@ def weights_path(model: StrPath) -> Path:
     if not path.exists():
         raise UserError(f"The model {path} does not exist. {_REMEDY}")
     if path.is_dir() and not (path / WEIGHTS_FILE).is_file():
+        if fold := next(iter(sorted(path.glob(f"folds/*/{WEIGHTS_FILE}"))), None):
+            raise UserError(f"{path} has one model for each fold. Name one, such as {fold.parent}.")
         raise UserError(f"The folder {path} has no {WEIGHTS_FILE}. {_REMEDY}")
     return path / WEIGHTS_FILE if path.is_dir() else path
 
@@ -74,8 +79,15 @@ def fill(network: nn.Module, tensors: dict[str, Tensor], origin: StrPath) -> Non
     network.load_state_dict(tensors)
 
 
-def load(path: StrPath) -> MCJEPA:
+def load(path: StrPath) -> MCJEPA | MedOS:
     """The model in a run folder or a weights file, on the CPU and in evaluation mode."""
-    model = MCJEPA(read_card(path).model)
+    card = read_card(path)
+    model: MCJEPA | MedOS
+    if card.vocabulary is None:
+        model = MCJEPA(card.model)
+    else:
+        model = MedOS(
+            MedOSConfig(backbone=card.model, heads=card.heads, vocabulary=card.vocabulary)
+        )
     fill(model, safetensors.torch.load_file(weights_path(path)), path)
     return model.eval()

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -32,13 +33,20 @@ class SharedEncoder(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.patch_size = config.patch_size
+        self.antialias_positions = config.antialias_positions
         self.tap_depths = tap_depths(config.depth)
         self.vit = VisionTransformer(
-            img_size=config.image_size,
+            img_size=(config.position_grid or 0) * config.patch_size or config.image_size,
             patch_size=config.patch_size,
             embed_dim=config.width,
             depth=config.depth,
             num_heads=config.heads,
+            mlp_ratio=config.mlp_ratio,
+            init_values=1.0 if config.layer_scale else None,
+            reg_tokens=config.registers,
+            # With registers, timm adds positions to the patches alone.
+            no_embed_class=config.registers > 0,
+            norm_layer=partial(nn.LayerNorm, eps=config.norm_eps),
             num_classes=0,
             dynamic_img_size=True,
         )
@@ -62,7 +70,7 @@ class SharedEncoder(nn.Module):
             cast(Any, block.attn).fused_attn = fused
             tokens = block(tokens)
             if depth in self.tap_depths:
-                after_block[depth] = tokens[:, 1:].unflatten(1, grid)
+                after_block[depth] = tokens[:, self.vit.num_prefix_tokens :].unflatten(1, grid)
         return Encoding(self.vit.norm(tokens[:, 0]), [after_block[d] for d in self.tap_depths])
 
     def _with_positions(self, patches: Tensor) -> Tensor:
@@ -71,6 +79,11 @@ class SharedEncoder(nn.Module):
             self.vit.pos_embed,
             new_size=list(patches.shape[1:3]),
             old_size=list(self.vit.patch_embed.grid_size),
+            num_prefix_tokens=0 if self.vit.no_embed_class else 1,
+            antialias=self.antialias_positions,
         )
-        cls = self.vit.cls_token.expand(len(patches), -1, -1)
-        return torch.cat([cls, patches.flatten(1, 2)], 1) + positions
+        cls, tokens = self.vit.cls_token.expand(len(patches), -1, -1), patches.flatten(1, 2)
+        if self.vit.reg_token is None:
+            return torch.cat([cls, tokens], 1) + positions
+        registers = self.vit.reg_token.expand(len(patches), -1, -1)
+        return torch.cat([cls, registers, tokens + positions], 1)

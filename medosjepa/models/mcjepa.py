@@ -46,9 +46,11 @@ class MCJEPA(nn.Module):
         super().__init__()
         self.config = config = config or ModelConfig()
         self.encoder = SharedEncoder(config)
-        self.flow_head = PyramidalFlowHead(config.width, config.flow_width)
-        self.refiner = Refiner(config.refiner_width)
-        self.content_head = content_head(config.width, config.projector_width)
+        if config.flow_width:
+            self.flow_head = PyramidalFlowHead(config.width, config.flow_width)
+            self.refiner = Refiner(config.refiner_width)
+        if config.projector_width:
+            self.content_head = content_head(config.width, config.projector_width)
 
     def encode(self, pictures: Tensor) -> Tensor:
         """CLS tokens, (B, width). H and W may be any multiples of the patch size."""
@@ -71,10 +73,17 @@ class MCJEPA(nn.Module):
         )
 
     def motion(
-        self, pictures: Tensor, partners: Tensor, finest_stride: int, repeats: int = 1
+        self,
+        pictures: Tensor,
+        partners: Tensor,
+        finest_stride: int,
+        repeats: int = 1,
+        taps: list[Tensor] | None = None,
     ) -> Motion:
-        """Flow from picture i to picture partners[i]. Each picture is encoded once."""
-        taps = self.encoder(resize(pictures, self._vit_size(*pictures.shape[-2:]))).taps
+        """Flow from picture i to picture partners[i]. Give `taps` if they are at hand."""
+        if not self.config.flow_width:
+            raise ValueError("this model has no flow head")
+        taps = taps or self.encoder(resize(pictures, self._vit_size(*pictures.shape[-2:]))).taps
         patch_flows, features = self.flow_head(taps, partners)
         refined = self.refiner(pictures, partners, patch_flows[-1], finest_stride, repeats)
         return Motion(patch_flows, refined, features)

@@ -93,8 +93,8 @@ def troubles(
     if np.isnan([now["embedding_spread"], now["effective_rank"]]).any():
         return [f"The run diverged: the model's outputs are not finite. {remedy}."]
     found = []
-    flat = now["embedding_spread"] < min(0.1 * before["embedding_spread"], 0.02)
-    if flat or now["effective_rank"] < min(0.25 * before["effective_rank"], 2.5):
+    flat = now["embedding_spread"] < min(0.2 * before["embedding_spread"], 0.08)
+    if flat or now["effective_rank"] < min(before["effective_rank"] / 3, 2):
         found.append(
             "The embedding has collapsed: different frames get nearly the same features. "
             f"{remedy}, a larger batch or a higher loss.content."

@@ -9,8 +9,8 @@ from medosjepa.data.batches import MotionBatch, PretrainBatch
 from medosjepa.models.mcjepa import MCJEPA, Motion
 from medosjepa.ops import lands_inside, resize, resize_flow, warp
 
-# The refiner is the same unit at every level, so it is trained without its dearest one.
-_TRAINING_STRIDE = 2
+# The refiner is the same unit at every level, so larger pictures train it without its dearest.
+_FULL_RESOLUTION_UP_TO = 64
 _EARLIER_LEVEL_WEIGHT = 0.5
 
 
@@ -21,7 +21,8 @@ def pretraining_losses(
     terms: dict[str, Tensor] = {}
     parts = []
     if batch.motion is not None:
-        motion = model.motion(batch.motion.seen, batch.motion.partners, _TRAINING_STRIDE)
+        stride = 1 if batch.motion.seen.shape[-1] <= _FULL_RESOLUTION_UP_TO else 2
+        motion = model.motion(batch.motion.seen, batch.motion.partners, stride)
         terms |= _real_pair_terms(motion, batch.motion, progress >= weights.occlusion_start)
         terms |= _known_pair_terms(motion, batch.motion)
         terms |= _feature_terms(motion, batch.motion)

@@ -137,7 +137,7 @@ class RunFolder:
         if self.record and self.record.standing and self.record.inputs != inputs:
             before, now = set(self.record.inputs), set(inputs)
             raise UserError(
-                f"{self.path} holds a run on other data: {len(now - before)} input(s) are new or "
+                f"{self.path} holds a run on other inputs: {len(now - before)} are new or "
                 f"changed, and {len(before - now)} are gone. {_OTHER_FOLDER}"
             )
 
@@ -148,7 +148,7 @@ class RunFolder:
         if self.record.standing is None:  # an earlier start, perhaps of another model, died early
             for path in self._saved():
                 path.unlink()
-        text = yaml.safe_dump(config.as_preset(), sort_keys=False)
+        text = yaml.safe_dump(settings, sort_keys=False)
         write_atomically(self.path / "config.yaml", text.encode())
 
     def update(self, **changes: Any) -> None:

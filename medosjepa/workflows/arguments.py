@@ -28,7 +28,12 @@ def default_folder(command: str, inputs: Sequence[Path]) -> Path:
     return Path("runs", "-".join([command, *(re.sub(r"[^\w.-]+", "_", n)[:40] for n in names)]))
 
 
-def training_overrides(settings: Mapping[str, Any] | None, **flags: float | None) -> dict[str, Any]:
+def cache_folder(kind: str, otherwise: Path) -> Path:
+    shared = os.environ.get("MEDOSJEPA_CACHE")
+    return Path(shared, kind) if shared else otherwise
+
+
+def training_overrides(settings: Mapping[str, Any] | None, **flags: object) -> dict[str, Any]:
     """`--set` values, then the flags. A length that is given replaces the preset's whole length."""
     given = {**(settings or {}), **{key: v for key, v in flags.items() if v is not None}}
     if "steps" in given or "max_minutes" in given:

@@ -1,23 +1,26 @@
-"""`demo`: generated video through every stage."""
+"""`demo`: generated operations through every stage."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from medosjepa.data.generated_episodes import GeneratedEpisode
 from medosjepa.data.scenes import Scene
-from medosjepa.data.video_writer import write_video
 from medosjepa.devices import choose_device
 from medosjepa.errors import UserError
-from medosjepa.files import StrPath, atomic_path, holds_anything, write_atomically
+from medosjepa.files import StrPath, holds_anything, write_atomically
 from medosjepa.io.flow_files import write_flow
 from medosjepa.io.flow_pictures import write_picture
 from medosjepa.observer import Observer
 from medosjepa.workflows.encode import EncodeResult, encode
+from medosjepa.workflows.finetune import FinetuneResult, finetune
 from medosjepa.workflows.flow import FlowResult, flow
+from medosjepa.workflows.predict import PredictResult, predict
 from medosjepa.workflows.prepare import prepare
 from medosjepa.workflows.pretrain import PretrainResult, pretrain
 
-_VIDEOS, _FRAMES, _FPS = 8, 100, 20
-_STEPS = 300
+EPISODES, HELD_OUT, SECONDS = 24, 4, 24
+_PRETRAINING_STEPS, _FINETUNING_STEPS = 120, 800
 _MARKER = ".medosjepa-demo"
 
 
@@ -27,6 +30,8 @@ class DemoResult:
     pretrain: PretrainResult
     flow: FlowResult
     encode: EncodeResult
+    finetune: FinetuneResult
+    predict: PredictResult
 
 
 def demo(
@@ -36,53 +41,61 @@ def demo(
     device: str | None = None,
     observer: Observer | None = None,
 ) -> DemoResult:
-    """Generate surgical-like video, pretrain on it, and leave a flow picture and embeddings."""
+    """Generate labelled operations; pretrain, fine-tune and predict; leave flow and embeddings."""
     out, observer = Path(out), observer or Observer()
     choose_device(device)
     if holds_anything(out) and not (out / _MARKER).exists():
         raise UserError(f"{out} exists and is not a demo's folder. Choose another with --out.")
     write_atomically(out / _MARKER, b"")
-    _generate_videos(out / "videos", observer)
-    prepared = prepare(out / "videos", out=out / "prepared", observer=observer)
-    trained = pretrain(
+    shared: dict[str, Any] = {"device": device, "observer": observer}
+    videos = _generate_episodes(out / "episodes", observer)
+    seen, unseen = videos[:-HELD_OUT], videos[-HELD_OUT:]
+
+    prepared = prepare(seen, out=out / "prepared", observer=observer)
+    pretrained = pretrain(
         prepared.out,
         out=out / "pretrain",
         preset="mini",
-        steps=_STEPS if steps is None else steps,
-        device=device,
-        observer=observer,
+        steps=_PRETRAINING_STEPS if steps is None else steps,
+        **shared,
     )
-
-    unseen, times = Scene(seed=_VIDEOS), (1.0, 1.2)
-    first, second, truth = (out / name for name in ("a.png", "b.png", "truth.flo"))
-    for path, time in zip((first, second), times, strict=True):
-        write_picture(path, unseen.picture(time))
-    write_flow(truth, unseen.flow(*times))
-    model = trained.model
-    moved = flow(
-        first,
-        second,
-        model=model,
-        out=out / "flow.png",
-        truth=truth,
-        device=device,
-        observer=observer,
+    first, second, truth = _generate_pair(out)
+    moved = flow(first, second, model=pretrained.out, out=out / "flow.png", truth=truth, **shared)
+    encoded = encode(unseen, model=pretrained.out, out=out / "embeddings.npz", fps=1, **shared)
+    tuned = finetune(
+        out / "episodes",
+        model=pretrained.out,
+        out=out / "finetune",
+        preset="mini",
+        test=[video.stem for video in unseen],
+        steps=_FINETUNING_STEPS if steps is None else max(steps, 1),
+        **shared,
     )
-    encoded = encode(
-        out / "videos",
-        model=model,
-        out=out / "embeddings.npz",
-        fps=4,
-        device=device,
-        observer=observer,
+    predicted = predict(
+        unseen[0],
+        model=tuned.out,
+        episode=unseen[0].with_suffix(".csv"),
+        out=out / "predictions.csv",
+        overlay=out / "overlay.mp4",
+        **shared,
     )
-    return DemoResult(out, trained, moved, encoded)
+    return DemoResult(out, pretrained, moved, encoded, tuned, predicted)
 
 
-def _generate_videos(folder: Path, observer: Observer) -> None:
-    for index in range(_VIDEOS):
-        observer.progress("Generating", index, _VIDEOS, f"{index} of {_VIDEOS} videos")
-        if not (path := folder / f"scene{index}.mp4").exists():
-            scene = Scene(seed=index)
-            with atomic_path(path) as partial:
-                write_video(partial, (scene.picture(n / _FPS) for n in range(_FRAMES)), _FPS)
+def _generate_episodes(folder: Path, observer: Observer) -> list[Path]:
+    videos = [folder / f"case{seed:02d}.mp4" for seed in range(EPISODES)]
+    for seed, video in enumerate(videos):
+        observer.progress("Generating", seed, EPISODES, f"{seed} of {EPISODES} episodes")
+        if not video.exists():
+            GeneratedEpisode(seed, SECONDS).save(video)
+    return videos
+
+
+def _generate_pair(folder: Path) -> list[Path]:
+    """Two pictures of yet another scene, and their exact flow."""
+    scene, times = Scene(seed=EPISODES), (1.0, 1.2)
+    paths = [folder / name for name in ("a.png", "b.png", "truth.flo")]
+    for path, time in zip(paths, times, strict=False):
+        write_picture(path, scene.picture(time))
+    write_flow(paths[2], scene.flow(*times))
+    return paths

@@ -15,7 +15,7 @@ from medosjepa.data.tensors import to_tensor
 from medosjepa.devices import choose_device
 from medosjepa.errors import UserError
 from medosjepa.files import StrPath, atomic_path, refuse_to_overwrite
-from medosjepa.io.weights import load, read_card, weights_path
+from medosjepa.io.backbones import open_backbone
 from medosjepa.observer import Observer, WarningRecorder
 from medosjepa.workflows.arguments import Paths, as_paths, default_folder
 
@@ -52,10 +52,11 @@ def encode(
         raise UserError(f"{out} is not the name of a NumPy archive. End it in .npz.")
     if fps is not None and not 0 < fps < math.inf:
         raise UserError(f"--fps is {fps}. Give a rate above 0, or leave it out for every frame.")
-    refuse_to_overwrite([out], [*paths, weights_path(model)])
+    refuse_to_overwrite([out], [*paths, Path(model)])
     found = _find_inputs(paths, folder_fps)
-    network = load(model).to(target)
-    if not read_card(model).steps:
+    backbone = open_backbone(model)
+    network = backbone.network.to(target)
+    if backbone.card and backbone.card.kind == "mcjepa" and not backbone.card.steps:
         recorder.warn(f"{model} is untrained, so its embeddings are random projections.")
 
     embeddings: list[np.ndarray] = []

@@ -17,9 +17,9 @@ from medosjepa.data.video_writer import write_video
 from medosjepa.devices import choose_device
 from medosjepa.errors import UserError
 from medosjepa.files import StrPath, atomic_path, refuse_to_overwrite
+from medosjepa.io.backbones import open_backbone
 from medosjepa.io.flow_files import FlowField, flow_suffix, read_flow, write_flow
 from medosjepa.io.flow_pictures import colour_scale, flow_colours, picture_suffix, write_picture
-from medosjepa.io.weights import load, read_card, weights_path
 from medosjepa.metrics import end_point_error
 from medosjepa.models.mcjepa import MCJEPA, FlowEstimate
 from medosjepa.observer import Observer, WarningRecorder
@@ -58,9 +58,12 @@ def flow(
     inputs = [Path(path) for path in (first, second) if path is not None]
     out = Path(out or default_folder("flow", inputs) / ("flow.png" if second else "flow.mp4"))
     save, truth = (Path(path) if path else None for path in (save, truth))
-    refuse_to_overwrite([out, save], [*inputs, weights_path(model), *([truth] if truth else [])])
-    network = load(model).to(target)
-    if "flow" not in read_card(model).trained_heads:
+    refuse_to_overwrite([out, save], [*inputs, Path(model), *([truth] if truth else [])])
+    backbone = open_backbone(model)
+    network = backbone.network.to(target)
+    if backbone.card is None or not network.config.flow_width:
+        raise UserError(f"{model} has no flow head. Give a model that came from pretrain.")
+    if "flow" not in backbone.card.trained_heads:
         recorder.warn(f"The flow head of {model} is untrained, so expect rough flow.")
     if second is not None:
         return _pair_flow(network, inputs, out, save, truth, recorder)

@@ -1,6 +1,5 @@
 """`prepare`: list what the videos are, and make their training copies."""
 
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -15,7 +14,7 @@ from medosjepa.devices import core_count
 from medosjepa.errors import UserError
 from medosjepa.files import StrPath
 from medosjepa.observer import Observer, WarningRecorder
-from medosjepa.workflows.arguments import Paths, as_paths, default_folder
+from medosjepa.workflows.arguments import Paths, as_paths, cache_folder, default_folder
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def prepare(
     """Make a small, fast copy of each video and frame folder. Copies that exist are kept."""
     paths, recorder = as_paths(videos), WarningRecorder(observer)
     found = discover(paths, folder_fps)
-    root = Path(out or os.environ.get("MEDOSJEPA_CACHE") or default_folder("prepare", paths))
+    root = Path(out or cache_folder("prepared", default_folder("prepare", paths)))
     if found.prepared and out:
         raise UserError(f"{found.prepared[0]} is prepared already. Copy or move it as it is.")
     listed = [

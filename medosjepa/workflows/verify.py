@@ -8,18 +8,24 @@ from importlib import metadata
 import torch
 
 import medosjepa
-from medosjepa.config import PretrainConfig
+from medosjepa.config import MedOSConfig, PretrainConfig
 from medosjepa.config_files import build_config, read_preset
 from medosjepa.data.batches import PretrainBatch, draw_batch
 from medosjepa.data.pool import ClipPool, Clips
 from medosjepa.data.randomness import Dice
 from medosjepa.devices import choose_device, device_name, uses_bfloat16
 from medosjepa.models.mcjepa import MCJEPA
+from medosjepa.models.medos import MedOS
 from medosjepa.observer import Observer
 from medosjepa.training.pretraining_objective import pretraining_losses
 from medosjepa.workflows.suite import SuiteResult, run_suite
 
-_PAPER_SHAPES = {"encode": [2, 192], "flow": [2, 2, 64, 64]}
+_PAPER_SHAPES = {
+    "encode": [2, 192],
+    "flow": [2, 2, 64, 64],
+    "risk_score": [2, 1],
+    "robot_waypoints": [2, 3, 6],
+}
 _LIBRARIES = ("torch", "timm", "decord", "decord2", "av", "opencv-python-headless", "numpy")
 
 
@@ -52,6 +58,8 @@ def verify(
     with torch.no_grad():
         first, second = torch.rand(2, 2, 3, 64, 64, device=target)
         outputs = {"encode": model.encode(first), "flow": model.flow(first, second)}
+        judged = MedOS(MedOSConfig(backbone=config.model)).to(target).eval()(first)
+        outputs |= {name: getattr(judged, name) for name in ("risk_score", "robot_waypoints")}
     shapes = {name: list(output.shape) for name, output in outputs.items()}
 
     problems = [

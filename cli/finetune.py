@@ -1,0 +1,86 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from rich.console import Console
+from typer import Argument, Option
+
+import medosjepa
+from medosjepa.config_files import parse_assignments
+
+from . import options
+from .running import run
+from .tables import score_table
+
+if TYPE_CHECKING:
+    from medosjepa.workflows.finetune import FinetuneResult
+
+
+def finetune(
+    dataset: Annotated[
+        Path, Argument(help="CholecT50, CholecT45, Cholec80, JIGSAWS, or videos with CSVs.")
+    ],
+    model: options.Backbone,
+    out: options.RunOut = None,
+    freeze: Annotated[
+        bool | None, Option(help="Train the heads on cached features (the default), or end to end.")
+    ] = None,
+    split: Annotated[
+        str | None, Option(help="An official split's name, or holdout, crossval, loo or louo.")
+    ] = None,
+    test: Annotated[list[str] | None, Option(metavar="ID,ID", help="Videos to score on.")] = None,
+    val: Annotated[
+        list[str] | None, Option(metavar="ID,ID", help="Videos that choose the checkpoint.")
+    ] = None,
+    label_fraction: Annotated[
+        float | None, Option(help="Train on this share of the labels, such as 0.1.")
+    ] = None,
+    without: Annotated[
+        list[str] | None, Option(help="Hide an input: robot, vitals, context or picture.")
+    ] = None,
+    preset: options.Preset = None,
+    assignments: options.Set = None,
+    steps: options.Steps = None,
+    max_minutes: options.MaxMinutes = None,
+    batch_size: options.BatchSize = None,
+    workers: options.Workers = None,
+    seed: options.Seed = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Train MedOS on labelled videos, and score it on held-out ones. Run it again to resume."""
+    run(
+        lambda display: medosjepa.finetune(
+            dataset,
+            model=model,
+            out=out,
+            freeze=freeze,
+            split=split,
+            test=test or (),
+            val=val or (),
+            label_fraction=label_fraction,
+            without=without or (),
+            preset=preset,
+            settings=parse_assignments(assignments or []),
+            steps=steps,
+            max_minutes=max_minutes,
+            batch_size=batch_size,
+            workers=workers,
+            seed=seed,
+            device=device,
+            observer=display,
+        ),
+        show,
+        as_json,
+    )
+
+
+def show(result: "FinetuneResult", console: Console) -> None:
+    if result.model:
+        console.print(f"On {', '.join(result.folds[0].test)}, which the model has not seen:")
+    else:
+        console.print(f"Over {len(result.folds)} folds, with the standard deviation between them:")
+    console.print(score_table(result.metrics, result.baselines, result.spread))
+    console.print(f"Model: {result.model}" if result.model else f"Models: {result.out / 'folds'}")
+    console.print(f"Scores: {result.out / 'scores.json'}. Predictions lie beside each model.")
+    if not all(fold.finished for fold in result.folds):
+        console.print("The time is up, and steps remain. The same command goes on with them.")

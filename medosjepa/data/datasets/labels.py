@@ -1,0 +1,168 @@
+"""An episode's labels and signals at its samples, as arrays, and the vocabulary that they need."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from medosjepa.config import FinetuneConfig, Head, Vocabulary
+from medosjepa.conventions import MOVEMENT, TOOL_STATE, WAYPOINT_SECONDS
+from medosjepa.data.datasets.episode import Dataset, Episode, Signals, Track, class_key
+from medosjepa.errors import UserError
+
+_MAX_CLASSES = 1000
+
+
+@dataclass(frozen=True)
+class Labels:
+    """For n samples. A missing label is "" among names and NaN among numbers."""
+
+    step: np.ndarray  # (n,) class keys
+    action: np.ndarray  # (n,) class keys, or (n, actions) of 0 and 1
+    risk: np.ndarray  # (n,)
+    boxes: np.ndarray  # (n, most, 4)
+    waypoints: np.ndarray  # (n, 3, 6)
+    moves: np.ndarray  # (n, tools * MOVEMENT): a_t, the robot's movement up to the next sample
+
+    def known(self, head: Head) -> np.ndarray:
+        """Which samples have a target for this head."""
+        values = getattr(self, {"heatmap": "boxes", "world": "moves"}.get(head, head))
+        if values.dtype.kind == "U":
+            return values != ""
+        return np.isfinite(values).any(tuple(range(1, values.ndim)))
+
+    def annotated(self) -> np.ndarray:
+        """Which samples a person had to label. The robot's log costs nothing."""
+        return (
+            self.known("step") | self.known("action") | self.known("risk") | self.known("heatmap")
+        )
+
+    def thinned(self, share: float, rng: np.random.Generator) -> "Labels":
+        """Only this share of the annotated samples. A larger one keeps what a smaller kept."""
+        annotated = rng.permutation(np.flatnonzero(self.annotated()))
+        dropped = annotated[int(np.ceil(share * len(annotated))) :]
+        kept = {name: getattr(self, name).copy() for name in ("step", "action", "risk", "boxes")}
+        for values in kept.values():
+            values[dropped] = "" if values.dtype.kind == "U" else np.nan
+        return replace(self, **kept)
+
+
+def labels_at(
+    episode: Episode, dataset: Dataset, clock: np.ndarray, has_next: np.ndarray
+) -> Labels:
+    def names(track: Track | None) -> np.ndarray:
+        found = track.at(clock, None) if track else [None] * len(clock)
+        return np.array([class_key(name or "") for name in found])
+
+    def numbers(track: Track | None, *shape: int) -> np.ndarray:
+        return track.at(clock, np.nan) if track else np.full((len(clock), *shape), np.nan)
+
+    robot, tools, classes = episode.signals.robot, _tools(dataset.episodes), dataset.action_classes
+    waypoints = np.full((len(clock), len(WAYPOINT_SECONDS), 6), np.nan)
+    moves = np.full((len(clock), tools * MOVEMENT), np.nan)
+    if robot:
+        waypoints = robot.waypoints(clock)
+        moves[:-1] = robot.movement(clock[:-1], clock[1:]).reshape(len(clock) - 1, moves.shape[1])
+        moves[~has_next] = np.nan
+    action = numbers(episode.action, len(classes)) if classes else names(episode.action)
+    risk, boxes = numbers(episode.risk), numbers(episode.boxes, 1, 4)
+    return Labels(names(episode.step), action, risk, boxes, waypoints, moves)
+
+
+def class_numbers(keys: np.ndarray, classes: Sequence[str]) -> np.ndarray:
+    """Each key's place among the classes; -1 if it is missing, and -2 if it is not among them."""
+    places = {"": -1} | {class_key(name): place for place, name in enumerate(classes)}
+    return np.array([places.get(key, -2) for key in keys], int)
+
+
+def signals_at(signals: Signals, words: Vocabulary, clock: np.ndarray) -> list[np.ndarray]:
+    """Vitals, robot state and context, each (n, columns) float32 with NaN where absent."""
+    absent = np.full((len(clock), 1), np.nan)
+    vitals = [
+        track.at(clock, np.nan)[:, None] if (track := signals.vitals.get(name)) else absent
+        for name in words.vitals
+    ]
+    robot = [absent.repeat(words.tools * TOOL_STATE, 1)]
+    if signals.robot and signals.robot.tools == words.tools:
+        robot = [signals.robot.state(clock).reshape(len(clock), -1)]
+    context = []
+    for name, values in words.context.items():
+        track = signals.context.get(name)
+        if track and values:
+            number = class_numbers(replace(track, values=_keys(track)).at(clock, ""), values)[
+                :, None
+            ]
+            context.append(np.where(number < 0, np.nan, number == np.arange(len(values))))
+        elif track and track.values.dtype == object:
+            raise UserError(
+                f"context_{name} in {track.file} must be a number, as it was in training."
+            )
+        else:
+            context.append(
+                track.at(clock, np.nan)[:, None] if track else absent.repeat(len(values) or 1, 1)
+            )
+    return [
+        np.hstack([absent[:, :0], *parts]).astype(np.float32) for parts in (vitals, robot, context)
+    ]
+
+
+def make_vocabulary(
+    dataset: Dataset, episodes: list[Episode], labels: list[Labels], config: FinetuneConfig
+) -> Vocabulary:
+    """From the training videos alone, so that no held-out label shapes the model."""
+    heads = [h for h in Vocabulary().heads if any(each.known(h).any() for each in labels)]
+    if not heads:
+        raise UserError(
+            "The training videos have no label at any sampled frame. Check the label files, or "
+            "sample more often with --set sample_rate=N."
+        )
+    context: dict[str, list[Track]] = {}
+    for episode in episodes:
+        for name, track in episode.signals.context.items():
+            context.setdefault(name, []).append(track)
+    return Vocabulary(
+        heads=tuple(heads),
+        sample_rate=config.sample_rate or dataset.sample_rate,
+        steps=tuple(dataset.step_classes or _classes(episode.step for episode in episodes)),
+        actions=tuple(dataset.action_classes or _classes(episode.action for episode in episodes)),
+        action_groups={key: tuple(groups) for key, groups in dataset.action_groups.items()},
+        vitals=tuple(sorted({name for episode in episodes for name in episode.signals.vitals})),
+        context={name: _categories(context[name]) for name in sorted(context)},
+        tools=_tools(episodes),
+        without=config.without,
+    )
+
+
+def _classes(tracks: Iterable[Track | None]) -> list[str]:
+    """Each class in its most common spelling."""
+    spellings: dict[str, str] = {}
+    counts = Counter(name for track in tracks if track for name in track.values)
+    for name, _ in counts.most_common():
+        spellings.setdefault(class_key(name), name)
+    if len(spellings) > _MAX_CLASSES:
+        raise UserError(
+            f"A label column has over {_MAX_CLASSES} classes. Check that it holds names."
+        )
+    return [spellings[key] for key in sorted(spellings)]
+
+
+def _keys(track: Track) -> np.ndarray:
+    return np.array(
+        [class_key(v) if isinstance(v, str) else f"{v:g}" for v in track.values], object
+    )
+
+
+def _categories(tracks: list[Track]) -> tuple[str, ...]:
+    if all(track.values.dtype != object for track in tracks):
+        return ()
+    return tuple(sorted({key for track in tracks for key in _keys(track)}))
+
+
+def _tools(episodes: list[Episode]) -> int:
+    counts = {e.signals.robot.tools: e.name for e in episodes if e.signals.robot}
+    if len(counts) > 1:
+        raise UserError(
+            f"{counts[1]} logs one tool and {counts[2]} two. Give all the same columns."
+        )
+    return next(iter(counts), 0)

@@ -1,0 +1,218 @@
+"""Training MedOS on one fold, and scoring it on videos that it has not seen."""
+
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from medosjepa.config import FinetuneConfig, MedOSConfig, Vocabulary
+from medosjepa.data.datasets.episode import Dataset, class_key, row_error
+from medosjepa.data.datasets.labels import class_numbers, make_vocabulary, signals_at
+from medosjepa.data.identity import public_id
+from medosjepa.io.backbones import Backbone
+from medosjepa.io.predictions import Predictions, active_actions, joined, predictions_csv
+from medosjepa.io.weights import WEIGHTS_FILE, ModelCard, load, save_weights
+from medosjepa.models.medos import MedOS
+from medosjepa.observer import Observer
+from medosjepa.training.baselines import Baselines
+from medosjepa.training.finetuning_objective import Learner
+from medosjepa.training.labelled import LabelledVideo, TrainingSet
+from medosjepa.training.loop import Task, Trainer
+from medosjepa.training.predictor import follow
+from medosjepa.training.run_folder import RunFolder, Standing
+from medosjepa.training.scoring import VideoScores, average, merit, score_rollouts, score_video
+from medosjepa.training.watching import Chunk, watch
+
+MODEL = "model"  # its name among the baselines
+_FEWEST_STEPS, _MOST_STEPS = 400, 20_000
+
+
+@dataclass(frozen=True)
+class FoldData:
+    name: str
+    dataset: Dataset
+    train: list[LabelledVideo]
+    val: list[LabelledVideo]
+    test: list[LabelledVideo]
+
+
+class FoldRun:
+    def __init__(
+        self, fold: FoldData, backbone: Backbone, config: FinetuneConfig, observer: Observer
+    ) -> None:
+        self._backbone, self._observer = backbone, observer
+        self._device = next(backbone.network.parameters()).device
+        self._fold = fold = replace(fold, train=[_thinned(video, config) for video in fold.train])
+        episodes, labels = [v.episode for v in fold.train], [v.labels for v in fold.train]
+        self._words = make_vocabulary(fold.dataset, episodes, labels, config)
+        self._data = TrainingSet(fold.train, self._words, self._device)
+        self._baselines = Baselines(fold.train, self._words)
+        self.config = _with_length(config, self._data.size)
+
+    def run(
+        self, folder: RunFolder, backbone_hash: str
+    ) -> tuple[Standing, dict[str, list[VideoScores]]]:
+        """Train or resume. Gives each test video's scores, for the model and for each baseline."""
+        self._warn_of_unknown_classes()
+        with folder.claimed(self.config, [backbone_hash, *self._input_hashes()]):
+            with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+                standing = folder.finished_standing(self.config) or self._train(folder)
+            model = load(folder.path).to(self._device)
+            assert isinstance(model, MedOS)
+            return standing, self._score(model, self._fold.test, folder.path / "predictions")
+
+    def _train(self, folder: RunFolder) -> Standing:
+        config, network = self.config, self._backbone.network
+        torch.manual_seed(config.seed)
+        shape = network.config.model_copy(update={"projector_width": 0})
+        model = MedOS(MedOSConfig(backbone=shape, heads=config.heads, vocabulary=self._words))
+        weights = network.state_dict()
+        model.backbone.load_state_dict(
+            {name: weights[name] for name in model.backbone.state_dict()}
+        )
+        learner = Learner(model.to(self._device), self._data, config).to(self._device)
+
+        def save(standing: Standing) -> None:
+            save_weights(folder.path / WEIGHTS_FILE, model, self._card(model, standing.step))
+
+        def validate(standing: Standing) -> dict[str, float]:
+            scores = {name: average(v) for name, v in self._score(model, self._fold.val).items()}
+            value = merit(scores[MODEL], scores.get("hold_still", {}))
+            if value >= learner.best_score:
+                learner.best_score.fill_(value)
+                save(standing)
+            return {key: float(np.mean(score)) for key, score in scores[MODEL].items()}
+
+        task = Task(
+            name=f"Fine-tuning {self._fold.name}",
+            unit="samples",
+            model=learner,
+            rate_of=lambda name: _rate_of(name, config, shape.depth),
+            batches=lambda step: self._data.batches(config, step),
+            losses=learner.losses,
+            # With validation videos, they alone decide which weights are kept.
+            save_weights=(lambda _: None) if self._fold.val else save,
+            evaluate=validate if self._fold.val else None,
+        )
+        return Trainer(task, config, folder, self._observer).train()
+
+    def _score(
+        self, model: MedOS, videos: list[LabelledVideo], folder: Path | None = None
+    ) -> dict[str, list[VideoScores]]:
+        scores: dict[str, list[VideoScores]] = defaultdict(list)
+        for video in videos:
+            found = joined(follow(model, self._chunks(model, video), video.episode.signals))
+            answers = {MODEL: found, **self._baselines(video)}
+            scored = {n: score_video(a, video.labels, self._words) for n, a in answers.items()}
+            if "state" in found and video.labels.known("world").any():
+                for name, shuffled in ((MODEL, False), ("shuffled_actions", True)):
+                    rollouts = score_rollouts(model, found["state"], video.labels.moves, shuffled)
+                    scored[name] = scored.get(name, {}) | rollouts
+                scored.setdefault("hold_still", {})["rollout_error"] = 1.0  # by its definition
+            for name, values in scored.items():
+                scores[name].append(values)
+            if folder is not None:
+                with predictions_csv(folder / f"{video.episode.name}.csv", self._words) as add:
+                    add(found, _truth_columns(found, video, self._words))
+        return scores
+
+    def _chunks(self, model: MedOS, video: LabelledVideo) -> Iterator[Chunk]:
+        if self.config.freeze:
+            return video.features.chunks(self._device)
+        return watch(model.backbone, video.features.samples(), self._words.sample_rate)
+
+    def _card(self, model: MedOS, steps: int) -> ModelCard:
+        before = self._backbone.card or ModelCard(model=model.config.backbone)
+        seen = self._fold.train + self._fold.val
+        public = {public_id(video.episode.name) for video in seen} | set(before.public_videos)
+        return ModelCard(
+            kind="medos",
+            model=model.config.backbone,
+            heads=model.config.heads,
+            vocabulary=self._words,
+            steps=steps,
+            trained_heads=[
+                *(head for head in before.trained_heads if head in ("flow", "content")),
+                *(self._words.heads if steps else ()),
+            ],
+            video_hashes=sorted({*before.video_hashes, *(v.features.video_hash for v in seen)}),
+            public_videos=sorted(filter(None, public)),
+        )
+
+    def _input_hashes(self) -> list[str]:
+        """One for each video in its role. All but a test video's cover its labels too."""
+        hashes = [f"test:{video.features.video_hash}" for video in self._fold.test]
+        for role, videos in (("train", self._fold.train), ("val", self._fold.val)):
+            for video in videos:
+                arrays = [*vars(video.labels).values()]
+                arrays += signals_at(video.episode.signals, self._words, video.clock)
+                digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays))
+                hashes.append(f"{role}:{video.features.video_hash}:{digest.hexdigest()[:12]}")
+        return hashes
+
+    def _warn_of_unknown_classes(self) -> None:
+        named = {"step": self._words.steps}
+        named |= {} if self._words.action_groups else {"action": self._words.actions}
+        for video in self._fold.val + self._fold.test:
+            for head, classes in named.items():
+                if not classes or (track := getattr(video.episode, head)) is None:
+                    continue
+                keys = np.array([class_key(name or "") for name in track.values])
+                for index in np.flatnonzero(class_numbers(keys, classes) == -2)[:1]:
+                    problem = (
+                        f"the {head} '{track.values[index]}' is unknown: no training video has "
+                        "it, so it is always scored as wrong. Check its spelling."
+                    )
+                    self._observer.warn(str(row_error(track.file, track.rows[index], problem)))
+
+
+def _thinned(video: LabelledVideo, config: FinetuneConfig) -> LabelledVideo:
+    rng = np.random.default_rng([config.seed, int(video.features.video_hash, 16)])
+    return replace(video, labels=video.labels.thinned(config.label_fraction, rng))
+
+
+def _with_length(config: FinetuneConfig, samples: int) -> FinetuneConfig:
+    """Without steps or minutes, the length follows the amount of data."""
+    if config.steps is not None or config.max_minutes is not None:
+        return config
+    steps = math.ceil(config.epochs * samples / config.batch_size)
+    if "epochs" not in config.model_fields_set:
+        steps = min(max(steps, _FEWEST_STEPS), _MOST_STEPS)
+    changes = {"steps": steps}
+    if "evaluate_every" not in config.model_fields_set:
+        changes["evaluate_every"] = max(config.evaluate_every, steps // 20)
+    return config.model_copy(update=changes)
+
+
+def _rate_of(name: str, config: FinetuneConfig, depth: int) -> float:
+    """Layer-wise decay: the nearer a block is to the pixels, the less it changes."""
+    if not name.startswith("backbone."):
+        return config.head_learning_rate
+    part, *rest = name.removeprefix("backbone.encoder.vit.").split(".")
+    layer = int(rest[0]) + 1 if part == "blocks" else depth if part == "norm" else 0
+    return config.learning_rate * config.layer_decay ** (depth - layer)
+
+
+def _truth_columns(found: Predictions, video: LabelledVideo, words: Vocabulary) -> dict[str, list]:
+    def spelled(keys: np.ndarray, classes: tuple[str, ...]) -> list[str]:
+        numbers = class_numbers(keys, classes)
+        return [classes[n] if n >= 0 else str(key) for n, key in zip(numbers, keys, strict=True)]
+
+    labels, columns = video.labels, {}
+    if "step" in found:
+        columns["true_step"] = spelled(labels.step, words.steps)
+    if "action" in found and words.action_groups:
+        columns["true_action"] = [
+            " | ".join(active_actions(row, words)) if known else ""
+            for row, known in zip(labels.action, labels.known("action"), strict=True)
+        ]
+    elif "action" in found:
+        columns["true_action"] = spelled(labels.action, words.actions)
+    if "risk" in found:
+        columns["true_risk"] = list(labels.risk)
+    return columns
