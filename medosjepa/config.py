@@ -168,7 +168,8 @@ class HeadsConfig(Settings):
     state_width: Annotated[int, Field(ge=2, le=2048)] = 16
     world_width: Width = 64
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.3
-    direct_share: Share = 0.5
+    direct_share: Share = 0.8
+    step_memory: Share = 0.6
 
 
 class FinetuneConfig(TrainingConfig):

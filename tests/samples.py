@@ -6,7 +6,9 @@ from fractions import Fraction
 import cv2
 import numpy as np
 import torch
+from safetensors.torch import load_file
 
+import medosjepa
 from medosjepa.data.scenes import Scene
 from medosjepa.data.video_writer import write_video
 
@@ -98,3 +100,25 @@ def save_numbered_video(path, count, codec="libx264", options=None, stamps=None,
 
 def log_rows(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+class Killed(Exception):
+    pass
+
+
+class AtStep(medosjepa.Observer):
+    def __init__(self, step, action):
+        self._text, self._action = f"step {step}", action
+
+    def progress(self, task, done, total, detail=""):
+        if detail.split(",")[0] == self._text:
+            self._action()
+
+
+def kill():
+    raise Killed
+
+
+def same_weights(one, other):
+    one, other = load_file(one), load_file(other)
+    return all(torch.equal(one[name], other[name]) for name in one)

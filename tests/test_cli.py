@@ -65,6 +65,8 @@ def test_verify_runs_the_papers_check(command, device):
     result = command.json("verify", "--quick", "--device", device)
     assert result["ok"] and result["tests"] is None
     assert result["shapes"]["encode"] == [2, 192] and result["shapes"]["flow"] == [2, 2, 64, 64]
+    assert result["shapes"]["risk_score"] == [2, 1]
+    assert result["shapes"]["robot_waypoints"] == [2, 3, 6]
     assert result["losses"]["photometric"] > 0 and result["losses"]["vicreg"] > 0
 
 

@@ -3,12 +3,14 @@ import numpy as np
 from medosjepa.data.pictures import read_picture
 
 
-def test_the_demo_leaves_a_flow_picture_and_embeddings(command, tmp_path, device, monkeypatch):
-    monkeypatch.setattr("medosjepa.workflows.demo._FRAMES", 10)
+def test_the_demo_leaves_flow_embeddings_and_predictions(command, tmp_path, device, monkeypatch):
+    monkeypatch.setattr("medosjepa.workflows.demo.EPISODES", 6)
+    monkeypatch.setattr("medosjepa.workflows.demo.SECONDS", 4)
     result = command.json("demo", "--steps", 1, "--device", device)
     assert read_picture(tmp_path / "runs/demo/flow.png").shape == (240, 320, 3)
     assert np.load("runs/demo/embeddings.npz")["embedding"].shape == (16, 192)
     assert result["flow"]["metrics"]["epe"] < result["flow"]["baselines"]["zero_flow"]["epe"]
+    assert result["predict"]["heads"] == ["step", "action", "risk", "heatmap", "waypoints"]
 
 
 def test_the_demo_keeps_out_of_a_folder_of_the_users(command, tmp_path):

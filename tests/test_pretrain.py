@@ -3,16 +3,14 @@ import shutil
 import signal
 
 import pytest
-import torch
 from filelock import FileLock
-from safetensors.torch import load_file
 
 import medosjepa
 from medosjepa.config import PretrainConfig
 from medosjepa.io.weights import read_card
 from medosjepa.training.monitor import troubles
 
-from .samples import log_rows, panning, save_picture
+from .samples import AtStep, Killed, kill, log_rows, panning, same_weights, save_picture
 
 
 @pytest.fixture
@@ -23,28 +21,6 @@ def train(prepared, micro_preset):
         )
 
     return call
-
-
-class Killed(Exception):
-    pass
-
-
-class AtStep(medosjepa.Observer):
-    def __init__(self, step, action):
-        self._text, self._action = f"step {step}", action
-
-    def progress(self, task, done, total, detail=""):
-        if detail.split(",")[0] == self._text:
-            self._action()
-
-
-def kill():
-    raise Killed
-
-
-def same_weights(one, other):
-    one, other = load_file(one), load_file(other)
-    return all(torch.equal(one[name], other[name]) for name in one)
 
 
 def test_a_short_run_learns_motion_in_the_vit_and_content(train, device):

@@ -91,7 +91,9 @@ class MedOS(nn.Module):
             {name: Readout(*shape) for name, shape in shapes.items() if name in words.heads}
         )
         self.waypoint_scale = Standardise(6 * len(WAYPOINT_SECONDS))
-        self.step_filter = StepFilter(len(words.steps)) if "step" in words.heads else None
+        self.step_filter = (
+            StepFilter(len(words.steps), sizes.step_memory) if "step" in words.heads else None
+        )
         self.heatmap = HeatmapHead(width, both) if "heatmap" in words.heads else None
         has_world = "world" in words.heads
         self.belief = BeliefState(width, sizes.state_width) if has_world else None
@@ -173,13 +175,15 @@ class MedOS(nn.Module):
 
         found = {}
         if "step" in answers:
-            found["step_logits"] = blend(answers["step"].softmax(2)).log()
+            found["step_logits"] = blend(answers["step"]).log_softmax(1)
         if "action" in answers and self.config.vocabulary.action_groups:
-            found["action_logits"] = blend(self._action_chances(answers["action"])).logit(1e-7)
+            found["action_logits"] = self._action_chances(blend(answers["action"]).sigmoid()).logit(
+                1e-7
+            )
         elif "action" in answers:
-            found["action_logits"] = blend(answers["action"].softmax(2)).log()
+            found["action_logits"] = blend(answers["action"]).log_softmax(1)
         if "risk" in answers:
-            found["risk_score"] = blend(answers["risk"].sigmoid())
+            found["risk_score"] = blend(answers["risk"]).sigmoid()
         if "waypoints" in answers:
             movement = blend(answers["waypoints"]) * self.waypoint_scale.deviation
             found["robot_waypoints"] = movement.unflatten(1, (-1, 6))
@@ -187,12 +191,15 @@ class MedOS(nn.Module):
             found["heatmap"] = answers["heatmap"].sigmoid()
         return MedOSOutput(**found)
 
-    def _action_chances(self, logits: Tensor) -> Tensor:
-        """A triplet's chance is its instrument's, times its own given that instrument."""
-        chances, actions = logits.sigmoid(), len(self.config.vocabulary.actions)
+    def _action_chances(self, chances: Tensor) -> Tensor:
+        """An instrument in view is doing something, so its likeliest triplet gets its chance."""
         if self.instruments is None:
             return chances
-        return chances[..., :actions] * chances[..., actions:][..., self.instruments]
+        actions = len(self.instruments)
+        given, present = chances[:, :actions] + 1e-9, chances[:, actions:]
+        index = self.instruments.expand_as(given)
+        likeliest = torch.zeros_like(present).scatter_reduce(1, index, given, "amax")
+        return given * (present / likeliest)[:, self.instruments]
 
     def _world(self) -> WorldModel:
         if self.world is None:

@@ -15,8 +15,10 @@ class StepFilter(nn.Module):
     first: Tensor
     prior: Tensor
 
-    def __init__(self, classes: int) -> None:
+    def __init__(self, classes: int, memory: float) -> None:
+        """`memory` under 1 discounts the past: neighbouring frames repeat each other's mistakes."""
         super().__init__()
+        self.memory = memory
         self.register_buffer("rates", torch.zeros(classes, classes))
         self.register_buffer("first", torch.full((classes,), 1 / classes))
         self.register_buffer("prior", torch.full((classes,), 1 / classes))
@@ -44,6 +46,6 @@ class StepFilter(nn.Module):
         )
         beliefs = [self.first if belief is None else belief]
         for move, chances in zip(moves, evidence, strict=True):
-            updated = beliefs[-1] @ move * (chances + 1e-6) / self.prior
+            updated = (beliefs[-1] @ move / self.prior) ** self.memory * (chances + 1e-6)
             beliefs.append(updated / updated.sum())
         return torch.stack(beliefs[1:])

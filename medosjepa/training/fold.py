@@ -92,7 +92,7 @@ class FoldRun:
             name=f"Fine-tuning {self._fold.name}",
             unit="samples",
             model=learner,
-            rate_of=lambda name: _rate_of(name, config, shape.depth),
+            rate_of=lambda name: learning_rate_of(name, config, shape.depth),
             batches=lambda step: self._data.batches(config, step),
             losses=learner.losses,
             # With validation videos, they alone decide which weights are kept.
@@ -189,7 +189,7 @@ def _with_length(config: FinetuneConfig, samples: int) -> FinetuneConfig:
     return config.model_copy(update=changes)
 
 
-def _rate_of(name: str, config: FinetuneConfig, depth: int) -> float:
+def learning_rate_of(name: str, config: FinetuneConfig, depth: int) -> float:
     """Layer-wise decay: the nearer a block is to the pixels, the less it changes."""
     if not name.startswith("backbone."):
         return config.head_learning_rate

@@ -133,7 +133,7 @@ def _require_pictures(
 
 def _integer_table(path: Path, columns: int) -> tuple[list[int | str], np.ndarray]:
     rows: list[int | str] = []
-    table = []
+    table: list[list[int]] = []
     for row, line in enumerate(read_label_text(path).splitlines(), 1):
         cells = re.findall(r"[^\s,;]+", line)
         if not cells or not (table or cells[0].isdecimal()) or line.startswith("#"):

@@ -15,6 +15,7 @@ from medosjepa.errors import UserError
 
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 50
+_END = "\N{END OF TEXT}"
 _EMPTY = {"", "-", "na", "n/a", "#n/a", "nan", "null"}
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[-+]?[0-9]+)?")
@@ -37,14 +38,21 @@ class Sheet:
             self._separator, title_lines = _find_header(text, is_header)
         except LookupError:
             raise UserError(f"{path} has no header row with {expected}. Add one.") from None
-        lines = itertools.islice(io.StringIO(text), title_lines, None)
+        # An open quote would swallow the rest of the file. This last line shows whether one did.
+        lines = itertools.islice(io.StringIO(f"{text}\n{_END}"), title_lines, None)
         reader = csv.reader(lines, delimiter=self._separator, skipinitialspace=True)
         headings = [cell.strip() for cell in next(reader)]
         self.rows: list[int] = []
         table = []
         try:
             for cells in ([cell.strip() for cell in record] for record in reader):
-                if any(cells) and cells != headings:
+                if any(cell.endswith(f"\n{_END}") for cell in cells):
+                    raise row_error(
+                        path,
+                        (self.rows or [title_lines + 1])[-1] + 1,
+                        "a quote is never closed. Close it.",
+                    )
+                if any(cells) and cells not in (headings, [_END]):
                     self.rows.append(title_lines + reader.line_num)
                     table.append(self._fitted(cells, len(headings)))
         except csv.Error as error:
@@ -98,8 +106,6 @@ class Sheet:
                 f"it has more cells than the header. Quote text that holds '{self._separator}'."
             )
             raise row_error(self.path, self.rows[-1], problem)
-        if any("\n" in cell for cell in cells) and len(cells) < width:
-            raise row_error(self.path, self.rows[-1], "a quote above is never closed. Close it.")
         return cells + [""] * (width - len(cells))
 
     def _find_decimal_marks(self) -> set[str]:
