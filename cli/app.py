@@ -7,7 +7,7 @@ import typer
 
 import medosjepa
 
-from . import demo, encode, finetune, flow, predict, prepare, pretrain, verify
+from . import demo, encode, export, finetune, flow, predict, prepare, pretrain, probe, verify
 
 app = typer.Typer(
     help="Learn motion and content from unlabelled surgical video. Research software, "
@@ -19,10 +19,12 @@ app = typer.Typer(
 )
 for command in (
     pretrain.pretrain,
+    probe.probe,
     finetune.finetune,
     predict.predict,
     encode.encode,
     flow.flow,
+    export.export,
     prepare.prepare,
     verify.verify,
     demo.demo,

@@ -14,6 +14,9 @@ def encode(
     model: options.Backbone,
     out: Annotated[Path | None, Option(help="The .npz file. By default one under runs/.")] = None,
     fps: Annotated[float | None, Option(help="Frames a second. By default every frame.")] = None,
+    features: Annotated[
+        str, Option(help="cls, patch-mean, or fused: motion and content, from a fine-tuned model.")
+    ] = "cls",
     folder_fps: options.FolderFps = 1.0,
     device: options.Device = None,
     as_json: options.Json = False,
@@ -25,6 +28,7 @@ def encode(
             model=model,
             out=out,
             fps=fps,
+            features=features,
             folder_fps=folder_fps,
             device=device,
             observer=display,

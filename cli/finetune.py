@@ -1,8 +1,7 @@
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from rich.console import Console
-from typer import Argument, Option
+from typer import Option
 
 import medosjepa
 from medosjepa.config_files import parse_assignments
@@ -16,9 +15,7 @@ if TYPE_CHECKING:
 
 
 def finetune(
-    dataset: Annotated[
-        Path, Argument(help="CholecT50, CholecT45, Cholec80, JIGSAWS, or videos with CSVs.")
-    ],
+    dataset: options.Dataset,
     model: options.Backbone,
     out: options.RunOut = None,
     freeze: Annotated[
@@ -27,7 +24,7 @@ def finetune(
     split: Annotated[
         str | None, Option(help="An official split's name, or holdout, crossval, loo or louo.")
     ] = None,
-    test: Annotated[list[str] | None, Option(metavar="ID,ID", help="Videos to score on.")] = None,
+    test: options.Test = None,
     val: Annotated[
         list[str] | None, Option(metavar="ID,ID", help="Videos that choose the checkpoint.")
     ] = None,
@@ -82,5 +79,6 @@ def show(result: "FinetuneResult", console: Console) -> None:
     console.print(score_table(result.metrics, result.baselines, result.spread))
     console.print(f"Model: {result.model}" if result.model else f"Models: {result.out / 'folds'}")
     console.print(f"Scores: {result.out / 'scores.json'}. Predictions lie beside each model.")
+    console.print(f"Report: {result.report}")
     if not all(fold.finished for fold in result.folds):
         console.print("The time is up, and steps remain. The same command goes on with them.")

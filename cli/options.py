@@ -10,10 +10,12 @@ Videos = Annotated[
     Argument(help="Videos, folders of videos or of numbered frames, or a prepared folder."),
 ]
 Model = Annotated[str, Option("--model", "-m", help="A run folder or a weights file.")]
-Backbone = Annotated[
-    str,
-    Option("--model", "-m", help="A run folder, a weights file, or a Hugging Face ViT or DINOv2."),
+ANY_MODEL = "A run folder, a weights file, or a public ViT by its timm or Hugging Face name."
+Backbone = Annotated[str, Option("--model", "-m", help=ANY_MODEL)]
+Dataset = Annotated[
+    Path, Argument(help="CholecT50, CholecT45, Cholec80, JIGSAWS, or videos with CSVs.")
 ]
+Test = Annotated[list[str] | None, Option(metavar="ID,ID", help="Videos to score on.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. By default the best one present.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object; all else goes to stderr.")]
 FolderFps = Annotated[float, Option(help="The frame rate of folders of numbered frames.")]

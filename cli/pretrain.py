@@ -1,6 +1,8 @@
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 from rich.console import Console
+from typer import Option
 
 import medosjepa
 from medosjepa.config_files import parse_assignments
@@ -16,6 +18,12 @@ if TYPE_CHECKING:
 def pretrain(
     videos: options.Videos,
     out: options.RunOut = None,
+    init: Annotated[
+        str | None, Option(metavar="NAME_OR_PATH", help=f"Adapt this model. {options.ANY_MODEL}")
+    ] = None,
+    probe: Annotated[
+        Path | None, Option(metavar="DATASET", help="Probe on these labels at each scoring.")
+    ] = None,
     preset: options.Preset = None,
     assignments: options.Set = None,
     steps: options.Steps = None,
@@ -32,6 +40,8 @@ def pretrain(
         lambda display: medosjepa.pretrain(
             videos,
             out=out,
+            init=init,
+            probe=probe,
             preset=preset,
             settings=parse_assignments(assignments or []),
             steps=steps,
@@ -52,6 +62,6 @@ def show(result: "PretrainResult", console: Console) -> None:
     console.print(f"On held-out frames, after {result.steps} steps in {result.minutes:g} minutes:")
     console.print(score_table(result.metrics, result.baselines))
     console.print("epe is the flow's error in pixels; view_retrieval is in percent.")
-    console.print(f"Model: {result.model}\nFlow previews: {result.out / 'previews'}")
+    console.print(f"Model: {result.model}\nReport: {result.report}")
     if not result.finished:
         console.print("The time is up, and steps remain. The same command goes on with them.")

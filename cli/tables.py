@@ -23,11 +23,11 @@ def score_table(
     columns = {"model": metrics, **({"+/-": spread} if spread else {}), **baselines}
     table = new_table("score", *(name.replace("_", "\n") for name in columns))
     for key in metrics:
-        table.add_row(key, *(_cell(scores.get(key)) for scores in columns.values()))
+        table.add_row(key, *(score_text(scores.get(key)) for scores in columns.values()))
     return table
 
 
-def _cell(value: float | list[float] | None) -> str:
+def score_text(value: float | list[float] | None) -> str:
     if isinstance(value, list):
-        return "\n".join(map(_cell, value))
+        return "\n".join(map(score_text, value))
     return "" if value is None else f"{value:.{1 if abs(value) >= 10 else 2}f}"

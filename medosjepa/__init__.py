@@ -18,6 +18,7 @@ _HOMES = {
     "UserError": "errors",
     "demo": "workflows.demo",
     "encode": "workflows.encode",
+    "export": "workflows.export",
     "finetune": "workflows.finetune",
     "flow": "workflows.flow",
     "load": "io.weights",
@@ -25,6 +26,7 @@ _HOMES = {
     "predict": "workflows.predict",
     "prepare": "workflows.prepare",
     "pretrain": "workflows.pretrain",
+    "probe": "workflows.probe",
     "verify": "workflows.verify",
 }
 __all__ = list(_HOMES)
@@ -40,11 +42,13 @@ if TYPE_CHECKING:
     from medosjepa.observer import Observer as Observer
     from medosjepa.workflows.demo import demo as demo
     from medosjepa.workflows.encode import encode as encode
+    from medosjepa.workflows.export import export as export
     from medosjepa.workflows.finetune import finetune as finetune
     from medosjepa.workflows.flow import flow as flow
     from medosjepa.workflows.predict import predict as predict
     from medosjepa.workflows.prepare import prepare as prepare
     from medosjepa.workflows.pretrain import pretrain as pretrain
+    from medosjepa.workflows.probe import probe as probe
     from medosjepa.workflows.verify import verify as verify
 
 

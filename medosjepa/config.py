@@ -73,6 +73,7 @@ class LossConfig(Settings):
 class DataConfig(Settings):
     """What a pretraining batch is made of."""
 
+    crop_size: Side | None = None  # of the pictures that flow is learned on; else the model's
     known_share: Annotated[float, Field(gt=0, lt=1)] = 0.75
     max_jump: Annotated[float, Field(ge=0, le=0.5)] = 0.27
     min_gap_seconds: Positive = 0.03
@@ -86,6 +87,15 @@ class DataConfig(Settings):
         if self.min_gap_seconds > self.max_gap_seconds:
             raise ValueError("min_gap_seconds must not be above max_gap_seconds")
         return self
+
+
+class AdaptConfig(Settings):
+    """How a ViT that already knows something is kept from losing it. By default, not at all."""
+
+    frozen_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    trained_blocks: Annotated[int, Field(ge=0)] | None = None
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    anchor: Weight = 0.0
 
 
 class TrainingConfig(Settings):
@@ -117,6 +127,7 @@ class PretrainConfig(TrainingConfig):
     model: ModelConfig = ModelConfig()
     loss: LossConfig = LossConfig()
     data: DataConfig = DataConfig()
+    adapt: AdaptConfig = AdaptConfig()
 
     @model_validator(mode="after")
     def _has_an_end(self) -> Self:
@@ -126,11 +137,12 @@ class PretrainConfig(TrainingConfig):
 
     @model_validator(mode="after")
     def _views_fit_the_patches(self) -> Self:
-        if self.data.view_size % self.model.patch_size:
-            raise ValueError(
-                f"data.view_size {self.data.view_size} must be a multiple of "
-                f"model.patch_size {self.model.patch_size}"
-            )
+        for name, size in (("view_size", self.data.view_size), ("crop_size", self.crop_size)):
+            if size % self.model.patch_size:
+                raise ValueError(
+                    f"data.{name} {size} must be a multiple of "
+                    f"model.patch_size {self.model.patch_size}"
+                )
         return self
 
     @model_validator(mode="after")
@@ -140,6 +152,10 @@ class PretrainConfig(TrainingConfig):
         if self.loss.content and not self.model.projector_width:
             raise ValueError("loss.content needs a model.projector_width above 0")
         return self
+
+    @property
+    def crop_size(self) -> int:
+        return self.data.crop_size or self.model.image_size
 
     @property
     def known_pairs(self) -> int:

@@ -69,10 +69,14 @@ def read_finetune_preset(preset: StrPath) -> dict[str, Any]:
     return section
 
 
+def read_packaged(name: str) -> dict[str, Any]:
+    with resources.as_file(resources.files("medosjepa.presets") / f"{name}.yaml") as path:
+        return read_settings(path)
+
+
 def _whole_preset(preset: StrPath) -> dict[str, Any]:
     if (name := str(preset).lower()) in PRESETS:
-        with resources.as_file(resources.files("medosjepa.presets") / f"{name}.yaml") as path:
-            return read_settings(path)
+        return read_packaged(name)
     if Path(preset).is_file():
         return read_settings(Path(preset))
     raise UserError(f"Unknown preset '{preset}'. Use {', '.join(PRESETS)} or a YAML file.")

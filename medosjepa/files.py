@@ -42,22 +42,29 @@ def ensure_folder(folder: Path, fill: Callable[[Path], None]) -> bool:
     """Have `fill` write a cache's folder, whole or not at all, unless it exists. True if it did."""
     if folder.is_dir():
         return False
-    partial = folder.with_name(f"{PARTIAL_PREFIX}{folder.name}")
     make_folder(folder.parent)
     try:
         with FileLock(folder.with_name(f".{folder.name}.lock")):
             if folder.is_dir():  # another command made it meanwhile
                 return False
-            shutil.rmtree(partial, ignore_errors=True)  # left by a command that was killed
-            partial.mkdir()
-            try:
-                fill(partial)
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
+            write_folder(folder, fill)
     except OSError as error:
         raise cannot_write(folder, error) from error
     return True
+
+
+def write_folder(folder: Path, fill: Callable[[Path], None]) -> None:
+    """Have `fill` write a folder that is new or empty, whole or not at all."""
+    partial = folder.absolute().with_name(f"{PARTIAL_PREFIX}{folder.absolute().name}")
+    try:
+        shutil.rmtree(partial, ignore_errors=True)  # left by a command that was killed
+        partial.mkdir(parents=True)
+        fill(partial)
+        partial.rename(folder)
+    except OSError as error:
+        raise cannot_write(folder, error) from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def make_folder(path: Path) -> None:

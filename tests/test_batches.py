@@ -88,7 +88,7 @@ def test_a_batch_takes_each_clip_once_and_pairs_only_real_neighbours(device):
 
 def test_what_is_masked_stays_out_of_every_motion_term(device):
     batch = draw_batch(numbered_pool(device, masks=0), Dice(device, 0), CONFIG)
-    terms = pretraining_losses(MCJEPA(CONFIG.model).to(device), batch, CONFIG.loss, 0)
+    terms = pretraining_losses(MCJEPA(CONFIG.model).to(device), batch, CONFIG, 0)
     masked = ["photometric", "photometric_patch_grid", "smoothness", "backward", "known_motion"]
     masked += ["known_motion_patch_grid", "feature_prediction"]
     assert [terms[name].item() for name in masked] == [0] * 7

@@ -67,7 +67,7 @@ def test_black_pictures_give_finite_flow(device):
 def test_each_objective_alone_trains_the_shared_encoder(device, silent):
     config = build_config(PretrainConfig, MICRO, {f"loss.{silent}": 0})
     model = micro_model(device)
-    pretraining_losses(model, random_batch(config, device), config.loss, 0)["loss"].backward()
+    pretraining_losses(model, random_batch(config, device), config, 0)["loss"].backward()
     assert model.encoder.vit.blocks[-1].mlp.fc2.weight.grad.abs().sum() > 0
     idle = model.flow_head if silent == "flow" else model.content_head
     assert all(parameter.grad is None for parameter in idle.parameters())
@@ -76,9 +76,9 @@ def test_each_objective_alone_trains_the_shared_encoder(device, silent):
 def test_bfloat16_gives_the_losses_of_float32(device):
     config = build_config(PretrainConfig, MICRO)
     model, batch = micro_model(device), random_batch(config, device)
-    exact = pretraining_losses(model, batch, config.loss, 0)["loss"]
+    exact = pretraining_losses(model, batch, config, 0)["loss"]
     with torch.autocast(device.type, torch.bfloat16):
-        fast = pretraining_losses(model, batch, config.loss, 0)["loss"]
+        fast = pretraining_losses(model, batch, config, 0)["loss"]
     assert fast.item() == pytest.approx(exact.item(), rel=0.03)
 
 
@@ -97,7 +97,7 @@ def test_a_step_never_asks_the_device_for_a_value(device):
     model = micro_model(device)
     optimiser = Optimiser(model, config, lambda name: 1e-3)
     with OperationLog() as log:
-        terms = pretraining_losses(model, random_batch(config, device), config.loss, 1)
+        terms = pretraining_losses(model, random_batch(config, device), config, 1)
         optimiser.step(terms["loss"], 1)
     assert "_fused_adamw_" in log.names
     assert not log.names & {"_local_scalar_dense", "nonzero", "masked_select", "lift_fresh"}

@@ -44,7 +44,7 @@ def draw_batch(pool: ClipPool, dice: Dice, config: PretrainConfig) -> PretrainBa
 
 
 def _motion_batch(pool: ClipPool, dice: Dice, config: PretrainConfig) -> MotionBatch:
-    size, reals, knowns = config.model.image_size, config.real_pairs, config.known_pairs
+    size, reals, knowns = config.crop_size, config.real_pairs, config.known_pairs
     pairs = pool.pairs(dice, reals)
     positions = flow_windows(dice, reals, pairs.first.shape[-1], size).positions()
     real = torch.cat([sample_at(pairs.first, positions), sample_at(pairs.second, positions)])

@@ -60,7 +60,7 @@ class ClipSampler:
         self._config = config
         self.clips_per_read = math.ceil(config.batch_size * config.data.reads_per_pair)
         # Flow is learned on windows of a tile, so a tile is larger than the model's picture.
-        size = config.model.image_size
+        size = config.crop_size
         self.tile_size = max(size, min(2 * size, SHORT_SIDE))
 
     def __getitem__(self, number: int) -> Clips:
@@ -70,15 +70,20 @@ class ClipSampler:
         ]
         return _stacked(clips)
 
-    def held_out(self, count: int) -> Clips:
-        """Up to `count` two-frame clips that training never sees, spread evenly over them."""
+    def held_out_places(self, count: int) -> list[tuple[PreparedCopy, int]]:
+        """The copy and row of up to `count` frames that training never sees, spread evenly."""
         counts = np.array([copy.summary.frames for copy in self._copies]) - self._trained
-        ends, rng = np.cumsum(counts), np.random.default_rng(0)
-        clips = []
+        ends, places = np.cumsum(counts), []
         for position in np.unique(np.linspace(0, ends[-1] - 1, count).astype(int)):
             index = int(np.searchsorted(ends, position, side="right"))
             copy = self._copies[index]
-            start = int(copy.summary.frames - (ends[index] - position))
+            places.append((copy, int(copy.summary.frames - (ends[index] - position))))
+        return places
+
+    def held_out(self, count: int) -> Clips:
+        """A two-frame clip from each of those places."""
+        clips, rng = [], np.random.default_rng(0)
+        for copy, start in self.held_out_places(count):
             gaps = [self._config.data.max_gap_seconds]
             rows = clip_rows(copy.table(), start, gaps, copy.summary.fps)
             clips.append(self._tiles(copy, rows, 2, rng))

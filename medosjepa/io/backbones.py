@@ -1,34 +1,115 @@
-"""Whatever `--model` may name: a run, a weights file, or a public ViT."""
+"""Whatever `--model` and `--init` may name: a run, a weights file, or a public ViT."""
 
+import difflib
+import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import timm
+
+from medosjepa.errors import UserError
 from medosjepa.files import StrPath
-from medosjepa.io import public_vits
-from medosjepa.io.weights import ModelCard, load, read_card
+from medosjepa.io import published, timm_vits, transformers_vits
+from medosjepa.io.weights import ModelCard, is_our_file, load, read_card
 from medosjepa.models.mcjepa import MCJEPA
+from medosjepa.observer import Observer
+
+_HUB_PREFIX, _FOLDER_PREFIX = "hf-hub:", "local-dir:"  # as timm writes them
 
 
 @dataclass(frozen=True)
 class Backbone:
     network: MCJEPA
-    card: ModelCard | None  # None for a public model, of whose training videos nothing is known
+    card: ModelCard  # a public model's lists no videos: nothing is known of them
+
+    @property
+    def is_untrained(self) -> bool:
+        return not (self.card.steps or self.card.started_from)
 
 
-def open_backbone(model: StrPath) -> Backbone:
-    path, name = Path(model), str(model)
-    if (path / public_vits.CONFIG_FILE).is_file():
-        return Backbone(public_vits.load_public_vit(path, name), None)
-    if _is_hub_name(model):
-        return Backbone(public_vits.load_public_vit(public_vits.download(name), name), None)
-    network = load(path)
-    return Backbone(network if isinstance(network, MCJEPA) else network.backbone, read_card(path))
+def weights_hash(network: MCJEPA) -> str:
+    digest = hashlib.sha256(network.config.model_dump_json().encode())
+    for tensor in network.state_dict().values():
+        digest.update(tensor.cpu().contiguous().numpy().data)
+    return digest.hexdigest()[:24]
 
 
-def _is_hub_name(model: StrPath) -> bool:
+def open_backbone(model: StrPath, observer: Observer) -> Backbone:
+    """What is on this disk wins over a hub model of the same name."""
+    name = str(model)
+    path = Path(name.removeprefix(_FOLDER_PREFIX))
+    on_hub = _hub_name(name) if isinstance(model, str) and not path.exists() else None
+    if on_hub:
+        path = _download(on_hub)
+    is_weights = path.is_file() and path.suffix.lower() in published.WEIGHTS_SUFFIXES
+    if (path / published.CONFIG_FILE).is_file() or (is_weights and not is_our_file(path)):
+        network = _load_public(path, name, observer)
+        origin = on_hub or "a public model's files"
+        return Backbone(network, ModelCard(model=network.config, started_from=origin))
+    ours = load(path)
+    return Backbone(ours if isinstance(ours, MCJEPA) else ours.backbone, read_card(path))
+
+
+def _hub_name(name: str) -> str | None:
     """A mistyped path must not be sent to the hub, since it could name a patient."""
-    if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model, re.ASCII):
-        return False
-    owner = model.partition("/")[0]
-    return owner != "runs" and not Path(owner).exists() and not model.endswith(".safetensors")
+    bare = name.removeprefix(_HUB_PREFIX)
+    if name.lower().endswith(published.WEIGHTS_SUFFIXES):
+        return None
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", bare, re.ASCII):
+        owner = bare.partition("/")[0]
+        return bare if bare != name or (owner != "runs" and not Path(owner).exists()) else None
+    if not re.fullmatch(r"\w[\w.-]*", name):
+        return None
+    if known := timm_vits.hub_name(name):
+        return known
+    close = difflib.get_close_matches(name, timm.list_models("vit_*"), 1)
+    raise UserError(
+        f"The model {name} does not exist on this disk, and timm has none of that name. "
+        + (f"Did you mean {close[0]}? " if close else "")
+        + "Give a run folder, a weights file, or a name such as facebook/dinov2-small."
+    )
+
+
+def _download(name: str) -> Path:
+    """The kind of model is checked before its large file is fetched."""
+    config_file = published.fetch(name, published.CONFIG_FILE)
+    config = published.read_json(config_file)
+    if _is_timm(config):
+        timm_vits.reference_model(config, name)
+    else:
+        transformers_vits.family_of(config, name)
+        published.fetch(name, published.PREPROCESSING_FILE)
+    return published.fetch(name, published.SAFE_WEIGHTS_FILE).parent
+
+
+def _is_timm(config: dict[str, Any]) -> bool:
+    return "architecture" in config
+
+
+def _load_public(path: Path, name: str, observer: Observer) -> MCJEPA:
+    folder = path if path.is_dir() else path.parent
+    try:
+        if not (folder / published.CONFIG_FILE).is_file():
+            network = timm_vits.from_bare_weights(published.read_tensors(path), name)
+            observer.warn(
+                f"{name} has no {published.CONFIG_FILE} beside it, so it is taken to have "
+                f"{network.config.heads} attention heads and ImageNet's normalisation. If that is "
+                "wrong, give the model's whole folder, or to pretrain --set model.heads, "
+                "model.mean and model.std."
+            )
+            return network
+        config = published.read_json(folder / published.CONFIG_FILE)
+        if not _is_timm(config):
+            transformers_vits.family_of(config, name)
+        tensors = published.read_tensors(published.weights_in(path) if path.is_dir() else path)
+        if _is_timm(config):
+            return timm_vits.from_config(config, tensors, name)
+        preprocessing = published.read_json(folder / published.PREPROCESSING_FILE)
+        return transformers_vits.from_config(config, preprocessing, tensors, name)
+    except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise UserError(
+            f"The files of {name} do not describe a ViT that can be loaded ({error!r}). "
+            "Download it again, or use another model."
+        ) from error

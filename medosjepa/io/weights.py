@@ -1,6 +1,7 @@
 """The weights file: safetensors, with a JSON description in its header."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -17,6 +18,7 @@ from medosjepa.models.medos import MedOS
 
 FORMAT_VERSION = 1
 WEIGHTS_FILE = "model.safetensors"
+START_FILE = "start.safetensors"  # beside it: the weights that `--init` named
 _HEADER_KEY = "medosjepa"
 _REMEDY = f"Give a run folder, or the {WEIGHTS_FILE} in it."
 
@@ -30,9 +32,20 @@ class ModelCard(BaseModel):
     heads: HeadsConfig = HeadsConfig()  # of a MedOS
     vocabulary: Vocabulary | None = None  # of a MedOS: its classes, inputs and sample rate
     steps: int = 0
+    started_from: str | None = None  # a hub model's name, or in a word what other weights
     trained_heads: list[str] = []
     video_hashes: list[str] = []
     public_videos: list[str] = []
+
+    def having_seen(self, videos: Iterable[tuple[str, str | None]]) -> "ModelCard":
+        """With these videos too: each one's hash, and its name in a public dataset, if any."""
+        hashes, public = set(self.video_hashes), set(self.public_videos)
+        for video_hash, public_id in videos:
+            hashes.add(video_hash)
+            public |= {public_id} if public_id else set()
+        return self.model_copy(
+            update={"video_hashes": sorted(hashes), "public_videos": sorted(public)}
+        )
 
 
 def save_weights(path: Path, model: nn.Module, card: ModelCard) -> None:
@@ -52,6 +65,14 @@ def weights_path(model: StrPath) -> Path:
     return path / WEIGHTS_FILE if path.is_dir() else path
 
 
+def is_our_file(path: Path) -> bool:
+    try:
+        with safe_open(path, "pt") as file:
+            return _HEADER_KEY in (file.metadata() or {})
+    except (SafetensorError, OSError):
+        return False
+
+
 def read_card(model: StrPath) -> ModelCard:
     path = weights_path(model)
     try:
@@ -63,7 +84,9 @@ def read_card(model: StrPath) -> ModelCard:
         raise UserError(f"{path} is not a medosjepa model, or is damaged. {_REMEDY}") from error
 
 
-def fill(network: nn.Module, tensors: dict[str, Tensor], origin: StrPath) -> None:
+def fill(
+    network: nn.Module, tensors: dict[str, Tensor], origin: StrPath, assign: bool = False
+) -> None:
     """Load every weight, or name one that does not fit. Nothing is ever loaded in part."""
     expected = network.state_dict()
     for name in sorted(expected.keys() | tensors.keys()):
@@ -76,7 +99,7 @@ def fill(network: nn.Module, tensors: dict[str, Tensor], origin: StrPath) -> Non
                 f"The weight {name} of {origin} does not fit the model that it describes: "
                 f"it is {found}, and should be {needed}. Use another model."
             )
-    network.load_state_dict(tensors)
+    network.load_state_dict(tensors, assign=assign)
 
 
 def load(path: StrPath) -> MCJEPA | MedOS:

@@ -67,23 +67,33 @@ class SharedEncoder(nn.Module):
         # On a CPU the fused attention's backward pass is ten times slower than the plain one.
         fused = pictures.is_cuda or not torch.is_grad_enabled()
         for depth, block in enumerate(self.vit.blocks, 1):
-            cast(Any, block.attn).fused_attn = fused
+            attention = cast(Any, block.attn)
+            attention.fused_attn = fused or not attention.qkv.weight.requires_grad
             tokens = block(tokens)
             if depth in self.tap_depths:
                 after_block[depth] = tokens[:, self.vit.num_prefix_tokens :].unflatten(1, grid)
         return Encoding(self.vit.norm(tokens[:, 0]), [after_block[d] for d in self.tap_depths])
 
-    def _with_positions(self, patches: Tensor) -> Tensor:
-        assert self.vit.pos_embed is not None and self.vit.cls_token is not None
-        positions = resample_abs_pos_embed(
+    def patch_tokens(self, encoding: Encoding) -> Tensor:
+        """The ViT's output for each patch, (B, h, w, width)."""
+        return self.vit.norm(encoding.taps[-1]).float()
+
+    def positions(self, rows: int, columns: int) -> Tensor:
+        """The position embeddings, resampled to this grid."""
+        assert self.vit.pos_embed is not None
+        return resample_abs_pos_embed(
             self.vit.pos_embed,
-            new_size=list(patches.shape[1:3]),
+            new_size=[rows, columns],
             old_size=list(self.vit.patch_embed.grid_size),
             num_prefix_tokens=0 if self.vit.no_embed_class else 1,
             antialias=self.antialias_positions,
         )
-        cls, tokens = self.vit.cls_token.expand(len(patches), -1, -1), patches.flatten(1, 2)
+
+    def _with_positions(self, patches: Tensor) -> Tensor:
+        assert self.vit.cls_token is not None
+        positions = self.positions(*patches.shape[1:3])
+        cls, tokens = self.vit.cls_token.expand(patches.shape[0], -1, -1), patches.flatten(1, 2)
         if self.vit.reg_token is None:
             return torch.cat([cls, tokens], 1) + positions
-        registers = self.vit.reg_token.expand(len(patches), -1, -1)
+        registers = self.vit.reg_token.expand(patches.shape[0], -1, -1)
         return torch.cat([cls, registers, tokens + positions], 1)

@@ -135,6 +135,10 @@ class MedOS(nn.Module):
         assert isinstance(scale, Standardise)
         return scale
 
+    def fused(self, visual: Tensor) -> Tensor:
+        """Motion and content in one vector, (B, d1), from a percept's `visual`."""
+        return self.fusion(self.scale("picture")(visual))
+
     def state_of(self, visual: Tensor, tokens: Tensor | None) -> Tensor:
         self._world()
         assert self.belief is not None

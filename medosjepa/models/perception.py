@@ -36,4 +36,4 @@ def perceive(backbone: MCJEPA, pictures: Tensor, follows: Tensor | None = None) 
         # Compressed, so that one swing of the camera does not outweigh all small movements.
         motion[1:] = (4 * pooled).asinh().flatten(1) * follows[1:, None]
     visual = torch.cat([encoding.cls.float(), encoding.taps[0].float().mean((1, 2)), motion], 1)
-    return Percept(visual, backbone.encoder.vit.norm(encoding.taps[-1]).float())
+    return Percept(visual, backbone.encoder.patch_tokens(encoding))

@@ -1,7 +1,8 @@
-"""A backbone's features of each episode, computed once and kept on disk."""
+"""Each episode's samples and a backbone's features of them, computed once and kept on disk."""
 
 import hashlib
 import json
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,6 +14,7 @@ from medosjepa.data.datasets.episode import Episode
 from medosjepa.data.frames import at_rate
 from medosjepa.data.identity import fingerprint
 from medosjepa.files import ensure_folder
+from medosjepa.io.backbones import weights_hash
 from medosjepa.models.mcjepa import MCJEPA
 from medosjepa.models.perception import Percept
 from medosjepa.observer import Observer
@@ -31,10 +33,10 @@ class Features:
             name: np.memmap(folder / name, dtype, "r").reshape(-1, *shape)
             for name, (dtype, shape) in index["arrays"].items()
         }
-        self.video_hash = video_hash
+        self.folder, self.video_hash = folder, video_hash
         self.frames, self.times = np.array(arrays["frames"]), np.array(arrays["times"])
-        self.visual, self.tokens = arrays["visual"], arrays.get("tokens")
-        self.pixels = arrays.get("pixels")
+        self.visual = arrays.get("visual", np.zeros((len(self.frames), 0), np.float32))
+        self.tokens, self.pixels = arrays.get("tokens"), arrays.get("pixels")
         self.last_frame, self.last_time = index["last"]
 
     def chunks(self, device: torch.device) -> Iterator[Chunk]:
@@ -53,27 +55,30 @@ class Features:
 
 
 class FeatureCache:
-    def __init__(self, root: Path, backbone: MCJEPA, rate: float, observer: Observer) -> None:
-        self._root, self._backbone, self.rate, self._observer = root, backbone, rate, observer
-        digest = hashlib.sha256(backbone.config.model_dump_json().encode())
-        for tensor in backbone.state_dict().values():
-            digest.update(tensor.cpu().contiguous().numpy().data)
-        self.backbone_hash = digest.hexdigest()[:24]
+    def __init__(self, root: Path, size: int, backbone: MCJEPA | None, observer: Observer) -> None:
+        """Without a backbone there are no features, only the samples."""
+        self._root, self._size, self._backbone, self._observer = root, size, backbone, observer
+        self._maker = weights_hash(backbone) if backbone else f"{size} px"
 
     def of(
-        self, episode: Episode, extra: str | None, progress: Callable[[float], None]
+        self, episode: Episode, rate: float, extra: str | None, progress: Callable[[float], None]
     ) -> Features:
         """`extra` names what to keep besides the pooled features: "tokens" or "pixels"."""
         video_hash = fingerprint(episode.source)
-        key = f"{_RECIPE} {self.backbone_hash} {video_hash} {self.rate:g} {extra}"
+        key = f"{_RECIPE} {self._maker} {video_hash} {rate:g} {extra}"
         folder = self._root / hashlib.sha256(key.encode()).hexdigest()[:24]
-        ensure_folder(folder, lambda partial: self._write(partial, episode, extra, progress))
+        ensure_folder(folder, lambda partial: self._write(partial, episode, rate, extra, progress))
         return Features(folder, video_hash)
 
     def _write(
-        self, folder: Path, episode: Episode, extra: str | None, progress: Callable[[float], None]
+        self,
+        folder: Path,
+        episode: Episode,
+        rate: float,
+        extra: str | None,
+        progress: Callable[[float], None],
     ) -> None:
-        size, expected = self._backbone.config.image_size, episode.source.expected_frames()
+        expected = episode.source.expected_frames()
         index: dict = {"arrays": {}}
         with ExitStack() as stack:
             names = filter(None, ["frames", "times", "visual", extra])
@@ -90,15 +95,17 @@ class FeatureCache:
                     yield frame
 
             def samples() -> Iterator[Sample]:
-                for frame in at_rate(every_frame(), self.rate):
-                    pixels = frame.pixels((size, size))
+                for frame in at_rate(every_frame(), rate):
+                    pixels = frame.pixels((self._size, self._size))
+                    append("frames", np.array([frame.number], np.int64))
+                    append("times", np.array([frame.time], np.float64))
                     if extra == "pixels":
                         append("pixels", pixels[None])
                     yield frame.number, frame.time, pixels
 
-            for chunk in watch(self._backbone, samples(), self.rate):
-                append("frames", chunk.frames)
-                append("times", chunk.times)
+            if self._backbone is None:
+                deque(samples(), maxlen=0)
+            for chunk in watch(self._backbone, samples(), rate) if self._backbone else ():
                 append("visual", chunk.percept.visual.cpu().numpy())
                 if extra == "tokens" and chunk.percept.tokens is not None:
                     append("tokens", chunk.percept.tokens.half().cpu().numpy())

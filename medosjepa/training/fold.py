@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,19 +15,30 @@ from medosjepa.data.datasets.labels import class_numbers, make_vocabulary, signa
 from medosjepa.data.identity import public_id
 from medosjepa.io.backbones import Backbone
 from medosjepa.io.predictions import Predictions, active_actions, joined, predictions_csv
+from medosjepa.io.report import Page
 from medosjepa.io.weights import WEIGHTS_FILE, ModelCard, load, save_weights
 from medosjepa.models.medos import MedOS
-from medosjepa.observer import Observer
+from medosjepa.observer import WarningRecorder
+from medosjepa.training import reports
 from medosjepa.training.baselines import Baselines
 from medosjepa.training.finetuning_objective import Learner
 from medosjepa.training.labelled import LabelledVideo, TrainingSet
 from medosjepa.training.loop import Task, Trainer
 from medosjepa.training.predictor import follow
 from medosjepa.training.run_folder import RunFolder, Standing
-from medosjepa.training.scoring import VideoScores, average, merit, score_rollouts, score_video
+from medosjepa.training.schedule import Rate, layer_of
+from medosjepa.training.scoring import (
+    MODEL,
+    ScoredVideo,
+    baselines_in,
+    calls_of,
+    merit,
+    score_rollouts,
+    score_video,
+    scores_of,
+)
 from medosjepa.training.watching import Chunk, watch
 
-MODEL = "model"  # its name among the baselines
 _FEWEST_STEPS, _MOST_STEPS = 400, 20_000
 
 
@@ -43,7 +53,7 @@ class FoldData:
 
 class FoldRun:
     def __init__(
-        self, fold: FoldData, backbone: Backbone, config: FinetuneConfig, observer: Observer
+        self, fold: FoldData, backbone: Backbone, config: FinetuneConfig, observer: WarningRecorder
     ) -> None:
         self._backbone, self._observer = backbone, observer
         self._device = next(backbone.network.parameters()).device
@@ -54,17 +64,35 @@ class FoldRun:
         self._baselines = Baselines(fold.train, self._words)
         self.config = _with_length(config, self._data.size)
 
-    def run(
-        self, folder: RunFolder, backbone_hash: str
-    ) -> tuple[Standing, dict[str, list[VideoScores]]]:
-        """Train or resume. Gives each test video's scores, for the model and for each baseline."""
+    def run(self, folder: RunFolder, model_input: str) -> tuple[Standing, list[ScoredVideo]]:
+        """Train or resume, then score the test videos."""
         self._warn_of_unknown_classes()
-        with folder.claimed(self.config, [backbone_hash, *self._input_hashes()]):
+        with folder.claimed(self.config, [model_input, *self._input_hashes()]):
             with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
                 standing = folder.finished_standing(self.config) or self._train(folder)
             model = load(folder.path).to(self._device)
             assert isinstance(model, MedOS)
-            return standing, self._score(model, self._fold.test, folder.path / "predictions")
+            tested = self._score(model, self._fold.test, folder.path / "predictions")
+            self._write_report(folder, standing, tested)
+            return standing, tested
+
+    def _write_report(
+        self, folder: RunFolder, standing: Standing, tested: list[ScoredVideo]
+    ) -> None:
+        fold = self._fold
+        page = Page(f"Fine-tuning on {fold.dataset.kind}: {fold.name}", self._observer.warnings)
+        page.text(
+            f"{standing.step} steps on {len(fold.train)} video(s), with the backbone "
+            f"{'frozen' if self.config.freeze else 'trained too'}. Research use only."
+        )
+        if tested:
+            names = ", ".join(video.name for video in tested)
+            page.section("Test scores", f"On {names}, beside answers that need no picture.")
+            page.scores({name: scores_of(name, tested) for name in (MODEL, *baselines_in(tested))})
+            reports.add_labels(page, tested)
+        reports.add_curves(page, folder.log_rows())
+        reports.add_settings(page, self.config)
+        page.save(folder.path)
 
     def _train(self, folder: RunFolder) -> Standing:
         config, network = self.config, self._backbone.network
@@ -81,30 +109,32 @@ class FoldRun:
             save_weights(folder.path / WEIGHTS_FILE, model, self._card(model, standing.step))
 
         def validate(standing: Standing) -> dict[str, float]:
-            scores = {name: average(v) for name, v in self._score(model, self._fold.val).items()}
-            value = merit(scores[MODEL], scores.get("hold_still", {}))
+            videos = self._score(model, self._fold.val)
+            scores = scores_of(MODEL, videos)
+            value = merit(scores, scores_of("hold_still", videos))
             if value >= learner.best_score:
                 learner.best_score.fill_(value)
                 save(standing)
-            return {key: float(np.mean(score)) for key, score in scores[MODEL].items()}
+            return {key: float(np.mean(score)) for key, score in scores.items()}
 
         task = Task(
             name=f"Fine-tuning {self._fold.name}",
             unit="samples",
             model=learner,
-            rate_of=lambda name: learning_rate_of(name, config, shape.depth),
+            rate_of=lambda name: Rate(learning_rate_of(name, config, shape.depth)),
             batches=lambda step: self._data.batches(config, step),
             losses=learner.losses,
             # With validation videos, they alone decide which weights are kept.
             save_weights=(lambda _: None) if self._fold.val else save,
+            write_report=lambda standing: self._write_report(folder, standing, []),
             evaluate=validate if self._fold.val else None,
         )
         return Trainer(task, config, folder, self._observer).train()
 
     def _score(
         self, model: MedOS, videos: list[LabelledVideo], folder: Path | None = None
-    ) -> dict[str, list[VideoScores]]:
-        scores: dict[str, list[VideoScores]] = defaultdict(list)
+    ) -> list[ScoredVideo]:
+        scores = []
         for video in videos:
             found = joined(follow(model, self._chunks(model, video), video.episode.signals))
             answers = {MODEL: found, **self._baselines(video)}
@@ -114,8 +144,10 @@ class FoldRun:
                     rollouts = score_rollouts(model, found["state"], video.labels.moves, shuffled)
                     scored[name] = scored.get(name, {}) | rollouts
                 scored.setdefault("hold_still", {})["rollout_error"] = 1.0  # by its definition
-            for name, values in scored.items():
-                scores[name].append(values)
+            calls = calls_of(found, video.labels, self._words)
+            scores.append(
+                ScoredVideo(video.episode.name, self._words, found["time"], calls, scored)
+            )
             if folder is not None:
                 with predictions_csv(folder / f"{video.episode.name}.csv", self._words) as add:
                     add(found, _truth_columns(found, video, self._words))
@@ -127,21 +159,23 @@ class FoldRun:
         return watch(model.backbone, video.features.samples(), self._words.sample_rate)
 
     def _card(self, model: MedOS, steps: int) -> ModelCard:
-        before = self._backbone.card or ModelCard(model=model.config.backbone)
-        seen = self._fold.train + self._fold.val
-        public = {public_id(video.episode.name) for video in seen} | set(before.public_videos)
+        before = self._backbone.card.having_seen(
+            (video.features.video_hash, public_id(video.episode.name))
+            for video in self._fold.train + self._fold.val
+        )
         return ModelCard(
             kind="medos",
             model=model.config.backbone,
             heads=model.config.heads,
             vocabulary=self._words,
             steps=steps,
+            started_from=before.started_from,
             trained_heads=[
                 *(head for head in before.trained_heads if head in ("flow", "content")),
                 *(self._words.heads if steps else ()),
             ],
-            video_hashes=sorted({*before.video_hashes, *(v.features.video_hash for v in seen)}),
-            public_videos=sorted(filter(None, public)),
+            video_hashes=before.video_hashes,
+            public_videos=before.public_videos,
         )
 
     def _input_hashes(self) -> list[str]:
@@ -193,9 +227,7 @@ def learning_rate_of(name: str, config: FinetuneConfig, depth: int) -> float:
     """Layer-wise decay: the nearer a block is to the pixels, the less it changes."""
     if not name.startswith("backbone."):
         return config.head_learning_rate
-    part, *rest = name.removeprefix("backbone.encoder.vit.").split(".")
-    layer = int(rest[0]) + 1 if part == "blocks" else depth if part == "norm" else 0
-    return config.learning_rate * config.layer_decay ** (depth - layer)
+    return config.learning_rate * config.layer_decay ** (depth - layer_of(name, depth))
 
 
 def _truth_columns(found: Predictions, video: LabelledVideo, words: Vocabulary) -> dict[str, list]:

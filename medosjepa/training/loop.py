@@ -12,14 +12,16 @@ from torch import Tensor, nn
 
 from medosjepa.config import TrainingConfig
 from medosjepa.devices import uses_bfloat16
+from medosjepa.errors import TrainingError
 from medosjepa.observer import Observer
 from medosjepa.training.optimiser import Optimiser
 from medosjepa.training.run_folder import RunFolder, Standing, json_safe
-from medosjepa.training.schedule import progress_of, rate_factor
+from medosjepa.training.schedule import Rate, progress_of, rate_factor
 from medosjepa.training.stopping import stop_requests
 from medosjepa.training.tally import Tally
 
 Batch = TypeVar("Batch")
+_REPORT_EVERY_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,13 @@ class Task(Generic[Batch]):
     name: str
     unit: str  # what a batch consists of, in the plural
     model: nn.Module
-    rate_of: Callable[[str], float]  # a parameter's peak learning rate, by its name
+    rate_of: Callable[[str], Rate]  # by a parameter's name
     # From a first step, each batch and the seconds that were spent waiting for it.
     batches: Callable[[int], Generator[tuple[Batch, float], None, None]]
     # From a batch and the run's progress, named terms; the one called `loss` is minimised.
     losses: Callable[[Batch, float], dict[str, Tensor]]
     save_weights: Callable[[Standing], None]
+    write_report: Callable[[Standing], None]  # of a run that has not ended
     evaluate: Callable[[Standing], Mapping[str, float]] | None = None
 
 
@@ -53,11 +56,19 @@ class Trainer(Generic[Batch]):
     def train(self) -> Standing:
         """Start or resume, and go on to the end of the schedule or of the time allowed."""
         self._start()
+        try:
+            self._take_steps()
+        except (TrainingError, KeyboardInterrupt):
+            self._task.write_report(self._standing)
+            raise
+        return self._standing
+
+    def _take_steps(self) -> None:
         config, standing = self._config, self._standing
         # With steps as well, max_minutes limits this sitting, as a cluster's queue does.
         sitting = 60 * config.max_minutes if config.max_minutes and config.steps else math.inf
         started, seconds_before = time.perf_counter(), standing.seconds
-        over = self._progress() >= 1
+        over, reported = self._progress() >= 1, 0.0
         with closing(self._task.batches(standing.step)) as batches, stop_requests() as stop:
             while not over:
                 self._step(*next(batches))
@@ -72,12 +83,14 @@ class Trainer(Generic[Batch]):
                     self._log(scores_due)
                     if save_due:
                         self._save()
+                    if not over and elapsed - reported > _REPORT_EVERY_SECONDS:
+                        self._task.write_report(standing)
+                        reported = elapsed
                     self._tally.restart()
                 detail = f"step {standing.step}{self._detail}"
                 self._observer.progress(self._task.name, min(self._progress(), 1), 1, detail)
         if stop.is_set():
             raise KeyboardInterrupt(f"Saved at step {standing.step}. The same command resumes.")
-        return standing
 
     def _progress(self) -> float:
         return progress_of(self._config, self._standing.step, self._standing.seconds)
@@ -102,7 +115,7 @@ class Trainer(Generic[Batch]):
         progress = self._progress()
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bfloat16):
             terms = self._task.losses(batch, progress)
-        norm = self._optimiser.step(terms["loss"], rate_factor(progress, self._config.warmup))
+        norm = self._optimiser.step(terms["loss"], progress)
         self._tally.add(terms, norm, waited)
         self._standing.step += 1
 

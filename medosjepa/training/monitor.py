@@ -31,7 +31,7 @@ class Monitor:
         self, model: MCJEPA, held_out: Clips, config: PretrainConfig, folder: Path
     ) -> None:
         self._model, self._folder = model, folder
-        device, size = next(model.parameters()).device, config.model.image_size
+        device, size = next(model.parameters()).device, config.crop_size
         clips, dice = held_out.to(device), Dice(device, 0)
         frames = clips.frames[:, 0] / 255
         self._views = [retrieval_views(dice, frames, size) for _ in range(2)]

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from medosjepa.config import TrainingConfig
+from medosjepa.training.schedule import Rate
 
 _NEVER_DECAYED = ("pos_embed", "cls_token", "reg_token")
 
 
 class Optimiser:
     def __init__(
-        self, model: nn.Module, config: TrainingConfig, rate_of: Callable[[str], float]
+        self, model: nn.Module, config: TrainingConfig, rate_of: Callable[[str], Rate]
     ) -> None:
-        """`rate_of` gives the peak learning rate for a parameter's name."""
+        """`rate_of` gives the learning rate for a parameter's name."""
         groups, parts = defaultdict(list), defaultdict(list)
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
@@ -23,20 +24,21 @@ class Optimiser:
                 groups[rate_of(name), config.weight_decay * decays].append(parameter)
                 parts[name.split(".")[0]].append(parameter)
         self._parts = list(parts.values())
-        self._clip = config.gradient_clip
+        self._clip, self._warmup = config.gradient_clip, config.warmup
+        self._rates = [rate for rate, _ in groups]
         self.adam = torch.optim.AdamW(
             [
-                {"params": parameters, "peak_lr": rate, "weight_decay": decay}
-                for (rate, decay), parameters in groups.items()
+                {"params": parameters, "weight_decay": decay}
+                for (_, decay), parameters in groups.items()
             ],
             betas=(0.9, 0.98),
             fused=True,
         )
 
-    def step(self, loss: Tensor, rate_factor: float) -> Tensor:
+    def step(self, loss: Tensor, progress: float) -> Tensor:
         """Take one step. Returns the gradient's norm; where that is not finite, nothing moved."""
-        for group in self.adam.param_groups:
-            group["lr"] = group["peak_lr"] * rate_factor
+        for group, rate in zip(self.adam.param_groups, self._rates, strict=True):
+            group["lr"] = rate.at(progress, self._warmup)
         self.adam.zero_grad()
         loss.backward()
         # Part by part, so that one head's large gradient does not shrink the others' steps.

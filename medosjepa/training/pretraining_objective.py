@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from medosjepa import losses
-from medosjepa.config import LossConfig
+from medosjepa.config import LossConfig, PretrainConfig
 from medosjepa.data.batches import MotionBatch, PretrainBatch
+from medosjepa.models.encoder import Encoding
 from medosjepa.models.mcjepa import MCJEPA, Motion
 from medosjepa.ops import lands_inside, resize, resize_flow, warp
+from medosjepa.training.adapting import Adaptation
 
 # The refiner is the same unit at every level, so larger pictures train it without its dearest.
 _FULL_RESOLUTION_UP_TO = 64
@@ -15,22 +17,39 @@ _EARLIER_LEVEL_WEIGHT = 0.5
 
 
 def pretraining_losses(
-    model: MCJEPA, batch: PretrainBatch, weights: LossConfig, progress: float
+    model: MCJEPA,
+    batch: PretrainBatch,
+    config: PretrainConfig,
+    progress: float,
+    adaptation: Adaptation | None = None,
 ) -> dict[str, Tensor]:
     """Every term unweighted, and `loss`, their weighted sum. `progress` runs from 0 to 1."""
     terms: dict[str, Tensor] = {}
-    parts = []
+    weights, parts, drifts = config.loss, [], []
+    if adaptation:
+        adaptation.begin_step(progress)
+
+    def encode(pictures: Tensor) -> Encoding:
+        encoding = model.encoder(pictures)
+        if adaptation and (drift := adaptation.drift(pictures, encoding)) is not None:
+            drifts.append(drift)
+        return encoding
+
     if batch.motion is not None:
         stride = 1 if batch.motion.seen.shape[-1] <= _FULL_RESOLUTION_UP_TO else 2
-        motion = model.motion(batch.motion.seen, batch.motion.partners, stride)
+        taps = encode(batch.motion.seen).taps
+        motion = model.motion(batch.motion.seen, batch.motion.partners, stride, taps=taps)
         terms |= _real_pair_terms(motion, batch.motion, progress >= weights.occlusion_start)
         terms |= _known_pair_terms(motion, batch.motion)
         terms |= _feature_terms(motion, batch.motion)
         parts.append(weights.flow * _weighted_flow_loss(terms, weights))
     if batch.views is not None:
-        first, second = model.encode(batch.views).chunk(2)
+        first, second = encode(batch.views).cls.chunk(2)
         terms |= losses.vicreg_losses(model.content_head(first), model.content_head(second))
         parts.append(weights.content * terms["vicreg"])
+    if drifts:
+        terms["anchor"] = torch.stack(drifts).mean()
+        parts.append(config.adapt.anchor * terms["anchor"])
     return {"loss": torch.stack(parts).sum(), **terms}
 
 

@@ -32,6 +32,7 @@ from medosjepa.observer import Observer
 from medosjepa.training.schedule import progress_of
 
 FORMAT_VERSION = 1
+MODEL_INPUT = "model:"  # among a run's inputs, before the hash of the weights it started from
 _KEPT_CHECKPOINTS = 2
 _OTHER_FOLDER = "Choose another folder with --out."
 
@@ -136,6 +137,10 @@ class RunFolder:
     def _check_inputs(self, inputs: list[str]) -> None:
         if self.record and self.record.standing and self.record.inputs != inputs:
             before, now = set(self.record.inputs), set(inputs)
+            if any(entry.startswith(MODEL_INPUT) for entry in before ^ now):
+                raise UserError(
+                    f"{self.path} holds a run that started from another model. {_OTHER_FOLDER}"
+                )
             raise UserError(
                 f"{self.path} holds a run on other inputs: {len(now - before)} are new or "
                 f"changed, and {len(before - now)} are gone. {_OTHER_FOLDER}"
@@ -190,13 +195,15 @@ class RunFolder:
         except OSError as error:
             raise cannot_write(self._log, error) from error
 
-    def rewind_log(self, step: int) -> None:
-        """Drop the rows after `step`, which are about to be written again, and any half row."""
+    def log_rows(self) -> list[dict[str, Any]]:
+        """The log, without the half row that a kill may leave."""
         lines = self._log.read_bytes().splitlines(keepends=True) if self._log.exists() else []
-        kept = [
-            line for line in lines if line.endswith(b"}\n") and json.loads(line)["step"] <= step
-        ]
-        write_atomically(self._log, b"".join(kept))
+        return [json.loads(line) for line in lines if line.endswith(b"}\n")]
+
+    def rewind_log(self, step: int) -> None:
+        """Drop the rows after `step`, which are about to be written again."""
+        kept = (json.dumps(row) + "\n" for row in self.log_rows() if row["step"] <= step)
+        write_atomically(self._log, "".join(kept).encode())
 
     def _saved(self) -> list[Path]:
         return sorted(self._checkpoints.glob("step-*.pt"), reverse=True)

@@ -1,10 +1,27 @@
 """How far a run has come, and the learning rate there."""
 
 import math
+from typing import NamedTuple
 
 from medosjepa.config import TrainingConfig
 
 _FINAL_RATE = 0.01
+
+
+class Rate(NamedTuple):
+    """A parameter's peak learning rate, and how far into the run its own schedule begins."""
+
+    peak: float
+    start: float = 0.0
+
+    def at(self, progress: float, warmup: float) -> float:
+        return self.peak * rate_factor((progress - self.start) / (1 - self.start), warmup)
+
+
+def layer_of(name: str, depth: int) -> int:
+    """For a parameter of the ViT: 0 below its blocks, then from 1 to `depth`."""
+    part, *rest = name.partition("encoder.vit.")[2].split(".")
+    return int(rest[0]) + 1 if part == "blocks" else depth if part == "norm" else 0
 
 
 def progress_of(config: TrainingConfig, step: int, seconds: float) -> float:
@@ -17,6 +34,8 @@ def progress_of(config: TrainingConfig, step: int, seconds: float) -> float:
 
 def rate_factor(progress: float, warmup: float) -> float:
     """A linear warm-up to 1, then half a cosine down to nearly 0."""
+    if progress < 0:
+        return 0.0
     if progress < warmup:
         return max(progress / warmup, _FINAL_RATE)
     fallen = min((progress - warmup) / (1 - warmup), 1)

@@ -1,6 +1,7 @@
 """Scoring a video's predictions against its labels, and averaging over videos."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ import torch
 from medosjepa import label_metrics
 from medosjepa.config import Vocabulary
 from medosjepa.data.datasets.episode import class_key
-from medosjepa.data.datasets.labels import Labels, class_numbers
+from medosjepa.data.datasets.labels import Labels
 from medosjepa.io.predictions import Predictions
 from medosjepa.label_metrics import mean_of_known
 from medosjepa.models.medos import MedOS
@@ -16,23 +17,51 @@ from medosjepa.models.medos import MedOS
 ROLLOUT_STEPS = 3
 VideoScores = dict[str, float | np.ndarray]  # an AP has one value a class
 Scores = dict[str, float | list[float]]
+MODEL = "model"  # its name among the baselines
+
+
+@dataclass(frozen=True)
+class ScoredVideo:
+    name: str
+    words: Vocabulary
+    times: np.ndarray
+    # For each head that names one class a sample: the true classes' keys, and the model's.
+    calls: dict[str, tuple[np.ndarray, np.ndarray]]
+    scores: dict[str, VideoScores]  # of the model and of each baseline
+
+
+def calls_of(
+    found: Predictions, labels: Labels, words: Vocabulary
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    classes = {"step": words.steps} | ({} if words.action_groups else {"action": words.actions})
+    return {
+        head: (getattr(labels, head), np.array(list(map(class_key, names)))[found[head].argmax(1)])
+        for head, names in classes.items()
+        if head in found
+    }
+
+
+def scores_of(name: str, videos: Sequence[ScoredVideo]) -> Scores:
+    """The model's or a baseline's average."""
+    return average([video.scores[name] for video in videos if name in video.scores])
+
+
+def baselines_in(videos: Sequence[ScoredVideo]) -> list[str]:
+    return [n for n in dict.fromkeys(n for video in videos for n in video.scores) if n != MODEL]
 
 
 def score_video(found: Predictions, labels: Labels, words: Vocabulary) -> VideoScores:
     """Each score for which there are both predictions and labels."""
     scores: VideoScores = {}
-    if "step" in found and (known := labels.known("step")).any():
-        said = np.array(words.steps)[found["step"][known].argmax(1)]
-        said, truth = np.array([class_key(name) for name in said]), labels.step[known]
-        scores["step_accuracy"] = 100 * (said == truth).mean()
-        scores["step_jaccard"] = label_metrics.jaccard(said, truth)
+    for head, (truth, said) in calls_of(found, labels, words).items():
+        if (known := truth != "").any():
+            scores[f"{head}_accuracy"] = 100 * (said == truth)[known].mean()
+            if head == "step":
+                scores["step_jaccard"] = label_metrics.jaccard(said[known], truth[known])
     if "action" in found and (known := labels.known("action")).any():
         chances, truth = found["action"][known], labels.action[known]
         for key, groups in words.action_groups.items():
             scores[key] = label_metrics.grouped_average_precision(chances, truth, groups)
-        if not words.action_groups:
-            right = chances.argmax(1) == class_numbers(truth, words.actions)
-            scores["action_accuracy"] = 100 * right.mean()
     if "risk" in found and (known := labels.known("risk")).any():
         scores["risk_auroc"] = label_metrics.auroc(found["risk"][known], labels.risk[known])
     if "peak" in found and (known := labels.known("heatmap")).any():
@@ -71,7 +100,8 @@ def average(videos: Sequence[Mapping[str, float | np.ndarray | list[float]]]) ->
     scores: Scores = {}
     for key in dict.fromkeys(key for video in videos for key in video):
         mean = mean_of_known([video[key] for video in videos if key in video])
-        mean = mean_of_known(mean) if key.startswith("ap_") and mean.ndim else mean
+        by_class = key.removeprefix("knn_").startswith("ap_") and mean.ndim
+        mean = mean_of_known(mean) if by_class else mean
         if np.isfinite(mean).any():
             scores[key] = mean.tolist()
     return scores

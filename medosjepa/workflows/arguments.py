@@ -19,6 +19,16 @@ def as_paths(paths: Paths) -> list[Path]:
     return found
 
 
+def listed_names(given: str | Sequence[str]) -> list[str]:
+    """From `a,b`, or from several such texts."""
+    texts = [given] if isinstance(given, str) else given
+    return [name.strip() for text in texts for name in text.split(",") if name.strip()]
+
+
+def feature_cache_folder() -> Path:
+    return cache_folder("features", Path("runs/features"))
+
+
 def default_folder(command: str, inputs: Sequence[Path]) -> Path:
     """A folder under runs/, named for the command and its inputs."""
     resolved = [Path(os.path.normpath(path.absolute())) for path in inputs]

@@ -10,21 +10,28 @@ import numpy as np
 import torch
 
 from medosjepa.data.discovery import Found, discover, natural_order
-from medosjepa.data.frames import Pixels, Source, UnreadableSource, at_rate
+from medosjepa.data.frames import Source, UnreadableSource, at_rate
 from medosjepa.data.tensors import to_tensor
 from medosjepa.devices import choose_device
 from medosjepa.errors import UserError
-from medosjepa.files import StrPath, atomic_path, refuse_to_overwrite
+from medosjepa.files import StrPath, refuse_to_overwrite
 from medosjepa.io.backbones import open_backbone
+from medosjepa.io.embeddings import Rows, write_embeddings
+from medosjepa.io.weights import load
+from medosjepa.models.mcjepa import MCJEPA
+from medosjepa.models.medos import MedOS
 from medosjepa.observer import Observer, WarningRecorder
+from medosjepa.training.watching import CHUNK, Sample, watch
 from medosjepa.workflows.arguments import Paths, as_paths, default_folder
 
-_BATCH = 32
+_FEATURES = ("cls", "patch-mean", "fused")
+_Samples = Iterator[tuple[str, Sample]]  # each with its source's name
 
 
 @dataclass(frozen=True)
 class EncodeResult:
     out: Path
+    features: str
     rows: int
     width: int
     skipped: dict[str, str]
@@ -41,47 +48,70 @@ def encode(
     model: StrPath,
     out: StrPath | None = None,
     fps: float | None = None,
+    features: str = "cls",
     folder_fps: float = 1.0,
     device: str | None = None,
     observer: Observer | None = None,
 ) -> EncodeResult:
-    """Write the CLS token of every frame, or of `fps` frames a second, to an .npz file."""
+    """Write an embedding of every frame, or of `fps` frames a second, to an .npz file."""
     paths, recorder, target = as_paths(inputs), WarningRecorder(observer), choose_device(device)
     out = Path(out or default_folder("encode", paths) / "embeddings.npz")
     if out.suffix.lower() != ".npz":
         raise UserError(f"{out} is not the name of a NumPy archive. End it in .npz.")
     if fps is not None and not 0 < fps < math.inf:
         raise UserError(f"--fps is {fps}. Give a rate above 0, or leave it out for every frame.")
+    if (features := features.lower().replace("_", "-")) not in _FEATURES:
+        raise UserError(f"Unknown features '{features}'. Use {', '.join(_FEATURES)}.")
     refuse_to_overwrite([out], [*paths, Path(model)])
     found = _find_inputs(paths, folder_fps)
-    backbone = open_backbone(model)
-    network = backbone.network.to(target)
-    if backbone.card and backbone.card.kind == "mcjepa" and not backbone.card.steps:
+    backbone = open_backbone(model, recorder)
+    if backbone.is_untrained and backbone.card.kind == "mcjepa":
         recorder.warn(f"{model} is untrained, so its embeddings are random projections.")
 
-    embeddings: list[np.ndarray] = []
-    rows: list[tuple[str, int, float]] = []
-    frames = _frames(found, fps, network.config.image_size, recorder)
-    while batch := list(itertools.islice(frames, _BATCH)):
-        with torch.inference_mode():
-            pictures = to_tensor([pixels for _, pixels in batch], target)
-            # A copy, because the token is a view that would keep a whole batch's tokens alive.
-            embeddings.append(network.encode(pictures).cpu().numpy().copy())
-        rows += [row for row, _ in batch]
-    if not rows:
-        name, reason = next(iter(found.skipped.items()))
-        raise UnreadableSource(name, reason, "Give a video or picture that opens elsewhere.")
+    size = backbone.network.config.image_size
+    if features != "fused":
+        samples = _samples(found, fps, size, recorder)
+        batches = _tokens(backbone.network.to(target), samples, features)
+    elif backbone.card.vocabulary is None or not backbone.card.steps:
+        raise UserError(
+            f"--features fused needs a fine-tuned model, and {model} is not one. Run finetune "
+            "on it, or use cls or patch-mean."
+        )
+    else:
+        rate = backbone.card.vocabulary.sample_rate
+        if fps not in (None, rate):
+            recorder.warn(
+                f"{model} learned to fuse the motion between frames at {rate:g} fps, and --fps "
+                f"{fps:g} shows it other motion. Leave --fps out."
+            )
+        medos = load(model).to(target)
+        assert isinstance(medos, MedOS)
+        batches = _fused(medos, _samples(found, fps or rate, size, recorder), fps or rate)
+    longest_name = max((len(source.name) for source in found.footage), default=1)
+    written = write_embeddings(out, batches, longest_name)
+    rows, width = written.embedding.shape
     for name, reason in found.skipped.items():
         recorder.warn(f"Skipped {name}: {reason}.")
+    return EncodeResult(out, features, rows, width, found.skipped, recorder.warnings, *written)
 
-    embedding = np.concatenate(embeddings)
-    source, frame, time = map(np.array, zip(*rows, strict=True))
-    with atomic_path(out) as partial, partial.open("wb") as file:
-        np.savez(file, embedding=embedding, source=source, frame=frame, time=time)
-    count, width = embedding.shape
-    return EncodeResult(
-        out, count, width, found.skipped, recorder.warnings, embedding, source, frame, time
-    )
+
+def _tokens(network: MCJEPA, samples: _Samples, features: str) -> Iterator[Rows]:
+    device = next(network.parameters()).device
+    while batch := list(itertools.islice(samples, CHUNK)):
+        names, frames, times, pixels = zip(*((name, *rest) for name, rest in batch), strict=True)
+        with torch.inference_mode():
+            encoding = network.encoder(to_tensor(pixels, device))
+            patches = network.encoder.patch_tokens
+            found = encoding.cls if features == "cls" else patches(encoding).mean((1, 2))
+        yield Rows(found.cpu().numpy(), np.array(names), np.array(frames), np.array(times))
+
+
+def _fused(medos: MedOS, samples: _Samples, rate: float) -> Iterator[Rows]:
+    for name, group in itertools.groupby(samples, key=lambda named: named[0]):
+        for chunk in watch(medos.backbone, (sample for _, sample in group), rate):
+            with torch.no_grad():
+                fused = medos.fused(chunk.percept.visual).cpu().numpy()
+            yield Rows(fused, np.full(len(fused), name), chunk.frames, chunk.times)
 
 
 def _find_inputs(paths: list[Path], folder_fps: float) -> Found:
@@ -99,19 +129,20 @@ def _find_inputs(paths: list[Path], folder_fps: float) -> Found:
     return inputs
 
 
-def _frames(
-    found: Found, fps: float | None, size: int, observer: Observer
-) -> Iterator[tuple[tuple[str, int, float], Pixels]]:
+def _samples(found: Found, fps: float | None, size: int, observer: Observer) -> _Samples:
     """Each frame squeezed whole to the model's size. Sources that fail go to `found.skipped`."""
     count = 0
     for index, source in enumerate(found.footage):
         try:
             expected = source.expected_frames() or math.inf
             for frame in at_rate(source.frames(observer.warn), fps):
-                yield (source.name, frame.number, frame.time), frame.pixels((size, size))
+                yield source.name, (frame.number, frame.time, frame.pixels((size, size)))
                 count += 1
                 done = index + min(frame.number / expected, 0.99)
                 observer.progress("Encoding", done, len(found.footage), f"{count} frames")
         except UnreadableSource as error:
             found.skipped[source.name] = error.reason
+    if not count:
+        name, reason = next(iter(found.skipped.items()))
+        raise UnreadableSource(name, reason, "Give a video or picture that opens elsewhere.")
     observer.progress("Encoding", 1, 1, f"{count} frames")

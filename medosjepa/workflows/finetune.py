@@ -13,19 +13,34 @@ from medosjepa.config_files import build_config, read_finetune_preset
 from medosjepa.data.datasets.episode import Dataset, Episode
 from medosjepa.data.datasets.recognise import read_dataset
 from medosjepa.data.datasets.splits import Fold, make_folds
-from medosjepa.data.identity import fingerprint, public_id
 from medosjepa.devices import choose_device, default_preset, device_name
 from medosjepa.files import StrPath, write_atomically
-from medosjepa.io.backbones import Backbone, open_backbone
+from medosjepa.io.backbones import open_backbone, weights_hash
+from medosjepa.io.report import REPORT_FILE, Page
 from medosjepa.io.weights import WEIGHTS_FILE
 from medosjepa.observer import Observer, WarningRecorder
+from medosjepa.training import reports
 from medosjepa.training.feature_cache import FeatureCache
-from medosjepa.training.fold import MODEL, FoldData, FoldRun
+from medosjepa.training.fold import FoldData, FoldRun
 from medosjepa.training.labelled import LabelledVideo
-from medosjepa.training.run_folder import RunFolder, Standing
+from medosjepa.training.leaks import warn_of_leaks
+from medosjepa.training.run_folder import MODEL_INPUT, RunFolder, Standing
 from medosjepa.training.schedule import progress_of
-from medosjepa.training.scoring import Scores, VideoScores, average, spread
-from medosjepa.workflows.arguments import cache_folder, default_folder, training_overrides
+from medosjepa.training.scoring import (
+    MODEL,
+    ScoredVideo,
+    Scores,
+    average,
+    baselines_in,
+    scores_of,
+    spread,
+)
+from medosjepa.workflows.arguments import (
+    default_folder,
+    feature_cache_folder,
+    listed_names,
+    training_overrides,
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +59,7 @@ class FoldResult:
 class FinetuneResult:
     out: Path
     model: Path | None  # None for a cross-validation, which has one in each fold
+    report: Path
     dataset: str
     metrics: Scores
     spread: Scores  # the standard deviation over folds
@@ -80,7 +96,7 @@ def finetune(
         settings,
         freeze=freeze,
         label_fraction=label_fraction,
-        without=sorted(_names(without)) or None,
+        without=sorted(listed_names(without)) or None,
         steps=steps,
         max_minutes=max_minutes,
         batch_size=batch_size,
@@ -90,34 +106,33 @@ def finetune(
     defaults = read_finetune_preset(preset)
     config = build_config(FinetuneConfig, defaults, overrides)
     data = read_dataset(Path(dataset), recorder.warn)
-    folds = make_folds(data, split, _names(test), _names(val), recorder.warn)
+    folds = make_folds(data, split, listed_names(test), listed_names(val), recorder.warn)
     several = len(folds) > 1
     out = Path(out or default_folder("finetune", [Path(dataset)]))
     top = RunFolder(out, "cross-validation" if several else "finetune")
     top.check_settings(config)
-    backbone = open_backbone(model)
+    backbone = open_backbone(model, recorder)
     backbone.network.to(target)
     recorder.note(
         f"Preset {preset} on {device_name(target)}. {data.kind}: {len(data.episodes)} videos, "
         f"{len(folds)} fold(s), the backbone {'frozen' if config.freeze else 'trained too'}."
     )
-    _warn_of_leaks(data, folds, backbone, recorder)
-    rate = config.sample_rate or data.sample_rate
-    cache = FeatureCache(
-        cache_folder("features", Path("runs/features")), backbone.network, rate, recorder
-    )
+    warn_of_leaks(data, folds, {"The backbone": backbone.card}, recorder)
+    size = backbone.network.config.image_size
+    cache = FeatureCache(feature_cache_folder(), size, backbone.network, recorder)
     videos = _labelled_videos(data, folds, cache, config, recorder)
 
     results, scores = [], []
     parts = [f"fold:{videos[name].features.video_hash}" for fold in folds for name in fold.test]
-    inputs = [cache.backbone_hash, f"folds:{len(folds)}", *parts]
+    model_input = MODEL_INPUT + weights_hash(backbone.network)
+    inputs = [model_input, f"folds:{len(folds)}", *parts]
     with top.claimed(config, inputs) if several else nullcontext():
         for fold in folds:
             run = RunFolder(out / "folds" / quote(fold.name, ""), "finetune") if several else top
             own = build_config(FinetuneConfig, defaults, run.stored_length(), overrides)
             roles = ([videos[name] for name in role] for role in (fold.train, fold.val, fold.test))
             training = FoldRun(FoldData(fold.name, data, *roles), backbone, own, recorder)
-            standing, scored = training.run(run, cache.backbone_hash)
+            standing, scored = training.run(run, model_input)
             finished = progress_of(training.config, standing.step, standing.seconds) >= 1
             results.append(
                 FoldResult(
@@ -125,40 +140,13 @@ def finetune(
                     model=run.path / WEIGHTS_FILE,
                     steps=standing.step,
                     finished=finished,
-                    metrics=average(scored[MODEL]),
+                    metrics=scores_of(MODEL, scored),
                 )
             )
             scores.append(scored)
             if several:
                 top.update(standing=Standing())
     return _summarise(out, data, results, scores, recorder.warnings)
-
-
-def _names(given: str | Sequence[str]) -> list[str]:
-    texts = [given] if isinstance(given, str) else given
-    return [name.strip() for text in texts for name in text.split(",") if name.strip()]
-
-
-def _warn_of_leaks(
-    data: Dataset, folds: list[Fold], backbone: Backbone, observer: Observer
-) -> None:
-    hashes = {episode.name: fingerprint(episode.source) for episode in data.episodes}
-    for fold in folds:
-        trained = {hashes[name]: name for name in fold.train}
-        for name in fold.test:
-            if twin := trained.get(hashes[name]):
-                observer.warn(f"The test video {name} is a copy of the training video {twin}.")
-    if (card := backbone.card) is None:
-        return
-    tested = (name for fold in folds for name in fold.test)
-    seen = [
-        n for n in tested if hashes[n] in card.video_hashes or public_id(n) in card.public_videos
-    ]
-    if seen:
-        observer.warn(
-            f"The backbone was pretrained on the test video(s) {', '.join(seen)}, so the scores "
-            "may be too good. Pretrain without them, or test on others."
-        )
 
 
 def _labelled_videos(
@@ -173,15 +161,15 @@ def _labelled_videos(
     # Patch tokens are large, so they are kept only where a head will read them.
     spatial = any(_has_boxes(episode) or episode.signals.robot for episode in episodes)
     extra = "pixels" if not config.freeze else "tokens" if spatial else None
-    videos = {}
+    videos, rate = {}, config.sample_rate or data.sample_rate
     for index, episode in enumerate(episodes):
 
         def progress(share: float, done: int = index) -> None:
             detail = f"video {done + 1} of {len(episodes)}"
             observer.progress("Computing features", done + share, len(episodes), detail)
 
-        features = cache.of(episode, extra, progress)
-        videos[episode.name] = LabelledVideo.of(episode, features, data, cache.rate)
+        features = cache.of(episode, rate, extra, progress)
+        videos[episode.name] = LabelledVideo.of(episode, features, data, rate)
     return videos
 
 
@@ -193,27 +181,46 @@ def _summarise(
     out: Path,
     data: Dataset,
     folds: list[FoldResult],
-    scores: list[dict[str, list[VideoScores]]],
+    scores: list[list[ScoredVideo]],
     warnings: list[str],
 ) -> FinetuneResult:
+    tested = [video for fold in scores for video in fold]
+
     def overall(name: str) -> Scores:
         # With one video a fold, AP is averaged over videos before classes, as within a fold.
         if all(len(fold.test) == 1 for fold in folds):
-            return average([video for fold in scores for video in fold.get(name, [])])
-        return average([average(fold.get(name, [])) for fold in scores])
+            return scores_of(name, tested)
+        return average([scores_of(name, fold) for fold in scores])
 
-    names = dict.fromkeys(name for fold in scores for name in fold if name != MODEL)
     result = FinetuneResult(
         out=out,
         model=folds[0].model if len(folds) == 1 else None,
+        report=out / REPORT_FILE,
         dataset=data.kind,
         metrics=overall(MODEL),
         spread=spread([fold.metrics for fold in folds]),
-        baselines={name: found for name in names if (found := overall(name))},
+        baselines={name: found for name in baselines_in(tested) if (found := overall(name))},
         folds=folds,
         warnings=warnings,
     )
     write_atomically(
         out / "scores.json", json.dumps(asdict(result), indent=1, default=str).encode()
     )
+    if len(folds) > 1:
+        _report_on_all_folds(result, tested)
     return result
+
+
+def _report_on_all_folds(result: FinetuneResult, tested: list[ScoredVideo]) -> None:
+    page = Page(f"Cross-validation on {result.dataset}", result.warnings)
+    page.section(
+        "Test scores",
+        f"Over {len(result.folds)} folds, beside answers that need no picture. Each fold's curves "
+        "are in its own report, under folds/.",
+    )
+    page.scores({MODEL: result.metrics, "deviation over folds": result.spread, **result.baselines})
+    keys = list(result.metrics)
+    rows = ([fold.name, *(fold.metrics.get(key) for key in keys)] for fold in result.folds)
+    page.table(["fold", *keys], rows, "By fold")
+    reports.add_labels(page, tested)
+    page.save(result.out)

@@ -59,9 +59,9 @@ def flow(
     out = Path(out or default_folder("flow", inputs) / ("flow.png" if second else "flow.mp4"))
     save, truth = (Path(path) if path else None for path in (save, truth))
     refuse_to_overwrite([out, save], [*inputs, Path(model), *([truth] if truth else [])])
-    backbone = open_backbone(model)
+    backbone = open_backbone(model, recorder)
     network = backbone.network.to(target)
-    if backbone.card is None or not network.config.flow_width:
+    if not network.config.flow_width:
         raise UserError(f"{model} has no flow head. Give a model that came from pretrain.")
     if "flow" not in backbone.card.trained_heads:
         recorder.warn(f"The flow head of {model} is untrained, so expect rough flow.")

@@ -5,34 +5,43 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from medosjepa.config import PretrainConfig
+from medosjepa.config import ModelConfig, PretrainConfig
 from medosjepa.config_files import build_config, read_preset
-from medosjepa.data.batches import PretrainBatch
-from medosjepa.data.loader import pretraining_batches
+from medosjepa.data.datasets.episode import Dataset
+from medosjepa.data.datasets.recognise import read_dataset
 from medosjepa.data.prepared import PreparedCopy
-from medosjepa.data.sampling import ClipSampler
 from medosjepa.devices import choose_device, default_preset, device_name, uses_bfloat16
 from medosjepa.files import StrPath
-from medosjepa.io.weights import WEIGHTS_FILE, ModelCard, save_weights
-from medosjepa.models.mcjepa import MCJEPA
+from medosjepa.io.backbones import Backbone, open_backbone, weights_hash
+from medosjepa.io.report import REPORT_FILE
+from medosjepa.io.weights import WEIGHTS_FILE, ModelCard
 from medosjepa.observer import Observer, WarningRecorder
-from medosjepa.training.loop import Task, Trainer
-from medosjepa.training.monitor import HELD_OUT_FRAMES, Monitor, troubles
-from medosjepa.training.pretraining_objective import pretraining_losses
-from medosjepa.training.run_folder import RunFolder, Standing, json_safe
+from medosjepa.training.adapting import adapted_config
+from medosjepa.training.leaks import warn_of_leaks
+from medosjepa.training.monitor import troubles
+from medosjepa.training.pretraining import Material, Pretraining, scores_and_baselines
+from medosjepa.training.probing import Probe
+from medosjepa.training.run_folder import MODEL_INPUT, RunFolder
 from medosjepa.training.schedule import progress_of
-from medosjepa.workflows.arguments import Paths, as_paths, default_folder, training_overrides
+from medosjepa.workflows.arguments import (
+    Paths,
+    as_paths,
+    default_folder,
+    feature_cache_folder,
+    training_overrides,
+)
 from medosjepa.workflows.prepare import prepare
+from medosjepa.workflows.probe import MOST_FRAMES, probe_folds
 
 _SLOW_FPS = 4
+_TRACKED_FRAMES = 4000  # of a dataset that is probed at each scoring
 
 
 @dataclass(frozen=True)
 class PretrainResult:
     out: Path
     model: Path
+    report: Path
     finished: bool  # False if max_minutes ended the sitting before its steps were done
     steps: int
     minutes: float
@@ -47,6 +56,8 @@ def pretrain(
     videos: Paths,
     *,
     out: StrPath | None = None,
+    init: StrPath | None = None,
+    probe: StrPath | None = None,
     preset: StrPath | None = None,
     settings: Mapping[str, Any] | None = None,
     steps: int | None = None,
@@ -61,7 +72,7 @@ def pretrain(
     """Train on videos, frame folders or prepared folders. The same call resumes its run."""
     paths, recorder, target = as_paths(videos), WarningRecorder(observer), choose_device(device)
     preset = preset or default_preset(target)
-    run = RunFolder(Path(out or default_folder("pretrain", paths)), "pretrain")
+    run = RunFolder(Path(out or _default_folder(paths, init)), "pretrain")
     overrides = training_overrides(
         settings,
         steps=steps,
@@ -70,42 +81,50 @@ def pretrain(
         workers=workers,
         seed=seed,
     )
-    config = build_config(PretrainConfig, read_preset(preset), run.stored_length(), overrides)
+    start = open_backbone(init, recorder) if init else None
+    if start:
+        config = adapted_config(start.network.config, preset, run.stored_length(), overrides)
+    else:
+        config = build_config(PretrainConfig, read_preset(preset), run.stored_length(), overrides)
     run.check_settings(config)
     precision = "bfloat16" if uses_bfloat16(target, config.precision) else "float32"
-    recorder.note(f"Preset {preset} on {device_name(target)}, in {precision}.")
+    origin = f", adapting {init}" if init else ""
+    recorder.note(f"Preset {preset} on {device_name(target)}, in {precision}{origin}.")
+    labelled = read_dataset(Path(probe), recorder.warn) if probe else None
 
     prepared = prepare(paths, folder_fps=folder_fps, observer=recorder)
     # Sorted by content, so that a run does not depend on what the videos are called.
-    copies = sorted((video.copy for video in prepared.videos), key=lambda copy: copy.folder.name)
+    ordered = sorted(prepared.videos, key=lambda video: video.copy.folder.name)
+    copies = [video.copy for video in ordered]
     recorder.note(
         f"{len(copies)} video(s), {60 * prepared.hours:.1f} minutes, copied in {prepared.out}."
     )
     _warn_of_slow_footage(copies, recorder)
-    sampler = ClipSampler(copies, config)
+    tracked = _tracked_probe(labelled, copies, start, recorder) if labelled else None
+    material = Material({video.copy: video.source for video in ordered}, start, tracked)
+    inputs = [copy.folder.name for copy in copies]
+    inputs += [MODEL_INPUT + weights_hash(start.network)] if start else []
 
-    with run.claimed(config, [copy.folder.name for copy in copies]):
+    with run.claimed(config, inputs):
         standing = run.finished_standing(config)
         if standing is None:
-            task = _task(copies, sampler, config, target, run.path, recorder)
-            standing = Trainer(task, config, run, recorder).train()
+            standing = Pretraining(material, config, target, run, recorder).train()
         else:
             recorder.note(f"{run.path} is finished. More --steps or --max-minutes extend it.")
             for trouble in troubles(standing.scores, standing.first_scores, config):
                 recorder.warn(trouble)
 
-    scores, untrained = dict(standing.scores), dict(standing.first_scores)
-    still = scores.pop("epe_zero_flow")
-    del untrained["epe_zero_flow"]
+    scores, baselines = scores_and_baselines(standing, start is not None)
     return PretrainResult(
         out=run.path,
         model=run.path / WEIGHTS_FILE,
+        report=run.path / REPORT_FILE,
         finished=progress_of(config, standing.step, standing.seconds) >= 1,
         steps=standing.step,
         minutes=round(standing.seconds / 60, 2),
         videos=len(copies),
         metrics=scores,
-        baselines={"untrained": untrained, "zero_flow": {"epe": still, "epe_patch_grid": still}},
+        baselines=baselines,
         skipped=prepared.skipped,
         warnings=recorder.warnings,
     )
@@ -124,47 +143,19 @@ def _warn_of_slow_footage(copies: list[PreparedCopy], observer: Observer) -> Non
         )
 
 
-def _task(
-    copies: list[PreparedCopy],
-    sampler: ClipSampler,
-    config: PretrainConfig,
-    device: torch.device,
-    folder: Path,
-    observer: Observer,
-) -> Task[PretrainBatch]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.seed)
-        model = MCJEPA(config.model).to(device)
-    monitor = Monitor(model, sampler.held_out(HELD_OUT_FRAMES), config, folder / "previews")
-    summaries = [copy.summary for copy in copies]
+def _default_folder(paths: list[Path], init: StrPath | None) -> Path:
+    folder = default_folder("pretrain", paths)
+    return Path(f"{folder}-{default_folder('from', [Path(init)]).name}") if init else folder
 
-    def evaluate(standing: Standing) -> dict[str, float]:
-        scores = monitor(standing)
-        if standing.step:
-            for trouble in troubles(json_safe(scores), standing.first_scores, config):
-                observer.warn(trouble)
-        return scores
 
-    def save(standing: Standing) -> None:
-        seen = summaries if standing.step else []
-        card = ModelCard(
-            model=config.model,
-            steps=standing.step,
-            trained_heads=[h for h in ("flow", "content") if seen and getattr(config.loss, h)],
-            video_hashes=[summary.fingerprint for summary in seen],
-            public_videos=sorted({summary.public_id for summary in seen if summary.public_id}),
-        )
-        save_weights(folder / WEIGHTS_FILE, model, card)
-
-    return Task(
-        name="Pretraining",
-        unit="pairs",
-        model=model,
-        rate_of=lambda name: (
-            config.learning_rate if name.startswith("encoder.") else config.head_learning_rate
-        ),
-        batches=lambda step: pretraining_batches(sampler, config, device, step),
-        losses=lambda batch, progress: pretraining_losses(model, batch, config.loss, progress),
-        save_weights=save,
-        evaluate=evaluate,
+def _tracked_probe(
+    data: Dataset, copies: list[PreparedCopy], start: Backbone | None, observer: Observer
+) -> Probe:
+    folds, before = (
+        probe_folds(data, observer),
+        start.card if start else ModelCard(model=ModelConfig()),
     )
+    card = before.having_seen((c.summary.fingerprint, c.summary.public_id) for c in copies)
+    warn_of_leaks(data, folds, {"The probed model": card}, observer)
+    frames = min(max(_TRACKED_FRAMES // len(data.episodes), 1), MOST_FRAMES)
+    return Probe(data, folds, frames, feature_cache_folder(), observer)

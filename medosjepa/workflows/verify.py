@@ -51,7 +51,7 @@ def verify(
 
     started = time.perf_counter()
     with torch.autocast(target.type, torch.bfloat16, enabled=uses_bfloat16(target, "auto")):
-        terms = pretraining_losses(model, batch, config.loss, progress=0)
+        terms = pretraining_losses(model, batch, config, progress=0)
     losses = {name: term.item() for name, term in terms.items()}
     seconds = time.perf_counter() - started
     terms["loss"].backward()

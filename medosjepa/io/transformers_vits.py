@@ -1,23 +1,17 @@
-"""ViT and DINOv2 weights in the Hugging Face layout, loaded into our timm encoder."""
+"""ViT and DINOv2 weights in the layout of transformers, loaded into our timm encoder."""
 
-import json
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import ValidationError
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from medosjepa.config import ModelConfig
 from medosjepa.errors import UserError
+from medosjepa.io.timm_vits import with_our_positions
 from medosjepa.io.weights import fill
 from medosjepa.models.mcjepa import MCJEPA
 
-CONFIG_FILE = "config.json"
-_WEIGHTS_FILE, _PREPROCESSING_FILE = "model.safetensors", "preprocessor_config.json"
 _FAMILIES = ("vit", "dinov2", "dinov2_with_registers")
 _UNUSED = ("classifier.", "pooler.", "embeddings.mask_token")
 _RENAMED = [
@@ -37,56 +31,16 @@ _RENAMED = [
 ]
 
 
-def download(name: str) -> Path:
-    """The folder of a hub model. Only safetensors are fetched: other formats can run code."""
-    from huggingface_hub import hf_hub_download
-
-    def fetch(file: str) -> Path:
-        try:
-            return Path(hf_hub_download(name, file))
-        except Exception as error:  # each version of the hub's client has its own error classes
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            cause = "it does not exist, or needs a login" if status else "the hub cannot be reached"
-            raise UserError(
-                f"{name} is not on this disk, and its {file} cannot be fetched from Hugging Face: "
-                f"{cause}. Check the name, or download the model elsewhere and give its folder."
-            ) from error
-
-    folder = fetch(CONFIG_FILE).parent
-    _family(_read_json(folder / CONFIG_FILE), name)  # before the large file
-    fetch(_PREPROCESSING_FILE)
-    fetch(_WEIGHTS_FILE)
-    return folder
-
-
-def load_public_vit(folder: Path, name: str) -> MCJEPA:
+def from_config(
+    published: dict[str, Any], preprocessing: dict[str, Any], tensors: dict[str, Tensor], name: str
+) -> MCJEPA:
     """An MC-JEPA with this encoder and its normalisation, and no heads."""
-    published = _read_json(folder / CONFIG_FILE)
-    family = _family(published, name)
-    try:
-        config = _our_config(published, _read_json(folder / _PREPROCESSING_FILE), family)
-        tensors = _timm_weights(load_file(folder / _WEIGHTS_FILE))
-    except (KeyError, TypeError, ValidationError) as error:
-        raise UserError(
-            f"The files of {name} do not describe a ViT that can be loaded: {error}"
-        ) from error
-    except (SafetensorError, OSError) as error:
-        raise UserError(f"{name} has no whole {_WEIGHTS_FILE}. Download it again.") from error
-    model = MCJEPA(config)
-    fill(model.encoder.vit, tensors, name)
+    model = MCJEPA(_our_config(published, preprocessing, family_of(published, name)))
+    fill(model.encoder.vit, _timm_weights(tensors), name)
     return model.eval()
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(
-            f"{path} is missing or is not JSON. Copy the model's whole folder."
-        ) from error
-
-
-def _family(published: dict[str, Any], name: str) -> str:
+def family_of(published: dict[str, Any], name: str) -> str:
     family = published.get("model_type")
     if family not in _FAMILIES:
         raise UserError(
@@ -133,11 +87,8 @@ def _timm_weights(published: dict[str, Tensor]) -> dict[str, Tensor]:
         if not name.startswith(_UNUSED):
             for pattern, replacement in _RENAMED:
                 name = re.sub(pattern, replacement, name)
-            tensors[name] = tensor.float()
+            tensors[name] = tensor
     for name in [name for name in tensors if ".query." in name]:
         parts = [tensors.pop(name.replace("query", part)) for part in ("query", "key", "value")]
         tensors[name.replace("query", "qkv")] = torch.cat(parts)
-    if "reg_token" in tensors:  # timm then keeps no position for the CLS token
-        tensors["cls_token"] = tensors["cls_token"] + tensors["pos_embed"][:, :1]
-        tensors["pos_embed"] = tensors["pos_embed"][:, 1:]
-    return tensors
+    return with_our_positions(tensors)

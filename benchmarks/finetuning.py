@@ -1,0 +1,102 @@
+"""Fine-tune MedOS on real and on generated surgery, and score it on held-out videos."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from measuring import data_folder, report, run_command
+
+import medosjepa
+from medosjepa.data.generated_episodes import GeneratedEpisode
+from medosjepa.data.tensors import to_tensor
+from medosjepa.data.video_writer import write_video
+from medosjepa.workflows import demo
+
+VIT_B = "google/vit-base-patch16-224"
+JIGSAWS_TEST = "Knot_Tying_H003,Knot_Tying_I003"
+PLANNING_STEPS, PLANNING_SECONDS = 3, 1.0
+
+
+def finetune(out: Path, dataset: Path, model: Path | str, *flags: object) -> None:
+    run = run_command("finetune", dataset, "--model", model, "--out", out, *flags)
+    keys = ("metrics", "spread", "baselines", "wall_minutes", "peak_gb")
+    report(out.name, {key: run[key] for key in keys})
+
+
+def cholect50(out: Path, _: Path) -> None:
+    """One fold with nothing cached, which is the timed one; then each video in turn."""
+    dataset = data_folder() / "cholect50"
+    finetune(out / "cholect50-one-fold", dataset, VIT_B, "--split", "holdout")
+    finetune(out / "cholect50-loo", dataset, VIT_B, "--split", "loo")
+
+
+def jigsaws(out: Path, pretrained: Path) -> None:
+    for mode in ("freeze", "no-freeze"):
+        for name, hidden in (("robot", []), ("video", ["--without", "robot"])):
+            flags = [f"--{mode}", "--test", JIGSAWS_TEST, *hidden]
+            finetune(out / f"jigsaws-{mode}-{name}", data_folder() / "jigsaws", pretrained, *flags)
+
+
+def generated(out: Path, _: Path) -> None:
+    run = run_command("demo", "--out", out / "demo")
+    tuned = run["finetune"]
+    report("generated", {key: tuned[key] for key in ("metrics", "baselines")})
+    report("demo", {key: run[key] for key in ("wall_minutes", "peak_gb")})
+    report("planner", planning(Path(tuned["out"])))
+    fold = tuned["folds"][0]
+    for hidden in ("vitals", "picture"):
+        flags = ["--test", ",".join(fold["test"]), "--steps", fold["steps"], "--without", hidden]
+        finetune(out / f"without-{hidden}", out / "demo/episodes", run["pretrain"]["out"], *flags)
+    report("predict", prediction_memory(Path(tuned["out"]), out))
+
+
+def planning(model: Path) -> dict[str, float]:
+    """The goal is the frame a second later. The plan's movements are added to the true tip."""
+    network, cpu = medosjepa.load(model), torch.device("cpu")
+    assert isinstance(network, medosjepa.MedOS)
+    left, idle = [], []
+    for seed in range(demo.EPISODES - demo.HELD_OUT, demo.EPISODES):
+        episode = GeneratedEpisode(seed, demo.SECONDS)
+        starts = np.arange(demo.SECONDS - PLANNING_SECONDS)
+        ends = starts + PLANNING_SECONDS
+        pictures = (to_tensor([episode.picture(t) for t in times], cpu) for times in (starts, ends))
+        moved = network.plan(*pictures, horizon=PLANNING_STEPS)[..., :2].sum(1).numpy()
+        needed = np.array(list(map(episode.tip_mm, ends))) - list(map(episode.tip_mm, starts))
+        left += np.linalg.norm(needed - moved, axis=1).tolist()
+        idle += np.linalg.norm(needed, axis=1).tolist()
+    return {"goals": len(left), "mm_left": np.mean(left), "mm_left_doing_nothing": np.mean(idle)}
+
+
+def prediction_memory(model: Path, out: Path) -> dict[str, Any]:
+    episode, peaks = GeneratedEpisode(0, 60), {}
+    minute = [episode.picture(sample / 3) for sample in range(180)]
+    for minutes in (1, 60):
+        write_video(video := out / f"{minutes}-minutes.mp4", minute * minutes, 3)
+        run = run_command(
+            "predict", video, "--model", model, "--out", video.with_suffix(".out.csv")
+        )
+        peaks[f"peak_gb_{minutes}_minutes"] = run["peak_gb"]
+    return peaks
+
+
+PARTS = {part.__name__: part for part in (cholect50, jigsaws, generated)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmark-finetuning"))
+    parser.add_argument(
+        "--pretrained", type=Path, default=Path("runs/benchmark-pretraining/trained")
+    )
+    options = parser.parse_args()
+    os.environ["MEDOSJEPA_CACHE"] = str(options.out / "cache")
+    for part in options.parts:
+        PARTS[part](options.out, options.pretrained)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""`export`: the encoder for other tools."""
+
+import importlib.util
+from dataclasses import dataclass
+from pathlib import Path
+
+import timm
+import torch
+from torch import Tensor
+
+from medosjepa.errors import UserError
+from medosjepa.files import StrPath, atomic_path, holds_anything, write_folder
+from medosjepa.io import exporting
+from medosjepa.io.backbones import open_backbone
+from medosjepa.models.mcjepa import MCJEPA
+from medosjepa.observer import Observer, WarningRecorder
+from medosjepa.workflows.arguments import default_folder
+
+_TOLERANCE = 1e-4
+_ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+_ONNX_MAX_BYTES = 2_000_000_000  # what one protobuf file can hold
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    out: Path
+    format: str
+    image_size: int
+    width: int
+    largest_difference: float  # from our features, as the other tool computes them
+    usage: str
+    warnings: list[str]
+
+
+def export(
+    model: StrPath,
+    *,
+    format: str = "timm",
+    out: StrPath | None = None,
+    observer: Observer | None = None,
+) -> ExportResult:
+    """Write the encoder as a folder for timm, or as an ONNX file, and check it there."""
+    recorder, format = WarningRecorder(observer), format.lower()
+    if format not in ("timm", "onnx"):
+        raise UserError(f"Unknown format '{format}'. Use timm or onnx.")
+    name = "timm" if format == "timm" else "encoder.onnx"
+    out = Path(out or default_folder("export", [Path(model)]) / name)
+    if format == "onnx":
+        _check_onnx(out)
+    elif holds_anything(out):
+        raise UserError(f"{out} exists and is not empty. Remove it, or choose another with --out.")
+    backbone = open_backbone(model, recorder)
+    if backbone.is_untrained:
+        recorder.warn(f"{model} is untrained, so its features are random projections.")
+    config, alone = backbone.network.config, exporting.encoder_alone(backbone.network)
+    size = (3, 3, config.image_size, config.image_size)
+    pictures = torch.rand(size, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        ours = backbone.network.encode(pictures)
+        theirs, usage = (_to_timm if format == "timm" else _to_onnx)(alone, out, pictures)
+    difference = (ours - theirs).abs().max().item()
+    if not difference <= _TOLERANCE:
+        recorder.warn(f"The exported features differ from ours by up to {difference:.1e}.")
+    return ExportResult(
+        out, format, config.image_size, config.width, difference, usage, recorder.warnings
+    )
+
+
+def _check_onnx(out: Path) -> None:
+    if out.suffix.lower() != ".onnx":
+        raise UserError(f"{out} is not the name of an ONNX file. End it in .onnx.")
+    if missing := [name for name in _ONNX_PACKAGES if not importlib.util.find_spec(name)]:
+        raise UserError(
+            f"ONNX export needs the extra medosjepa[onnx]. Run: pip install {' '.join(missing)}"
+        )
+
+
+def _to_timm(network: MCJEPA, out: Path, pictures: Tensor) -> tuple[Tensor, str]:
+    write_folder(out, lambda partial: exporting.write_timm(partial, network))
+    loaded = timm.create_model(f"local-dir:{out}", pretrained=True).eval()
+    preprocessing = timm.data.resolve_model_data_config(loaded)
+    mean, std = (torch.tensor(preprocessing[key]).view(3, 1, 1) for key in ("mean", "std"))
+    usage = f"Load it with timm.create_model({f'local-dir:{out}'!r}, pretrained=True)."
+    return loaded((pictures - mean) / std), usage
+
+
+def _to_onnx(network: MCJEPA, out: Path, pictures: Tensor) -> tuple[Tensor, str]:
+    import onnxruntime
+
+    if 4 * sum(parameter.numel() for parameter in network.parameters()) > _ONNX_MAX_BYTES:
+        raise UserError("This encoder is over the 2 GB that an ONNX file holds. Use --format timm.")
+    with atomic_path(out) as partial:
+        exporting.write_onnx(partial, network)
+    session = onnxruntime.InferenceSession(out, providers=["CPUExecutionProvider"])
+    cls, _ = session.run(None, {exporting.ONNX_INPUT: pictures.numpy()})
+    side = network.config.image_size
+    usage = (
+        f"Its input '{exporting.ONNX_INPUT}' is (batch, 3, {side}, {side}), RGB from 0 to 1; its "
+        f"outputs are {' and '.join(map(repr, exporting.ONNX_OUTPUTS))}."
+    )
+    return torch.from_numpy(cls), usage
