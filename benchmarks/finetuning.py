@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from measuring import data_folder, report, run_command
+from measuring import JIGSAWS_TEST, VIT_B, data_folder, report, run_command
 
 import medosjepa
 from medosjepa.data.generated_episodes import GeneratedEpisode
@@ -15,8 +15,6 @@ from medosjepa.data.tensors import to_tensor
 from medosjepa.data.video_writer import write_video
 from medosjepa.workflows import demo
 
-VIT_B = "google/vit-base-patch16-224"
-JIGSAWS_TEST = "Knot_Tying_H003,Knot_Tying_I003"
 PLANNING_STEPS, PLANNING_SECONDS = 3, 1.0
 
 

@@ -1,4 +1,4 @@
-"""What the benchmarks share: the data's place, and running a command under watch."""
+"""What the benchmarks share: the data's place, running a command under watch, and scoring flow."""
 
 import json
 import os
@@ -10,7 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
+
+import medosjepa
+
+FLOW_SETS = {"near": "near/*", "far": "far/*", "middlebury": "middlebury_*"}
+VIT_B, DINOV2 = "google/vit-base-patch16-224", "facebook/dinov2-small"
+JIGSAWS_TEST = "Knot_Tying_H003,Knot_Tying_I003"
 
 
 def data_folder() -> Path:
@@ -36,6 +43,17 @@ def run_command(*arguments: object) -> dict[str, Any]:
         result = json.load(output)
     minutes = (time.monotonic() - started) / 60
     return result | {"wall_minutes": round(minutes, 2), "peak_gb": round(peak / 1e9, 2)}
+
+
+def flow_errors(model: Path, flow_set: str) -> dict[str, float]:
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for pair in sorted((data_folder() / "flow").glob(FLOW_SETS[flow_set])):
+            first, second = sorted(pair.glob("*.png"))
+            truth, out = next(pair.glob("*.flo")), Path(scratch, "flow.png")
+            result = medosjepa.flow(first, second, model=model, truth=truth, out=out)
+            rows.append(result.metrics | {"zero_flow": result.baselines["zero_flow"]["epe"]})
+    return {key: round(float(np.mean([row[key] for row in rows])), 3) for key in rows[0]}
 
 
 def report(name: str, figures: dict[str, Any]) -> None:

@@ -1,12 +1,11 @@
 """Pretrain on real video from random weights, then score flow and content on other patients."""
 
 import argparse
-import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
-from measuring import data_folder, report, run_command
+from measuring import FLOW_SETS, data_folder, flow_errors, report, run_command
 
 import medosjepa
 from medosjepa.data.augment import retrieval_views
@@ -16,19 +15,7 @@ from medosjepa.data.randomness import Dice
 from medosjepa.data.tensors import to_tensor
 from medosjepa.metrics import view_retrieval
 
-FLOW_SETS = {"near": "near/*", "far": "far/*", "middlebury": "middlebury_*"}
 RETRIEVAL_FRAMES, RETRIEVAL_DRAWS = 282, 5
-
-
-def flow_errors(model: Path, pairs: list[Path]) -> dict[str, float]:
-    rows = []
-    with tempfile.TemporaryDirectory() as scratch:
-        for pair in pairs:
-            first, second = sorted(pair.glob("*.png"))
-            truth, out = next(pair.glob("*.flo")), Path(scratch, "flow.png")
-            result = medosjepa.flow(first, second, model=model, truth=truth, out=out)
-            rows.append(result.metrics | {"zero_flow": result.baselines["zero_flow"]["epe"]})
-    return {key: round(float(np.mean([row[key] for row in rows])), 3) for key in rows[0]}
 
 
 @torch.inference_mode()
@@ -55,8 +42,7 @@ def main() -> None:
         out = options.out / name
         run = run_command("pretrain", data / "videos", "--out", out, *length, *passed_on)
         figures = {key: run[key] for key in ("steps", "wall_minutes", "peak_gb")}
-        for label, pattern in FLOW_SETS.items():
-            figures[label] = flow_errors(out, sorted((data / "flow").glob(pattern)))
+        figures |= {label: flow_errors(out, label) for label in FLOW_SETS}
         figures["view_retrieval"] = retrieval(out, sorted(data.glob("cholect50/videos/*/*")))
         report(name, figures)
 

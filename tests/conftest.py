@@ -9,6 +9,7 @@ from medosjepa.cli.app import app
 from typer.testing import CliRunner
 
 import medosjepa
+from medosjepa.data.generated_episodes import GeneratedEpisode
 from medosjepa.devices import choose_device
 from medosjepa.workflows.suite import DEVICE_VARIABLE
 
@@ -16,6 +17,16 @@ from .samples import MICRO, save_video, scene_frames
 
 _DEVICE = os.environ.get(DEVICE_VARIABLE, "cpu")
 _DATA = os.environ.get("MEDOSJEPA_TEST_DATA") and Path(os.environ["MEDOSJEPA_TEST_DATA"]).resolve()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "charts: draw the report's curves, which others skip")
+
+
+@pytest.fixture(autouse=True)
+def _no_curves(request, monkeypatch):
+    if not request.node.get_closest_marker("charts"):  # they take longer than a test's training
+        monkeypatch.setattr("medosjepa.io.charts.curves", lambda *_: None)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -51,6 +62,14 @@ def videos(tmp_path_factory):
     folder = tmp_path_factory.mktemp("videos")
     for seed in range(4):
         save_video(folder / f"case{seed}.mp4", scene_frames(seed, 60))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def episodes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("episodes")
+    for seed in range(5):
+        GeneratedEpisode(100 + seed, seconds=16).save(folder / f"op{seed}.mp4")
     return folder
 
 

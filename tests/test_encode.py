@@ -32,6 +32,23 @@ def test_the_command_gives_the_loaded_models_cls_token(run, tmp_path, device):
     np.testing.assert_allclose(embedding, expected, atol=1e-4)
 
 
+def test_patch_mean_is_the_mean_of_the_vits_own_patch_tokens(run, tmp_path):
+    picture = save_picture(tmp_path / "a.png", pixels := texture(32, 32))
+    found = medosjepa.encode(picture, model=run, features="patch-mean", device="cpu").embedding
+    tokens = medosjepa.load(run).encoder.vit.forward_features(as_tensor(pixels, "cpu") * 4 - 2)
+    np.testing.assert_allclose(found, tokens[:, 1:].mean(1).detach(), atol=1e-4)
+
+
+def test_fused_needs_a_fine_tune_and_no_motion_crosses_sources(command, run, episodes):
+    videos = [episodes / "op0.mp4", episodes / "op1.mp4"]
+    assert "fine-tuned" in command.refusal("encode", *videos, "-m", run, "--features", "fused")
+    tuned = medosjepa.finetune(episodes, model=run, steps=2, settings={"heads.fast_width": 24}).out
+    both = medosjepa.encode(videos, model=tuned, features="fused")
+    assert both.embedding.shape == (96, 24)  # at the model's own 3 fps
+    alone = medosjepa.encode(videos[1], model=tuned, features="fused")
+    np.testing.assert_allclose(both.embedding[48:], alone.embedding, atol=1e-4)
+
+
 def test_a_broken_input_is_skipped_unless_it_is_the_only_one(command, run, videos, tmp_path):
     (tmp_path / "broken.mp4").write_text("text")
     result = command.json("encode", "broken.mp4", videos / "case0.mp4", "--model", run)

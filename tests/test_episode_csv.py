@@ -26,7 +26,8 @@ def read(tmp_path, content, warn=pytest.fail):
         CLEAN.replace(",", "\t"),
         CLEAN.upper().replace(",", " , "),
         'Case 12, "time and step",,\n\n' + CLEAN.replace("\n", "\n,,,\n\n"),
-        'Time (s),Step,Risk,Vital Heart-Rate [bpm],\n90,clip,"0,25",80,\n0,expose,no,"71,5"\n"61,5",N/A,Yes',
+        "Time (s),Step,Risk,Vital Heart-Rate [bpm],\n"
+        '90,clip,"0,25",80,\n0,expose,no,"71,5"\n"61,5",N/A,Yes',
         CLEAN.replace("\n0,", "\n00:00,").replace("61.5", "1:01.5").replace("90", "0:01:30"),
         "frame,step,risk,vital_heart_rate\n0,expose,0,71.5\n615,,1,\n900.0,clip,0.25,80\n",
     ],

@@ -7,7 +7,6 @@ import torch
 
 import medosjepa
 from medosjepa.config import FinetuneConfig
-from medosjepa.data.generated_episodes import GeneratedEpisode
 from medosjepa.data.video_writer import write_video
 from medosjepa.io.weights import read_card
 from medosjepa.training import feature_cache
@@ -16,14 +15,6 @@ from medosjepa.training.fold import learning_rate_of
 from .samples import AtStep, Killed, kill, log_rows, same_weights
 
 SMALL = {"heads": {"fast_width": 32, "slow_width": 32, "world_width": 16, "state_width": 4}}
-
-
-@pytest.fixture(scope="session")
-def episodes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("episodes")
-    for seed in range(5):
-        GeneratedEpisode(100 + seed, seconds=16).save(folder / f"op{seed}.mp4")
-    return folder
 
 
 @pytest.fixture

@@ -1,31 +1,18 @@
-import json
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import medosjepa
-from medosjepa.io import public_vits
+from medosjepa.io import published
 from medosjepa.io.backbones import open_backbone
 
-MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.4]
+from .public_models import MEAN, STD, timm_folder, transformers_folder
 
 
-def published(family, folder):
-    """A small random model in the publisher's own implementation, saved as the hub has it."""
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    if family == "vit":
-        sizes |= {"image_size": 56, "patch_size": 8, "intermediate_size": 48}
-    else:
-        sizes |= {"image_size": 98, "patch_size": 14}
-    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **sizes))
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, std=0.3)
-    model.save_pretrained(folder)
-    preprocessing = {"image_mean": MEAN, "image_std": STD, "crop_size": {"height": 56}}
-    (folder / "preprocessor_config.json").write_text(json.dumps(preprocessing))
-    return model.eval()
+def opened(model):
+    return open_backbone(model, medosjepa.Observer()).network
 
 
 @torch.no_grad()
@@ -42,7 +29,7 @@ def largest_difference(ours, theirs, device):
 
 @pytest.mark.parametrize("family", ["vit", "dinov2", "dinov2_with_registers"])
 def test_a_local_folder_gives_the_publishers_features(family, tmp_path, device):
-    theirs, ours = published(family, tmp_path), open_backbone(tmp_path).network
+    theirs, ours = transformers_folder(family, tmp_path), opened(tmp_path)
     assert (list(ours.config.mean), list(ours.config.std), ours.config.image_size) == (
         MEAN,
         STD,
@@ -52,22 +39,22 @@ def test_a_local_folder_gives_the_publishers_features(family, tmp_path, device):
 
 
 def test_a_weight_that_does_not_fit_and_a_model_that_is_no_vit_are_named(tmp_path):
-    published("vit", tmp_path)
+    transformers_folder("vit", tmp_path)
     weights = {name: w.clone() for name, w in load_file(tmp_path / "model.safetensors").items()}
     save_file(weights | {"layernorm.bias": torch.zeros(5)}, tmp_path / "model.safetensors")
     with pytest.raises(medosjepa.UserError, match=r"norm\.bias .* it is \(5,\)"):
-        open_backbone(tmp_path)
+        opened(tmp_path)
     (tmp_path / "config.json").write_text('{"model_type": "resnet"}')
     with pytest.raises(medosjepa.UserError, match="type 'resnet', not a ViT"):
-        open_backbone(tmp_path)
+        opened(tmp_path)
 
 
 def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
-    monkeypatch.setattr(public_vits, "download", pytest.fail)
+    monkeypatch.setattr(published, "fetch", pytest.fail)
     (tmp_path / "models").mkdir()
     for name in ("runs/typo", "models/typo", "a/b/c", "typo", "gone/model.safetensors"):
         with pytest.raises(medosjepa.UserError, match="does not exist"):
-            open_backbone(name)
+            opened(name)
 
 
 def test_a_hub_that_cannot_be_reached_is_a_message(monkeypatch):
@@ -76,4 +63,78 @@ def test_a_hub_that_cannot_be_reached_is_a_message(monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", unreachable)
     with pytest.raises(medosjepa.UserError, match="hub cannot be reached"):
-        open_backbone("owner/model")
+        opened("owner/model")
+
+
+@pytest.mark.parametrize("name", ["facebook/dinov2-small", "google/vit-base-patch16-224"])
+def test_a_hub_model_gives_the_publishers_features_also_when_exported(name, real_data, device):
+    """`real_data` marks a machine on which downloads are welcome."""
+    transformers = pytest.importorskip("transformers")
+    try:
+        ours = opened(name)
+    except medosjepa.UserError as error:
+        if "cannot be fetched" not in str(error):
+            raise
+        pytest.skip("the hub cannot be reached")
+    theirs = transformers.AutoModel.from_pretrained(name).eval()
+    assert largest_difference(ours, theirs, device) < 1e-4
+    assert medosjepa.export(name).largest_difference < 1e-4
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        "vit_tiny_patch16_224",
+        "deit3_small_patch16_224",
+        "vit_small_patch14_dinov2",
+        "vit_small_patch14_reg4_dinov2",
+    ],
+)
+@torch.no_grad()
+def test_a_timm_folder_gives_timms_features(architecture, tmp_path):
+    theirs, ours = timm_folder(architecture, tmp_path), opened(f"local-dir:{tmp_path}")
+    pictures = torch.rand(2, 3, 56, 56)
+    mean, std = (torch.tensor(values).view(3, 1, 1) for values in (MEAN, STD))
+    expected = theirs.forward_features((pictures - mean) / std)[:, 0]
+    torch.testing.assert_close(ours.encode(pictures), expected, atol=1e-4, rtol=0)
+
+
+def test_a_timm_name_is_fetched_from_its_place_on_the_hub(tmp_path, monkeypatch):
+    theirs, asked = timm_folder("vit_tiny_patch16_224", tmp_path / "hub"), set()
+    monkeypatch.setattr(published, "fetch", lambda n, f: asked.add(n) or tmp_path / "hub" / f)
+    assert torch.equal(opened("vit_tiny_patch16_224").encoder.vit.cls_token, theirs.cls_token)
+    assert asked == {"timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"}
+    for name, cause in [
+        ("resnet18", "not a ViT"),
+        ("vit_tiny_patch16_22", "Did you mean vit_tiny_patch16_224"),
+        ("vit_tiny_patch16_224.no_such_tag", "no published weights"),
+    ]:
+        with pytest.raises(medosjepa.UserError, match=cause):
+            opened(name)
+
+
+def test_a_variant_whose_weights_fit_but_mean_something_else_is_refused(tmp_path):
+    timm_folder("vit_tiny_patch16_224", tmp_path, act_layer="relu")
+    with pytest.raises(medosjepa.UserError, match="does not reproduce"):
+        opened(tmp_path)
+
+
+def test_bare_weights_load_with_a_warning_and_a_stray_weight_is_named(tmp_path):
+    weights = timm_folder("vit_tiny_patch16_224", tmp_path / "folder").state_dict()
+    torch.save({"state_dict": weights}, "bare.pth")
+    with pytest.warns(match="1 attention heads and ImageNet's normalisation"):
+        assert torch.equal(opened("bare.pth").encoder.vit.pos_embed, weights["pos_embed"])
+    torch.save(weights | {"blocks.1.attn.q_norm.weight": torch.ones(3)}, "stray.pth")
+    with pytest.raises(medosjepa.UserError, match=r"blocks\.1\.attn\.q_norm\.weight"):
+        opened("stray.pth")
+
+
+def test_pickled_code_is_never_run(tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    torch.save({"cls_token": Marker()}, "model.pt")
+    with pytest.raises(medosjepa.UserError, match="pickled code"):
+        opened("model.pt")
+    assert not (tmp_path / "ran").exists()

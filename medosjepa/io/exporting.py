@@ -15,7 +15,6 @@ from medosjepa.io.published import CONFIG_FILE, SAFE_WEIGHTS_FILE
 from medosjepa.models.mcjepa import MCJEPA
 
 ONNX_INPUT, ONNX_OUTPUTS = "pictures", ("cls", "patches")
-_TIMM_NORM_EPS = 1e-6
 
 
 def encoder_alone(network: MCJEPA) -> MCJEPA:
