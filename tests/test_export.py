@@ -31,6 +31,16 @@ def test_plain_timm_gives_our_features_with_its_own_preprocessing(kind, command,
 
 
 @torch.no_grad()
+def test_a_layer_norm_epsilon_that_timm_lacks_is_made_up_for(prepared, micro_preset):
+    settings = {"model.norm_eps": 1e-2}
+    run = medosjepa.pretrain(prepared, preset=micro_preset, steps=1, settings=settings).out
+    theirs = timm.create_model(f"local-dir:{medosjepa.export(run).out}", pretrained=True)
+    pictures, encoder = torch.rand(2, 3, 32, 32), medosjepa.load(run).encoder
+    patches = encoder.patch_tokens(encoder(pictures)).flatten(1, 2)
+    np.testing.assert_allclose(theirs.forward_features(4 * pictures - 2)[:, 1:], patches, atol=1e-4)
+
+
+@torch.no_grad()
 def test_onnxruntime_gives_our_features_at_any_batch_size(tmp_path):
     onnxruntime, _ = map(pytest.importorskip, ("onnxruntime", "onnxscript"))
     transformers_folder("dinov2_with_registers", tmp_path / "public")

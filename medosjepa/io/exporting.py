@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from medosjepa.io.published import CONFIG_FILE, SAFE_WEIGHTS_FILE
 from medosjepa.models.mcjepa import MCJEPA
 
 ONNX_INPUT, ONNX_OUTPUTS = "pictures", ("cls", "patches")
+_TIMM_NORM_EPS, _LARGEST_GAIN = 1e-6, 8.0
+_FEEDS_THE_RESIDUAL = re.compile(r"patch_embed|pos_embed|cls_token|reg_token|attn\.proj|mlp\.fc2")
 
 
 def encoder_alone(network: MCJEPA) -> MCJEPA:
@@ -31,7 +34,13 @@ def encoder_alone(network: MCJEPA) -> MCJEPA:
 
 def write_timm(folder: Path, network: MCJEPA) -> None:
     """`network` comes from `encoder_alone`."""
-    tensors = {name: t.contiguous() for name, t in network.encoder.vit.state_dict().items()}
+    # timm's config cannot set LayerNorm's epsilon, and Google's 1e-12 would move tokens by 1e-3.
+    # A gain on the residual stream does what a smaller epsilon does, and changes nothing else.
+    gain = min((_TIMM_NORM_EPS / network.config.norm_eps) ** 0.5, _LARGEST_GAIN)
+    tensors = {
+        name: tensor.contiguous() * (gain if _FEEDS_THE_RESIDUAL.search(name) else 1)
+        for name, tensor in network.encoder.vit.state_dict().items()
+    }
     (folder / SAFE_WEIGHTS_FILE).write_bytes(safetensors.torch.save(tensors))
     text = json.dumps(_timm_config(network.config), indent=1)
     (folder / CONFIG_FILE).write_text(text, encoding="utf-8")
