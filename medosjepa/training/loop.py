@@ -111,6 +111,7 @@ class Trainer(Generic[Batch]):
         self._task.model.train()
         self._tally.restart()
 
+    @torch.enable_grad()  # a caller's no_grad() must not reach the training
     def _step(self, batch: Batch, waited: float) -> None:
         progress = self._progress()
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bfloat16):
