@@ -68,6 +68,9 @@ def test_cholect50_keeps_idle_frames_and_counts_a_repeated_triplet_once(tmp_path
         ({"3": [vector(7, 0)]}, r"VID06\.json, frame 3: unknown triplet 7"),
         ({"99": []}, r"VID06\.json, frame 99: .* beyond the end"),
         ({"3": [[1, 2]]}, "frame 3: a label has 2 numbers"),
+        ({"3": [vector(float("inf"), 0)]}, "frame 3: a label must hold only finite numbers"),
+        ({"3": [vector(1, 0, [float("nan"), 0, 0.5, 0.5])]}, "frame 3: .* only finite numbers"),
+        ({"3": [vector("1", 0)]}, "frame 3: .* only finite numbers"),
     ],
 )
 def test_cholect50_faults_are_named(tmp_path, annotations, cause):

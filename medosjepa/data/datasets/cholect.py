@@ -1,6 +1,7 @@
 """CholecT50 and CholecT45: frames at 1 fps with action triplets."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -103,6 +104,8 @@ def _episode(
                 raise row_error(
                     path, rows[index], f"a label has {len(vector)} numbers, not {_VECTOR}."
                 )
+            if not all(isinstance(n, int | float) and math.isfinite(n) for n in vector):
+                raise row_error(path, rows[index], "a label must hold only finite numbers.")
             triplet, phase = int(vector[_TRIPLET]), int(vector[_PHASE])
             for kind, number, known in (("triplet", triplet, triplets), ("phase", phase, phases)):
                 if not -1 <= number < len(known):
