@@ -206,6 +206,13 @@ def test_splits_of_any_dataset_keep_videos_and_surgeons_whole():
             tests(**arguments)
 
 
+def test_velocity_reads_no_later_pose():
+    position = np.array([0.0, 2, 100])[:, None, None] * np.ones((1, 1, 3))
+    turns = np.broadcast_to(np.eye(3), (3, 1, 3, 3))
+    robot = Kinematics(np.array([0, 0.5, 1]), position, turns, np.zeros((3, 1)))
+    assert robot.velocity(np.array([0.2, 0.5, 0.9, 1, 5]))[:, 0, 0].tolist() == [0, 4, 4, 196, 0]
+
+
 def test_the_real_datasets(real_data):
     cholect = read(real_data / "cholect50")
     assert sum(len(episode.step.start) for episode in cholect.episodes) == 1128

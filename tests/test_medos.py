@@ -1,9 +1,12 @@
+import numpy as np
 import pytest
 import torch
 
 from medosjepa import MedOS, ModelConfig
 from medosjepa.config import HeadsConfig, MedOSConfig, Vocabulary
-from medosjepa.models.actions import heatmap_peaks
+from medosjepa.conventions import POSE
+from medosjepa.data.kinematics import Kinematics
+from medosjepa.models.actions import heatmap_peaks, waypoint_readout
 from medosjepa.models.planner import plan
 from medosjepa.models.step_filter import StepFilter
 from medosjepa.models.world_model import WorldModel
@@ -66,3 +69,15 @@ def test_a_boxs_cover_peaks_inside_it(device):
     assert cover[0, 0, 0].tolist() == [0, 0, 1, 0.5] and cover.sum() == 1.5
     x, y = heatmap_peaks(cover)[0].tolist()
     assert 0.5 < x < 0.875 and y < 0.25
+
+
+def test_waypoints_lean_on_each_coordinates_own_past():
+    time = np.arange(90) / 30
+    position = np.zeros((90, 2, 3))
+    position[:, 0, 1] = time - time[-1]  # the first tool moves along y, and arrives at zero
+    robot = Kinematics(time, position, np.broadcast_to(np.eye(3), (90, 2, 3, 3)), np.zeros((90, 2)))
+    moved = robot.state(time[-1:]) - robot.state(time[:1])
+    moved[..., :POSE] = 0
+    emphasis = waypoint_readout(8, tools=2).emphasis
+    emphasised = (emphasis > 1).float() @ torch.tensor(moved.ravel()).float()
+    assert (emphasised.view(3, 6) > 0).tolist() == [[False, True, False, False, False, False]] * 3

@@ -11,6 +11,7 @@ from medosjepa.conventions import PAST_SECONDS, WAYPOINT_SECONDS
 
 TIME_TOLERANCE = 2e-3  # files round their times
 _STALE_SECONDS = 1.0
+_VELOCITY_SECONDS = 0.1
 
 
 def rotation_matrices(vectors: np.ndarray) -> np.ndarray:
@@ -64,6 +65,14 @@ class Kinematics:
             self._is_fresh(start) & self._is_fresh(end) & (end <= self.time[-1] + TIME_TOLERANCE)
         )
         return np.where(known[:, None, None], moved, np.nan)
+
+    def velocity(self, times: np.ndarray) -> np.ndarray:
+        """(n, T, MOVEMENT) a second, from two rows no later than each time; zero without them."""
+        now = self._row_at(times)
+        before = np.minimum(self._row_at(times - _VELOCITY_SECONDS), now - 1).clip(0)
+        known = self._is_fresh(times) & (before < now)
+        seconds = np.where(known, self.time[now] - self.time[before], np.inf)
+        return self._movement(before, now) / seconds[:, None, None]
 
     def waypoints(self, times: np.ndarray) -> np.ndarray:
         """(n, 3, 6): the first tool's movement to each horizon."""

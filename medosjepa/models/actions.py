@@ -4,28 +4,47 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from medosjepa.conventions import MOVEMENT, POSE, TOOL_STATE, WAYPOINT_SECONDS
 from medosjepa.models.layers import zero_linear
+
+_OWN_PAST_EMPHASIS, _OTHER_EMPHASIS = 5.0, 0.3
 
 
 class Readout(nn.Module):
     """Two answers to one question, each trained by itself: (2, B, outputs).
 
     The first comes through the two systems. The second is a penalised linear map straight from
-    the inputs, which is the steadier when labelled videos are few.
+    the inputs, which is the steadier when labelled videos are few. `emphasis` (outputs, features)
+    multiplies that map's weights: the larger it is, the less the penalty holds a weight back.
     """
 
-    def __init__(self, state: int, features: int, outputs: int) -> None:
+    emphasis: Tensor
+
+    def __init__(
+        self, state: int, features: int, outputs: int, emphasis: Tensor | float = 1.0
+    ) -> None:
         super().__init__()
+        self.register_buffer("emphasis", torch.as_tensor(emphasis), persistent=False)
         self.deep = zero_linear(state, outputs)
         self.direct = zero_linear(features, outputs)
 
     def forward(self, state: Tensor, features: Tensor) -> Tensor:
-        return torch.stack([self.deep(state), self.direct(features)]).float()
+        direct = F.linear(features, self.direct.weight * self.emphasis, self.direct.bias)
+        return torch.stack([self.deep(state), direct]).float()
 
     @torch.no_grad()
     def start_at(self, answer: Tensor) -> None:
         self.deep.bias.copy_(answer)
         self.direct.bias.copy_(answer)
+
+
+def waypoint_readout(state: int, tools: int) -> Readout:
+    """Leans on each coordinate's own past. The rest of a robot's state fits one surgeon's habits."""
+    emphasis = torch.full((6, tools * TOOL_STATE), _OTHER_EMPHASIS)
+    for coordinate, row in enumerate(emphasis):
+        row[POSE + coordinate : TOOL_STATE : MOVEMENT] = _OWN_PAST_EMPHASIS
+    emphasis = emphasis.repeat(len(WAYPOINT_SECONDS), 1)
+    return Readout(state, emphasis.shape[1], len(emphasis), emphasis)
 
 
 class HeatmapHead(nn.Module):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from medosjepa.config import MedOSConfig, Vocabulary
 from medosjepa.conventions import LAGS, MOVEMENT, TOOL_STATE, WAYPOINT_SECONDS
 from medosjepa.models import planner
-from medosjepa.models.actions import HeatmapHead, Readout
+from medosjepa.models.actions import HeatmapHead, Readout, waypoint_readout
 from medosjepa.models.layers import Standardise
 from medosjepa.models.mcjepa import MCJEPA
 from medosjepa.models.perception import MOTION_FEATURES, perceive
@@ -85,11 +85,12 @@ class MedOS(nn.Module):
             "step": (both, direct + TIME_FEATURES, len(words.steps)),
             "action": (both, direct, len(words.actions) + instruments),
             "risk": (sizes.fast_width, direct, 1),
-            "waypoints": (both, inputs["robot"], 6 * len(WAYPOINT_SECONDS)),
         }
         self.readouts = nn.ModuleDict(
             {name: Readout(*shape) for name, shape in shapes.items() if name in words.heads}
         )
+        if "waypoints" in words.heads:
+            self.readouts["waypoints"] = waypoint_readout(both, words.tools)
         self.waypoint_scale = Standardise(6 * len(WAYPOINT_SECONDS))
         self.step_filter = (
             StepFilter(len(words.steps), sizes.step_memory) if "step" in words.heads else None
@@ -164,7 +165,7 @@ class MedOS(nn.Module):
             "step": (both, torch.cat([direct, _EMPHASIS * time_features(seen.time)], 1)),
             "action": (both, direct),
             "risk": (fast, direct),
-            "waypoints": (both, _EMPHASIS * robot),
+            "waypoints": (both, robot),
         }
         found = {name: readout(*inputs[name]) for name, readout in self.readouts.items()}
         if self.heatmap is not None and seen.tokens is not None:

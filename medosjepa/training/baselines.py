@@ -51,9 +51,7 @@ class Baselines:
             low, high = ((place + side * reach).clip(0, len(self._step_times)) for side in (-1, 1))
             found["clock"] = {"step": self._votes_before[high] - self._votes_before[low]}
         if "waypoints" in self._heads and robot:
-            interval = WAYPOINT_SECONDS[0]
-            last = np.nan_to_num(robot.movement(video.clock - interval, video.clock))[:, :1, :6]
-            onward = last * (np.array(WAYPOINT_SECONDS) / interval)[:, None]
+            onward = robot.velocity(video.clock)[:, :1, :6] * np.array(WAYPOINT_SECONDS)[:, None]
             found["hold_still"] = {"waypoints": np.zeros_like(onward)}
             found["constant_velocity"] = {"waypoints": onward}
         return found
