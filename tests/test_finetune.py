@@ -143,6 +143,14 @@ def test_a_label_fraction_hides_labels_from_the_model_and_the_baselines(tune, mo
     assert counts == [[48] * 4, [12] * 4]
 
 
+def test_without_the_picture_no_output_depends_on_it(tune):
+    result = tune(without="picture")
+    assert not {"heatmap_hit", "rollout_error"} & result.metrics.keys()
+    first, second = (vars(medosjepa.load(result.model)(torch.rand(1, 3, 32, 32))) for _ in range(2))
+    assert first["risk_score"] is not None
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
 def test_cross_validation_reports_mean_and_spread(command, episodes, run):
     arguments = ["finetune", episodes, "--model", run, "--out", "cv", "--steps", 2]
     result = command.json(*arguments, "--split", "loo", "--without", "robot,vitals")

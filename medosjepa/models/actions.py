@@ -39,7 +39,7 @@ class Readout(nn.Module):
 
 
 def waypoint_readout(state: int, tools: int) -> Readout:
-    """Leans on each coordinate's own past. The rest of a robot's state fits one surgeon's habits."""
+    """Leans on each coordinate's own past. The rest of the state fits a surgeon's habits."""
     emphasis = torch.full((6, tools * TOOL_STATE), _OTHER_EMPHASIS)
     for coordinate, row in enumerate(emphasis):
         row[POSE + coordinate : TOOL_STATE : MOVEMENT] = _OWN_PAST_EMPHASIS

@@ -112,6 +112,8 @@ def make_vocabulary(
 ) -> Vocabulary:
     """From the training videos alone, so that no held-out label shapes the model."""
     heads = [h for h in Vocabulary().heads if any(each.known(h).any() for each in labels)]
+    if "picture" in config.without:  # these two read the patch tokens themselves
+        heads = [head for head in heads if head not in ("heatmap", "world")]
     if not heads:
         raise UserError(
             "The training videos have no label at any sampled frame. Check the label files, or "
