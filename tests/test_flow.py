@@ -111,3 +111,16 @@ def test_bad_pictures_and_flow_files_are_refused_with_the_cause(command, run, pa
 def test_real_kitti_truth_is_sparse_and_in_pixels(real_data):
     flow = read_flow(real_data / "flow/kitti/flow_gt.png")
     assert 0.05 < np.isfinite(flow).mean() < 0.6 and 1 < np.nanmean(np.abs(flow)) < 100
+
+
+@pytest.mark.parametrize(
+    ("name", "pixels", "cause"),
+    [
+        ("ten.png", np.full((8, 8, 3), 1023, np.uint16), "12 or fewer of its 16 bits"),
+        ("float.tif", np.ones((8, 8), np.float32), "with 8 or 16 bits"),
+        ("signed.tif", np.ones((8, 8), np.int16), "values are int16"),
+    ],
+)
+def test_a_picture_without_a_known_white_is_refused(command, run, name, pixels, cause):
+    cv2.imwrite(name, pixels)
+    assert cause in command.refusal("flow", name, name, "--model", run)

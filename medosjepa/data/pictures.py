@@ -21,7 +21,7 @@ from medosjepa.data.frames import (
 from medosjepa.files import require_file
 
 PICTURE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".ppm"})
-_REMEDY = "Give a whole PNG, JPEG, BMP, TIFF or WebP file."
+_REMEDY = "Give a whole PNG, JPEG, BMP, TIFF or WebP file, with 8 or 16 bits."
 
 
 def decode_picture(path: Path, flags: int) -> np.ndarray:
@@ -44,7 +44,16 @@ def decode_picture(path: Path, flags: int) -> np.ndarray:
 
 def read_picture(path: Path) -> Pixels:
     """Upright 8-bit RGB, from grey, palette, RGBA and 16-bit files too."""
-    return decode_picture(path, cv2.IMREAD_COLOR_RGB)
+    pixels = decode_picture(path, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH)
+    if pixels.dtype == np.uint8:
+        return pixels
+    remedy = "Save it with 8 bits, or scaled to the whole range of 16."
+    if pixels.dtype != np.uint16:
+        raise UnreadableSource(path, f"its values are {pixels.dtype}, which has no white", remedy)
+    # Nothing in such a file says whether it has 10 bits, 12, or is just dark.
+    if 0 < pixels.max() < 2**12:
+        raise UnreadableSource(path, "it uses 12 or fewer of its 16 bits, so looks black", remedy)
+    return (pixels >> 8).astype(np.uint8)
 
 
 @dataclass
