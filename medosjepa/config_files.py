@@ -112,7 +112,7 @@ def build_config(kind: type[Config], *layers: Mapping[str, Any]) -> Config:
         cause = first["msg"].removeprefix("Value error, ")
         if isinstance(first["input"], dict):
             raise UserError(f"These settings do not fit together: {cause}.") from error
-        key = ".".join(map(str, first["loc"]))
+        key = ".".join(part for part in first["loc"] if isinstance(part, str))
         shown = first["input"] if isinstance(first["input"], str | int | float | None) else "a list"
         raise UserError(f"The setting {key} cannot be {shown}. {cause}.") from error
 

@@ -80,18 +80,24 @@ def holds_anything(path: Path) -> bool:
 
 
 def cannot_write(path: Path, error: OSError) -> UserError:
+    if isinstance(error, FileExistsError | NotADirectoryError):
+        return UserError(f"Cannot write in {path}: a file is in the way. Choose another place.")
     return UserError(
         f"Cannot write {path}: {error.strerror or error}. "
         "Check the free space and permissions, or choose another place with --out."
     )
 
 
-def refuse_to_overwrite(outputs: list[Path | None], inputs: list[Path]) -> None:
-    """Inputs are never changed, whatever the output flags say."""
+def check_outputs(
+    outputs: list[Path | None], inputs: list[Path], note: Callable[[str], None]
+) -> None:
+    """Inputs are never changed, whatever the output flags say, and no file is replaced unsaid."""
     existing = [path for path in outputs if path is not None and path.exists()]
     for output in existing:
         if any(path.exists() and output.samefile(path) for path in inputs):
             raise UserError(f"{output} is one of the inputs. Choose another name to write to.")
+    for output in filter(Path.is_file, existing):
+        note(f"{output} exists, and is replaced if this succeeds.")
 
 
 def require_file(path: Path, kind: str) -> None:

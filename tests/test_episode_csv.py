@@ -3,7 +3,7 @@ import pytest
 
 from medosjepa import UserError
 from medosjepa.data.datasets.episode import class_key
-from medosjepa.data.datasets.episode_csv import read_episode
+from medosjepa.data.datasets.episode_csv import read_episode, read_episodes
 from medosjepa.data.pictures import PictureSequence
 
 CLEAN = "time,step,risk,vital_heart_rate\n0,expose,0,71.5\n61.5,,1,\n90,clip,0.25,80\n"
@@ -90,3 +90,26 @@ def test_robot_state_reads_no_later_row(tmp_path):
     np.testing.assert_array_equal(one.state(times), other.state(times))
     assert one.state(times)[:, 0, 0].tolist() == [0, 2]
     assert np.isnan(one.state(np.array([5.0]))).all()
+
+
+def test_one_class_in_several_spellings():
+    assert {class_key(name) for name in ("1", "1.0", "1,00", "\uff11")} == {"1"}
+    assert class_key("Pra\u0308paration") == class_key("pr\xe4paration")
+    assert len({class_key(name) for name in ("1.1", "1.10", "10")}) == 3
+
+
+def test_episodes_that_disagree_are_named(tmp_path):
+    tables = {
+        "a": "vital_temp (°C),context_age\n0,37,50",
+        "b": "vital_temp (C),context_age\n0,38,>89",
+    }
+    for name, table in tables.items():
+        (tmp_path / f"{name}.mp4").touch()
+        (tmp_path / f"{name}.csv").write_text(f"time,{table}", encoding="utf-8")
+    (tmp_path / "lost.csv").write_text(CLEAN)
+    warnings = []
+    read_episodes(tmp_path, warnings.append)
+    assert "lost.csv" in warnings[0] and f"context_age has text in {tmp_path}/b.csv" in warnings[1]
+    (tmp_path / "b.csv").write_text("time,vital_temp (F)\n0,98.6")
+    with pytest.raises(UserError, match=r"b\.csv gives vital_temp in f, and .*a\.csv in °c"):
+        read_episodes(tmp_path, warnings.append)

@@ -12,7 +12,7 @@ from medosjepa.io.weights import read_card
 from medosjepa.training import feature_cache
 from medosjepa.training.fold import learning_rate_of
 
-from .samples import AtStep, Killed, kill, log_rows, same_weights
+from .samples import AtStep, Killed, kill, log_rows, same_weights, save_picture
 
 SMALL = {"heads": {"fast_width": 32, "slow_width": 32, "world_width": 16, "state_width": 4}}
 
@@ -162,6 +162,7 @@ def test_cross_validation_reports_mean_and_spread(command, episodes, run):
     assert "cross-validation" in command.refusal(*arguments, "--test", "op0")
 
 
+@pytest.mark.filterwarnings("ignore:.*no training video has the context")
 def test_a_backbone_that_saw_a_test_video_is_warned_of(
     tune, copied, micro_preset, videos, tmp_path
 ):
@@ -212,3 +213,30 @@ def test_faults_of_an_episode_folder_are_named(command, copied, run):
     (copied / "op1.csv").unlink()
     assert "op1.csv is missing" in command.refusal("finetune", copied, "-m", run)
     assert "No labels were found" in command.refusal("finetune", run, "-m", run)
+
+
+def test_inputs_that_the_model_cannot_use_are_warned_of(tune, copied, command, tmp_path):
+    table = copied / "op4.csv"
+    table.write_text(table.read_text().replace("vital_heart_rate", "vital_pulse"))
+    with pytest.warns(match="trained with vital_heart_rate, and goes without. Add that for op4"):
+        model = tune(dataset=copied).model
+    (tmp_path / "monitor.csv").write_text(
+        "time,vital_heart_rate,context_procedure,risk\n10:00:00,80,unheard-of,not a number\n"
+    )
+    arguments = ["predict", copied / "op4.mp4", "-m", model, "--episode", "monitor.csv"]
+    warnings = " ".join(command.json(*arguments)["warnings"])
+    assert "vital_heart_rate, context_procedure start after" in warnings
+    assert "row 2: no training video has the context_procedure 'unheard-of'" in warnings
+
+
+def test_predict_replaces_its_own_files_and_no_others(tune, copied, command):
+    (short := copied.parent / "short").mkdir()
+    for number in range(2):
+        save_picture(short / f"{number}.png", np.zeros((32, 32, 3), np.uint8))
+    arguments = ["predict", short, "-m", tune().model]
+    for flag, path in (("--out", copied / "op1.csv"), ("--overlay", copied / "op1.mp4")):
+        before = path.read_bytes()
+        assert "Choose another name" in command(*arguments, flag, path).stderr
+        assert path.read_bytes() == before
+    first, again = (command(*arguments, "--out", "p.csv", "--overlay", "p.mp4") for _ in range(2))
+    assert again.exit_code == 0 and "replaced" in again.stderr and "replaced" not in first.stderr

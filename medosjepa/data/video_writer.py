@@ -6,13 +6,20 @@ from fractions import Fraction
 from pathlib import Path
 
 from medosjepa.data.frames import Pixels
+from medosjepa.errors import UserError
+from medosjepa.files import atomic_path
 
 _FOR_WATCHING = {"crf": "18", "preset": "veryfast"}
+_DRAWN = "Drawn by medosjepa"
 _BT601 = 6  # FFmpeg's tag for the matrix that it converts with by default
 
 
 def write_video(
-    path: Path, frames: Iterable[Pixels], fps: float, options: Mapping[str, str] = _FOR_WATCHING
+    path: Path,
+    frames: Iterable[Pixels],
+    fps: float,
+    options: Mapping[str, str] = _FOR_WATCHING,
+    comment: str | None = None,
 ) -> None:
     """Stream frames of one size into an MP4. H.264 needs even sides: an odd edge is dropped."""
     import av
@@ -21,6 +28,8 @@ def write_video(
     first = next(remaining)
     height, width = (side - side % 2 for side in first.shape[:2])
     with av.open(str(path.absolute()), "w", format="mp4") as container:
+        if comment:
+            container.metadata["comment"] = comment
         rate = Fraction(fps).limit_denominator(1001)
         stream = container.add_stream("libx264", rate=rate, options=dict(options))
         assert isinstance(stream, av.VideoStream)
@@ -30,3 +39,21 @@ def write_video(
             frame = av.VideoFrame.from_ndarray(pixels[:height, :width], format="rgb24")
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
+
+
+def write_drawn_video(path: Path, frames: Iterable[Pixels], fps: float) -> None:
+    """A result to look at. It may replace an earlier one, but never a recording."""
+    if path.is_file() and path.stat().st_size and not _is_drawn(path):
+        raise UserError(f"{path} exists, and medosjepa did not draw it. Choose another name.")
+    with atomic_path(path) as partial:
+        write_video(partial, frames, fps, comment=_DRAWN)
+
+
+def _is_drawn(path: Path) -> bool:
+    import av
+
+    try:
+        with av.open(str(path.absolute()), format="mp4", metadata_errors="ignore") as container:
+            return container.metadata.get("comment") == _DRAWN
+    except av.FFmpegError:
+        return False

@@ -1,6 +1,9 @@
 """A sample's predictions, drawn on a frame."""
 
+from pathlib import Path
+
 import cv2
+import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
@@ -11,6 +14,8 @@ from medosjepa.io.predictions import Predictions, active_actions
 _SMALLEST_HEIGHT, _LARGEST_HEIGHT = 360, 720
 _HEAT_COLOUR = (60, 255, 120)
 _SHOWN_ACTIONS = 3
+# Pillow's own font has no accents.
+_FONT = Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf")
 
 
 def overlay_size(size: Size) -> Size:
@@ -33,7 +38,7 @@ class Overlay:
             draw.ellipse(
                 [x - line / 3, y - line / 3, x + line / 3, y + line / 3], outline="white", width=2
             )
-        font = ImageFont.load_default(0.8 * line)
+        font = ImageFont.truetype(_FONT, 0.75 * line)
         for number, text in enumerate(_captions(found, row, words)):
             origin = (line // 2, line // 2 + number * line)
             left, _, right, _ = draw.textbbox(origin, text, font)

@@ -1,6 +1,7 @@
 """Predictions over time, as a CSV file. docs/finetuning.md lists its columns."""
 
 import csv
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,12 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from medosjepa.config import Vocabulary
+from medosjepa.errors import UserError
 from medosjepa.files import atomic_path
 
 # Arrays with one row a sample: frame, time, and those of step, action, risk, waypoints, heatmap,
 # peak and state whose heads were trained.
 Predictions = dict[str, np.ndarray]
 _AXES = ("x", "y", "z", "rx", "ry", "rz")
+_OUR_HEADER = re.compile(rb"frame,time(,risk|.*(step:|action:|heatmap_x|waypoint1_x).*)\s*")
 
 
 def joined(parts: Iterable[Predictions]) -> Predictions:
@@ -26,6 +29,14 @@ def active_actions(chances: np.ndarray, words: Vocabulary) -> list[str]:
     if not words.action_groups:
         return [words.actions[chances.argmax()]]
     return [words.actions[i] for i in np.argsort(-chances) if chances[i] >= 0.5] or ["none"]
+
+
+def refuse_to_replace_labels(path: Path) -> None:
+    """Earlier predictions can be made again; any other table may be someone's only copy."""
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if not _OUR_HEADER.fullmatch(file.readline(10_000)):
+                raise UserError(f"{path} exists, and holds no predictions. Choose another name.")
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import numpy as np
 
 from medosjepa.config import Vocabulary
 from medosjepa.conventions import WAYPOINT_SECONDS
-from medosjepa.data.datasets.labels import class_numbers
+from medosjepa.data.datasets.episode import class_numbers
 from medosjepa.io.predictions import Predictions
 from medosjepa.label_metrics import inside_a_box, mean_of_known
 from medosjepa.training.labelled import LabelledVideo

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from medosjepa.config import FinetuneConfig, MedOSConfig, Vocabulary
-from medosjepa.data.datasets.episode import Dataset, class_key, row_error
-from medosjepa.data.datasets.labels import class_numbers, make_vocabulary, signals_at
+from medosjepa.data.datasets.episode import Dataset, class_key, class_numbers, row_error
+from medosjepa.data.datasets.inputs import signals_at, warn_of_unmatched_inputs
+from medosjepa.data.datasets.labels import make_vocabulary
 from medosjepa.data.identity import public_id
 from medosjepa.io.backbones import Backbone
 from medosjepa.io.predictions import Predictions, active_actions, joined, predictions_csv
@@ -67,6 +68,9 @@ class FoldRun:
     def run(self, folder: RunFolder, model_input: str) -> tuple[Standing, list[ScoredVideo]]:
         """Train or resume, then score the test videos."""
         self._warn_of_unknown_classes()
+        for episode in (video.episode for video in self._fold.val + self._fold.test):
+            remedy = f"Add that for {episode.name}, which is scored"
+            warn_of_unmatched_inputs(episode.signals, self._words, remedy, self._observer.warn)
         with folder.claimed(self.config, [model_input, *self._input_hashes()]):
             with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
                 standing = folder.finished_standing(self.config) or self._train(folder)

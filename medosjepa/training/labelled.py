@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from medosjepa.config import FinetuneConfig, Vocabulary
-from medosjepa.data.datasets.episode import Dataset, Episode
-from medosjepa.data.datasets.labels import Labels, class_numbers, labels_at, signals_at
+from medosjepa.data.datasets.episode import Dataset, Episode, class_numbers
+from medosjepa.data.datasets.inputs import signals_at
+from medosjepa.data.datasets.labels import Labels, labels_at
 from medosjepa.data.randomness import Dice
 from medosjepa.training.feature_cache import Features
 from medosjepa.training.watching import is_next

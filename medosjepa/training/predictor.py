@@ -7,7 +7,7 @@ from torch import Tensor
 
 from medosjepa.conventions import LAGS
 from medosjepa.data.datasets.episode import Signals
-from medosjepa.data.datasets.labels import signals_at
+from medosjepa.data.datasets.inputs import signals_at
 from medosjepa.io.predictions import Predictions
 from medosjepa.models.actions import heatmap_peaks
 from medosjepa.models.medos import MedOS, Observation

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from medosjepa.config import FinetuneConfig, Head, Vocabulary
-from medosjepa.data.datasets.episode import Dataset, Episode
-from medosjepa.data.datasets.labels import Labels, class_numbers, make_vocabulary
+from medosjepa.data.datasets.episode import Dataset, Episode, class_numbers
+from medosjepa.data.datasets.labels import Labels, make_vocabulary
 from medosjepa.data.datasets.splits import Fold
 from medosjepa.data.tensors import to_tensor
 from medosjepa.errors import UserError

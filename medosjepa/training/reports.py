@@ -8,8 +8,7 @@ import numpy as np
 
 from medosjepa.config import TrainingConfig, Vocabulary
 from medosjepa.config_files import flatten
-from medosjepa.data.datasets.episode import class_key
-from medosjepa.data.datasets.labels import class_numbers
+from medosjepa.data.datasets.episode import class_key, class_numbers
 from medosjepa.io import charts
 from medosjepa.io.charts import Panel
 from medosjepa.io.report import Cell, Page

@@ -14,7 +14,7 @@ from medosjepa.data.frames import Source, UnreadableSource, at_rate
 from medosjepa.data.tensors import to_tensor
 from medosjepa.devices import choose_device
 from medosjepa.errors import UserError
-from medosjepa.files import StrPath, refuse_to_overwrite
+from medosjepa.files import StrPath, check_outputs
 from medosjepa.io.backbones import open_backbone
 from medosjepa.io.embeddings import Rows, write_embeddings
 from medosjepa.io.weights import load
@@ -62,7 +62,7 @@ def encode(
         raise UserError(f"--fps is {fps}. Give a rate above 0, or leave it out for every frame.")
     if (features := features.lower().replace("_", "-")) not in _FEATURES:
         raise UserError(f"Unknown features '{features}'. Use {', '.join(_FEATURES)}.")
-    refuse_to_overwrite([out], [*paths, Path(model)])
+    check_outputs([out], [*paths, Path(model)], recorder.note)
     found = _find_inputs(paths, folder_fps)
     backbone = open_backbone(model, recorder)
     if backbone.is_untrained and backbone.card.kind == "mcjepa":

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from medosjepa.errors import UserError
-from medosjepa.files import StrPath, atomic_path, holds_anything, write_folder
+from medosjepa.files import StrPath, atomic_path, check_outputs, holds_anything, write_folder
 from medosjepa.io import exporting
 from medosjepa.io.backbones import open_backbone
 from medosjepa.models.mcjepa import MCJEPA
@@ -47,6 +47,7 @@ def export(
     out = Path(out or default_folder("export", [Path(model)]) / name)
     if format == "onnx":
         _check_onnx(out)
+        check_outputs([out], [Path(model)], recorder.note)
     elif holds_anything(out):
         raise UserError(f"{out} exists and is not empty. Remove it, or choose another with --out.")
     backbone = open_backbone(model, recorder)

@@ -11,6 +11,7 @@ from urllib.parse import quote
 from medosjepa.config import FinetuneConfig
 from medosjepa.config_files import build_config, read_finetune_preset
 from medosjepa.data.datasets.episode import Dataset, Episode
+from medosjepa.data.datasets.inputs import warn_of_late_inputs
 from medosjepa.data.datasets.recognise import read_dataset
 from medosjepa.data.datasets.splits import Fold, make_folds
 from medosjepa.devices import choose_device, default_preset, device_name
@@ -169,7 +170,8 @@ def _labelled_videos(
             observer.progress("Computing features", done + share, len(episodes), detail)
 
         features = cache.of(episode, rate, extra, progress)
-        videos[episode.name] = LabelledVideo.of(episode, features, data, rate)
+        videos[episode.name] = video = LabelledVideo.of(episode, features, data, rate)
+        warn_of_late_inputs(episode.signals, episode.name, video.clock[-1], observer.warn)
     return videos
 
 

@@ -13,10 +13,10 @@ from medosjepa.data.pictures import PICTURE_SUFFIXES, read_picture
 from medosjepa.data.random_access import Video, open_video
 from medosjepa.data.tensors import to_array, to_tensor
 from medosjepa.data.video_file import VideoFile
-from medosjepa.data.video_writer import write_video
+from medosjepa.data.video_writer import write_drawn_video
 from medosjepa.devices import choose_device
 from medosjepa.errors import UserError
-from medosjepa.files import StrPath, atomic_path, refuse_to_overwrite
+from medosjepa.files import StrPath, check_outputs
 from medosjepa.io.backbones import open_backbone
 from medosjepa.io.flow_files import FlowField, flow_suffix, read_flow, write_flow
 from medosjepa.io.flow_pictures import colour_scale, flow_colours, picture_suffix, write_picture
@@ -58,7 +58,7 @@ def flow(
     inputs = [Path(path) for path in (first, second) if path is not None]
     out = Path(out or default_folder("flow", inputs) / ("flow.png" if second else "flow.mp4"))
     save, truth = (Path(path) if path else None for path in (save, truth))
-    refuse_to_overwrite([out, save], [*inputs, Path(model), *([truth] if truth else [])])
+    check_outputs([out, save], [*inputs, Path(model), *([truth] if truth else [])], recorder.note)
     backbone = open_backbone(model, recorder)
     network = backbone.network.to(target)
     if not network.config.flow_width:
@@ -154,8 +154,7 @@ def _video_flow(network: MCJEPA, path: Path, out: Path, recorder: WarningRecorde
             pairs += 1
             recorder.progress("Flow", pairs, total, f"{pairs} pairs")
 
-    with atomic_path(out) as partial:
-        write_video(partial, side_by_side(), fps)
+    write_drawn_video(out, side_by_side(), fps)
     return FlowResult(out, width, height, pairs, scale, recorder.warnings)
 
 

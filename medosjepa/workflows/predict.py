@@ -7,15 +7,16 @@ from pathlib import Path
 
 from medosjepa.config import Vocabulary
 from medosjepa.data.datasets.episode import Signals
-from medosjepa.data.datasets.episode_csv import read_episode
+from medosjepa.data.datasets.episode_csv import read_signals
+from medosjepa.data.datasets.inputs import warn_of_late_inputs, warn_of_unmatched_inputs
 from medosjepa.data.discovery import discover
 from medosjepa.data.frames import Pixels, Source, at_rate
-from medosjepa.data.video_writer import write_video
+from medosjepa.data.video_writer import write_drawn_video
 from medosjepa.devices import choose_device
 from medosjepa.errors import UserError
-from medosjepa.files import StrPath, atomic_path, refuse_to_overwrite
+from medosjepa.files import StrPath, check_outputs
 from medosjepa.io.overlay import Overlay, overlay_size
-from medosjepa.io.predictions import Predictions, predictions_csv
+from medosjepa.io.predictions import Predictions, predictions_csv, refuse_to_replace_labels
 from medosjepa.io.weights import load, read_card
 from medosjepa.models.medos import MedOS
 from medosjepa.observer import Observer, WarningRecorder
@@ -52,19 +53,20 @@ def predict(
     for path, suffix in ((out, ".csv"), (overlay, ".mp4")):
         if path and path.suffix.lower() != suffix:
             raise UserError(f"The name {path} must end in {suffix}. Choose another.")
-    refuse_to_overwrite([out, overlay], [video, video.with_suffix(".csv"), episode or video])
+    inputs = [video, video.with_suffix(".csv"), episode or video]
+    check_outputs([out, overlay], inputs, recorder.note)
+    refuse_to_replace_labels(out)
     source, network = _one_source(video, folder_fps), _fine_tuned(model).to(target)
     words, size = network.config.vocabulary, (network.config.backbone.image_size,) * 2
-    signals = (
-        read_episode(video.stem, source, episode, recorder.warn).signals if episode else Signals()
-    )
-    _warn_of_absent_inputs(signals, words, episode, recorder)
-    expected, rows = source.expected_frames(), 0
+    signals = read_signals(source, episode, recorder.warn) if episode else Signals()
+    remedy = f"Add that to {episode}" if episode else "Give a CSV with --episode"
+    warn_of_unmatched_inputs(signals, words, remedy, recorder.warn)
+    expected, rows, last_second = source.expected_frames(), 0, 0.0
 
     with predictions_csv(out, words) as add:
 
         def written() -> Iterator[Predictions]:
-            nonlocal rows
+            nonlocal rows, last_second
             frames = at_rate(source.frames(recorder.warn), words.sample_rate)
             samples = ((frame.number, frame.time, frame.pixels(size)) for frame in frames)
             for found in follow(
@@ -72,16 +74,17 @@ def predict(
             ):
                 add(found, {})
                 rows += len(found["frame"])
+                last_second = signals.clock(found["frame"], found["time"])[-1]
                 done = min(found["frame"][-1], expected or 0)
                 recorder.progress("Predicting", done, expected, f"{rows} samples")
                 yield found
 
         predictions = written()
         if overlay:
-            with atomic_path(overlay) as partial:
-                write_video(partial, _drawn(source, predictions, words), source.frame_rate())
+            write_drawn_video(overlay, _drawn(source, predictions, words), source.frame_rate())
         for _ in predictions:
             pass
+    warn_of_late_inputs(signals, source.name, last_second, recorder.warn)
     heads = [head for head in words.heads if head != "world"]
     return PredictResult(out, overlay, rows, words.sample_rate, list(heads), recorder.warnings)
 
@@ -104,21 +107,6 @@ def _fine_tuned(model: StrPath) -> MedOS:
     if not read_card(model).steps:
         raise UserError(f"The heads of {model} were never trained. Fine-tune it for some steps.")
     return network
-
-
-def _warn_of_absent_inputs(
-    signals: Signals, words: Vocabulary, episode: Path | None, observer: Observer
-) -> None:
-    has_robot = signals.robot is not None and signals.robot.tools == words.tools
-    absent = {
-        "vitals": [f"vital_{name}" for name in words.vitals if name not in signals.vitals],
-        "context": [f"context_{name}" for name in words.context if name not in signals.context],
-        "robot": [f"the pose of {words.tools} tool(s)"] if words.tools and not has_robot else [],
-    }
-    names = [name for kind, found in absent.items() if kind not in words.without for name in found]
-    if names:
-        remedy = f"Add that to {episode}" if episode else "Give a CSV with --episode"
-        observer.warn(f"The model was trained with {', '.join(names)}, and goes without. {remedy}.")
 
 
 def _drawn(

@@ -1,5 +1,7 @@
 """A labelled recording, in one form for every dataset."""
 
+import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,8 +34,15 @@ def row_error(path: Path, row: int | str, problem: str) -> UserError:
 
 
 def class_key(name: str) -> str:
-    """Spellings that differ only in letter case or spacing are one class."""
-    return " ".join(name.casefold().split())
+    """Spellings that differ only in letter case or spacing are one class. So are 1 and 1.0."""
+    key = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", key)
+
+
+def class_numbers(keys: np.ndarray, classes: Sequence[str]) -> np.ndarray:
+    """Each key's place among the classes; -1 if it is missing, and -2 if it is not among them."""
+    places = {"": -1} | {class_key(name): place for place, name in enumerate(classes)}
+    return np.array([places.get(key, -2) for key in keys], int)
 
 
 @dataclass(frozen=True)
@@ -76,6 +85,7 @@ class Signals:
     vitals: dict[str, Track] = field(default_factory=dict)
     context: dict[str, Track] = field(default_factory=dict)  # text, or numbers as floats
     robot: Kinematics | None = None
+    units: dict[str, str] = field(default_factory=dict)  # by column, where its heading gives one
 
     def clock(self, frames: np.ndarray, times: np.ndarray) -> np.ndarray:
         """Frames' places on the tracks."""

@@ -29,31 +29,26 @@ _SAMPLE_RATE, _SAMPLE_RATE_WITH_ROBOT = 1, 3
 
 def read_episodes(root: Path, warn: Callable[[str], None]) -> Dataset:
     tables = {str(path).casefold(): path for path in root.rglob("[!.]*.[cC][sS][vV]")}
-    episodes = []
+    episodes, used = [], []
     for source in discover([root]).footage:
         place = Path(source.name)
         stem = place if isinstance(source, PictureSequence) else place.with_suffix("")
         table = tables.get(f"{stem}.csv".casefold(), Path(f"{stem}.csv"))
         episodes.append(read_episode(stem.relative_to(root).as_posix(), source, table, warn))
+        used.append(table)
+    if episodes and (spare := sorted(set(tables.values()) - set(used))):
+        warn(f"Left out {len(spare)} CSV file(s) with no video of their name, such as {spare[0]}.")
+    _check_units_agree(dict(zip(used, episodes, strict=True)))
+    _warn_of_mixed_context(episodes, warn)
     has_robot = any(episode.signals.robot for episode in episodes)
     return Dataset("episodes", episodes, _SAMPLE_RATE_WITH_ROBOT if has_robot else _SAMPLE_RATE)
 
 
 def read_episode(name: str, source: Source, path: Path, warn: Callable[[str], None]) -> Episode:
-    sheet = Sheet(path, _is_header, "time or frame, and a column such as step")
-    _check_columns(sheet, warn)
+    sheet = _open_sheet(path, warn)
     rows = _Rows(sheet, source)
-    signals = Signals(rows.frame_rate, robot=_kinematics(sheet, rows))
-    for column in sheet.columns:
-        kind, _, what = column.partition("_")
-        if kind == "vital" and (track := rows.reading(sheet.numbers(column), _VITALS_LAST_SECONDS)):
-            signals.vitals[what] = track
-        if kind == "context":
-            values = sheet.numbers(column) if sheet.is_numeric(column) else _texts(sheet, column)
-            if track := rows.reading(values, np.inf):
-                signals.context[what] = track
     surgeon = next(filter(None, sheet.columns.get("surgeon", [])), None)
-    episode = Episode(name, source, signals, surgeon and class_key(surgeon))
+    episode = Episode(name, source, _signals(sheet, rows), surgeon and class_key(surgeon))
     if "step" in sheet.columns:
         episode.step = rows.labels(_texts(sheet, "step"))
     if "action" in sheet.columns:
@@ -65,13 +60,61 @@ def read_episode(name: str, source: Source, path: Path, warn: Callable[[str], No
     return episode
 
 
+def read_signals(source: Source, path: Path, warn: Callable[[str], None]) -> Signals:
+    """An episode's inputs alone. Its labels are not read."""
+    sheet = _open_sheet(path, warn)
+    return _signals(sheet, _Rows(sheet, source))
+
+
+def _signals(sheet: Sheet, rows: "_Rows") -> Signals:
+    signals = Signals(rows.frame_rate, robot=_kinematics(sheet, rows))
+    for column, unit in sheet.units.items():
+        kind, _, what = column.partition("_")
+        if kind == "vital" and (track := rows.reading(sheet.numbers(column), _VITALS_LAST_SECONDS)):
+            signals.vitals[what] = track
+        if kind == "context":
+            values = sheet.numbers(column) if sheet.is_numeric(column) else _texts(sheet, column)
+            if track := rows.reading(values, np.inf):
+                signals.context[what] = track
+        if unit and kind in ("vital", "context", "gripper", "gripper2"):
+            signals.units[column] = unit
+    return signals
+
+
+def _check_units_agree(episodes: dict[Path, Episode]) -> None:
+    first: dict[str, tuple[Path, str]] = {}
+    for path, episode in episodes.items():
+        for column, unit in episode.signals.units.items():
+            other_path, other = first.setdefault(column, (path, unit))
+            if re.sub("[ °]", "", unit) != re.sub("[ °]", "", other):
+                raise UserError(
+                    f"{path} gives {column} in {unit}, and {other_path} in {other}. "
+                    "Use one unit, spelled one way."
+                )
+
+
+def _warn_of_mixed_context(episodes: list[Episode], warn: Callable[[str], None]) -> None:
+    """One age written as >89 turns every age into a category."""
+    tracks = [pair for episode in episodes for pair in episode.signals.context.items()]
+    numeric = {name for name, track in tracks if track.values.dtype != object}
+    for name, track in tracks:
+        if name in numeric and track.values.dtype == object:
+            numeric.remove(name)
+            warn(
+                f"context_{name} has text in {track.file} and numbers elsewhere, so each value is "
+                "read as a category. If it is a quantity, write only numbers."
+            )
+
+
 def _is_header(names: list[str]) -> bool:
     return (
         bool({"time", "frame"} & set(names)) and sum(bool(_KNOWN.fullmatch(n)) for n in names) > 1
     )
 
 
-def _check_columns(sheet: Sheet, warn: Callable[[str], None]) -> None:
+def _open_sheet(path: Path, warn: Callable[[str], None]) -> Sheet:
+    expected = "time or frame (so named, and not in milliseconds), and a column such as step"
+    sheet = Sheet(path, _is_header, expected)
     if not sheet.rows:
         raise UserError(
             f"{sheet.path} has no rows under its header. Add them, or remove its video."
@@ -85,6 +128,7 @@ def _check_columns(sheet: Sheet, warn: Callable[[str], None]) -> None:
         for pattern, allowed in _UNITS.items():
             if unit and re.fullmatch(pattern, name) and unit not in allowed:
                 raise UserError(f"{sheet.path} gives {name} in {unit}. Convert it to {allowed[0]}.")
+    return sheet
 
 
 def _texts(sheet: Sheet, name: str) -> np.ndarray:

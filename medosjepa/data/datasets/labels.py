@@ -1,14 +1,15 @@
-"""An episode's labels and signals at its samples, as arrays, and the vocabulary that they need."""
+"""An episode's labels at its samples, as arrays, and the vocabulary that they need."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from medosjepa.config import FinetuneConfig, Head, Vocabulary
-from medosjepa.conventions import MOVEMENT, TOOL_STATE, WAYPOINT_SECONDS
-from medosjepa.data.datasets.episode import Dataset, Episode, Signals, Track, class_key
+from medosjepa.conventions import MOVEMENT, WAYPOINT_SECONDS
+from medosjepa.data.datasets.episode import Dataset, Episode, Track, class_key
+from medosjepa.data.datasets.inputs import categories_of
 from medosjepa.errors import UserError
 
 _MAX_CLASSES = 1000
@@ -70,43 +71,6 @@ def labels_at(
     return Labels(names(episode.step), action, risk, boxes, waypoints, moves)
 
 
-def class_numbers(keys: np.ndarray, classes: Sequence[str]) -> np.ndarray:
-    """Each key's place among the classes; -1 if it is missing, and -2 if it is not among them."""
-    places = {"": -1} | {class_key(name): place for place, name in enumerate(classes)}
-    return np.array([places.get(key, -2) for key in keys], int)
-
-
-def signals_at(signals: Signals, words: Vocabulary, clock: np.ndarray) -> list[np.ndarray]:
-    """Vitals, robot state and context, each (n, columns) float32 with NaN where absent."""
-    absent = np.full((len(clock), 1), np.nan)
-    vitals = [
-        track.at(clock, np.nan)[:, None] if (track := signals.vitals.get(name)) else absent
-        for name in words.vitals
-    ]
-    robot = [absent.repeat(words.tools * TOOL_STATE, 1)]
-    if signals.robot and signals.robot.tools == words.tools:
-        robot = [signals.robot.state(clock).reshape(len(clock), -1)]
-    context = []
-    for name, values in words.context.items():
-        track = signals.context.get(name)
-        if track and values:
-            number = class_numbers(replace(track, values=_keys(track)).at(clock, ""), values)[
-                :, None
-            ]
-            context.append(np.where(number < 0, np.nan, number == np.arange(len(values))))
-        elif track and track.values.dtype == object:
-            raise UserError(
-                f"context_{name} in {track.file} must be a number, as it was in training."
-            )
-        else:
-            context.append(
-                track.at(clock, np.nan)[:, None] if track else absent.repeat(len(values) or 1, 1)
-            )
-    return [
-        np.hstack([absent[:, :0], *parts]).astype(np.float32) for parts in (vitals, robot, context)
-    ]
-
-
 def make_vocabulary(
     dataset: Dataset, episodes: list[Episode], labels: list[Labels], config: FinetuneConfig
 ) -> Vocabulary:
@@ -130,7 +94,7 @@ def make_vocabulary(
         actions=tuple(dataset.action_classes or _classes(episode.action for episode in episodes)),
         action_groups={key: tuple(groups) for key, groups in dataset.action_groups.items()},
         vitals=tuple(sorted({name for episode in episodes for name in episode.signals.vitals})),
-        context={name: _categories(context[name]) for name in sorted(context)},
+        context={name: categories_of(context[name]) for name in sorted(context)},
         tools=_tools(episodes),
         without=config.without,
     )
@@ -147,18 +111,6 @@ def _classes(tracks: Iterable[Track | None]) -> list[str]:
             f"A label column has over {_MAX_CLASSES} classes. Check that it holds names."
         )
     return [spellings[key] for key in sorted(spellings)]
-
-
-def _keys(track: Track) -> np.ndarray:
-    return np.array(
-        [class_key(v) if isinstance(v, str) else f"{v:g}" for v in track.values], object
-    )
-
-
-def _categories(tracks: list[Track]) -> tuple[str, ...]:
-    if all(track.values.dtype != object for track in tracks):
-        return ()
-    return tuple(sorted({key for track in tracks for key in _keys(track)}))
 
 
 def _tools(episodes: list[Episode]) -> int:

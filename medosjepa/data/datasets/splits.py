@@ -99,9 +99,11 @@ def make_folds(
         known = ", ".join([*official, *_GENERAL])
         raise UserError(f"Unknown split '{split}' for {dataset.kind}. Use {known}, or --test.")
     if not folds or not all(fold.train and fold.test for fold in folds):
+        which = f"The official split {split}" if chosen and not test else "This split"
+        remedy = "Choose with --test or --split loo" if names[1:] else "Give at least two videos"
         raise UserError(
-            f"This split of the {len(names)} video(s) leaves none to train on or none to test on. "
-            "Give at least two videos, and choose with --test or --split loo."
+            f"{which} leaves none to train on or none to test on, of the {len(names)} video(s) "
+            f"here. {remedy}."
         )
     return folds
 
