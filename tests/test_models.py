@@ -8,6 +8,7 @@ from medosjepa.config_files import build_config, read_preset
 from medosjepa.models.encoder import SharedEncoder, tap_depths
 from medosjepa.training.optimiser import Optimiser
 from medosjepa.training.pretraining_objective import pretraining_losses
+from medosjepa.training.schedule import Rate
 from medosjepa.workflows.verify import random_batch
 
 from .samples import MICRO, as_tensor, texture
@@ -95,7 +96,7 @@ class OperationLog(TorchDispatchMode):
 def test_a_step_never_asks_the_device_for_a_value(device):
     config = build_config(PretrainConfig, MICRO)
     model = micro_model(device)
-    optimiser = Optimiser(model, config, lambda name: 1e-3)
+    optimiser = Optimiser(model, config, lambda name: Rate(1e-3))
     with OperationLog() as log:
         terms = pretraining_losses(model, random_batch(config, device), config, 1)
         optimiser.step(terms["loss"], 1)
@@ -105,11 +106,11 @@ def test_a_step_never_asks_the_device_for_a_value(device):
 
 def test_a_non_finite_step_changes_nothing(device):
     model = torch.nn.Sequential(torch.nn.Linear(2, 2)).to(device)
-    optimiser = Optimiser(model, PretrainConfig(), lambda name: 0.1)
+    optimiser = Optimiser(model, PretrainConfig(), lambda name: Rate(0.1))
     before = model[0].weight.clone()
     assert not optimiser.step(model[0].weight.sum() * torch.nan, 1).isfinite()
     assert torch.equal(model[0].weight, before)
-    optimiser.step(model[0].weight.sum(), 1)
+    optimiser.step(model[0].weight.sum(), PretrainConfig().warmup)  # at the peak rate
     torch.testing.assert_close(model[0].weight, before - 0.1, atol=0.01, rtol=0)
 
 
