@@ -33,16 +33,16 @@ def adapt(out: Path, recipe: str, *length: object) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", default="20")
-    parser.add_argument("--compare", nargs="+", choices=RECIPES, help="these, at equal --steps")
-    parser.add_argument("--steps", default="100")
+    parser.add_argument("--compare", nargs="+", choices=RECIPES, help="run only these")
+    parser.add_argument("--steps", help="compare at equal steps, not equal minutes")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark-adapting"))
     options = parser.parse_args()
     os.environ.setdefault("MEDOSJEPA_CACHE", str(options.out / "cache"))
-    for recipe in options.compare or ():
-        adapt(options.out / f"{recipe}-{options.steps}", recipe, "--steps", options.steps)
+    length = ("--steps", options.steps) if options.steps else ("--max-minutes", options.minutes)
+    for recipe in options.compare or ["recipe"]:
+        steps = adapt(options.out / f"{recipe}{''.join(length)}", recipe, *length)
     if not options.compare:
-        steps = adapt(options.out / "adapted", "recipe", "--max-minutes", options.minutes)
-        adapt(options.out / "control", "frozen", "--steps", steps)
+        adapt(options.out / f"frozen--steps{steps}", "frozen", "--steps", steps)
 
 
 if __name__ == "__main__":
