@@ -13,8 +13,9 @@ install: .venv/.installed
 demo: install
 	$(BIN)/medosjepa demo
 
+# The tests' tensors are small, so two processes of one thread beat one of two.
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .
