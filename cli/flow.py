@@ -23,6 +23,10 @@ def flow(
     ] = None,
     save: Annotated[Path | None, Option(help="Save the flow as .flo, KITTI .png or .npy.")] = None,
     truth: Annotated[Path | None, Option(help="Score against this flow file.")] = None,
+    views: Annotated[
+        Path | None,
+        Option(help="A folder for more pictures: legend, arrows, warped frame and occlusion."),
+    ] = None,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
@@ -35,6 +39,7 @@ def flow(
             out=out,
             save=save,
             truth=truth,
+            views=views,
             device=device,
             observer=display,
         ),
@@ -53,3 +58,5 @@ def show(result: "FlowResult", console: Console) -> None:
     )
     if result.saved:
         console.print(f"Values: {result.saved}")
+    if result.views:
+        console.print(f"Legend, arrows, warped frame and occlusion: {result.views}")

@@ -1,5 +1,6 @@
 """Writing files so that a crash never leaves half of one."""
 
+import itertools
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -92,7 +93,11 @@ def check_outputs(
     outputs: list[Path | None], inputs: list[Path], note: Callable[[str], None]
 ) -> None:
     """Inputs are never changed, whatever the output flags say, and no file is replaced unsaid."""
-    existing = [path for path in outputs if path is not None and path.exists()]
+    named = [path for path in outputs if path is not None]
+    for first, second in itertools.combinations(named, 2):
+        if first.resolve() == second.resolve():
+            raise UserError(f"Two outputs would both be {first}. Give each its own name.")
+    existing = [path for path in named if path.exists()]
     for output in existing:
         if any(path.exists() and output.samefile(path) for path in inputs):
             raise UserError(f"{output} is one of the inputs. Choose another name to write to.")

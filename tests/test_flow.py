@@ -1,12 +1,14 @@
 import cv2
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import medosjepa
 from medosjepa.data.pictures import read_picture
 from medosjepa.io.flow_files import read_flow, write_flow
 from medosjepa.io.flow_pictures import flow_colours
+from medosjepa.io.flow_views import draw_views
 
 from .samples import panning, save_picture, save_video, texture
 
@@ -57,6 +59,30 @@ def test_flow_draws_saves_and_scores_a_pair(command, run, pair, tmp_path, device
     assert picture.shape == (75, 101, 3) and red < 200 < blue
 
 
+def test_the_views_of_a_moving_square_show_where_it_went_and_what_it_hid():
+    first, second, square = texture(96, 96), texture(96, 96), texture(30, 30, seed=1)
+    first[30:60, 30:60] = second[30:60, 38:68] = square
+    forward, backward = torch.zeros(2, 1, 2, 96, 96)
+    forward[0, 0, 30:60, 30:60], backward[0, 0, 30:60, 38:68] = 8, -8
+    views = draw_views(first, second, forward, backward)
+    hidden = np.zeros((96, 96), bool)
+    hidden[30:60, 60:68] = True
+    np.testing.assert_array_equal(views.occlusion[..., 0], 255 * hidden)
+    np.testing.assert_array_equal(views.warped[~hidden], first[~hidden])
+    drawn = (views.arrows != first).any(-1)
+    assert drawn[42, 42:51].all() and not drawn[18, 21:27].any()
+    right_of_the_wheel, on_the_square = views.colours[60, 96 + 108], views.colours[45, 45]
+    np.testing.assert_allclose(right_of_the_wheel, on_the_square, atol=12)
+
+
+def test_views_are_written_on_request(command, run, pair, tmp_path, device):
+    result = command.json("flow", *pair, "--model", run, "--views", "v", "--device", device)
+    views = {path.stem: read_picture(path) for path in (tmp_path / result["views"]).iterdir()}
+    assert set(views) == {"colours", "arrows", "warped", "occlusion"}
+    assert np.abs(views["warped"].astype(int) - read_picture(pair[0]))[:, 4:].mean() < 4
+    assert views["occlusion"][:, 0].mean() > 200 and views["occlusion"][:, 4:].mean() < 25
+
+
 def test_flow_of_a_video_is_a_video_of_frames_beside_their_flow(run, tmp_path, device):
     clip = save_video(tmp_path / "clip.mp4", panning(5))
     result = medosjepa.flow(clip, model=run, device=str(device))
@@ -102,6 +128,8 @@ def test_bad_pictures_and_flow_files_are_refused_with_the_cause(command, run, pa
         ([second, "--truth", "cut.flo"], "not a whole Middlebury"),
         ([second, "--truth", "small.png"], "not KITTI flow"),
         ([second, "--out", second], "one of the inputs"),
+        ([second, "--out", "f.png", "--save", "f.png"], "would both be f.png"),
+        ([second, "--out", "v/warped.png", "--views", "v"], "would both be"),
         ([second, "--out", "flow.txt"], "not the name of a picture"),
     ]:
         assert cause in command.refusal("flow", first, *arguments, "--model", run)

@@ -20,6 +20,7 @@ from medosjepa.files import StrPath, check_outputs
 from medosjepa.io.backbones import open_backbone
 from medosjepa.io.flow_files import FlowField, flow_suffix, read_flow, write_flow
 from medosjepa.io.flow_pictures import colour_scale, flow_colours, picture_suffix, write_picture
+from medosjepa.io.flow_views import FlowViews, draw_views
 from medosjepa.metrics import end_point_error
 from medosjepa.models.mcjepa import MCJEPA, FlowEstimate
 from medosjepa.observer import Observer, WarningRecorder
@@ -40,6 +41,7 @@ class FlowResult:
     metrics: dict[str, float] = field(default_factory=dict)
     baselines: dict[str, dict[str, float]] = field(default_factory=dict)
     flow: FlowField | None = field(default=None, repr=False)  # (H, W, 2), for a pair
+    views: Path | None = None
 
 
 def flow(
@@ -50,6 +52,7 @@ def flow(
     out: StrPath | None = None,
     save: StrPath | None = None,
     truth: StrPath | None = None,
+    views: StrPath | None = None,
     device: str | None = None,
     observer: Observer | None = None,
 ) -> FlowResult:
@@ -57,8 +60,9 @@ def flow(
     recorder, target = WarningRecorder(observer), choose_device(device)
     inputs = [Path(path) for path in (first, second) if path is not None]
     out = Path(out or default_folder("flow", inputs) / ("flow.png" if second else "flow.mp4"))
-    save, truth = (Path(path) if path else None for path in (save, truth))
-    check_outputs([out, save], [*inputs, Path(model), *([truth] if truth else [])], recorder.note)
+    save, truth, views = (Path(path) if path else None for path in (save, truth, views))
+    outputs = [out, save, *(FlowViews.paths(views).values() if views else ())]
+    check_outputs(outputs, [*inputs, Path(model), *([truth] if truth else [])], recorder.note)
     backbone = open_backbone(model, recorder)
     network = backbone.network.to(target)
     if not network.config.flow_width:
@@ -66,12 +70,12 @@ def flow(
     if "flow" not in backbone.card.trained_heads:
         recorder.warn(f"The flow head of {model} is untrained, so expect rough flow.")
     if second is not None:
-        return _pair_flow(network, inputs, out, save, truth, recorder)
+        return _pair_flow(network, inputs, out, save, truth, views, recorder)
     if inputs[0].suffix.lower() in PICTURE_SUFFIXES:
         raise UserError(f"{first} is one picture. Give two pictures, or one video.")
-    if save or truth:
+    if save or truth or views:
         raise UserError(
-            "--save and --truth are for a pair of pictures. Leave them out for a video."
+            "--save, --truth and --views are for a pair of pictures. Leave them out for a video."
         )
     return _video_flow(network, inputs[0], out, recorder)
 
@@ -92,11 +96,12 @@ def _pair_flow(
     out: Path,
     save: Path | None,
     truth: Path | None,
+    views: Path | None,
     recorder: WarningRecorder,
 ) -> FlowResult:
     picture_suffix(out)
-    if save and flow_suffix(save) and save.resolve() == out.resolve():
-        raise UserError(f"--out and --save are both {out}. Give each its own name.")
+    if save:
+        flow_suffix(save)
     first, second = map(read_picture, paths)
     if first.shape != second.shape:
         raise UserError(
@@ -111,6 +116,9 @@ def _pair_flow(
     write_picture(out, flow_colours(final, scale))
     if save:
         write_flow(save, final)
+    if views:
+        backward = _estimate(network, second, first).final
+        draw_views(first, second, estimate.final.cpu(), backward.cpu()).write(views)
     metrics, baselines = {}, {}
     if true_flow is not None:
         known = true_flow.isfinite().all(1, keepdim=True)
@@ -119,7 +127,7 @@ def _pair_flow(
         still = end_point_error(torch.zeros_like(true_flow), true_flow, known)
         baselines = {"zero_flow": dict.fromkeys(metrics, still)}
     return FlowResult(
-        out, width, height, 1, scale, recorder.warnings, save, metrics, baselines, final
+        out, width, height, 1, scale, recorder.warnings, save, metrics, baselines, final, views
     )
 
 
