@@ -48,10 +48,14 @@ def _show(result: "ProbeResult", console: Console) -> None:
         f"{result.dataset}: {len(result.test_videos)} test video(s) in {result.folds} fold(s). "
         "Mean +/- standard deviation over videos."
     )
-    table = new_table("score", *(model.name for model in result.models), *result.baselines)
+    # Paths are too long to head a column.
+    labels = [f"#{number}" for number in range(1, len(result.models) + 1)]
+    for label, model in zip(labels, result.models, strict=True):
+        console.print(f"  {label}: {model.name}")
+    table = new_table("score", *labels, *result.baselines)
     for key in sorted(result.models[0].metrics, key=lambda key: key.startswith("knn_")):
         cells = [
-            " +/- ".join(score_text(part[key]) for part in (m.metrics, m.spread) if key in part)
+            "\n+/-".join(score_text(part[key]) for part in (m.metrics, m.spread) if key in part)
             for m in result.models
         ]
         table.add_row(key, *cells, *(score_text(b.get(key)) for b in result.baselines.values()))

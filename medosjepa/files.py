@@ -97,6 +97,8 @@ def check_outputs(
     for first, second in itertools.combinations(named, 2):
         if first.resolve() == second.resolve():
             raise UserError(f"Two outputs would both be {first}. Give each its own name.")
+    for blocked in (folder for path in named for folder in path.parents if folder.is_file()):
+        raise cannot_write(blocked, NotADirectoryError())
     existing = [path for path in named if path.exists()]
     for output in existing:
         if any(path.exists() and output.samefile(path) for path in inputs):

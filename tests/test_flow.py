@@ -130,10 +130,11 @@ def test_bad_pictures_and_flow_files_are_refused_with_the_cause(command, run, pa
         ([second, "--out", second], "one of the inputs"),
         ([second, "--out", "f.png", "--save", "f.png"], "would both be f.png"),
         ([second, "--out", "v/warped.png", "--views", "v"], "would both be"),
+        ([second, "--out", "f.png", "--views", "small.flo"], "a file is in the way"),
         ([second, "--out", "flow.txt"], "not the name of a picture"),
     ]:
         assert cause in command.refusal("flow", first, *arguments, "--model", run)
-    assert second.read_bytes() == before
+    assert second.read_bytes() == before and not (tmp_path / "f.png").exists()
 
 
 def test_real_kitti_truth_is_sparse_and_in_pixels(real_data):

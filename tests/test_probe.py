@@ -80,3 +80,10 @@ def test_triplets_are_probed_part_by_part(real_data, run):
     assert result.folds == 5
     assert result.models[0].metrics["ap_i"] > result.baselines["majority"]["ap_i"]
     assert result.models[0].metrics["ap_i"] > result.models[0].metrics["ap_ivt"]
+
+
+def test_a_baseline_that_beats_every_model_is_warned_of(command, episodes, run):
+    result = command.json("probe", episodes, "--model", run)
+    best = max(model["metrics"]["step_accuracy"] for model in result["models"])
+    assert result["baselines"]["clock"]["step_accuracy"] > best
+    assert "No linear probe reaches the clock baseline in step_accuracy." in result["warnings"]

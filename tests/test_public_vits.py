@@ -64,6 +64,9 @@ def test_a_hub_that_cannot_be_reached_is_a_message(monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", unreachable)
     with pytest.raises(medosjepa.UserError, match="hub cannot be reached"):
         opened("owner/model")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(medosjepa.UserError, match="HF_HUB_OFFLINE is set"):
+        opened("owner/model")
 
 
 @pytest.mark.parametrize("name", ["facebook/dinov2-small", "google/vit-base-patch16-224"])
@@ -122,7 +125,8 @@ def test_a_variant_whose_weights_fit_but_mean_something_else_is_refused(tmp_path
 def test_bare_weights_load_with_a_warning_and_a_stray_weight_is_named(tmp_path):
     weights = timm_folder("vit_tiny_patch16_224", tmp_path / "folder").state_dict()
     torch.save({"state_dict": weights}, "bare.pth")
-    with pytest.warns(match="1 attention heads and ImageNet's normalisation"):
+    Path("config.json").write_text('{"lr": 0.001}')
+    with pytest.warns(match=r"1 attention head\(s\) and ImageNet's normalisation"):
         assert torch.equal(opened("bare.pth").encoder.vit.pos_embed, weights["pos_embed"])
     torch.save(weights | {"blocks.1.attn.q_norm.weight": torch.ones(3)}, "stray.pth")
     with pytest.raises(medosjepa.UserError, match=r"blocks\.1\.attn\.q_norm\.weight"):

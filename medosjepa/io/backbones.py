@@ -91,16 +91,18 @@ def _is_timm(config: dict[str, Any]) -> bool:
 def _load_public(path: Path, name: str, observer: Observer) -> MCJEPA:
     folder = path if path.is_dir() else path.parent
     try:
-        if not (folder / published.CONFIG_FILE).is_file():
+        config_file = folder / published.CONFIG_FILE
+        config = published.read_json(config_file) if config_file.is_file() else {}
+        # A checkpoint often lies beside a config.json that describes something else.
+        if path.is_file() and not (_is_timm(config) or "model_type" in config):
             network = timm_vits.from_bare_weights(published.read_tensors(path), name)
             observer.warn(
-                f"{name} has no {published.CONFIG_FILE} beside it, so it is taken to have "
-                f"{network.config.heads} attention heads and ImageNet's normalisation. If that is "
-                "wrong, give the model's whole folder, or to pretrain --set model.heads, "
-                "model.mean and model.std."
+                f"No {published.CONFIG_FILE} describes {name}, so it is taken to have "
+                f"{network.config.heads} attention head(s) and ImageNet's normalisation, unless "
+                "pretrain is given --set model.heads, model.mean or model.std. If that is wrong, "
+                "give the model's whole folder."
             )
             return network
-        config = published.read_json(folder / published.CONFIG_FILE)
         if not _is_timm(config):
             transformers_vits.family_of(config, name)
         tensors = published.read_tensors(published.weights_in(path) if path.is_dir() else path)

@@ -20,7 +20,7 @@ _MAX_JSON_BYTES = 20_000_000  # the names of ImageNet-21k's classes take two mil
 
 def fetch(name: str, file: str) -> Path:
     """One file of a hub model. All of a model's files land in one folder."""
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import constants, hf_hub_download
 
     try:
         return Path(hf_hub_download(name, file))
@@ -28,6 +28,8 @@ def fetch(name: str, file: str) -> Path:
         answers = (getattr(each, "response", None) for each in (error, error.__cause__))
         refused = any(getattr(answer, "status_code", 0) in (401, 403, 404) for answer in answers)
         cause = "it does not exist, or needs a login" if refused else "the hub cannot be reached"
+        if constants.HF_HUB_OFFLINE:
+            cause += " while HF_HUB_OFFLINE is set"
         raise UserError(
             f"{name} is not on this disk, and its {file} cannot be fetched from Hugging Face: "
             f"{cause}. Check the name, or download the model elsewhere and give its folder."

@@ -131,7 +131,7 @@ class RunFolder:
         if differences:
             raise UserError(
                 f"{self.path} holds a run with other settings: {'; '.join(differences)}. "
-                f"Repeat its settings to go on with it. {_OTHER_FOLDER}"
+                "Repeat its command to go on with it, or choose another folder with --out."
             )
 
     def _check_inputs(self, inputs: list[str]) -> None:

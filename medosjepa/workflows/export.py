@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from medosjepa.errors import UserError
-from medosjepa.files import StrPath, atomic_path, check_outputs, holds_anything, write_folder
+from medosjepa.files import StrPath, atomic_path, check_outputs, write_folder
 from medosjepa.io import exporting
 from medosjepa.io.backbones import open_backbone
 from medosjepa.models.mcjepa import MCJEPA
@@ -48,7 +48,7 @@ def export(
     if format == "onnx":
         _check_onnx(out)
         check_outputs([out], [Path(model)], recorder.note)
-    elif holds_anything(out):
+    elif out.is_file() or any(out.glob("*")):  # a hidden file would stop the rename too
         raise UserError(f"{out} exists and is not empty. Remove it, or choose another with --out.")
     backbone = open_backbone(model, recorder)
     if backbone.is_untrained:

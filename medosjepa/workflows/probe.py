@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import torch
 
 from medosjepa.config import ModelConfig
@@ -19,7 +20,7 @@ from medosjepa.io.backbones import open_backbone
 from medosjepa.io.weights import START_FILE, WEIGHTS_FILE, ModelCard
 from medosjepa.models.mcjepa import MCJEPA
 from medosjepa.observer import Observer, WarningRecorder
-from medosjepa.training.comparing import Comparison, compare
+from medosjepa.training.comparing import HEADLINE_SCORES, Comparison, compare
 from medosjepa.training.leaks import warn_of_leaks
 from medosjepa.training.probing import Probe
 from medosjepa.training.scoring import Scores, average, spread
@@ -87,7 +88,7 @@ def probe(
         scores[entrant.name] = prober.score(entrant.network.to(target), entrant.name, keep=True)
         entrant.network.cpu()
     trivial = prober.baselines(entrants[0].network.config.image_size)
-    return ProbeResult(
+    result = ProbeResult(
         dataset=data.kind,
         test_videos=[name for fold in folds for name in fold.test],
         folds=len(folds),
@@ -108,6 +109,17 @@ def probe(
         ],
         warnings=recorder.warnings,
     )
+    _warn_of_trivial_winners(result, recorder)
+    return result
+
+
+def _warn_of_trivial_winners(result: ProbeResult, observer: Observer) -> None:
+    """A gain between encoders means little where a guess beats them all."""
+    for name, trivial in result.baselines.items():
+        for key in (key for key in HEADLINE_SCORES if key in trivial):
+            scores = np.array([m.metrics[key] for m in result.models if key in m.metrics])
+            if scores.size and scores.max() < trivial[key]:
+                observer.warn(f"No linear probe reaches the {name} baseline in {key}.")
 
 
 def probe_folds(
