@@ -39,13 +39,14 @@ def measure(objective: str, seed: int, steps: int, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=OBJECTIVES, default=list(OBJECTIVES))
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark-objectives"))
     options = parser.parse_args()
     os.environ.setdefault("MEDOSJEPA_CACHE", str(options.out / "cache"))
     for seed in options.seeds:
-        for objective in OBJECTIVES:
+        for objective in options.only:
             measure(objective, seed, options.steps, options.out)
 
 

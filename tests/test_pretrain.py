@@ -35,6 +35,17 @@ def test_a_short_run_learns_motion_in_the_vit_and_content(train, device):
     assert not result.warnings
 
 
+@pytest.mark.parametrize(
+    ("loss", "width", "term"),
+    [("flow", "flow_width", "photometric"), ("content", "projector_width", "vicreg")],
+)
+def test_either_head_can_be_left_out(train, loss, width, term, device):
+    result = train(steps=2, settings={f"loss.{loss}": 0, f"model.{width}": 0}, device=device)
+    assert {"photometric", "vicreg"} - set(log_rows(result.out)[-1]) == {term}
+    assert ("epe" in result.metrics) == ("zero_flow" in result.baselines) == (loss != "flow")
+    assert read_card(result.out).trained_heads == list({"flow", "content"} - {loss})
+
+
 def test_the_run_folder_holds_all_that_it_should(run):
     assert set(log_rows(run)[-1]) >= {
         *("loss", "photometric", "smoothness", "backward", "feature_prediction", "known_motion"),

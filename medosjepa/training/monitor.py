@@ -42,18 +42,23 @@ class Monitor:
         self._real = paired[:: max(len(paired) // _PREVIEW_ROWS, 1)][:_PREVIEW_ROWS] / 255
 
     def __call__(self, standing: Standing) -> dict[str, float]:
+        first, second = (torch.cat(list(map(self._model.encode, v.split(16)))) for v in self._views)
+        return {
+            **(self._flow_scores(standing) if self._model.config.flow_width else {}),
+            "view_retrieval": metrics.view_retrieval(first, second),
+            "embedding_spread": metrics.embedding_spread(first),
+            "effective_rank": metrics.effective_rank(first),
+        }
+
+    def _flow_scores(self, standing: Standing) -> dict[str, float]:
         known = self._known
         scored = known.mask * lands_inside(known.flow)
         estimate = self._estimate(known.first, known.second)
-        first, second = (torch.cat(list(map(self._model.encode, v.split(16)))) for v in self._views)
         self._draw(estimate, self._folder / f"flow-{standing.step:07d}.png")
         return {
             "epe": metrics.end_point_error(estimate.final, known.flow, scored),
             "epe_patch_grid": metrics.end_point_error(estimate.patch_grid, known.flow, scored),
             "epe_zero_flow": metrics.end_point_error(0 * known.flow, known.flow, scored),
-            "view_retrieval": metrics.view_retrieval(first, second),
-            "embedding_spread": metrics.embedding_spread(first),
-            "effective_rank": metrics.effective_rank(first),
         }
 
     def _estimate(self, first: Tensor, second: Tensor) -> FlowEstimate:
@@ -99,7 +104,9 @@ def troubles(
             "The embedding has collapsed: different frames get nearly the same features. "
             f"{remedy}, a larger batch or a higher loss.content."
         )
+    if not config.loss.flow:
+        return found
     worst = 1.5 * max(now["epe_zero_flow"], before["epe_patch_grid"], before["epe"])
-    if config.loss.flow and max(now["epe"], now["epe_patch_grid"]) > worst:
+    if max(now["epe"], now["epe_patch_grid"]) > worst:
         found.append(f"The flow has diverged: it is far worse than guessing no motion. {remedy}.")
     return found

@@ -40,10 +40,12 @@ class Material:
 
 def scores_and_baselines(standing: Standing, adapted: bool) -> tuple[Figures, dict[str, Figures]]:
     scores, first = dict(standing.scores), dict(standing.first_scores)
-    still = scores.pop("epe_zero_flow")
-    del first["epe_zero_flow"]
-    zero_flow = {"epe": still, "epe_patch_grid": still}
-    return scores, {"start" if adapted else "untrained": first, "zero_flow": zero_flow}
+    still = scores.pop("epe_zero_flow", None)  # absent without a flow head
+    first.pop("epe_zero_flow", None)
+    baselines = {"start" if adapted else "untrained": first}
+    if still is not None:
+        baselines["zero_flow"] = {"epe": still, "epe_patch_grid": still}
+    return scores, baselines
 
 
 class Pretraining:
