@@ -5,10 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Videos = Annotated[
-    list[Path],
-    Argument(help="Videos, folders of videos or of numbered frames, or a prepared folder."),
-]
+VIDEOS = Argument(help="Videos, folders of videos or of numbered frames, or a prepared folder.")
+Videos = Annotated[list[Path], VIDEOS]
 Model = Annotated[str, Option("--model", "-m", help="A run folder or a weights file.")]
 ANY_MODEL = "A run folder, a weights file, or a public ViT by its timm or Hugging Face name."
 Backbone = Annotated[str, Option("--model", "-m", help=ANY_MODEL)]

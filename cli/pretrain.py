@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def pretrain(
-    videos: options.Videos,
+    videos: Annotated[list[Path] | None, options.VIDEOS] = None,
     out: options.RunOut = None,
     init: Annotated[
         str | None, Option(metavar="NAME_OR_PATH", help=f"Adapt this model. {options.ANY_MODEL}")
@@ -38,7 +38,7 @@ def pretrain(
     """Learn motion and content from unlabelled video. Run it again to resume."""
     run(
         lambda display: medosjepa.pretrain(
-            videos,
+            videos or [],
             out=out,
             init=init,
             probe=probe,

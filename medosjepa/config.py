@@ -1,5 +1,6 @@
 """Every setting, with its default and its limits. docs/training.md explains them."""
 
+import math
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -9,6 +10,7 @@ Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Side = Annotated[int, Field(ge=32, le=1024)]
+Quality = Literal["fast", "standard", "best"]
 
 
 class Settings(BaseModel):
@@ -73,6 +75,7 @@ class LossConfig(Settings):
 class DataConfig(Settings):
     """What a pretraining batch is made of."""
 
+    generated: bool = False  # scenes with exact flow, in place of any video
     crop_size: Side | None = None  # of the pictures that flow is learned on; else the model's
     known_share: Annotated[float, Field(gt=0, lt=1)] = 0.75
     max_jump: Annotated[float, Field(ge=0, le=0.5)] = 0.27
@@ -89,6 +92,14 @@ class DataConfig(Settings):
         return self
 
 
+class RefinerConfig(Settings):
+    """How the refiner is trained. At inference it runs at any stride, any number of times."""
+
+    start: Literal["model", "starter"] = "model"
+    finest_stride: Annotated[int, Field(ge=1, le=8)] | None = None
+    repeats: Annotated[int, Field(ge=1, le=8)] = 1
+
+
 class AdaptConfig(Settings):
     """How a ViT that already knows something is kept from losing it. By default, not at all."""
 
@@ -103,7 +114,7 @@ class TrainingConfig(Settings):
 
     # These do not change what is learned from a step, so a resumed run may set them anew.
     FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
-        {"steps", "max_minutes", "workers", "precision"}
+        {"steps", "max_minutes", "workers", "precision", "compile", "recompute"}
         | {"checkpoint_every", "log_every", "evaluate_every"}
     )
 
@@ -113,6 +124,8 @@ class TrainingConfig(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     workers: Annotated[int, Field(ge=0, le=256)] | None = None
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    compile: bool | None = None  # by default for a long pretraining on a GPU
+    recompute: bool = False  # the ViT's activations in the backward pass, to save memory
     learning_rate: Positive = 5e-4
     head_learning_rate: Positive = 2e-3
     weight_decay: Weight = 0.05
@@ -127,6 +140,7 @@ class PretrainConfig(TrainingConfig):
     model: ModelConfig = ModelConfig()
     loss: LossConfig = LossConfig()
     data: DataConfig = DataConfig()
+    refiner: RefinerConfig = RefinerConfig()
     adapt: AdaptConfig = AdaptConfig()
 
     @model_validator(mode="after")
@@ -168,6 +182,15 @@ class PretrainConfig(TrainingConfig):
     @property
     def content_frames(self) -> int:
         return self.batch_size * self.data.content_frames_per_pair
+
+    @property
+    def clips_per_read(self) -> int:
+        return math.ceil(self.batch_size * self.data.reads_per_pair)
+
+    @property
+    def lanes(self) -> int:
+        """The most equal shares that a batch can be cut into."""
+        return math.gcd(self.real_pairs, self.known_pairs, self.clips_per_read)
 
 
 Input = Literal["picture", "robot", "vitals", "context"]

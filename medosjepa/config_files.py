@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from medosjepa.errors import UserError
 from medosjepa.files import StrPath
 
-PRESETS = ("mini", "tiny", "small", "base")
+PRESETS = ("mini", "tiny", "small", "base", "starter")
 _MAX_BYTES = 100_000
 _NOTHING = {"", "~", "null", "none"}
 

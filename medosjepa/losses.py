@@ -4,14 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from medosjepa.distributed import batch_mean
 from medosjepa.ops import length, shifted, warp
 
 _CENSUS_NEIGHBOURS = [(1, 0), (0, 1), (1, 1), (1, -1), (3, 0), (0, 3), (-2, 2), (-2, -2)]
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """The mean where the mask is set; zero if it is empty."""
-    return (values * mask).sum() / mask.sum().clamp_min(1e-3)
+    """The mean where the mask is set; zero if it is empty. A team averages its results."""
+    return (values * mask).sum() / batch_mean(mask.sum()).clamp_min(1e-3)
 
 
 def _census(pictures: Tensor) -> Tensor:

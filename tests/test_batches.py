@@ -10,7 +10,7 @@ from medosjepa.data.augment import content_views
 from medosjepa.data.batches import draw_batch
 from medosjepa.data.known_motion import known_pairs
 from medosjepa.data.loader import read_clips
-from medosjepa.data.pool import ClipPool, Clips
+from medosjepa.data.pool import ClipPool, Clips, Frames
 from medosjepa.data.prepared import FRAME_TABLE, PreparedCopy, open_prepared_folder
 from medosjepa.data.randomness import Dice
 from medosjepa.data.sampling import ClipSampler, clip_rows
@@ -96,7 +96,8 @@ def test_what_is_masked_stays_out_of_every_motion_term(device):
 
 def test_known_flow_maps_the_second_picture_onto_the_first(device):
     frames = torch.cat([as_tensor(texture(128, 128, seed), device) for seed in range(8)])
-    pairs = known_pairs(Dice(device, 0), frames, torch.ones_like(frames[:, :1]), 64, 0.25)
+    below, above = (Frames(f, torch.ones_like(f[:, :1])) for f in (frames, frames.roll(1, 0)))
+    pairs = known_pairs(Dice(device, 0), below, above, 64, 0.25)
     mask = pairs.mask * lands_inside(pairs.flow)
     assert pairs.flow.abs().max() > 10
     assert typical_error(pairs.first, pairs.second, pairs.flow, mask) < 0.015

@@ -55,7 +55,7 @@ def test_the_refiner_finds_a_shift_from_a_wrong_start(device):
     sheet = as_tensor(texture(80, 80), device)
     pictures = torch.cat([sheet[..., 8:72, 8:72], sheet[..., 10:74, 5:69]])
     start, partners = torch.full((1, 2, 4, 4), 1.5, device=device), torch.tensor([1], device=device)
-    flow = micro_model(device).refiner(pictures, partners, start, 1, 2)[-1]
+    flow = micro_model(device).refiner(pictures, partners, start, 1, lambda _: 2)[-1]
     assert flow.flatten(2).median(2).values[0].tolist() == pytest.approx([3, -2], abs=0.1)
 
 
@@ -99,6 +99,7 @@ def test_a_step_never_asks_the_device_for_a_value(device):
     optimiser = Optimiser(model, config, lambda name: Rate(1e-3))
     with OperationLog() as log:
         terms = pretraining_losses(model, random_batch(config, device), config, 1)
+        terms["loss"].backward()
         optimiser.step(terms["loss"], 1)
     assert "_fused_adamw_" in log.names
     assert not log.names & {"_local_scalar_dense", "nonzero", "masked_select", "lift_fresh"}
@@ -108,9 +109,15 @@ def test_a_non_finite_step_changes_nothing(device):
     model = torch.nn.Sequential(torch.nn.Linear(2, 2)).to(device)
     optimiser = Optimiser(model, PretrainConfig(), lambda name: Rate(0.1))
     before = model[0].weight.clone()
-    assert not optimiser.step(model[0].weight.sum() * torch.nan, 1).isfinite()
+
+    def step(loss):
+        model.zero_grad()
+        loss.backward()
+        return optimiser.step(loss, PretrainConfig().warmup)  # at the peak rate
+
+    assert not step(model[0].weight.sum() * torch.nan).isfinite()
     assert torch.equal(model[0].weight, before)
-    optimiser.step(model[0].weight.sum(), PretrainConfig().warmup)  # at the peak rate
+    step(model[0].weight.sum())
     torch.testing.assert_close(model[0].weight, before - 0.1, atol=0.01, rtol=0)
 
 

@@ -50,7 +50,7 @@ def disturb(dice: Dice, pictures: Tensor) -> Tensor:
     count = len(pictures)
     light = dice.uniform(-1, 1, count, 1, 3, 3) * dice.uniform(0, 0.1, count, 1, 1, 1)
     lit = change_colours(dice, pictures * resize(1 + light, pictures.shape[-2:]), 0.04)
-    noise = dice.normal(*pictures.shape) * dice.uniform(0, 0.012, count, 1, 1, 1)
+    noise = dice.noise(*pictures.shape) * dice.uniform(0, 0.012, count, 1, 1, 1)
     return (lit + noise).clamp(0, 1)
 
 
@@ -66,8 +66,8 @@ def content_views(dice: Dice, frames: Tensor, size: int) -> Tensor:
         share = dice.uniform(0.35, 0.85, count, 1, 1, 1)
         place = (around + dice.uniform(-0.4, 0.4, count, 2, 1, 1)).clamp(-1, 1)
         windows = Windows.placed(dice, share, place, frames.shape[-1], size)
-        views.append(sample_at(frames, windows.positions()))
-    return change_colours(dice, torch.cat(views), 0.4)
+        views.append(change_colours(dice, sample_at(frames, windows.positions()), 0.4))
+    return torch.cat(views)
 
 
 def retrieval_views(dice: Dice, frames: Tensor, size: int) -> Tensor:

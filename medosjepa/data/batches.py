@@ -1,20 +1,20 @@
 """One pretraining batch, drawn from the pool."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from medosjepa.config import PretrainConfig
 from medosjepa.data.augment import content_views, disturb, flow_windows
-from medosjepa.data.known_motion import known_pairs
+from medosjepa.data.known_motion import KnownPairs, known_pairs
+from medosjepa.data.layered_scenes import scene_pairs
 from medosjepa.data.pool import ClipPool
 from medosjepa.data.randomness import Dice
 from medosjepa.ops import sample_at
 
 
-@dataclass(frozen=True)
-class MotionBatch:
+class MotionBatch(NamedTuple):
     """R real pairs, followed both ways, and K pairs with known motion, followed one way.
 
     Pictures are ordered real first, real second, known first, known second. Flow i runs from
@@ -28,33 +28,60 @@ class MotionBatch:
     truth: Tensor  # (K, 2, S, S)
 
 
-@dataclass(frozen=True)
-class PretrainBatch:
+class PretrainBatch(NamedTuple):
     motion: MotionBatch | None
     views: Tensor | None  # (2 N, 3, V, V): one view of each of N frames, then the other
 
 
 def draw_batch(pool: ClipPool, dice: Dice, config: PretrainConfig) -> PretrainBatch:
-    """A part whose loss has no weight is left out, and costs nothing."""
-    motion = _motion_batch(pool, dice, config) if config.loss.flow else None
+    """This process's share. A part whose loss has no weight is left out, and costs nothing."""
+    draw_motion = _generated_motion if config.data.generated else _filmed_motion
+    motion = draw_motion(pool, dice, config) if config.loss.flow else None
     if not config.loss.content:
         return PretrainBatch(motion, None)
-    frames = pool.small_frames(dice, config.content_frames)
+    frames = pool.small_frames(dice, config.content_frames // dice.team.size)
     return PretrainBatch(motion, content_views(dice, frames, config.data.view_size))
 
 
-def _motion_batch(pool: ClipPool, dice: Dice, config: PretrainConfig) -> MotionBatch:
-    size, reals, knowns = config.crop_size, config.real_pairs, config.known_pairs
+def _filmed_motion(pool: ClipPool, dice: Dice, config: PretrainConfig) -> MotionBatch:
+    size, processes = config.crop_size, dice.team.size
+    reals, knowns = config.real_pairs // processes, config.known_pairs // processes
     pairs = pool.pairs(dice, reals)
     positions = flow_windows(dice, reals, pairs.first.shape[-1], size).positions()
-    real = torch.cat([sample_at(pairs.first, positions), sample_at(pairs.second, positions)])
+    real = [sample_at(pairs.first, positions), sample_at(pairs.second, positions)]
     real_masks = (sample_at(pairs.masks, positions) > 0.5).float()
-    known = known_pairs(dice, *pool.frames(dice, knowns), size, config.data.max_jump)
-    index = torch.arange(2 * reals + knowns, device=dice.device)
+    tissue, shafts = pool.frames(dice, knowns), pool.frames(dice, knowns)
+    known = known_pairs(dice, tissue, shafts, size, config.data.max_jump)
+    seen = [disturb(dice, part) for part in (*real, known.first, known.second)]
+    return _motion_batch(seen, real, real_masks, known)
+
+
+def _generated_motion(pool: ClipPool, dice: Dice, config: PretrainConfig) -> MotionBatch:
+    """Some pairs stand in for real ones, so that the self-supervised terms are trained too."""
+    count = config.batch_size // dice.team.size
+    reals = config.real_pairs // dice.team.size
+    scenes = scene_pairs(
+        dice,
+        lambda: pool.frames(dice, count).pictures,
+        count,
+        config.crop_size,
+        config.data.max_jump,
+    )
+    parts = (scenes.first, scenes.second, scenes.flow, scenes.mask)
+    known = KnownPairs(*(part[reals:] for part in parts))
+    real = [scenes.first[:reals], scenes.second[:reals]]
+    return _motion_batch([*real, known.first, known.second], real, scenes.mask[:reals], known)
+
+
+def _motion_batch(
+    seen: list[Tensor], real: list[Tensor], real_masks: Tensor, known: KnownPairs
+) -> MotionBatch:
+    reals, knowns = len(real_masks), len(known.flow)
+    index = torch.arange(2 * reals + knowns, device=real_masks.device)
     return MotionBatch(
-        seen=disturb(dice, torch.cat([real, known.first, known.second])),
+        seen=torch.cat(seen),
         partners=torch.cat([index[: 2 * reals].roll(reals), index[2 * reals :] + knowns]),
-        real=real,
+        real=torch.cat(real),
         masks=torch.cat([real_masks, real_masks, known.mask]),
         truth=known.flow,
     )

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from medosjepa.data.augment import change_colours, flow_windows
+from medosjepa.data.pool import Frames
 from medosjepa.data.randomness import Dice
 from medosjepa.ops import pixel_grid, sample_at, within
 
@@ -22,7 +23,7 @@ class KnownPairs:
     mask: Tensor  # (B, 1, S, S): 1 where the first picture shows the scene
 
 
-def _smooth_field(dice: Dice, count: int, size: int, knots: int, largest: float) -> Tensor:
+def smooth_field(dice: Dice, count: int, size: int, knots: int, largest: float) -> Tensor:
     values = dice.uniform(-1, 1, count, 2, knots, knots) * dice.uniform(0, largest, count, 1, 1, 1)
     return F.interpolate(values, (size, size), mode="bicubic", align_corners=True)
 
@@ -37,14 +38,13 @@ def _shaft_cover(dice: Dice, positions: Tensor, size: int) -> Tensor:
     return (radius - torch.hypot(along.clamp(max=0), across) + 0.5).clamp(0, 1)
 
 
-def known_pairs(
-    dice: Dice, frames: Tensor, masks: Tensor, size: int, max_jump: float
-) -> KnownPairs:
-    """Deform each square frame, sometimes jump the camera, and move a shaft over it.
+def known_pairs(dice: Dice, below: Frames, above: Frames, size: int, max_jump: float) -> KnownPairs:
+    """Deform each square frame `below`, sometimes jump the camera, and move a shaft over it.
 
-    The shaft is cut from another frame of the batch. `max_jump` is a share of `size`.
+    The shaft is cut from the frame `above`. `max_jump` is a share of `size`.
     Both pictures are read from the whole frame, so what moves into view is real tissue.
     """
+    frames, masks = below
     count, frame = len(frames), frames.shape[-1]
     scale = size / 128
     jump = dice.uniform(-1, 1, count, 2, 1, 1) * dice.chance(_JUMP_CHANCE, count, 1, 1, 1)
@@ -52,13 +52,13 @@ def known_pairs(
     # Real motion is often a small fraction of a pixel, so some pairs barely move.
     pace = scale * dice.uniform(0, 2, count, 1, 1, 1).clamp(max=1)
     tissue_flow = jump + pace * (
-        _smooth_field(dice, count, size, 2, 11) + _smooth_field(dice, count, size, 5, 4)
+        smooth_field(dice, count, size, 2, 11) + smooth_field(dice, count, size, 5, 4)
     )
     own_motion = dice.uniform(-1, 1, count, 2, 1, 1) * dice.uniform(0, 16, count, 1, 1, 1)
-    shaft_flow = jump + scale * (own_motion + _smooth_field(dice, count, size, 2, 8))
+    shaft_flow = jump + scale * (own_motion + smooth_field(dice, count, size, 2, 8))
 
     tissue, shaft = (flow_windows(dice, count, frame, size) for _ in range(2))
-    texture = change_colours(dice, frames.roll(1, 0), 0.4)
+    texture = change_colours(dice, above.pictures, 0.4)
     grid = pixel_grid(size, size, frames.device)
     cover = _shaft_cover(dice, torch.stack([grid + shaft_flow, grid.expand_as(shaft_flow)]), size)
     cover = cover * dice.chance(0.85, count, 1, 1, 1)
@@ -72,7 +72,7 @@ def known_pairs(
     )
     on_shaft = cover[0] > 0.5
     shows_tissue = within(origins, frame, frame) * (sample_at(masks, origins) > 0.5)
-    shows_shaft = (sample_at(masks.roll(1, 0), shaft.positions(shaft_flow)) > 0.5).float()
+    shows_shaft = (sample_at(above.masks, shaft.positions(shaft_flow)) > 0.5).float()
     return KnownPairs(
         first,
         second,

@@ -14,7 +14,7 @@ from medosjepa.config import PretrainConfig
 from medosjepa.data.batches import PretrainBatch, draw_batch
 from medosjepa.data.pool import ClipPool, Clips
 from medosjepa.data.randomness import Dice
-from medosjepa.data.sampling import ClipSampler
+from medosjepa.data.sampling import Sampler
 from medosjepa.devices import core_count
 from medosjepa.errors import TrainingError, UserError
 
@@ -28,7 +28,7 @@ def default_workers(device: torch.device) -> int:
 
 
 class _Reads(Dataset[Clips | UserError]):
-    def __init__(self, sampler: ClipSampler) -> None:
+    def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
 
     def __getitem__(self, number: int) -> Clips | UserError:
@@ -45,7 +45,7 @@ def _start_worker(_: int) -> None:
 
 
 def read_clips(
-    sampler: ClipSampler, first: int, workers: int, pinned: bool = False
+    sampler: Sampler, first: int, workers: int, pinned: bool = False
 ) -> Generator[Clips, None, None]:
     """Reads number `first`, `first` + 1 and so on, made ahead of time by the workers."""
     loader = DataLoader(
@@ -71,28 +71,28 @@ def read_clips(
 
 
 def pretraining_batches(
-    sampler: ClipSampler, config: PretrainConfig, device: torch.device, first_step: int
+    sampler: Sampler, config: PretrainConfig, device: torch.device, first_step: int
 ) -> Generator[tuple[PretrainBatch, float], None, None]:
     """Each step's batch, and the seconds that were spent waiting for the decoder.
 
     Step s draws from reads s to s + capacity - 1, so a resumed run gets the very same batches.
     """
     largest_draw = config.content_frames if config.loss.content else config.batch_size
-    capacity = math.ceil(_POOL_BATCHES * largest_draw / sampler.clips_per_read)
+    capacity = math.ceil(_POOL_BATCHES * largest_draw / config.clips_per_read)
     workers = default_workers(device) if config.workers is None else config.workers
     reads = read_clips(sampler, first_step, workers, pinned=device.type == "cuda")
-    pool = None
+    pool, team = None, sampler.team
+    small_size = min(2 * config.data.view_size, sampler.tile_size)
     try:
         for number in itertools.count(first_step):
             asked = time.perf_counter()
             clips = next(reads)
             waited = time.perf_counter() - asked
             clips = clips.to(device)
-            pool = pool or ClipPool(
-                clips, capacity, min(2 * config.data.view_size, sampler.tile_size)
-            )
+            pool = pool or ClipPool(clips, capacity, small_size, config.lanes // team.size)
             pool.put(number, clips)
             if (step := number - capacity + 1) >= first_step:
-                yield draw_batch(pool, Dice(device, config.seed, step), config), waited
+                dice = Dice(device, config.seed, step, team=team)
+                yield draw_batch(pool, dice, config), waited
     finally:
         reads.close()

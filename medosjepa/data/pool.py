@@ -2,6 +2,9 @@
 
 Decoding costs more than a small model's step, so each clip serves several steps. A batch takes
 from a clip at most once: near-copies in one batch would weaken VICReg.
+
+The pool has lanes, each with its own clips and its own places in every batch. A process holds
+whole lanes, so the batches are the same however many processes share them.
 """
 
 from dataclasses import dataclass
@@ -25,6 +28,11 @@ class Clips(NamedTuple):
         return Clips(*(part.to(device, non_blocking=True) for part in self))
 
 
+class Frames(NamedTuple):
+    pictures: Tensor  # (B, 3, S, S)
+    masks: Tensor  # (B, 1, S, S)
+
+
 @dataclass(frozen=True)
 class FramePairs:
     first: Tensor  # (B, 3, S, S)
@@ -35,20 +43,19 @@ class FramePairs:
 class ClipPool:
     """Holds the last `capacity` reads. Its content depends on their numbers alone."""
 
-    def __init__(self, like: Clips, capacity: int, small_size: int) -> None:
-        self._capacity = capacity
+    def __init__(self, like: Clips, capacity: int, small_size: int, lanes: int = 1) -> None:
+        self._capacity, self._lanes = capacity, lanes
         self._clips = Clips(
             *(part.new_zeros(capacity * len(part), *part.shape[1:]) for part in like)
         )
         self._small = like.frames.new_zeros(*self._clips.frames.shape[:3], small_size, small_size)
 
     def put(self, number: int, clips: Clips) -> None:
-        count = len(clips.pairs)
-        slots = slice(number % self._capacity * count, (number % self._capacity + 1) * count)
-        for stored, new in zip(self._clips, clips, strict=True):
-            stored[slots] = new
         small = resize(clips.frames.flatten(0, 1).float(), self._small.shape[-2:])
-        self._small[slots] = small.round().unflatten(0, (count, -1))
+        small = small.round().unflatten(0, clips.frames.shape[:2])
+        for stored, new in zip((*self._clips, self._small), (*clips, small), strict=True):
+            by_read = stored.unflatten(0, (self._lanes, self._capacity, -1))
+            by_read[:, number % self._capacity] = new.unflatten(0, (self._lanes, -1))
 
     def pairs(self, dice: Dice, count: int) -> FramePairs:
         has_pair = self._clips.pairs > 0
@@ -58,17 +65,20 @@ class ClipPool:
         masks = self._clips.masks[clips] * has_pair[clips].view(-1, 1, 1, 1)
         return FramePairs(first, second, masks.float())
 
-    def frames(self, dice: Dice, count: int) -> tuple[Tensor, Tensor]:
-        """Single frames (B, 3, S, S) and their masks."""
+    def frames(self, dice: Dice, count: int) -> Frames:
         clips = self._choose(dice, count)
-        return self._one_of(dice, self._clips.frames, clips), self._clips.masks[clips].float()
+        pictures = self._one_of(dice, self._clips.frames, clips)
+        return Frames(pictures, self._clips.masks[clips].float())
 
     def small_frames(self, dice: Dice, count: int) -> Tensor:
         """Single frames, shrunk so that small views of them do not alias."""
         return self._one_of(dice, self._small, self._choose(dice, count))
 
     def _choose(self, dice: Dice, count: int, preferred: Tensor | float = 0.0) -> Tensor:
-        return (dice.uniform(0, 1, len(self._clips.pairs)) + preferred).topk(count).indices
+        slots = len(self._clips.pairs)
+        luck = (dice.uniform(0, 1, slots) + preferred).view(self._lanes, -1)
+        lane_starts = torch.arange(0, slots, luck.shape[1], device=luck.device)
+        return (luck.topk(count // self._lanes).indices + lane_starts[:, None]).flatten()
 
     @staticmethod
     def _one_of(dice: Dice, frames: Tensor, clips: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Drawing short clips from the training copies. What is drawn depends on the seed and number."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import cv2
@@ -12,6 +13,8 @@ from medosjepa.data.copying import SHORT_SIDE
 from medosjepa.data.field_of_view import black_corners
 from medosjepa.data.pool import Clips
 from medosjepa.data.prepared import PreparedCopy
+from medosjepa.data.textures import draw_texture
+from medosjepa.distributed import ALONE, Team
 from medosjepa.errors import UserError
 
 CLIP_FRAMES = 4
@@ -44,10 +47,49 @@ def clip_rows(table: np.ndarray, start: int, gaps: Sequence[float], fps: float) 
     return [start + row for row in rows]
 
 
-class ClipSampler:
+class Sampler(ABC):
+    """Numbered reads of square clips. Each process of a team gets its own share of a read."""
+
+    def __init__(self, config: PretrainConfig, team: Team, tile_size: int) -> None:
+        self._config, self.team, self.tile_size = config, team, tile_size
+
+    def __getitem__(self, number: int) -> Clips:
+        count, seed = self._config.clips_per_read, self._config.seed
+        own = range(count)[self.team.share(count)]
+        return _stacked([self._clip(np.random.default_rng([seed, number, i])) for i in own])
+
+    @abstractmethod
+    def held_out(self, count: int) -> Clips:
+        """Up to `count` clips that training never sees."""
+
+    @abstractmethod
+    def _clip(self, rng: np.random.Generator) -> Clips: ...
+
+
+class TextureSampler(Sampler):
+    """Generated textures, each as a clip of one frame."""
+
+    def __init__(self, config: PretrainConfig, team: Team = ALONE) -> None:
+        super().__init__(config, team, max(config.crop_size, SHORT_SIDE))
+
+    def held_out(self, count: int) -> Clips:
+        # A fourth number keeps these seeds apart from those of every read.
+        return _stacked([self._clip(np.random.default_rng([0, 0, i, 1])) for i in range(count)])
+
+    def _clip(self, rng: np.random.Generator) -> Clips:
+        sheet = torch.from_numpy(draw_texture(rng, self.tile_size)).permute(2, 0, 1)
+        return Clips(sheet[None], torch.ones_like(sheet[:1]), torch.tensor(0))
+
+
+class ClipSampler(Sampler):
     """Every training frame is equally likely to start a clip."""
 
-    def __init__(self, copies: Sequence[PreparedCopy], config: PretrainConfig) -> None:
+    def __init__(
+        self, copies: Sequence[PreparedCopy], config: PretrainConfig, team: Team = ALONE
+    ) -> None:
+        # Flow is learned on windows of a tile, so a tile is larger than the model's picture.
+        size = config.crop_size
+        super().__init__(config, team, max(size, min(2 * size, SHORT_SIDE)))
         total = sum(copy.summary.frames for copy in copies)
         self._copies = list(copies)
         self._trained = np.array([training_frames(copy) for copy in copies])
@@ -57,18 +99,6 @@ class ClipSampler:
                 "some out. Give more or longer videos."
             )
         self._ends = np.cumsum(self._trained)
-        self._config = config
-        self.clips_per_read = math.ceil(config.batch_size * config.data.reads_per_pair)
-        # Flow is learned on windows of a tile, so a tile is larger than the model's picture.
-        size = config.crop_size
-        self.tile_size = max(size, min(2 * size, SHORT_SIDE))
-
-    def __getitem__(self, number: int) -> Clips:
-        clips = [
-            self._clip(np.random.default_rng([self._config.seed, number, index]))
-            for index in range(self.clips_per_read)
-        ]
-        return _stacked(clips)
 
     def held_out_places(self, count: int) -> list[tuple[PreparedCopy, int]]:
         """The copy and row of up to `count` frames that training never sees, spread evenly."""

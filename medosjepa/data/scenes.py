@@ -10,32 +10,20 @@ import cv2
 import numpy as np
 
 from medosjepa.data.frames import Pixels, Size
+from medosjepa.data.textures import ORGAN_COLOURS, fractal
 
 _TEXTURE = 640  # pixels across a sheet of tissue
 _TEXTURE_SPAN = 2.2  # and picture heights across it
-_ORGANS = np.array(
-    [
-        [0.42, 0.13, 0.13],
-        [0.74, 0.27, 0.25],
-        [0.86, 0.52, 0.48],
-        [0.9, 0.7, 0.33],
-        [0.84, 0.74, 0.68],
-    ]
-)
 
 
 def _noise(rng: np.random.Generator, cells: int, octaves: int = 1, fade: float = 0.6) -> np.ndarray:
-    total = np.zeros((_TEXTURE, _TEXTURE), np.float32)
-    for octave in range(octaves):
-        knots = rng.standard_normal((cells << octave,) * 2, np.float32)
-        total += fade**octave * cv2.resize(knots, total.shape, interpolation=cv2.INTER_CUBIC)
-    return total / total.std()
+    return fractal(rng, _TEXTURE, cells, octaves, fade)
 
 
 def _tissue(rng: np.random.Generator) -> np.ndarray:
     """Organs of several colours, with folds, vessels, grain and wet highlights."""
-    weights = np.exp(4 * np.stack([_noise(rng, 5, 3, 0.35) for _ in _ORGANS], -1))
-    colours = _ORGANS * rng.uniform(0.85, 1.15, _ORGANS.shape)
+    weights = np.exp(4 * np.stack([_noise(rng, 5, 3, 0.35) for _ in ORGAN_COLOURS], -1))
+    colours = ORGAN_COLOURS * rng.uniform(0.85, 1.15, ORGAN_COLOURS.shape)
     sheet = weights / weights.sum(-1, keepdims=True) @ colours
     folds = _noise(rng, 9, 3, 0.4)
     sheet *= (1 + 0.13 * folds + 0.06 * _noise(rng, 40, 4, 0.8))[..., None]

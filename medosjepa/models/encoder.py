@@ -9,8 +9,10 @@ import torch
 from timm.layers import resample_abs_pos_embed
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from medosjepa.config import ModelConfig
+from medosjepa.fusing import fused
 
 TAPS = 4
 
@@ -18,6 +20,13 @@ TAPS = 4
 def tap_depths(depth: int) -> list[int]:
     """After how many blocks each tap lies. In a ViT under four deep, taps share a block."""
     return [math.ceil((tap + 1) * depth / TAPS) for tap in range(TAPS)]
+
+
+@fused
+def _through(block: nn.Module, tokens: Tensor, recompute: bool) -> Tensor:
+    if recompute:
+        return checkpoint(block, tokens, use_reentrant=False, preserve_rng_state=False)
+    return block(tokens)
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,7 @@ class SharedEncoder(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.patch_size = config.patch_size
+        self.recompute = False  # activations in the backward pass, instead of keeping them
         self.antialias_positions = config.antialias_positions
         self.tap_depths = tap_depths(config.depth)
         self.vit = VisionTransformer(
@@ -65,11 +75,11 @@ class SharedEncoder(nn.Module):
         tokens = self._with_positions(patches)
         after_block = {}
         # On a CPU the fused attention's backward pass is ten times slower than the plain one.
-        fused = pictures.is_cuda or not torch.is_grad_enabled()
+        in_one = pictures.is_cuda or not torch.is_grad_enabled()
         for depth, block in enumerate(self.vit.blocks, 1):
             attention = cast(Any, block.attn)
-            attention.fused_attn = fused or not attention.qkv.weight.requires_grad
-            tokens = block(tokens)
+            attention.fused_attn = in_one or not attention.qkv.weight.requires_grad
+            tokens = _through(block, tokens, self.recompute and torch.is_grad_enabled())
             if depth in self.tap_depths:
                 after_block[depth] = tokens[:, self.vit.num_prefix_tokens :].unflatten(1, grid)
         return Encoding(self.vit.norm(tokens[:, 0]), [after_block[d] for d in self.tap_depths])

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from medosjepa.fusing import fused
 from medosjepa.models.encoder import TAPS
 from medosjepa.models.layers import Decoder
 from medosjepa.ops import box_blur, cost_volume, pixel_grid, warp
@@ -20,12 +21,14 @@ class FlowLevel(nn.Module):
         self.log_sharpness = nn.Parameter(torch.tensor(2.5))
         self.decoder = Decoder(_SPAN**2 + width + 8, width, 4, dilations=(1, 2))
 
+    @fused
     def features(self, tap: Tensor) -> Tensor:
         """From tokens (B, h, w, C) to (B, width, h, w), less what all of a picture shares."""
         features = self.project(tap).float().permute(0, 3, 1, 2)
         features = features - features.mean((2, 3), keepdim=True)
         return features * (features.square().mean(1, keepdim=True) + 1e-6).rsqrt()
 
+    @fused
     def forward(self, first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
         volume = cost_volume(first, warp(second, flow), RADIUS).float().contiguous()
         # A decoder is slow to discover what the volume's channels mean. Handing it the expected
@@ -58,6 +61,9 @@ class PyramidalFlowHead(nn.Module):
         """
         pairs = len(partners)
         flow = torch.zeros(pairs, 2, *taps[0].shape[1:3], device=partners.device)
+        flow.requires_grad_(
+            torch.is_grad_enabled()
+        )  # as at later levels, so one compilation serves
         flows, features = [], []
         for level, tap in zip(self.levels, reversed(taps), strict=True):
             assert isinstance(level, FlowLevel)

@@ -24,9 +24,9 @@ class Decoder(nn.Module):
     def forward(self, *parts: Tensor) -> Tensor:
         """From several (B, C, H, W), `inputs` channels in all, to float32 (B, outputs, H, W)."""
         joined = torch.cat([part.float() for part in parts], 1)
-        hidden = F.leaky_relu(self.mix(joined.contiguous(memory_format=torch.channels_last)), 0.1)
+        hidden = F.leaky_relu_(self.mix(joined.contiguous(memory_format=torch.channels_last)), 0.1)
         for convolution in self.context:
-            hidden = hidden + F.leaky_relu(convolution(hidden), 0.1)
+            hidden = hidden + F.leaky_relu_(convolution(hidden), 0.1)
         return self.out(hidden).contiguous().float()
 
 

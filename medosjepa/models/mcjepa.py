@@ -1,12 +1,13 @@
 """MC-JEPA: one ViT, with a head for motion and a head for content."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from medosjepa.config import ModelConfig
+from medosjepa.config import ModelConfig, Quality
 from medosjepa.models.content_head import content_head
 from medosjepa.models.encoder import SharedEncoder
 from medosjepa.models.flow_head import PyramidalFlowHead
@@ -14,12 +15,26 @@ from medosjepa.models.refiner import Refiner
 from medosjepa.ops import resize, resize_flow
 
 # The ViT has learned motion at the scale of the training copies, and its cost grows with the
-# square of the area, so it sees large pictures shrunk. The refiner sees them whole, up to
-# full HD, which bounds its memory.
+# square of the area, so it sees large pictures shrunk. The refiner sees more.
 _VIT_SHORT_SIDE = 256
 _VIT_LONG_SIDE = 1024
-_REFINED_PIXELS = 2_400_000
-_REFINER_REPEATS = 2
+
+
+@dataclass(frozen=True)
+class _Effort:
+    pixels: int  # the most that the finest level has, which bounds the memory
+    work: int  # pixels times passes, on each level
+    most_passes: int
+
+    def passes(self, pixels: int) -> int:
+        return min(max(self.work // pixels, 1), self.most_passes)
+
+
+_EFFORTS: dict[Quality, _Effort] = {
+    "fast": _Effort(30_000, 15_000, 2),
+    "standard": _Effort(2_400_000, 250_000, 4),
+    "best": _Effort(2_400_000, 5_000_000, 6),
+}
 
 
 @dataclass(frozen=True)
@@ -56,18 +71,21 @@ class MCJEPA(nn.Module):
         """CLS tokens, (B, width). H and W may be any multiples of the patch size."""
         return self.encoder(pictures).cls
 
-    def flow(self, first: Tensor, second: Tensor) -> Tensor:
+    def flow(self, first: Tensor, second: Tensor, quality: Quality = "standard") -> Tensor:
         """Flow from `first` to `second`, (B, 2, H, W) as (dx, dy) in pixels, at any size."""
-        return self.estimate_flow(first, second).final
+        return self.estimate_flow(first, second, quality).final
 
-    def estimate_flow(self, first: Tensor, second: Tensor) -> FlowEstimate:
+    def estimate_flow(
+        self, first: Tensor, second: Tensor, quality: Quality = "standard"
+    ) -> FlowEstimate:
         """As `flow`, together with the ViT's own flow before the refiner."""
         if first.shape != second.shape:
             raise ValueError(f"the shapes differ: {tuple(first.shape)} and {tuple(second.shape)}")
         partners = torch.arange(len(first), 2 * len(first), device=first.device)
         size = first.shape[-2:]
-        stride = math.ceil(math.sqrt(size.numel() / _REFINED_PIXELS))
-        motion = self.motion(torch.cat([first, second]), partners, stride, _REFINER_REPEATS)
+        effort = _EFFORTS[quality]
+        stride = max(math.sqrt(size.numel() / effort.pixels), 1)
+        motion = self.motion(torch.cat([first, second]), partners, stride, effort.passes)
         return FlowEstimate(
             resize_flow(motion.refined_flows[-1], size), resize_flow(motion.patch_flows[-1], size)
         )
@@ -76,8 +94,8 @@ class MCJEPA(nn.Module):
         self,
         pictures: Tensor,
         partners: Tensor,
-        finest_stride: int,
-        repeats: int = 1,
+        finest_stride: float,
+        passes: Callable[[int], int] = lambda _: 1,
         taps: list[Tensor] | None = None,
     ) -> Motion:
         """Flow from picture i to picture partners[i]. Give `taps` if they are at hand."""
@@ -85,7 +103,7 @@ class MCJEPA(nn.Module):
             raise ValueError("this model has no flow head")
         taps = taps or self.encoder(resize(pictures, self._vit_size(*pictures.shape[-2:]))).taps
         patch_flows, features = self.flow_head(taps, partners)
-        refined = self.refiner(pictures, partners, patch_flows[-1], finest_stride, repeats)
+        refined = self.refiner(pictures, partners, patch_flows[-1], finest_stride, passes)
         return Motion(patch_flows, refined, features)
 
     def _vit_size(self, height: int, width: int) -> list[int]:

@@ -3,9 +3,13 @@
 Most motion between two frames is far smaller than a patch, so the ViT cannot resolve it alone.
 """
 
+import math
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
+from medosjepa.fusing import fused
 from medosjepa.models.layers import Decoder
 from medosjepa.ops import box_blur, lands_inside, length, resize, resize_flow, shifted, warp
 
@@ -55,14 +59,16 @@ class RefinementUnit(nn.Module):
             len(_WINDOW) + 3 + _LEARNED + 10, width, 3 + len(_WINDOW), (1, 2, 4)
         )
 
+    @fused
     def features(self, pictures: Tensor) -> Tensor:
         """(B, C, H, W): three channels of colour, three of normalised detail, then learned ones."""
         fixed = torch.cat([pictures * 4 - 2, normalise_contrast(pictures)], 1)
         learned = self.describe(fixed.contiguous(memory_format=torch.channels_last))
         return torch.cat([fixed, learned.contiguous().float()], 1)
 
+    @fused
     def forward(self, first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
-        flow = self._choose(first[:, :6].detach(), second[:, :6].detach(), flow.detach())
+        flow = self._choose(first[:, :6].detach(), second[:, :6].detach(), flow)
         return self._correct(first[:, :3], first[:, 3:], second[:, 3:], flow)
 
     def _choose(self, first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
@@ -111,13 +117,19 @@ class Refiner(nn.Module):
         self.unit = RefinementUnit(width)
 
     def forward(
-        self, pictures: Tensor, partners: Tensor, start: Tensor, finest_stride: int, repeats: int
+        self,
+        pictures: Tensor,
+        partners: Tensor,
+        start: Tensor,
+        finest_stride: float,
+        passes: Callable[[int], int],
     ) -> list[Tensor]:
         """Refine `start`, a flow on a coarse grid from picture i to picture partners[i].
 
-        Returns the flow at each level, coarsest first, in that level's pixels.
+        `passes` says how often the unit runs on a level of so many pixels. Returns the flow
+        after each pass, coarsest first, in that level's pixels.
         """
-        pyramid = [resize(pictures, [-(-side // finest_stride) for side in pictures.shape[-2:]])]
+        pyramid = [resize(pictures, [math.ceil(s / finest_stride) for s in pictures.shape[-2:]])]
         while min(pyramid[-1].shape[-2:]) > 1.5 * max(min(start.shape[-2:]), 4):
             pyramid.append(resize(pyramid[-1], [-(-side // 2) for side in pyramid[-1].shape[-2:]]))
         flow, flows = start, []
@@ -125,7 +137,7 @@ class Refiner(nn.Module):
             features = self.unit.features(level)
             first, second = features[: len(partners)], features.index_select(0, partners)
             flow = resize_flow(flow.detach(), level.shape[-2:])
-            for _ in range(repeats):
-                flow = self.unit(first, second, flow)
-            flows.append(flow)
+            for _ in range(passes(level.shape[-2:].numel())):
+                flow = self.unit(first, second, flow.detach())
+                flows.append(flow)
         return flows

@@ -2,18 +2,21 @@
 
 import math
 import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Hashable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from medosjepa.config import TrainingConfig
 from medosjepa.devices import uses_bfloat16
+from medosjepa.distributed import ALONE
 from medosjepa.errors import TrainingError
+from medosjepa.fusing import why_no_compiler
 from medosjepa.observer import Observer
+from medosjepa.training.gradients import Gradients, RecordedGradients, Terms
 from medosjepa.training.optimiser import Optimiser
 from medosjepa.training.run_folder import RunFolder, Standing, json_safe
 from medosjepa.training.schedule import Rate, progress_of, rate_factor
@@ -22,6 +25,8 @@ from medosjepa.training.tally import Tally
 
 Batch = TypeVar("Batch")
 _REPORT_EVERY_SECONDS = 300
+_LONGEST_FIRST_STEP_SECONDS = 2
+_STEPS_WORTH_COMPILING = 5000
 
 
 @dataclass(frozen=True)
@@ -35,10 +40,12 @@ class Task(Generic[Batch]):
     # From a first step, each batch and the seconds that were spent waiting for it.
     batches: Callable[[int], Generator[tuple[Batch, float], None, None]]
     # From a batch and the run's progress, named terms; the one called `loss` is minimised.
-    losses: Callable[[Batch, float], dict[str, Tensor]]
+    losses: Callable[[Batch, float], Terms]
     save_weights: Callable[[Standing], None]
     write_report: Callable[[Standing], None]  # of a run that has not ended
     evaluate: Callable[[Standing], Mapping[str, float]] | None = None
+    # Given if all steps of one phase do the same work, so that compiling and recording pay.
+    phase: Callable[[float], Hashable] | None = None
 
 
 class Trainer(Generic[Batch]):
@@ -47,7 +54,6 @@ class Trainer(Generic[Batch]):
     ) -> None:
         self._task, self._config, self._run, self._observer = task, config, run, observer
         self._device = next(task.model.parameters()).device
-        self._bfloat16 = uses_bfloat16(self._device, config.precision)
         self._optimiser = Optimiser(task.model, config, task.rate_of)
         self._tally = Tally(self._device, config.batch_size)
         self._standing = Standing()
@@ -67,11 +73,14 @@ class Trainer(Generic[Batch]):
         config, standing = self._config, self._standing
         # With steps as well, max_minutes limits this sitting, as a cluster's queue does.
         sitting = 60 * config.max_minutes if config.max_minutes and config.steps else math.inf
+        gradients, first_step = self._gradients(), standing.step + 1
         started, seconds_before = time.perf_counter(), standing.seconds
         over, reported = self._progress() >= 1, 0.0
         with closing(self._task.batches(standing.step)) as batches, stop_requests() as stop:
             while not over:
-                self._step(*next(batches))
+                self._step(gradients, *next(batches))
+                if standing.step == first_step:  # compiling must not eat the warm-up
+                    started = max(started, time.perf_counter() - _LONGEST_FIRST_STEP_SECONDS)
                 elapsed = time.perf_counter() - started
                 standing.seconds = seconds_before + elapsed
                 interrupted = stop.is_set()
@@ -111,11 +120,31 @@ class Trainer(Generic[Batch]):
         self._task.model.train()
         self._tally.restart()
 
-    @torch.enable_grad()  # a caller's no_grad() must not reach the training
-    def _step(self, batch: Batch, waited: float) -> None:
+    def _gradients(self) -> Callable[[Batch, float], Terms]:
+        task, config = self._task, self._config
+        recorded = self._device.type == "cuda" and task.phase and config.compile is not False
+        # By minutes, a step is taken to last a tenth of a second.
+        long = (config.steps or 600 * (config.max_minutes or 0)) >= _STEPS_WORTH_COMPILING
+        compiled = bool(config.compile or (recorded and long))
+        if compiled and (cause := why_no_compiler(self._device)):
+            self._observer.warn(
+                f"The steps are not compiled, and so are slower: {cause}. Install a C++ compiler, "
+                "or add --set compile=false to silence this."
+            )
+            compiled = False
+        elif compiled:
+            self._observer.note("Compiling. The first step takes minutes; a later start, less.")
+        bfloat16 = uses_bfloat16(self._device, self._config.precision)
+        gradients = Gradients(task.model, task.losses, ALONE, bfloat16=bfloat16, compiled=compiled)
+        if recorded and task.phase:
+            return RecordedGradients(gradients, task.phase)
+        return gradients
+
+    def _step(
+        self, gradients: Callable[[Batch, float], Terms], batch: Batch, waited: float
+    ) -> None:
         progress = self._progress()
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bfloat16):
-            terms = self._task.losses(batch, progress)
+        terms = gradients(batch, progress)
         norm = self._optimiser.step(terms["loss"], progress)
         self._tally.add(terms, norm, waited)
         self._standing.step += 1

@@ -1,5 +1,6 @@
 """Scores a pretraining run on held-out frames, draws its flow, and says when it goes wrong."""
 
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from medosjepa import metrics
 from medosjepa.config import PretrainConfig
 from medosjepa.data.augment import retrieval_views
 from medosjepa.data.known_motion import known_pairs
-from medosjepa.data.pool import Clips
+from medosjepa.data.layered_scenes import scene_pairs
+from medosjepa.data.pool import Clips, Frames
 from medosjepa.data.randomness import Dice
 from medosjepa.data.tensors import to_array, to_pixels
 from medosjepa.io.flow_pictures import colour_scale, flow_colours, titled_grid, write_picture
@@ -36,8 +38,18 @@ class Monitor:
         frames = clips.frames[:, 0] / 255
         self._views = [retrieval_views(dice, frames, size) for _ in range(2)]
         spread = torch.linspace(0, len(frames) - 1, _KNOWN_PAIRS, device=device).long()
-        masks = clips.masks[spread].float()
-        self._known = known_pairs(dice, frames[spread], masks, size, config.data.max_jump)
+        shifts = itertools.count()
+
+        def others() -> Frames:
+            chosen = spread.roll(next(shifts))
+            return Frames(frames[chosen], clips.masks[chosen].float())
+
+        jump = config.data.max_jump
+        self._known = (
+            scene_pairs(dice, lambda: others().pictures, _KNOWN_PAIRS, size, jump)
+            if config.data.generated
+            else known_pairs(dice, others(), others(), size, jump)
+        )
         paired = clips.frames[clips.pairs > 0]
         self._real = paired[:: max(len(paired) // _PREVIEW_ROWS, 1)][:_PREVIEW_ROWS] / 255
 

@@ -36,11 +36,9 @@ class Optimiser:
         )
 
     def step(self, loss: Tensor, progress: float) -> Tensor:
-        """Take one step. Returns the gradient's norm; where that is not finite, nothing moved."""
+        """Follow the gradients, and return their norm. If that is not finite, nothing moved."""
         for group, rate in zip(self.adam.param_groups, self._rates, strict=True):
             group["lr"] = rate.at(progress, self._warmup)
-        self.adam.zero_grad()
-        loss.backward()
         # Part by part, so that one head's large gradient does not shrink the others' steps.
         parts = [part for part in self._parts if any(p.grad is not None for p in part)]
         norms = [nn.utils.clip_grad_norm_(part, self._clip) for part in parts]

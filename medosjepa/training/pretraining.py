@@ -10,7 +10,7 @@ from medosjepa.config import PretrainConfig
 from medosjepa.data.batches import PretrainBatch
 from medosjepa.data.loader import pretraining_batches
 from medosjepa.data.prepared import PreparedCopy
-from medosjepa.data.sampling import ClipSampler
+from medosjepa.data.sampling import ClipSampler, TextureSampler
 from medosjepa.io.backbones import Backbone
 from medosjepa.io.report import Page
 from medosjepa.io.weights import START_FILE, WEIGHTS_FILE, ModelCard, save_weights
@@ -21,7 +21,7 @@ from medosjepa.training.comparing import HEADLINE_SCORES
 from medosjepa.training.feature_views import add_feature_views
 from medosjepa.training.loop import Task, Trainer
 from medosjepa.training.monitor import HELD_OUT_FRAMES, Monitor, troubles
-from medosjepa.training.pretraining_objective import pretraining_losses
+from medosjepa.training.pretraining_objective import phase_of, pretraining_losses
 from medosjepa.training.probing import Probe
 from medosjepa.training.run_folder import RunFolder, Standing, json_safe
 from medosjepa.training.scoring import average
@@ -59,9 +59,14 @@ class Pretraining:
     ) -> None:
         self._material, self._config, self._device = material, config, device
         self._run, self._observer = run, observer
-        self._sampler = ClipSampler(list(material.videos), config)
+        self._sampler = (
+            TextureSampler(config)
+            if config.data.generated
+            else ClipSampler(list(material.videos), config)
+        )
         start = material.start.network if material.start else None
         self._model = starting_model(config, start).to(device)
+        self._model.encoder.recompute = config.recompute
         self._held_out = self._sampler.held_out(HELD_OUT_FRAMES)
         self._monitor = Monitor(self._model, self._held_out, config, run.path / "previews")
 
@@ -83,6 +88,7 @@ class Pretraining:
             ),
             write_report=self._write_report,
             evaluate=self._evaluate,
+            phase=lambda done: phase_of(config, done),
         )
         standing = Trainer(task, config, self._run, self._observer).train()
         self._write_report(standing)
@@ -126,27 +132,32 @@ class Pretraining:
         start, names = self._material.start, self._material.videos
         page = Page(f"Pretraining: {self._run.path.resolve().name}", self._observer.warnings)
         origin = self._card(0).started_from or "random weights"
+        material = f"{len(names)} video(s)" if names else "generated scenes"
         page.text(
-            f"{standing.step} steps in {standing.seconds / 60:.1f} minutes on {len(names)} "
-            f"video(s), from {origin}."
+            f"{standing.step} steps in {standing.seconds / 60:.1f} minutes on {material}, "
+            f"from {origin}."
         )
         page.section(
             "Scores",
-            "On the held-out end of each video. epe is the flow's error in pixels on known warps. "
+            f"On {'the held-out end of each video' if names else 'held-out scenes'}. "
+            "epe is the flow's error in pixels on known warps. "
             "These show that the run learns; medosjepa probe shows whether that helps.",
         )
         scores, baselines = scores_and_baselines(standing, start is not None)
         page.scores({"model": scores, **baselines})
         reports.add_curves(page, self._run.log_rows())
         reports.add_flow_previews(page, self._run.path / "previews")
-        places = self._sampler.held_out_places(HELD_OUT_FRAMES)
+        add_feature_views(page, self._model, self._held_out.frames[:, 0] / 255, *self._origins())
+        reports.add_settings(page, self._config)
+        page.save(self._run.path)
+
+    def _origins(self) -> tuple[list[int], list[str]]:
+        """For each held-out frame, the number of its video, and a caption."""
+        if not isinstance(self._sampler, ClipSampler):
+            return list(range(HELD_OUT_FRAMES)), [f"texture {n}" for n in range(HELD_OUT_FRAMES)]
+        names, places = self._material.videos, self._sampler.held_out_places(HELD_OUT_FRAMES)
         numbers = {copy: number for number, copy in enumerate(names)}
-        add_feature_views(
-            page,
-            self._model,
-            self._held_out.frames[:, 0] / 255,
+        return (
             [numbers[copy] for copy, _ in places],
             [f"{Path(names[c]).name} at {c.table()['time'][row]:.0f} s" for c, row in places],
         )
-        reports.add_settings(page, self._config)
-        page.save(self._run.path)

@@ -6,6 +6,8 @@ from torch import Tensor
 from medosjepa import losses
 from medosjepa.config import LossConfig, PretrainConfig
 from medosjepa.data.batches import MotionBatch, PretrainBatch
+from medosjepa.distributed import whole_batch
+from medosjepa.fusing import fused
 from medosjepa.models.encoder import Encoding
 from medosjepa.models.mcjepa import MCJEPA, Motion
 from medosjepa.ops import lands_inside, resize, resize_flow, warp
@@ -36,21 +38,28 @@ def pretraining_losses(
         return encoding
 
     if batch.motion is not None:
-        stride = 1 if batch.motion.seen.shape[-1] <= _FULL_RESOLUTION_UP_TO else 2
-        taps = encode(batch.motion.seen).taps
-        motion = model.motion(batch.motion.seen, batch.motion.partners, stride, taps=taps)
-        terms |= _real_pair_terms(motion, batch.motion, progress >= weights.occlusion_start)
+        seen, partners, refiner = batch.motion.seen, batch.motion.partners, config.refiner
+        stride = refiner.finest_stride or (1 if seen.shape[-1] <= _FULL_RESOLUTION_UP_TO else 2)
+        motion = model.motion(seen, partners, stride, lambda _: refiner.repeats, encode(seen).taps)
+        flows = motion.refined_flows[-1], motion.patch_flows[-1]
+        terms |= _real_pair_terms(*flows, batch.motion, progress >= weights.occlusion_start)
         terms |= _known_pair_terms(motion, batch.motion)
         terms |= _feature_terms(motion, batch.motion)
         parts.append(weights.flow * _weighted_flow_loss(terms, weights))
     if batch.views is not None:
-        first, second = encode(batch.views).cls.chunk(2)
+        # Gathered before the projector, so that its batch norm sees the whole batch too.
+        first, second = map(whole_batch, encode(batch.views).cls.chunk(2))
         terms |= losses.vicreg_losses(model.content_head(first), model.content_head(second))
         parts.append(weights.content * terms["vicreg"])
     if drifts:
         terms["anchor"] = torch.stack(drifts).mean()
         parts.append(config.adapt.anchor * terms["anchor"])
     return {"loss": torch.stack(parts).sum(), **terms}
+
+
+def phase_of(config: PretrainConfig, progress: float) -> tuple[bool, bool]:
+    """All that the loss takes from a run's progress."""
+    return progress >= config.loss.occlusion_start, progress >= config.adapt.frozen_share
 
 
 def _weighted_flow_loss(terms: dict[str, Tensor], weights: LossConfig) -> Tensor:
@@ -69,10 +78,13 @@ def _weighted_flow_loss(terms: dict[str, Tensor], weights: LossConfig) -> Tensor
     )
 
 
-def _real_pair_terms(motion: Motion, batch: MotionBatch, mask_occlusion: bool) -> dict[str, Tensor]:
+@fused
+def _real_pair_terms(
+    refined: Tensor, on_patches: Tensor, batch: MotionBatch, mask_occlusion: bool
+) -> dict[str, Tensor]:
     first, count = batch.real, len(batch.real)
     second, scene = first.roll(count // 2, 0), batch.masks[:count]
-    flow = resize_flow(motion.refined_flows[-1][:count], first.shape[-2:])
+    flow = resize_flow(refined[:count], first.shape[-2:])
     reverse = flow.roll(count // 2, 0)
     with torch.no_grad():
         mask = scene * lands_inside(flow) * (warp(scene, flow) > 0.5)
@@ -82,7 +94,7 @@ def _real_pair_terms(motion: Motion, batch: MotionBatch, mask_occlusion: bool) -
     warped = warp(second, flow)
     # The patch grid cannot follow detail, so it is judged on small pictures.
     small = [side // 4 for side in first.shape[-2:]]
-    patch_warped = warp(resize(second, small), resize_flow(motion.patch_flows[-1][:count], small))
+    patch_warped = warp(resize(second, small), resize_flow(on_patches[:count], small))
     patch_colour = losses.colour_loss(resize(first, small), patch_warped, resize(mask, small))
     return {
         "photometric": losses.census_loss(first, warped, mask)
@@ -99,14 +111,9 @@ def _known_pair_terms(motion: Motion, batch: MotionBatch) -> dict[str, Tensor]:
     mask = batch.masks[known] * (0.1 + 0.9 * lands_inside(batch.truth))
 
     def over_levels(flows: list[Tensor]) -> Tensor:
-        errors = [
-            losses.end_point_loss(
-                flow[known],
-                resize_flow(batch.truth, flow.shape[-2:]),
-                resize(mask, flow.shape[-2:]),
-            )
-            for flow in flows
-        ]
+        sizes = {flow.shape[-2:] for flow in flows}
+        targets = {size: (resize_flow(batch.truth, size), resize(mask, size)) for size in sizes}
+        errors = [losses.end_point_loss(flow[known], *targets[flow.shape[-2:]]) for flow in flows]
         return errors[-1] + _EARLIER_LEVEL_WEIGHT * torch.stack(errors).mean()
 
     return {
@@ -125,7 +132,7 @@ def _feature_terms(motion: Motion, batch: MotionBatch) -> dict[str, Tensor]:
     for features in motion.features:
         second = features.index_select(0, batch.partners)
         prediction = losses.feature_prediction_loss(features[:pairs], second, flow, mask)
-        spread = losses.spread_losses(features.permute(0, 2, 3, 1).flatten(0, 2))
+        spread = losses.spread_losses(whole_batch(features).permute(0, 2, 3, 1).flatten(0, 2))
         levels.append(torch.stack([prediction, *spread]))
     names = ["feature_prediction", "feature_variance", "feature_covariance"]
     return dict(zip(names, torch.stack(levels).mean(0), strict=True))

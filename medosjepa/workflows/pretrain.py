@@ -11,6 +11,7 @@ from medosjepa.data.datasets.episode import Dataset
 from medosjepa.data.datasets.recognise import read_dataset
 from medosjepa.data.prepared import PreparedCopy
 from medosjepa.devices import choose_device, default_preset, device_name, uses_bfloat16
+from medosjepa.errors import UserError
 from medosjepa.files import StrPath
 from medosjepa.io.backbones import Backbone, open_backbone, weights_hash
 from medosjepa.io.report import REPORT_FILE
@@ -53,7 +54,7 @@ class PretrainResult:
 
 
 def pretrain(
-    videos: Paths,
+    videos: Paths = (),
     *,
     out: StrPath | None = None,
     init: StrPath | None = None,
@@ -70,7 +71,8 @@ def pretrain(
     observer: Observer | None = None,
 ) -> PretrainResult:
     """Train on videos, frame folders or prepared folders. The same call resumes its run."""
-    paths, recorder, target = as_paths(videos), WarningRecorder(observer), choose_device(device)
+    paths = as_paths(videos) if videos else []
+    recorder, target = WarningRecorder(observer), choose_device(device)
     preset = preset or default_preset(target)
     run = RunFolder(Path(out or _default_folder(paths, init)), "pretrain")
     overrides = training_overrides(
@@ -86,22 +88,17 @@ def pretrain(
         config = adapted_config(start.network.config, preset, run.stored_length(), overrides)
     else:
         config = build_config(PretrainConfig, read_preset(preset), run.stored_length(), overrides)
+    _check_source(paths, config)
     run.check_settings(config)
     precision = "bfloat16" if uses_bfloat16(target, config.precision) else "float32"
     origin = f", adapting {init}" if init else ""
     recorder.note(f"Preset {preset} on {device_name(target)}, in {precision}{origin}.")
     labelled = read_dataset(Path(probe), recorder.warn) if probe else None
 
-    prepared = prepare(paths, folder_fps=folder_fps, observer=recorder)
-    # Sorted by content, so that a run does not depend on what the videos are called.
-    ordered = sorted(prepared.videos, key=lambda video: video.copy.folder.name)
-    copies = [video.copy for video in ordered]
-    recorder.note(
-        f"{len(copies)} video(s), {60 * prepared.hours:.1f} minutes, copied in {prepared.out}."
-    )
-    _warn_of_slow_footage(copies, recorder)
+    names, skipped = _prepared_videos(paths, folder_fps, recorder) if paths else ({}, {})
+    copies = list(names)
     tracked = _tracked_probe(labelled, copies, start, recorder) if labelled else None
-    material = Material({video.copy: video.source for video in ordered}, start, tracked)
+    material = Material(names, start, tracked)
     inputs = [copy.folder.name for copy in copies]
     inputs += [MODEL_INPUT + weights_hash(start.network)] if start else []
 
@@ -125,9 +122,33 @@ def pretrain(
         videos=len(copies),
         metrics=scores,
         baselines=baselines,
-        skipped=prepared.skipped,
+        skipped=skipped,
         warnings=recorder.warnings,
     )
+
+
+def _check_source(paths: list[Path], config: PretrainConfig) -> None:
+    if paths and config.data.generated:
+        raise UserError(
+            "These settings train on generated scenes, and would not use the videos. To go on "
+            "from the starter model, give --init starter in place of --preset starter."
+        )
+    if not paths and not config.data.generated:
+        raise UserError("No video was given. Name at least one file or folder.")
+
+
+def _prepared_videos(
+    paths: list[Path], folder_fps: float, observer: Observer
+) -> tuple[dict[PreparedCopy, str], dict[str, str]]:
+    """Each training copy with its source's name, and the sources that were skipped."""
+    prepared = prepare(paths, folder_fps=folder_fps, observer=observer)
+    # Sorted by content, so that a run does not depend on what the videos are called.
+    ordered = sorted(prepared.videos, key=lambda video: video.copy.folder.name)
+    observer.note(
+        f"{len(ordered)} video(s), {60 * prepared.hours:.1f} minutes, copied in {prepared.out}."
+    )
+    _warn_of_slow_footage([video.copy for video in ordered], observer)
+    return {video.copy: video.source for video in ordered}, prepared.skipped
 
 
 def _warn_of_slow_footage(copies: list[PreparedCopy], observer: Observer) -> None:
@@ -144,7 +165,7 @@ def _warn_of_slow_footage(copies: list[PreparedCopy], observer: Observer) -> Non
 
 
 def _default_folder(paths: list[Path], init: StrPath | None) -> Path:
-    folder = default_folder("pretrain", paths)
+    folder = default_folder("pretrain", paths or [Path("generated")])
     return Path(f"{folder}-{default_folder('from', [Path(init)]).name}") if init else folder
 
 

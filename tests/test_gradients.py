@@ -1,0 +1,84 @@
+"""Each fast way to the gradients, against the plain one."""
+
+import copy
+import functools
+
+import pytest
+import torch
+
+import medosjepa
+from medosjepa.config import PretrainConfig
+from medosjepa.config_files import build_config
+from medosjepa.distributed import ALONE
+from medosjepa.models.mcjepa import MCJEPA
+from medosjepa.training.gradients import Gradients, RecordedGradients
+from medosjepa.training.pretraining_objective import phase_of, pretraining_losses
+from medosjepa.workflows.verify import random_batch
+
+from .samples import MICRO
+
+CONFIG = build_config(PretrainConfig, MICRO, {"refiner.finest_stride": 8})
+
+
+def lively_model(device):
+    """Untrained decoders output zeros, which would leave most gradients at zero."""
+    model = MCJEPA(CONFIG.model)
+    for parameter in model.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    return model.to(device)
+
+
+def gradients_of(model, compiled=False):
+    def losses(batch, progress):
+        return pretraining_losses(model, batch, CONFIG, progress)
+
+    return Gradients(model, losses, ALONE, bfloat16=False, compiled=compiled)
+
+
+def assert_same_step(plain, fast, plain_terms, fast_terms):
+    torch.testing.assert_close(fast_terms, plain_terms, atol=1e-4, rtol=1e-4)
+    for name, part in plain.named_children():
+        expected, found = (
+            torch.cat([p.grad.flatten() for p in each.parameters()])
+            for each in (part, fast.get_submodule(name))
+        )
+        assert (found - expected).norm() < 2e-3 * expected.norm(), name
+
+
+@pytest.mark.parametrize("way", ["compiled", "recomputed"])
+def test_a_fast_step_is_the_plain_one(device, monkeypatch, way):
+    # Traced whole, but without generating kernels: that takes minutes, so a benchmark checks it.
+    tracing = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+    monkeypatch.setattr(torch, "compile", tracing)
+    plain, batch = lively_model(device), random_batch(CONFIG, device)
+    fast = copy.deepcopy(plain)
+    fast.encoder.recompute = way == "recomputed"
+    terms = gradients_of(plain)(batch, 1), gradients_of(fast, way == "compiled")(batch, 1)
+    assert_same_step(plain, fast, *terms)
+
+
+def test_a_recorded_step_follows_new_batches_weights_and_phases(device):
+    if device.type != "cuda":
+        pytest.skip("only a GPU records steps")
+    plain = lively_model(device)
+    fast = copy.deepcopy(plain)
+    recorded = RecordedGradients(gradients_of(fast), functools.partial(phase_of, CONFIG))
+    for step, progress in enumerate([0, 0.1, 0.9, 1]):
+        batch = random_batch(CONFIG, device)
+        batch.motion.seen.mul_(1 - step / 5)
+        for parameter in (*plain.parameters(), *fast.parameters()):
+            parameter.data *= 1.05
+        terms = gradients_of(plain)(batch, progress), recorded(batch, progress)
+        assert_same_step(plain, fast, *terms)
+
+
+def test_without_a_compiler_the_run_says_so_and_goes_on(prepared, micro_preset, monkeypatch):
+    def broken(*_, **__):
+        raise RuntimeError("No working C++ compiler found\nand much more")
+
+    monkeypatch.setattr(torch, "compile", broken)
+    with pytest.warns(UserWarning, match=r"not compiled.*No working C\+\+ compiler found\. "):
+        result = medosjepa.pretrain(
+            prepared, preset=micro_preset, steps=2, settings={"compile": True}, device="cpu"
+        )
+    assert result.steps == 2
