@@ -83,7 +83,8 @@ class DataConfig(Settings):
     max_gap_seconds: Positive = 0.15
     content_frames_per_pair: Count = 8
     view_size: Side = 64
-    reads_per_pair: Annotated[float, Field(gt=0, le=8)] = 0.5
+    reads_per_pair: Annotated[float, Field(gt=0, le=8)] = 0.25
+    clip_frames: Annotated[int, Field(ge=2, le=64)] = 13
 
     @model_validator(mode="after")
     def _gaps_in_order(self) -> Self:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
 
@@ -35,6 +35,11 @@ def fusing(enabled: bool) -> Iterator[None]:
         yield
     finally:
         _FUSING.reset(token)
+
+
+def fusing_only_if(worthwhile: bool) -> AbstractContextManager[None]:
+    """Each shape takes time to compile, which a small one does not win back."""
+    return fusing(worthwhile and _FUSING.get())
 
 
 def why_no_compiler(device: torch.device) -> str | None:

@@ -15,6 +15,7 @@ model:
   projector_width: 2048
 data:
   known_share: 0.5
+  reads_per_pair: 0.125
   view_size: 160
   content_frames_per_pair: 4
 finetune:

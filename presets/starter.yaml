@@ -17,7 +17,6 @@ data:
   max_jump: 0.3
   content_frames_per_pair: 3
   view_size: 112
-  reads_per_pair: 0.25
 refiner:
   finest_stride: 1
   repeats: 2

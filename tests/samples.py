@@ -28,7 +28,7 @@ MICRO = {
         "refiner_width": 8,
         "projector_width": 32,
     },
-    "data": {"view_size": 32, "content_frames_per_pair": 2, "reads_per_pair": 1},
+    "data": {"view_size": 32, "content_frames_per_pair": 2, "reads_per_pair": 1, "clip_frames": 4},
 }
 
 

@@ -18,7 +18,7 @@ from medosjepa.data.sampling import Sampler
 from medosjepa.devices import core_count
 from medosjepa.errors import TrainingError, UserError
 
-_POOL_BATCHES = 4
+_POOL_BATCHES = 2
 _READ_TIMEOUT_SECONDS = 300
 
 
@@ -77,7 +77,7 @@ def pretraining_batches(
 
     Step s draws from reads s to s + capacity - 1, so a resumed run gets the very same batches.
     """
-    largest_draw = config.content_frames if config.loss.content else config.batch_size
+    largest_draw = config.content_frames if config.loss.content else 2 * config.batch_size
     capacity = math.ceil(_POOL_BATCHES * largest_draw / config.clips_per_read)
     workers = default_workers(device) if config.workers is None else config.workers
     reads = read_clips(sampler, first_step, workers, pinned=device.type == "cuda")

@@ -48,12 +48,16 @@ class ClipPool:
         self._clips = Clips(
             *(part.new_zeros(capacity * len(part), *part.shape[1:]) for part in like)
         )
-        self._small = like.frames.new_zeros(*self._clips.frames.shape[:3], small_size, small_size)
+        self._small = whole = self._clips.frames
+        if small_size < whole.shape[-1]:
+            self._small = whole.new_zeros(*whole.shape[:3], small_size, small_size)
 
     def put(self, number: int, clips: Clips) -> None:
-        small = resize(clips.frames.flatten(0, 1).float(), self._small.shape[-2:])
-        small = small.round().unflatten(0, clips.frames.shape[:2])
-        for stored, new in zip((*self._clips, self._small), (*clips, small), strict=True):
+        writes = list(zip(self._clips, clips, strict=True))
+        if self._small is not self._clips.frames:
+            small = resize(clips.frames.flatten(0, 1).float(), self._small.shape[-2:])
+            writes.append((self._small, small.round().unflatten(0, clips.frames.shape[:2])))
+        for stored, new in writes:
             by_read = stored.unflatten(0, (self._lanes, self._capacity, -1))
             by_read[:, number % self._capacity] = new.unflatten(0, (self._lanes, -1))
 
@@ -80,6 +84,7 @@ class ClipPool:
         lane_starts = torch.arange(0, slots, luck.shape[1], device=luck.device)
         return (luck.topk(count // self._lanes).indices + lane_starts[:, None]).flatten()
 
-    @staticmethod
-    def _one_of(dice: Dice, frames: Tensor, clips: Tensor) -> Tensor:
-        return frames[clips, dice.uniform(0, 1, len(clips), frames.shape[1]).argmax(1)] / 255
+    def _one_of(self, dice: Dice, frames: Tensor, clips: Tensor) -> Tensor:
+        last = self._clips.pairs[clips]
+        chosen = (dice.uniform(0, 1, len(clips)) * (last + 1)).long()
+        return frames[clips, chosen.minimum(last)] / 255

@@ -17,8 +17,8 @@ from medosjepa.data.textures import draw_texture
 from medosjepa.distributed import ALONE, Team
 from medosjepa.errors import UserError
 
-CLIP_FRAMES = 4
 MIN_FRAMES = 8
+_KEYFRAME_EVERY = 8  # in the training copies
 _LONGEST_STEP_SECONDS = 1.5  # lets 1 fps datasets have pairs, and no slower ones
 _HELD_OUT_SHARE = 0.05
 _HELD_OUT_LIMIT = 1500
@@ -82,7 +82,7 @@ class TextureSampler(Sampler):
 
 
 class ClipSampler(Sampler):
-    """Every training frame is equally likely to start a clip."""
+    """Every stretch of the training frames is equally likely to start a clip."""
 
     def __init__(
         self, copies: Sequence[PreparedCopy], config: PretrainConfig, team: Team = ALONE
@@ -116,23 +116,29 @@ class ClipSampler(Sampler):
         for copy, start in self.held_out_places(count):
             gaps = [self._config.data.max_gap_seconds]
             rows = clip_rows(copy.table(), start, gaps, copy.summary.fps)
-            clips.append(self._tiles(copy, rows, 2, rng))
+            clips.append(self._tiles(copy, copy.table()[rows], 2, rng))
         return _stacked(clips)
 
     def _clip(self, rng: np.random.Generator) -> Clips:
         position = rng.integers(self._ends[-1])
         index = int(np.searchsorted(self._ends, position, side="right"))
         copy, trained, data = self._copies[index], self._trained[index], self._config.data
-        gaps = rng.uniform(data.min_gap_seconds, data.max_gap_seconds, CLIP_FRAMES - 1).tolist()
-        start = int(position - self._ends[index] + trained)
-        rows = clip_rows(copy.table()[:trained], start, gaps, copy.summary.fps)
-        return self._tiles(copy, rows, CLIP_FRAMES, rng)
+        gaps = rng.uniform(data.min_gap_seconds, data.max_gap_seconds, data.clip_frames - 1)
+        table, start = (
+            np.asarray(copy.table()[:trained]),
+            int(position - self._ends[index] + trained),
+        )
+        # The frames since the keyframe have to be decoded anyway, so the clip may as well use them.
+        keyframe = start - int(table["offset"][start]) % _KEYFRAME_EVERY
+        if table["shot"][keyframe] == table["shot"][start] and data.clip_frames > _KEYFRAME_EVERY:
+            start = keyframe
+        rows = clip_rows(table, start, gaps.tolist(), copy.summary.fps)
+        return self._tiles(copy, table[rows], data.clip_frames, rng)
 
     def _tiles(
-        self, copy: PreparedCopy, rows: list[int], length: int, rng: np.random.Generator
+        self, copy: PreparedCopy, entries: np.ndarray, length: int, rng: np.random.Generator
     ) -> Clips:
         """One clip, from a square part of the frame up to the whole frame squeezed square."""
-        entries = copy.table()[rows]
         part = int(entries["part"][0])
         frames = copy.read(part, entries["offset"].tolist())
         height, width = frames.shape[1:3]
@@ -144,13 +150,14 @@ class ClipSampler(Sampler):
             window.append(slice(begin, begin + extent))
         size = (self.tile_size, self.tile_size)
         method = cv2.INTER_AREA if min(height, width) > 1.5 * size[0] else cv2.INTER_LINEAR
-        tiles = [cv2.resize(frame[*window], size, interpolation=method) for frame in frames]
-        tiles += [tiles[-1]] * (length - len(tiles))
-        scene = cv2.resize(mask[*window], size) * ~black_corners(np.asarray(tiles[0], np.uint8))
+        planes = np.empty((length, 3, *size), np.uint8)
+        for frame, target in zip(frames, planes, strict=False):
+            tile = np.asarray(cv2.resize(frame[*window], size, interpolation=method), np.uint8)
+            cv2.split(tile, list(target))
+        planes[len(frames) :] = planes[len(frames) - 1]
+        scene = cv2.resize(mask[*window], size) * ~black_corners(tile)
         return Clips(
-            torch.from_numpy(np.stack([cv2.split(tile) for tile in tiles])),
-            torch.from_numpy(scene)[None],
-            torch.tensor(len(rows) - 1),
+            torch.from_numpy(planes), torch.from_numpy(scene)[None], torch.tensor(len(frames) - 1)
         )
 
 

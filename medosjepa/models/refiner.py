@@ -9,9 +9,19 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from medosjepa.fusing import fused
+from medosjepa.fusing import fused, fusing_only_if
 from medosjepa.models.layers import Decoder
-from medosjepa.ops import box_blur, lands_inside, length, resize, resize_flow, shifted, warp
+from medosjepa.ops import (
+    box_blur,
+    destinations,
+    lands_inside,
+    length,
+    resize,
+    resize_flow,
+    sample_at,
+    shifted,
+    warp,
+)
 
 _LEARNED = 5
 _WINDOW = [(dx, dy) for dy in (-1, 0, 1) for dx in (-1, 0, 1)]
@@ -48,6 +58,13 @@ def least_squares_step(first: Tensor, warped: Tensor, flow: Tensor) -> tuple[Ten
     return (solved - flow).clamp(-2, 2), determinant.log() / 4
 
 
+def _mismatch(first: Tensor, second: Tensor, flows: Tensor) -> Tensor:
+    """How badly each of N flows (B, N, 2, H, W) matches the pictures, as (B, N, H, W)."""
+    positions = destinations(flows).transpose(1, 2)
+    warped = sample_at(second, positions.flatten(2, 3)).unflatten(2, positions.shape[2:4])
+    return warped.sub_(first[:, :, None]).abs_().mean(1)
+
+
 class RefinementUnit(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -59,7 +76,6 @@ class RefinementUnit(nn.Module):
             len(_WINDOW) + 3 + _LEARNED + 10, width, 3 + len(_WINDOW), (1, 2, 4)
         )
 
-    @fused
     def features(self, pictures: Tensor) -> Tensor:
         """(B, C, H, W): three channels of colour, three of normalised detail, then learned ones."""
         fixed = torch.cat([pictures * 4 - 2, normalise_contrast(pictures)], 1)
@@ -76,10 +92,11 @@ class RefinementUnit(nn.Module):
 
         This mends what a coarser level blurred or got wrong, which small corrections cannot.
         """
-        candidates = [*shifted(flow, _NEIGHBOURS), torch.zeros_like(flow)]
-        errors = [(warp(second, option) - first).abs().mean(1) for option in candidates]
-        costs = box_blur(torch.stack(errors, 1), 3)
-        options = torch.stack(candidates, 1)
+        options = torch.stack([*shifted(flow, _NEIGHBOURS), torch.zeros_like(flow)], 1)
+        # One by one they stay in a CPU's cache; a GPU and the compiler do better with few steps.
+        at_once = _CANDIDATES if flow.is_cuda or torch.compiler.is_compiling() else 1
+        errors = [_mismatch(first, second, group) for group in options.split(at_once, 1)]
+        costs = box_blur(torch.cat(errors, 1), 3)
         distances = (options - flow[:, None]).square().sum(2).sqrt().log1p()
         gains = costs[:, :1] - costs
         inside = lands_inside(flow)
@@ -133,11 +150,12 @@ class Refiner(nn.Module):
         while min(pyramid[-1].shape[-2:]) > 1.5 * max(min(start.shape[-2:]), 4):
             pyramid.append(resize(pyramid[-1], [-(-side // 2) for side in pyramid[-1].shape[-2:]]))
         flow, flows = start, []
-        for level in reversed(pyramid):
+        for depth, level in reversed(list(enumerate(pyramid))):
             features = self.unit.features(level)
             first, second = features[: len(partners)], features.index_select(0, partners)
             flow = resize_flow(flow.detach(), level.shape[-2:])
             for _ in range(passes(level.shape[-2:].numel())):
-                flow = self.unit(first, second, flow.detach())
+                with fusing_only_if(depth < 2):
+                    flow = self.unit(first, second, flow.detach())
                 flows.append(flow)
         return flows

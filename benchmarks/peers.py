@@ -1,0 +1,208 @@
+"""What a user would run in place of `pretrain`. Each peer takes one training step a turn."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from medosjepa import losses
+from medosjepa.config import PretrainConfig
+from medosjepa.data.augment import content_views, disturb, flow_windows
+from medosjepa.data.batches import MotionBatch, PretrainBatch
+from medosjepa.data.known_motion import known_pairs
+from medosjepa.data.loader import default_workers
+from medosjepa.data.pool import Frames
+from medosjepa.data.prepared import PreparedCopy
+from medosjepa.data.randomness import Dice
+from medosjepa.devices import uses_bfloat16
+from medosjepa.models import flow_head
+from medosjepa.models.mcjepa import MCJEPA
+from medosjepa.ops import sample_at
+from medosjepa.training.pretraining_objective import pretraining_losses
+
+CPU, TILE, JPEG_FRAMES = torch.device("cpu"), 256, 500
+PIECES = 8  # of a batch, so that the workers hold only a few batches ready
+Steps = Iterator[None]
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: PretrainConfig
+    device: torch.device
+    copies: list[PreparedCopy]
+    sources: list[Path]
+    scratch: Path
+
+
+def shifted_products(first: Tensor, second: Tensor, radius: int) -> Tensor:
+    height, width = first.shape[-2:]
+    padded, span = F.pad(second, [radius] * 4), range(2 * radius + 1)
+    windows = (padded[..., y : y + height, x : x + width] for y in span for x in span)
+    return torch.stack([(first * window).mean(1) for window in windows], 1)
+
+
+def full_covariance(embeddings: Tensor) -> tuple[Tensor, Tensor]:
+    centred = embeddings.float() - embeddings.float().mean(0)
+    covariance = (centred.T @ centred).float() / (len(centred) - 1)
+    off_diagonal = covariance - covariance.diag().diag()
+    spread = F.relu(1 - (centred.var(0) + 1e-4).sqrt()).mean()
+    return spread, off_diagonal.square().sum() / len(covariance)
+
+
+def pair_from_copy(setup: Setup, rng: np.random.Generator) -> np.ndarray:
+    table = (copy := setup.copies[rng.integers(len(setup.copies))]).table()
+    row = table[rng.integers(len(table))]
+    return copy.read(int(row["part"]), [max(int(row["offset"]) - 2, 0), int(row["offset"])])
+
+
+def pair_from_source(setup: Setup, rng: np.random.Generator) -> np.ndarray:
+    import decord
+
+    reader = decord.VideoReader(str(setup.sources[rng.integers(len(setup.sources))]), num_threads=1)
+    first = int(rng.integers(len(reader) - 4))
+    return reader.get_batch([first, first + 2]).asnumpy()
+
+
+class PlainSamples(Dataset):
+    """One read and one augmentation a sample. To be generous, its views reuse the pair."""
+
+    def __init__(self, setup: Setup, read: Callable[[Setup, np.random.Generator], np.ndarray]):
+        self.setup, self.read = setup, read
+
+    def __getitem__(self, number: int) -> tuple[Tensor, ...]:
+        config, dice = self.setup.config, Dice(CPU, number)
+        cv2.setNumThreads(0)
+        pixels = [
+            cv2.resize(p, (TILE, TILE))
+            for p in self.read(self.setup, np.random.default_rng(number))
+        ]
+        frames = (torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2) / 255).split(1)
+        size = config.crop_size
+        if number % config.batch_size < config.real_pairs:
+            positions = flow_windows(dice, 1, TILE, size).positions()
+            pair = torch.cat([sample_at(frame, positions) for frame in frames])
+            flow, mask = torch.zeros(2, size, size), torch.ones(1, size, size)
+        else:
+            layers = (Frames(frame, torch.ones_like(frame[:, :1])) for frame in frames)
+            known = known_pairs(dice, *layers, size, config.data.max_jump)
+            pair, flow, mask = torch.cat([known.first, known.second]), known.flow[0], known.mask[0]
+        count, side = config.data.content_frames_per_pair, config.data.view_size
+        views = torch.stack([content_views(dice, frames[n % 2], side) for n in range(count)])
+        return pair, disturb(dice, pair), mask, flow, views
+
+
+def batches_of(samples: Dataset, size: int, device: torch.device) -> Iterator[list[Tensor]]:
+    pieces = math.gcd(size, PIECES) if device.type == "cuda" else 1
+    loader = DataLoader(
+        samples,
+        size // pieces,
+        sampler=itertools.count(),
+        num_workers=default_workers(device),
+        pin_memory=device.type == "cuda",
+    )
+    for group in zip(*[iter(loader)] * pieces, strict=False):
+        yield [
+            torch.cat([piece.to(device, non_blocking=True) for piece in part])
+            for part in zip(*group, strict=True)
+        ]
+
+
+def train(
+    model: nn.Module,
+    loss: Callable[[], Tensor],
+    setup: Setup,
+    bfloat16: bool,
+    fused: bool | None = None,
+) -> Steps:
+    optimiser = torch.optim.AdamW(model.to(setup.device).parameters(), 1e-4, fused=fused)
+    while True:
+        optimiser.zero_grad()
+        with torch.autocast(setup.device.type, torch.bfloat16, bfloat16):
+            value = loss()
+        value.backward()
+        optimiser.step()
+        yield
+
+
+def plain(setup: Setup, bfloat16: bool = False, seek: bool = False) -> Steps:
+    """Our model and losses, without the shortcuts. It must have a process to itself."""
+    flow_head.cost_volume, losses.spread_losses = shifted_products, full_covariance
+    config, model, reals = setup.config, MCJEPA(setup.config.model), setup.config.real_pairs
+    samples = PlainSamples(setup, pair_from_source if seek else pair_from_copy)
+    batches = batches_of(samples, config.batch_size, setup.device)
+    index = torch.arange(reals + config.batch_size, device=setup.device)
+    partners = torch.cat([index[: 2 * reals].roll(reals), index[2 * reals :] + config.known_pairs])
+
+    def loss() -> Tensor:
+        pairs, seen, masks, flows, views = next(batches)
+        motion = MotionBatch(
+            torch.cat([*seen[:reals].unbind(1), *seen[reals:].unbind(1)]),
+            partners,
+            torch.cat(pairs[:reals].unbind(1)),
+            torch.cat([masks[:reals], masks]),
+            flows[reals:],
+        )
+        batch = PretrainBatch(motion, torch.cat(views.flatten(0, 1).unbind(1)))
+        return pretraining_losses(model, batch, config, 0)["loss"]
+
+    return train(model, loss, setup, bfloat16)
+
+
+def bare_vit(config: PretrainConfig) -> VisionTransformer:
+    shape = config.model
+    return VisionTransformer(
+        shape.image_size,
+        shape.patch_size,
+        embed_dim=shape.width,
+        depth=shape.depth,
+        num_heads=shape.heads,
+        num_classes=0,
+        dynamic_img_size=True,
+    )
+
+
+def ceiling(setup: Setup) -> Steps:
+    """The ViT alone, on as many pictures of the same sizes, already on the device."""
+    config, vit = setup.config, bare_vit(setup.config)
+    for block in vit.blocks:
+        block.compile(dynamic=False)
+    shapes = (config.batch_size, config.crop_size), (config.content_frames, config.data.view_size)
+    pictures = [torch.randn(2 * n, 3, side, side, device=setup.device) for n, side in shapes]
+    bfloat16 = uses_bfloat16(setup.device, config.precision)
+    return train(vit, lambda: torch.cat([vit(p) for p in pictures]).mean(), setup, bfloat16, True)
+
+
+class JpegFrames(Dataset):
+    """Small frames extracted beforehand, the fastest of the inputs that lightly takes."""
+
+    def __init__(self, setup: Setup, transform: Callable[[Image.Image], list[Tensor]]) -> None:
+        self.files = [setup.scratch / f"{number}.jpg" for number in range(JPEG_FRAMES)]
+        self.transform, rng = transform, np.random.default_rng(0)
+        for file in self.files:
+            Image.fromarray(pair_from_copy(setup, rng)[0]).save(file, quality=90)
+
+    def __getitem__(self, number: int) -> list[Tensor]:
+        return self.transform(Image.open(self.files[number % JPEG_FRAMES]).convert("RGB"))
+
+
+def lightly(setup: Setup) -> Steps:
+    from lightly.loss import VICRegLoss
+    from lightly.models.modules.heads import VICRegProjectionHead
+    from lightly.transforms.vicreg_transform import VICRegTransform
+
+    config, criterion, width = setup.config, VICRegLoss(), setup.config.model.projector_width
+    model = nn.Sequential(bare_vit(config), VICRegProjectionHead(config.model.width, width, width))
+    frames = JpegFrames(setup, VICRegTransform(input_size=config.data.view_size))
+    batches = batches_of(frames, config.content_frames, setup.device)
+    bfloat16 = uses_bfloat16(setup.device, config.precision)
+    return train(model, lambda: criterion(*map(model, next(batches))), setup, bfloat16)
