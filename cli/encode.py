@@ -11,7 +11,7 @@ from .running import run
 
 def encode(
     inputs: Annotated[list[Path], Argument(help="Videos, pictures, or folders of either.")],
-    model: options.Backbone,
+    model: options.Backbone = "starter",
     out: Annotated[Path | None, Option(help="The .npz file. By default one under runs/.")] = None,
     fps: Annotated[float | None, Option(help="Frames a second. By default every frame.")] = None,
     features: Annotated[

@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 
 def flow(
     first: Annotated[Path, Argument(help="The first picture, or a video.")],
-    model: options.Model,
     second: Annotated[Path | None, Argument(help="The second picture.")] = None,
+    model: options.Model = "starter",
+    quality: Annotated[str, Option(help="fast, standard or best.")] = "standard",
     out: Annotated[
         Path | None, Option(help="The picture or video to draw. By default one under runs/.")
     ] = None,
@@ -36,6 +37,7 @@ def flow(
             first,
             second,
             model=model,
+            quality=quality,
             out=out,
             save=save,
             truth=truth,

@@ -8,20 +8,25 @@ from typer import Argument, Option
 VIDEOS = Argument(help="Videos, folders of videos or of numbered frames, or a prepared folder.")
 Videos = Annotated[list[Path], VIDEOS]
 Model = Annotated[str, Option("--model", "-m", help="A run folder or a weights file.")]
-ANY_MODEL = "A run folder, a weights file, or a public ViT by its timm or Hugging Face name."
+ANY_MODEL = "A run folder, a weights file, starter, or a public ViT's timm or Hugging Face name."
 Backbone = Annotated[str, Option("--model", "-m", help=ANY_MODEL)]
 Dataset = Annotated[
     Path, Argument(help="CholecT50, CholecT45, Cholec80, JIGSAWS, or videos with CSVs.")
 ]
 Test = Annotated[list[str] | None, Option(metavar="ID,ID", help="Videos to score on.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. By default the best one present.")]
+Devices = Annotated[
+    int, Option(min=1, help="Share each batch among this many GPUs of this machine.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object; all else goes to stderr.")]
 FolderFps = Annotated[float, Option(help="The frame rate of folders of numbered frames.")]
 
 RunOut = Annotated[Path | None, Option(help="The run folder. By default one under runs/.")]
 Preset = Annotated[
     str | None,
-    Option(help="mini, tiny, small, base or a YAML file. By default it follows the device."),
+    Option(
+        help="mini, tiny, small, base, starter or a YAML file. By default it follows the device."
+    ),
 ]
 Set = Annotated[
     list[str] | None,

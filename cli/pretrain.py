@@ -8,6 +8,7 @@ import medosjepa
 from medosjepa.config_files import parse_assignments
 
 from . import options
+from .launching import relaunch
 from .running import run
 from .tables import score_table
 
@@ -33,6 +34,7 @@ def pretrain(
     seed: options.Seed = None,
     folder_fps: options.FolderFps = 1.0,
     device: options.Device = None,
+    devices: options.Devices = 1,
     as_json: options.Json = False,
 ) -> None:
     """Learn motion and content from unlabelled video. Run it again to resume."""
@@ -55,6 +57,7 @@ def pretrain(
         ),
         show,
         as_json,
+        lambda: relaunch(devices, device),
     )
 
 

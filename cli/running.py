@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import os
+import sys
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any, NoReturn, TypeVar
@@ -19,18 +20,24 @@ Result = TypeVar("Result")
 
 
 def run(
-    work: Callable[[Display], Result], show: Callable[[Result, Console], None], as_json: bool
+    work: Callable[[Display], Result],
+    show: Callable[[Result, Console], None],
+    as_json: bool,
+    before: Callable[[], None] = lambda: None,
 ) -> Result:
     display = Display()
+    # Under torchrun the first process speaks for all, but each tells its own errors.
+    leads = "LOCAL_RANK" not in os.environ or os.environ.get("RANK") == "0"
 
     def fail(message: str, status: int, label: str = "Error: ") -> NoReturn:
         display.console.print(f"{label}{message}", style="red")
-        if as_json:
+        if as_json and leads:
             print(json.dumps({"error": message}))
         raise typer.Exit(status)
 
     try:
         with closing(display):
+            before()
             result = work(display)
     except UserError as error:
         fail(str(error), 2)
@@ -39,10 +46,12 @@ def run(
     except PermissionError as error:
         fail(f"No permission to use {error.filename}. Check its owner and mode.", 2)
     except KeyboardInterrupt as interruption:
+        if not leads:
+            return sys.exit(0)  # or torchrun would stop the leader, which is still saving
         fail(f"Stopped. {interruption}".strip(), 130, label="")
-    if as_json:
+    if leads and as_json:
         print(json.dumps(_plain(result)))
-    else:
+    elif leads:
         show(result, plain_console(stderr=False))
     return result
 

@@ -5,6 +5,7 @@ import re
 
 import torch
 
+from medosjepa.distributed import current_team
 from medosjepa.errors import UserError
 
 
@@ -40,9 +41,10 @@ def _why_no_cuda() -> str:
 
 
 def device_name(device: torch.device) -> str:
+    others = f" and {more} more" if (more := current_team().size - 1) else ""
     if device.type == "cuda":
-        return f"{device} ({torch.cuda.get_device_name(device)})"
-    return f"cpu ({torch.get_num_threads()} threads)"
+        return f"{device} ({torch.cuda.get_device_name(device)}){others}"
+    return f"cpu ({torch.get_num_threads()} threads){others}"
 
 
 def default_preset(device: torch.device) -> str:

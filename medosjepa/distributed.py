@@ -1,18 +1,26 @@
 """Several processes that train one model, each on its share of every batch."""
 
+import atexit
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+Value = TypeVar("Value")
+_PATIENCE = timedelta(days=14)  # the others wait this long for the leader to prepare an archive
 
 
 @dataclass(frozen=True)
 class Team:
     rank: int = 0
     size: int = 1
+    messages: Any = None  # a process group on the CPU, which never waits for a GPU
 
     @property
     def leads(self) -> bool:
@@ -31,6 +39,29 @@ class Team:
         dist.all_reduce(total)
         return total / self.size
 
+    def from_leader(self, value: Value) -> Value:
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, 0, self.messages)
+        return box[0]
+
+    def largest(self, *values: float) -> list[float]:
+        """Of each value, over the processes."""
+        if self.size == 1:
+            return list(values)
+        packed = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(packed, dist.ReduceOp.MAX, self.messages)
+        return packed.tolist()
+
+    @contextmanager
+    def leader_first(self) -> Iterator[None]:
+        """The others start only when the leader is done, and so find what it has written."""
+        if not self.leads:
+            self.largest(0)
+        yield
+        if self.leads:
+            self.largest(0)
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """Inside, `batch_mean` and `whole_batch` span the team, so all must call them alike."""
@@ -43,6 +74,33 @@ class Team:
 
 ALONE = Team()
 _TRAINING = [ALONE]  # not a ContextVar, which the compiler cannot read
+_JOINED = [ALONE]
+
+
+def current_team() -> Team:
+    return _JOINED[-1]
+
+
+def processes_here() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[tuple[Team, torch.device]]:
+    """The team that torchrun started, if any, and this process's own device."""
+    with ExitStack() as stack:
+        several = int(os.environ.get("WORLD_SIZE", 1)) > 1
+        if device.type == "cuda":
+            device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if several else device
+            stack.enter_context(torch.cuda.device(device))
+        if several:
+            if not dist.is_initialized():  # it stays, as a process can join only once
+                dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+                atexit.register(dist.destroy_process_group)
+            messages = dist.new_group(backend="gloo", timeout=_PATIENCE)
+            _JOINED.append(Team(dist.get_rank(), dist.get_world_size(), messages))
+            stack.callback(_JOINED.pop)
+        yield current_team(), device
 
 
 def batch_mean(values: Tensor) -> Tensor:

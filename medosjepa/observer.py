@@ -21,6 +21,13 @@ class Observer:
         """A run was scored on its held-out data."""
 
 
+class Silent(Observer):
+    """For the processes of a team that follow: their leader says it all."""
+
+    def warn(self, message: str) -> None:
+        pass
+
+
 class WarningRecorder(Observer):
     """Passes everything on, and keeps the warnings for a command's result."""
 

@@ -9,11 +9,11 @@ import torch
 import medosjepa
 from medosjepa.config import PretrainConfig
 from medosjepa.config_files import build_config
+from medosjepa.data.batches import random_batch
 from medosjepa.distributed import ALONE
 from medosjepa.models.mcjepa import MCJEPA
 from medosjepa.training.gradients import Gradients, RecordedGradients
 from medosjepa.training.pretraining_objective import phase_of, pretraining_losses
-from medosjepa.workflows.verify import random_batch
 
 from .samples import MICRO
 

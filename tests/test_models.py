@@ -5,11 +5,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from medosjepa import MCJEPA, ModelConfig
 from medosjepa.config import PretrainConfig
 from medosjepa.config_files import build_config, read_preset
+from medosjepa.data.batches import random_batch
 from medosjepa.models.encoder import SharedEncoder, tap_depths
 from medosjepa.training.optimiser import Optimiser
 from medosjepa.training.pretraining_objective import pretraining_losses
 from medosjepa.training.schedule import Rate
-from medosjepa.workflows.verify import random_batch
 
 from .samples import MICRO, as_tensor, texture
 

@@ -9,7 +9,7 @@ from medosjepa.config import PretrainConfig
 from medosjepa.data.augment import content_views, disturb, flow_windows
 from medosjepa.data.known_motion import KnownPairs, known_pairs
 from medosjepa.data.layered_scenes import scene_pairs
-from medosjepa.data.pool import ClipPool
+from medosjepa.data.pool import ClipPool, Clips
 from medosjepa.data.randomness import Dice
 from medosjepa.ops import sample_at
 
@@ -41,6 +41,19 @@ def draw_batch(pool: ClipPool, dice: Dice, config: PretrainConfig) -> PretrainBa
         return PretrainBatch(motion, None)
     frames = pool.small_frames(dice, config.content_frames // dice.team.size)
     return PretrainBatch(motion, content_views(dice, frames, config.data.view_size))
+
+
+def random_batch(config: PretrainConfig, device: torch.device) -> PretrainBatch:
+    """A batch of noise, made the way that real ones are."""
+    dice, size, count = Dice(device, 0), config.model.image_size, config.content_frames
+    clips = Clips(
+        dice.uniform(0, 256, count, 2, 3, size, size).to(torch.uint8),
+        torch.ones(count, 1, size, size, dtype=torch.uint8, device=device),
+        torch.ones(count, dtype=torch.long, device=device),
+    )
+    pool = ClipPool(clips, capacity=1, small_size=size)
+    pool.put(0, clips)
+    return draw_batch(pool, dice, config)
 
 
 def _filmed_motion(pool: ClipPool, dice: Dice, config: PretrainConfig) -> MotionBatch:

@@ -16,6 +16,7 @@ from medosjepa.data.pool import ClipPool, Clips
 from medosjepa.data.randomness import Dice
 from medosjepa.data.sampling import Sampler
 from medosjepa.devices import core_count
+from medosjepa.distributed import current_team, processes_here
 from medosjepa.errors import TrainingError, UserError
 
 _POOL_BATCHES = 2
@@ -24,7 +25,8 @@ _READ_TIMEOUT_SECONDS = 300
 
 def default_workers(device: torch.device) -> int:
     """On a CPU the model needs the cores more than the decoder does."""
-    return max(1, min(core_count() - 2, 14) if device.type == "cuda" else core_count() // 8)
+    cores = core_count() // processes_here()
+    return max(1, min(cores - 2, 14) if device.type == "cuda" else cores // 8)
 
 
 class _Reads(Dataset[Clips | UserError]):
@@ -81,7 +83,7 @@ def pretraining_batches(
     capacity = math.ceil(_POOL_BATCHES * largest_draw / config.clips_per_read)
     workers = default_workers(device) if config.workers is None else config.workers
     reads = read_clips(sampler, first_step, workers, pinned=device.type == "cuda")
-    pool, team = None, sampler.team
+    pool, team = None, current_team()
     small_size = min(2 * config.data.view_size, sampler.tile_size)
     try:
         for number in itertools.count(first_step):

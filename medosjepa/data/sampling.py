@@ -14,7 +14,7 @@ from medosjepa.data.field_of_view import black_corners
 from medosjepa.data.pool import Clips
 from medosjepa.data.prepared import PreparedCopy
 from medosjepa.data.textures import draw_texture
-from medosjepa.distributed import ALONE, Team
+from medosjepa.distributed import current_team
 from medosjepa.errors import UserError
 
 MIN_FRAMES = 8
@@ -50,12 +50,13 @@ def clip_rows(table: np.ndarray, start: int, gaps: Sequence[float], fps: float) 
 class Sampler(ABC):
     """Numbered reads of square clips. Each process of a team gets its own share of a read."""
 
-    def __init__(self, config: PretrainConfig, team: Team, tile_size: int) -> None:
-        self._config, self.team, self.tile_size = config, team, tile_size
+    def __init__(self, config: PretrainConfig, tile_size: int) -> None:
+        self._config, self.tile_size = config, tile_size
+        self._share = current_team().share(config.clips_per_read)
 
     def __getitem__(self, number: int) -> Clips:
         count, seed = self._config.clips_per_read, self._config.seed
-        own = range(count)[self.team.share(count)]
+        own = range(count)[self._share]
         return _stacked([self._clip(np.random.default_rng([seed, number, i])) for i in own])
 
     @abstractmethod
@@ -69,8 +70,8 @@ class Sampler(ABC):
 class TextureSampler(Sampler):
     """Generated textures, each as a clip of one frame."""
 
-    def __init__(self, config: PretrainConfig, team: Team = ALONE) -> None:
-        super().__init__(config, team, max(config.crop_size, SHORT_SIDE))
+    def __init__(self, config: PretrainConfig) -> None:
+        super().__init__(config, max(config.crop_size, SHORT_SIDE))
 
     def held_out(self, count: int) -> Clips:
         # A fourth number keeps these seeds apart from those of every read.
@@ -84,12 +85,10 @@ class TextureSampler(Sampler):
 class ClipSampler(Sampler):
     """Every stretch of the training frames is equally likely to start a clip."""
 
-    def __init__(
-        self, copies: Sequence[PreparedCopy], config: PretrainConfig, team: Team = ALONE
-    ) -> None:
+    def __init__(self, copies: Sequence[PreparedCopy], config: PretrainConfig) -> None:
         # Flow is learned on windows of a tile, so a tile is larger than the model's picture.
         size = config.crop_size
-        super().__init__(config, team, max(size, min(2 * size, SHORT_SIDE)))
+        super().__init__(config, max(size, min(2 * size, SHORT_SIDE)))
         total = sum(copy.summary.frames for copy in copies)
         self._copies = list(copies)
         self._trained = np.array([training_frames(copy) for copy in copies])

@@ -12,7 +12,7 @@ import timm
 from medosjepa.errors import UserError
 from medosjepa.files import StrPath
 from medosjepa.io import published, timm_vits, transformers_vits
-from medosjepa.io.weights import ModelCard, is_our_file, load, read_card
+from medosjepa.io.weights import ModelCard, is_our_file, load, model_path, read_card
 from medosjepa.models.mcjepa import MCJEPA
 from medosjepa.observer import Observer
 
@@ -39,7 +39,7 @@ def weights_hash(network: MCJEPA) -> str:
 def open_backbone(model: StrPath, observer: Observer) -> Backbone:
     """What is on this disk wins over a hub model of the same name."""
     name = str(model)
-    path = Path(name.removeprefix(_FOLDER_PREFIX))
+    path = model_path(name.removeprefix(_FOLDER_PREFIX) if isinstance(model, str) else model)
     on_hub = _hub_name(name) if isinstance(model, str) and not path.exists() else None
     if on_hub:
         path = _download(on_hub)

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+import medosjepa
 from medosjepa.config import HeadsConfig, MedOSConfig, ModelConfig, Vocabulary
 from medosjepa.errors import UserError
 from medosjepa.files import StrPath, check_format_version, write_atomically
@@ -19,6 +20,8 @@ from medosjepa.models.medos import MedOS
 FORMAT_VERSION = 1
 WEIGHTS_FILE = "model.safetensors"
 START_FILE = "start.safetensors"  # beside it: the weights that `--init` named
+STARTER = "starter"  # names the model in the package
+STARTER_FILE = Path(medosjepa.__file__).with_name("starter.safetensors")
 _HEADER_KEY = "medosjepa"
 _REMEDY = f"Give a run folder, or the {WEIGHTS_FILE} in it."
 
@@ -54,8 +57,13 @@ def save_weights(path: Path, model: nn.Module, card: ModelCard) -> None:
     write_atomically(path, safetensors.torch.save(tensors, {_HEADER_KEY: card.model_dump_json()}))
 
 
+def model_path(model: StrPath) -> Path:
+    """The word `starter` always means the same model. A folder of that name is `./starter`."""
+    return STARTER_FILE if isinstance(model, str) and model.lower() == STARTER else Path(model)
+
+
 def weights_path(model: StrPath) -> Path:
-    path = Path(model)
+    path = model_path(model)
     if not path.exists():
         raise UserError(f"The model {path} does not exist. {_REMEDY}")
     if path.is_dir() and not (path / WEIGHTS_FILE).is_file():

@@ -12,6 +12,7 @@ from medosjepa.config import ModelConfig, PretrainConfig
 from medosjepa.config_files import PRESETS, build_config, flatten, read_packaged, read_preset
 from medosjepa.errors import UserError
 from medosjepa.files import StrPath
+from medosjepa.io.weights import STARTER_FILE, load
 from medosjepa.models.encoder import Encoding
 from medosjepa.models.mcjepa import MCJEPA
 from medosjepa.training.schedule import Rate, layer_of
@@ -62,6 +63,19 @@ def starting_model(config: PretrainConfig, start: MCJEPA | None) -> MCJEPA:
     for name, part in start.named_children() if start else ():
         model.get_submodule(name).load_state_dict(part.state_dict())
     return model
+
+
+def take_starters_refiner(model: MCJEPA) -> None:
+    """The refiner reads only pictures and a rough flow, so it serves under any ViT."""
+    starter = load(STARTER_FILE)
+    assert isinstance(starter, MCJEPA)
+    width = starter.config.refiner_width
+    if not model.config.flow_width or model.config.refiner_width != width:
+        raise UserError(
+            f"refiner.start=starter needs a flow head and a model.refiner_width of {width}. "
+            "Leave one of those settings out."
+        )
+    model.refiner.load_state_dict(starter.refiner.state_dict())
 
 
 class Adaptation:

@@ -1,5 +1,6 @@
 """From a batch to its loss terms and the model's gradients, by the fastest way at hand."""
 
+import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
@@ -35,15 +36,17 @@ class Gradients(Generic[Batch]):
         *,
         bfloat16: bool,
         compiled: bool,
+        some_idle: bool = True,
     ) -> None:
         self._device = next(model.parameters()).device
         self._team, self._bfloat16, self._compiled = team, bfloat16, compiled
         self._objective: nn.Module = _Objective(model, losses)
         if team.size > 1:
-            # A head without loss weight and a ViT that is frozen at first get no gradient.
-            self._objective = DistributedDataParallel(
-                self._objective, find_unused_parameters=True, broadcast_buffers=False
-            )
+            # Newer versions of torch have another name for broadcast_buffers, and older ones not.
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):
+                self._objective = DistributedDataParallel(
+                    self._objective, find_unused_parameters=some_idle, broadcast_buffers=False
+                )
 
     @torch.enable_grad()  # a caller's no_grad() must not reach the training
     def __call__(self, batch: Batch, progress: float) -> Terms:
@@ -53,7 +56,8 @@ class Gradients(Generic[Batch]):
         with casting, fusing(self._compiled), self._team.together():
             terms = self._objective(batch, progress)
         terms["loss"].backward()
-        return {name: term.detach() for name, term in terms.items()}
+        values = torch.stack([term.detach().float() for term in terms.values()])
+        return dict(zip(terms, self._team.mean(values), strict=True))
 
 
 class RecordedGradients(Generic[Batch]):

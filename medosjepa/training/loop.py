@@ -12,8 +12,8 @@ from torch import nn
 
 from medosjepa.config import TrainingConfig
 from medosjepa.devices import uses_bfloat16
-from medosjepa.distributed import ALONE
-from medosjepa.errors import TrainingError
+from medosjepa.distributed import current_team
+from medosjepa.errors import TrainingError, UserError
 from medosjepa.fusing import why_no_compiler
 from medosjepa.observer import Observer
 from medosjepa.training.gradients import Gradients, RecordedGradients, Terms
@@ -46,6 +46,7 @@ class Task(Generic[Batch]):
     evaluate: Callable[[Standing], Mapping[str, float]] | None = None
     # Given if all steps of one phase do the same work, so that compiling and recording pay.
     phase: Callable[[float], Hashable] | None = None
+    some_idle: bool = True  # whether a step may leave a trainable weight without a gradient
 
 
 class Trainer(Generic[Batch]):
@@ -54,6 +55,7 @@ class Trainer(Generic[Batch]):
     ) -> None:
         self._task, self._config, self._run, self._observer = task, config, run, observer
         self._device = next(task.model.parameters()).device
+        self._team = current_team()
         self._optimiser = Optimiser(task.model, config, task.rate_of)
         self._tally = Tally(self._device, config.batch_size)
         self._standing = Standing()
@@ -61,11 +63,13 @@ class Trainer(Generic[Batch]):
 
     def train(self) -> Standing:
         """Start or resume, and go on to the end of the schedule or of the time allowed."""
-        self._start()
+        with self._team.leader_first():
+            self._start()
         try:
             self._take_steps()
         except (TrainingError, KeyboardInterrupt):
-            self._task.write_report(self._standing)
+            if self._team.leads:
+                self._task.write_report(self._standing)
             raise
         return self._standing
 
@@ -75,30 +79,32 @@ class Trainer(Generic[Batch]):
         sitting = 60 * config.max_minutes if config.max_minutes and config.steps else math.inf
         gradients, first_step = self._gradients(), standing.step + 1
         started, seconds_before = time.perf_counter(), standing.seconds
-        over, reported = self._progress() >= 1, 0.0
+        over, reported, interrupted = self._progress() >= 1, 0.0, 0.0
         with closing(self._task.batches(standing.step)) as batches, stop_requests() as stop:
             while not over:
                 self._step(gradients, *next(batches))
                 if standing.step == first_step:  # compiling must not eat the warm-up
                     started = max(started, time.perf_counter() - _LONGEST_FIRST_STEP_SECONDS)
-                elapsed = time.perf_counter() - started
+                elapsed, interrupted = self._team.largest(
+                    time.perf_counter() - started, stop.is_set()
+                )
                 standing.seconds = seconds_before + elapsed
-                interrupted = stop.is_set()
                 ends = self._progress() >= 1 or elapsed >= sitting
-                over = ends or interrupted
+                over = ends or bool(interrupted)
                 scores_due = ends or standing.step % config.evaluate_every == 0
                 save_due = over or standing.step % config.checkpoint_every == 0
                 if scores_due or save_due or standing.step % config.log_every == 0:
-                    self._log(scores_due)
-                    if save_due:
-                        self._save()
-                    if not over and elapsed - reported > _REPORT_EVERY_SECONDS:
-                        self._task.write_report(standing)
-                        reported = elapsed
+                    if self._team.leads:
+                        self._log(scores_due)
+                        if save_due:
+                            self._save()
+                        if not over and elapsed - reported > _REPORT_EVERY_SECONDS:
+                            self._task.write_report(standing)
+                            reported = elapsed
                     self._tally.restart()
                 detail = f"step {standing.step}{self._detail}"
                 self._observer.progress(self._task.name, min(self._progress(), 1), 1, detail)
-        if stop.is_set():
+        if interrupted:
             raise KeyboardInterrupt(f"Saved at step {standing.step}. The same command resumes.")
 
     def _progress(self) -> float:
@@ -109,9 +115,14 @@ class Trainer(Generic[Batch]):
             state, self._standing = checkpoint
             self._task.model.load_state_dict(state["model"])
             self._optimiser.adam.load_state_dict(state["optimiser"])
-            self._run.rewind_log(self._standing.step)
-            self._observer.note(f"Resuming {self._run.path} from step {self._standing.step}.")
-            self._publish()  # a kill may have come between the checkpoint and the weights
+            if self._team.leads:
+                self._run.rewind_log(self._standing.step)
+                self._observer.note(f"Resuming {self._run.path} from step {self._standing.step}.")
+                self._publish()  # a kill may have come between the checkpoint and the weights
+        elif not self._team.leads:
+            raise UserError(
+                f"Not every machine can read {self._run.path}. Put it on a shared disk."
+            )
         else:
             self._run.rewind_log(-1)
             self._standing.first_scores = self._score()
@@ -135,8 +146,15 @@ class Trainer(Generic[Batch]):
         elif compiled:
             self._observer.note("Compiling. The first step takes minutes; a later start, less.")
         bfloat16 = uses_bfloat16(self._device, self._config.precision)
-        gradients = Gradients(task.model, task.losses, ALONE, bfloat16=bfloat16, compiled=compiled)
-        if recorded and task.phase:
+        gradients = Gradients(
+            task.model,
+            task.losses,
+            self._team,
+            bfloat16=bfloat16,
+            compiled=compiled,
+            some_idle=task.some_idle,
+        )
+        if recorded and task.phase and self._team.size == 1:  # DDP's hooks run on the host
             return RecordedGradients(gradients, task.phase)
         return gradients
 

@@ -11,12 +11,13 @@ from medosjepa.data.batches import PretrainBatch
 from medosjepa.data.loader import pretraining_batches
 from medosjepa.data.prepared import PreparedCopy
 from medosjepa.data.sampling import ClipSampler, TextureSampler
+from medosjepa.distributed import current_team
 from medosjepa.io.backbones import Backbone
 from medosjepa.io.report import Page
 from medosjepa.io.weights import START_FILE, WEIGHTS_FILE, ModelCard, save_weights
 from medosjepa.observer import WarningRecorder
 from medosjepa.training import reports
-from medosjepa.training.adapting import Adaptation, starting_model
+from medosjepa.training.adapting import Adaptation, starting_model, take_starters_refiner
 from medosjepa.training.comparing import HEADLINE_SCORES
 from medosjepa.training.feature_views import add_feature_views
 from medosjepa.training.loop import Task, Trainer
@@ -67,12 +68,15 @@ class Pretraining:
         start = material.start.network if material.start else None
         self._model = starting_model(config, start).to(device)
         self._model.encoder.recompute = config.recompute
+        if config.refiner.start == "starter":
+            take_starters_refiner(self._model)
         self._held_out = self._sampler.held_out(HELD_OUT_FRAMES)
         self._monitor = Monitor(self._model, self._held_out, config, run.path / "previews")
 
     def train(self) -> Standing:
         model, config, start = self._model, self._config, self._material.start
-        if start and not (self._run.record and self._run.record.standing):
+        leads = current_team().leads
+        if leads and start and not (self._run.record and self._run.record.standing):
             # Kept, so that `probe` can compare with it on any machine.
             save_weights(self._run.path / START_FILE, model, self._card(0))
         adaptation = Adaptation(model, config)
@@ -89,9 +93,12 @@ class Pretraining:
             write_report=self._write_report,
             evaluate=self._evaluate,
             phase=lambda done: phase_of(config, done),
+            some_idle=not (config.loss.flow and config.loss.content)
+            or config.adapt.frozen_share > 0,
         )
         standing = Trainer(task, config, self._run, self._observer).train()
-        self._write_report(standing)
+        if leads:
+            self._write_report(standing)
         return standing
 
     def _evaluate(self, standing: Standing) -> dict[str, float]:

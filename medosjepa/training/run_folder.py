@@ -17,6 +17,7 @@ from pydantic import BaseModel
 from medosjepa.config import TrainingConfig
 from medosjepa.config_files import flatten
 from medosjepa.data.discovery import RUN_MARKER
+from medosjepa.distributed import current_team
 from medosjepa.errors import UserError
 from medosjepa.files import (
     PARTIAL_PREFIX,
@@ -70,6 +71,9 @@ class RunFolder:
     @contextmanager
     def claimed(self, config: TrainingConfig, inputs: list[str]) -> Iterator[None]:
         """Hold the folder for this run: a new one, or the same one that was here before."""
+        if not current_team().leads:
+            yield
+            return
         make_folder(self.path)
         lock = FileLock(self.path / ".lock")
         try:
@@ -222,4 +226,6 @@ class RunFolder:
             raise UserError(f"{marker} is damaged. {_OTHER_FOLDER}") from error
         if record.command != self._command:
             raise UserError(f"{self.path} holds a {record.command} run. {_OTHER_FOLDER}")
+        if record.standing and not record.standing.step and record.settings["steps"] != 0:
+            record.standing = None  # it stopped before it saved a step, so any settings may follow
         return record

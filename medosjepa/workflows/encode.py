@@ -17,7 +17,7 @@ from medosjepa.errors import UserError
 from medosjepa.files import StrPath, check_outputs
 from medosjepa.io.backbones import open_backbone
 from medosjepa.io.embeddings import Rows, write_embeddings
-from medosjepa.io.weights import load
+from medosjepa.io.weights import STARTER, load, model_path
 from medosjepa.models.mcjepa import MCJEPA
 from medosjepa.models.medos import MedOS
 from medosjepa.observer import Observer, WarningRecorder
@@ -45,7 +45,7 @@ class EncodeResult:
 def encode(
     inputs: Paths,
     *,
-    model: StrPath,
+    model: StrPath = STARTER,
     out: StrPath | None = None,
     fps: float | None = None,
     features: str = "cls",
@@ -62,11 +62,16 @@ def encode(
         raise UserError(f"--fps is {fps}. Give a rate above 0, or leave it out for every frame.")
     if (features := features.lower().replace("_", "-")) not in _FEATURES:
         raise UserError(f"Unknown features '{features}'. Use {', '.join(_FEATURES)}.")
-    check_outputs([out], [*paths, Path(model)], recorder.note)
+    check_outputs([out], [*paths, model_path(model)], recorder.note)
     found = _find_inputs(paths, folder_fps)
     backbone = open_backbone(model, recorder)
     if backbone.is_untrained and backbone.card.kind == "mcjepa":
         recorder.warn(f"{model} is untrained, so its embeddings are random projections.")
+    if model == STARTER:
+        recorder.warn(
+            "Using the starter model, whose content features have seen no real surgery. For "
+            "useful embeddings give --model: a run of pretrain, or facebook/dinov2-small."
+        )
 
     size = backbone.network.config.image_size
     if features != "fused":

@@ -1,13 +1,15 @@
 """`flow`: optical flow between two pictures, or along a video."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast, get_args
 
 import numpy as np
 import torch
 
+from medosjepa.config import Quality
 from medosjepa.data.frames import Pixels, resize_pixels
 from medosjepa.data.pictures import PICTURE_SUFFIXES, read_picture
 from medosjepa.data.random_access import Video, open_video
@@ -21,12 +23,14 @@ from medosjepa.io.backbones import open_backbone
 from medosjepa.io.flow_files import FlowField, flow_suffix, read_flow, write_flow
 from medosjepa.io.flow_pictures import colour_scale, flow_colours, picture_suffix, write_picture
 from medosjepa.io.flow_views import FlowViews, draw_views
+from medosjepa.io.weights import STARTER, model_path
 from medosjepa.metrics import end_point_error
-from medosjepa.models.mcjepa import MCJEPA, FlowEstimate
+from medosjepa.models.mcjepa import FlowEstimate
 from medosjepa.observer import Observer, WarningRecorder
 from medosjepa.workflows.arguments import default_folder
 
 _SCALE_SAMPLES = 8
+_Estimator = Callable[[Pixels, Pixels], FlowEstimate]
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,8 @@ def flow(
     first: StrPath,
     second: StrPath | None = None,
     *,
-    model: StrPath,
+    model: StrPath = STARTER,
+    quality: str = "standard",
     out: StrPath | None = None,
     save: StrPath | None = None,
     truth: StrPath | None = None,
@@ -58,32 +63,36 @@ def flow(
 ) -> FlowResult:
     """Draw the flow from picture `first` to picture `second`, or along the video `first`."""
     recorder, target = WarningRecorder(observer), choose_device(device)
+    if (quality := quality.lower()) not in get_args(Quality):
+        raise UserError(f"Unknown quality '{quality}'. Use {', '.join(get_args(Quality))}.")
     inputs = [Path(path) for path in (first, second) if path is not None]
     out = Path(out or default_folder("flow", inputs) / ("flow.png" if second else "flow.mp4"))
     save, truth, views = (Path(path) if path else None for path in (save, truth, views))
     outputs = [out, save, *(FlowViews.paths(views).values() if views else ())]
-    check_outputs(outputs, [*inputs, Path(model), *([truth] if truth else [])], recorder.note)
+    check_outputs(outputs, [*inputs, model_path(model), *([truth] if truth else [])], recorder.note)
     backbone = open_backbone(model, recorder)
     network = backbone.network.to(target)
     if not network.config.flow_width:
         raise UserError(f"{model} has no flow head. Give a model that came from pretrain.")
     if "flow" not in backbone.card.trained_heads:
         recorder.warn(f"The flow head of {model} is untrained, so expect rough flow.")
+    if model == STARTER:
+        recorder.note("Using the starter model, which learned from generated scenes.")
+
+    def estimate(first: Pixels, second: Pixels) -> FlowEstimate:
+        with torch.inference_mode():
+            pair = to_tensor([first, second], target)
+            return network.estimate_flow(pair[:1], pair[1:], cast(Quality, quality))
+
     if second is not None:
-        return _pair_flow(network, inputs, out, save, truth, views, recorder)
+        return _pair_flow(estimate, inputs, out, save, truth, views, recorder)
     if inputs[0].suffix.lower() in PICTURE_SUFFIXES:
         raise UserError(f"{first} is one picture. Give two pictures, or one video.")
     if save or truth or views:
         raise UserError(
             "--save, --truth and --views are for a pair of pictures. Leave them out for a video."
         )
-    return _video_flow(network, inputs[0], out, recorder)
-
-
-def _estimate(network: MCJEPA, first: Pixels, second: Pixels) -> FlowEstimate:
-    with torch.inference_mode():
-        pair = to_tensor([first, second], next(network.parameters()).device)
-        return network.estimate_flow(pair[:1], pair[1:])
+    return _video_flow(estimate, inputs[0], out, recorder)
 
 
 def _size_text(array: np.ndarray) -> str:
@@ -91,7 +100,7 @@ def _size_text(array: np.ndarray) -> str:
 
 
 def _pair_flow(
-    network: MCJEPA,
+    estimator: _Estimator,
     paths: list[Path],
     out: Path,
     save: Path | None,
@@ -109,7 +118,7 @@ def _pair_flow(
             f"{_size_text(second)}. Give two frames of one size."
         )
     true_flow = _read_truth(truth, first) if truth else None
-    estimate = _estimate(network, first, second)
+    estimate = estimator(first, second)
     final = to_array(estimate.final)[0]
     height, width = final.shape[:2]
     scale = colour_scale(final)
@@ -117,7 +126,7 @@ def _pair_flow(
     if save:
         write_flow(save, final)
     if views:
-        backward = _estimate(network, second, first).final
+        backward = estimator(second, first).final
         draw_views(first, second, estimate.final.cpu(), backward.cpu()).write(views)
     metrics, baselines = {}, {}
     if true_flow is not None:
@@ -143,21 +152,27 @@ def _read_truth(path: Path, picture: Pixels) -> torch.Tensor:
     return torch.from_numpy(truth).permute(2, 0, 1)[None]
 
 
-def _video_flow(network: MCJEPA, path: Path, out: Path, recorder: WarningRecorder) -> FlowResult:
+def _video_flow(
+    estimator: _Estimator, path: Path, out: Path, recorder: WarningRecorder
+) -> FlowResult:
     if out.suffix.lower() != ".mp4":
         raise UserError(f"The flow of a video is a video. End {out} in .mp4.")
     with open_video(path) as video:
         if len(video) < 2:
             raise UserError(f"{path} has one frame. Flow needs two.")
         height, width = video[0].shape[:2]
-        scale, total, fps = _clip_scale(network, video, (width, height)), len(video) - 1, video.fps
+        scale, total, fps = (
+            _clip_scale(estimator, video, (width, height)),
+            len(video) - 1,
+            video.fps,
+        )
     pairs = 0
 
     def side_by_side() -> Iterator[Pixels]:
         nonlocal pairs
         frames = (frame.pixels((width, height)) for frame in VideoFile(path).frames(recorder.warn))
         for first, second in itertools.pairwise(frames):
-            motion = to_array(_estimate(network, first, second).final)[0]
+            motion = to_array(estimator(first, second).final)[0]
             yield np.hstack([first, flow_colours(motion, scale)])
             pairs += 1
             recorder.progress("Flow", pairs, total, f"{pairs} pairs")
@@ -166,10 +181,10 @@ def _video_flow(network: MCJEPA, path: Path, out: Path, recorder: WarningRecorde
     return FlowResult(out, width, height, pairs, scale, recorder.warnings)
 
 
-def _clip_scale(network: MCJEPA, video: Video, size: tuple[int, int]) -> float:
+def _clip_scale(estimator: _Estimator, video: Video, size: tuple[int, int]) -> float:
     """One colour scale for the whole clip, from a few pairs. One for each frame would flicker."""
     scales = []
     for index in np.unique(np.linspace(0, len(video) - 2, _SCALE_SAMPLES).astype(int)):
         first, second = (resize_pixels(video[index + step], size) for step in (0, 1))
-        scales.append(colour_scale(to_array(_estimate(network, first, second).final)[0]))
+        scales.append(colour_scale(to_array(estimator(first, second).final)[0]))
     return float(np.percentile(scales, 80))

@@ -5,24 +5,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from medosjepa.config import ModelConfig, PretrainConfig
 from medosjepa.config_files import build_config, read_preset
 from medosjepa.data.datasets.episode import Dataset
 from medosjepa.data.datasets.recognise import read_dataset
 from medosjepa.data.prepared import PreparedCopy
 from medosjepa.devices import choose_device, default_preset, device_name, uses_bfloat16
+from medosjepa.distributed import current_team, joined
 from medosjepa.errors import UserError
 from medosjepa.files import StrPath
 from medosjepa.io.backbones import Backbone, open_backbone, weights_hash
 from medosjepa.io.report import REPORT_FILE
 from medosjepa.io.weights import WEIGHTS_FILE, ModelCard
-from medosjepa.observer import Observer, WarningRecorder
+from medosjepa.observer import Observer, Silent, WarningRecorder
 from medosjepa.training.adapting import adapted_config
 from medosjepa.training.leaks import warn_of_leaks
+from medosjepa.training.memory import explaining_memory
 from medosjepa.training.monitor import troubles
 from medosjepa.training.pretraining import Material, Pretraining, scores_and_baselines
 from medosjepa.training.probing import Probe
-from medosjepa.training.run_folder import MODEL_INPUT, RunFolder
+from medosjepa.training.run_folder import MODEL_INPUT, RunFolder, Standing
 from medosjepa.training.schedule import progress_of
 from medosjepa.workflows.arguments import (
     Paths,
@@ -72,9 +76,6 @@ def pretrain(
 ) -> PretrainResult:
     """Train on videos, frame folders or prepared folders. The same call resumes its run."""
     paths = as_paths(videos) if videos else []
-    recorder, target = WarningRecorder(observer), choose_device(device)
-    preset = preset or default_preset(target)
-    run = RunFolder(Path(out or _default_folder(paths, init)), "pretrain")
     overrides = training_overrides(
         settings,
         steps=steps,
@@ -83,33 +84,30 @@ def pretrain(
         workers=workers,
         seed=seed,
     )
-    start = open_backbone(init, recorder) if init else None
-    if start:
-        config = adapted_config(start.network.config, preset, run.stored_length(), overrides)
-    else:
-        config = build_config(PretrainConfig, read_preset(preset), run.stored_length(), overrides)
-    _check_source(paths, config)
-    run.check_settings(config)
-    precision = "bfloat16" if uses_bfloat16(target, config.precision) else "float32"
-    origin = f", adapting {init}" if init else ""
-    recorder.note(f"Preset {preset} on {device_name(target)}, in {precision}{origin}.")
-    labelled = read_dataset(Path(probe), recorder.warn) if probe else None
+    with joined(choose_device(device)) as (team, target):
+        recorder = WarningRecorder(observer if team.leads else Silent())
+        preset = preset or default_preset(target)
+        with team.leader_first():
+            run = RunFolder(Path(out or _default_folder(paths, init)), "pretrain")
+            start = open_backbone(init, recorder) if init else None
+            layers = run.stored_length(), overrides
+            if start:
+                config = adapted_config(start.network.config, preset, *layers)
+            else:
+                config = build_config(PretrainConfig, read_preset(preset), *layers)
+            _check_source(paths, config)
+            _check_shares(config, team.size)
+            run.check_settings(config)
+        precision = "bfloat16" if uses_bfloat16(target, config.precision) else "float32"
+        origin = f", adapting {init}" if init else ""
+        recorder.note(f"Preset {preset} on {device_name(target)}, in {precision}{origin}.")
+        labelled = read_dataset(Path(probe), recorder.warn) if probe and team.leads else None
 
-    names, skipped = _prepared_videos(paths, folder_fps, recorder) if paths else ({}, {})
-    copies = list(names)
-    tracked = _tracked_probe(labelled, copies, start, recorder) if labelled else None
-    material = Material(names, start, tracked)
-    inputs = [copy.folder.name for copy in copies]
-    inputs += [MODEL_INPUT + weights_hash(start.network)] if start else []
-
-    with run.claimed(config, inputs):
-        standing = run.finished_standing(config)
-        if standing is None:
-            standing = Pretraining(material, config, target, run, recorder).train()
-        else:
-            recorder.note(f"{run.path} is finished. More --steps or --max-minutes extend it.")
-            for trouble in troubles(standing.scores, standing.first_scores, config):
-                recorder.warn(trouble)
+        found = _prepared_videos(paths, folder_fps, recorder) if paths and team.leads else ({}, {})
+        names, skipped = team.from_leader(found)
+        tracked = _tracked_probe(labelled, list(names), start, recorder) if labelled else None
+        standing = _train(Material(names, start, tracked), config, target, run, recorder)
+        standing = team.from_leader(standing)
 
     scores, baselines = scores_and_baselines(standing, start is not None)
     return PretrainResult(
@@ -119,12 +117,44 @@ def pretrain(
         finished=progress_of(config, standing.step, standing.seconds) >= 1,
         steps=standing.step,
         minutes=round(standing.seconds / 60, 2),
-        videos=len(copies),
+        videos=len(names),
         metrics=scores,
         baselines=baselines,
         skipped=skipped,
         warnings=recorder.warnings,
     )
+
+
+def _train(
+    material: Material,
+    config: PretrainConfig,
+    device: torch.device,
+    run: RunFolder,
+    recorder: WarningRecorder,
+) -> Standing:
+    inputs = [copy.folder.name for copy in material.videos]
+    inputs += [MODEL_INPUT + weights_hash(material.start.network)] if material.start else []
+    with run.claimed(config, inputs):
+        standing = current_team().from_leader(run.finished_standing(config))
+        if standing is None:
+            return explaining_memory(
+                lambda: Pretraining(material, config, device, run, recorder).train(), config, device
+            )
+    recorder.note(f"{run.path} is finished. More --steps or --max-minutes extend it.")
+    for trouble in troubles(standing.scores, standing.first_scores, config):
+        recorder.warn(trouble)
+    return standing
+
+
+def _check_shares(config: PretrainConfig, processes: int) -> None:
+    if config.lanes % processes:
+        sizes = range(config.batch_size, config.batch_size + 1000 * processes)
+        lanes = ((n, config.model_copy(update={"batch_size": n}).lanes) for n in sizes)
+        fitting = next((n for n, count in lanes if count % processes == 0), None)
+        raise UserError(
+            f"A batch of {config.batch_size} cannot be cut into {processes} equal shares. "
+            + (f"Use --batch-size {fitting}." if fitting else "Use rounder data settings.")
+        )
 
 
 def _check_source(paths: list[Path], config: PretrainConfig) -> None:

@@ -10,9 +10,7 @@ import torch
 import medosjepa
 from medosjepa.config import MedOSConfig, PretrainConfig
 from medosjepa.config_files import build_config, read_preset
-from medosjepa.data.batches import PretrainBatch, draw_batch
-from medosjepa.data.pool import ClipPool, Clips
-from medosjepa.data.randomness import Dice
+from medosjepa.data.batches import random_batch
 from medosjepa.devices import choose_device, device_name, uses_bfloat16
 from medosjepa.models.mcjepa import MCJEPA
 from medosjepa.models.medos import MedOS
@@ -77,19 +75,6 @@ def verify(
     return VerifyResult(
         not problems, device_name(target), _versions(), losses, shapes, seconds, tests, problems
     )
-
-
-def random_batch(config: PretrainConfig, device: torch.device) -> PretrainBatch:
-    """A batch of noise, made the way that real ones are."""
-    dice, size, count = Dice(device, 0), config.model.image_size, config.content_frames
-    clips = Clips(
-        dice.uniform(0, 256, count, 2, 3, size, size).to(torch.uint8),
-        torch.ones(count, 1, size, size, dtype=torch.uint8, device=device),
-        torch.ones(count, dtype=torch.long, device=device),
-    )
-    pool = ClipPool(clips, capacity=1, small_size=size)
-    pool.put(0, clips)
-    return draw_batch(pool, dice, config)
 
 
 def _gradient_problems(model: torch.nn.Module) -> list[str]:

@@ -1,0 +1,34 @@
+"""`--devices N`: the same command, once for each device, under torchrun."""
+
+import logging
+import os
+import sys
+
+import typer
+
+from medosjepa.errors import UserError
+
+
+def relaunch(devices: int, device: str | None) -> None:
+    """Run this command line on that many devices and exit, unless it is one of those runs."""
+    if devices == 1 or "LOCAL_RANK" in os.environ:
+        return
+    import torch
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    from medosjepa.devices import choose_device, core_count
+
+    if choose_device(device).type == "cuda" and devices > (count := torch.cuda.device_count()):
+        raise UserError(f"--devices is {devices}, and this machine has {count} GPU(s). Give fewer.")
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(core_count() // devices, 1)))
+    logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)  # each run explains itself
+    launch = ["--standalone", f"--nproc-per-node={devices}", "-m", "--", "medosjepa", *sys.argv[1:]]
+    try:
+        torchrun.run(torchrun.parse_args(launch))
+    except ChildFailedError as error:
+        raise typer.Exit(max(1, *(each.exitcode for each in error.failures.values()))) from None
+    except SignalException:
+        raise typer.Exit(130) from None
+    raise typer.Exit
