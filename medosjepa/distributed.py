@@ -12,8 +12,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from medosjepa.errors import TrainingError
+
 Value = TypeVar("Value")
 _PATIENCE = timedelta(days=14)  # the others wait this long for the leader to prepare an archive
+
+
+@contextmanager
+def _noticing_departures() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise TrainingError("Another process of this run has stopped. See its message.") from error
 
 
 @dataclass(frozen=True)
@@ -42,7 +52,8 @@ class Team:
     def from_leader(self, value: Value) -> Value:
         box = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box, 0, self.messages)
+            with _noticing_departures():
+                dist.broadcast_object_list(box, 0, self.messages)
         return box[0]
 
     def largest(self, *values: float) -> list[float]:
@@ -50,7 +61,8 @@ class Team:
         if self.size == 1:
             return list(values)
         packed = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(packed, dist.ReduceOp.MAX, self.messages)
+        with _noticing_departures():
+            dist.all_reduce(packed, dist.ReduceOp.MAX, self.messages)
         return packed.tolist()
 
     @contextmanager
