@@ -186,6 +186,9 @@ class HeadsConfig(Settings):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.3
     direct_share: Share = 0.8
     step_memory: Share = 0.6
+    # Whether the two systems and the step see appearance less its mean over the video so far.
+    # Fine-tuning settles a None from its videos. In a model, None is the same as False.
+    relative_appearance: bool | None = None
 
 
 class FinetuneConfig(TrainingConfig):

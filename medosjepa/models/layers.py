@@ -48,7 +48,12 @@ class Standardise(nn.Module):
         self.deviation.copy_(deviation * (deviation > 1e-6 * (1 + self.mean.abs())))
 
     def forward(self, values: Tensor) -> Tensor:
-        return ((values - self.mean) / self.deviation).nan_to_num(0, 0, 0).clamp(-8, 8)
+        return self.of_difference(values - self.mean)
+
+    def of_difference(self, difference: Tensor) -> Tensor:
+        """A difference in the first columns, or in all, in units of their deviations."""
+        deviation = self.deviation[: difference.shape[-1]]
+        return (difference / deviation).nan_to_num(0, 0, 0).clamp(-8, 8)
 
 
 def transformer(width: int, layers: int, dropout: float) -> nn.TransformerEncoder:

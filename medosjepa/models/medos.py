@@ -11,7 +11,7 @@ from medosjepa.models import planner
 from medosjepa.models.actions import HeatmapHead, Readout, waypoint_readout
 from medosjepa.models.layers import Standardise
 from medosjepa.models.mcjepa import MCJEPA
-from medosjepa.models.perception import MOTION_FEATURES, perceive
+from medosjepa.models.perception import MOTION_FEATURES, appearance_of, perceive
 from medosjepa.models.step_filter import StepFilter
 from medosjepa.models.systems import TIME_FEATURES, System1, System2, fusion, time_features
 from medosjepa.models.world_model import BeliefState, WorldModel
@@ -27,6 +27,7 @@ class Observation:
     """All that the heads may see at time t. NaN marks what is absent."""
 
     visual: Tensor  # (B, lags, features): now, then further and further back
+    usual: Tensor  # (B, 2 width): the mean appearance of the video so far
     ages: Tensor  # (B, lags), seconds
     time: Tensor  # (B,), seconds since the video began
     vitals: Tensor  # (B, vitals)
@@ -111,9 +112,9 @@ class MedOS(nn.Module):
         ages[:, 0] = 0
         visual = percept.visual[:, None].expand(-1, len(LAGS), -1)
         vitals = absent("vitals") if vitals is None else vitals
-        seen = Observation(
-            visual, ages, ages[:, 0], vitals, absent("robot"), absent("context"), percept.tokens
-        )
+        given = vitals, absent("robot"), absent("context")
+        usual = appearance_of(percept.visual)
+        seen = Observation(visual, usual, ages, ages[:, 0], *given, percept.tokens)
         return self.conclude(self.answers(seen))
 
     def belief_state(self, pictures: Tensor) -> Tensor:
@@ -136,6 +137,9 @@ class MedOS(nn.Module):
         assert isinstance(scale, Standardise)
         return scale
 
+    def cls_of(self, visual: Tensor) -> Tensor:
+        return visual[..., : self.config.backbone.width]
+
     def fused(self, visual: Tensor) -> Tensor:
         """Motion and content in one vector, (B, d1), from a percept's `visual`."""
         return self.fusion(self.scale("picture")(visual))
@@ -143,7 +147,7 @@ class MedOS(nn.Module):
     def state_of(self, visual: Tensor, tokens: Tensor | None) -> Tensor:
         self._world()
         assert self.belief is not None
-        return self.belief(self.scale("picture")(visual)[:, : self.config.backbone.width], tokens)
+        return self.belief(self.cls_of(self.scale("picture")(visual)), tokens)
 
     def answers(self, seen: Observation) -> dict[str, Tensor]:
         """Each head's raw output. A read-out's is (2, B, outputs); the heatmap's is logits."""
@@ -152,17 +156,25 @@ class MedOS(nn.Module):
             self.scale(name)(values) * (name not in self.config.vocabulary.without)
             for name, values in {"picture": seen.visual, **given}.items()
         )
+        absolute_cls, words = self.cls_of(visual[:, 0]), self.config.vocabulary
+        if self.config.heads.relative_appearance and "picture" not in words.without:
+            # A new patient, lamp or camera shifts all of a video's features, and would shift the
+            # step with them.
+            change = appearance_of(seen.visual) - seen.usual[:, None]
+            change = self.scale("picture").of_difference(change)
+            visual = torch.cat([change, visual[..., -MOTION_FEATURES:]], -1)
         visual = visual * seen.ages.isfinite()[..., None]
-        cls, motion = visual[:, 0, : self.config.backbone.width], visual[..., -MOTION_FEATURES:]
+        cls, motion = self.cls_of(visual[:, 0]), visual[..., -MOTION_FEATURES:]
         fused = self.fusion(visual)
         fast = self.system1(fused[:, 0], vitals, robot)
         slow = self.system2(fast, cls, fused[:, 1:], seen.ages[:, 1:], seen.time, context)
         both = torch.cat([fast, slow], 1).float()
 
         motions = [motion[:, 0], motion[:, _RECENT].mean(1), motion[:, _EARLIER].mean(1)]
-        direct = torch.cat([cls, *motions, robot, _EMPHASIS * vitals, context], 1)
+        others = torch.cat([*motions, robot, _EMPHASIS * vitals, context], 1)
+        direct, clock = torch.cat([absolute_cls, others], 1), _EMPHASIS * time_features(seen.time)
         inputs = {
-            "step": (both, torch.cat([direct, _EMPHASIS * time_features(seen.time)], 1)),
+            "step": (both, torch.cat([cls, others, clock], 1)),
             "action": (both, direct),
             "risk": (fast, direct),
             "waypoints": (both, robot),

@@ -21,6 +21,11 @@ class Percept:
     tokens: Tensor | None  # (B, h, w, width), from the last block
 
 
+def appearance_of(visual: Tensor) -> Tensor:
+    """All of a percept's `visual` but its motion."""
+    return visual[..., :-MOTION_FEATURES]
+
+
 def perceive(backbone: MCJEPA, pictures: Tensor, follows: Tensor | None = None) -> Percept:
     """Where `follows` (B,) is true, a picture's motion is the flow from the one before it.
 

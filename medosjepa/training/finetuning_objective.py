@@ -9,7 +9,7 @@ from medosjepa.conventions import LAGS
 from medosjepa.losses import masked_mean, spread_losses
 from medosjepa.models.actions import Readout
 from medosjepa.models.medos import MedOS, Observation
-from medosjepa.models.perception import MOTION_FEATURES, perceive
+from medosjepa.models.perception import MOTION_FEATURES, appearance_of, perceive
 from medosjepa.training.labelled import FinetuneBatch, TrainingSet
 from medosjepa.training.predictor import look_back
 
@@ -39,6 +39,7 @@ class Learner(nn.Module):
         # memory of each sample's features as they were when it was last drawn.
         self.register_buffer("memory", data.visual, persistent=not config.freeze)
         self.register_buffer("best_score", torch.tensor(-torch.inf))
+        self._usual = data.means_so_far(appearance_of(self.memory))
         _fit_statistics(medos, data)
 
     def losses(self, batch: FinetuneBatch, progress: float) -> dict[str, Tensor]:
@@ -48,8 +49,11 @@ class Learner(nn.Module):
         past, ages = look_back(self.memory, data.times, self.lags, rows, data.first_rows[rows])
         visual = torch.cat([present[: len(rows), None], past[:, 1:]], 1)
         own_tokens = None if tokens is None else tokens[: len(rows)]
+        if not config.freeze:
+            self._usual = data.means_so_far(appearance_of(self.memory))
         vitals, robot, context = batch.inputs
-        seen = Observation(visual, ages, data.times[rows], vitals, robot, context, own_tokens)
+        usual, times = self._usual[rows], data.times[rows]
+        seen = Observation(visual, usual, ages, times, vitals, robot, context, own_tokens)
         terms = _label_terms(medos, medos.answers(seen), data, rows)
         # A Gaussian prior on the linear read-outs: the more labels, the less it matters.
         penalties = [
@@ -74,7 +78,7 @@ class Learner(nn.Module):
         percept = perceive(self._parts[0].backbone, spatial.permute(0, 3, 1, 2) / 255)
         # The flow is the starting backbone's: the refiner, which does not train, decides it.
         motion = self.memory[rows, -MOTION_FEATURES:]
-        present = torch.cat([percept.visual[:, :-MOTION_FEATURES], motion], 1)
+        present = torch.cat([appearance_of(percept.visual), motion], 1)
         self.memory[rows] = present.detach()
         return present, percept.tokens
 

@@ -21,6 +21,7 @@ from medosjepa.io.weights import WEIGHTS_FILE, ModelCard, load, save_weights
 from medosjepa.models.medos import MedOS
 from medosjepa.observer import WarningRecorder
 from medosjepa.training import reports
+from medosjepa.training.appearance import needs_absolute_appearance
 from medosjepa.training.baselines import Baselines
 from medosjepa.training.finetuning_objective import Learner
 from medosjepa.training.labelled import LabelledVideo, TrainingSet
@@ -102,7 +103,11 @@ class FoldRun:
         config, network = self.config, self._backbone.network
         torch.manual_seed(config.seed)
         shape = network.config.model_copy(update={"projector_width": 0})
-        model = MedOS(MedOSConfig(backbone=shape, heads=config.heads, vocabulary=self._words))
+        heads = config.heads
+        if heads.relative_appearance is None and "step" in self._words.heads:
+            relative = not needs_absolute_appearance(self._data, shape.width)
+            heads = heads.model_copy(update={"relative_appearance": relative})
+        model = MedOS(MedOSConfig(backbone=shape, heads=heads, vocabulary=self._words))
         weights = network.state_dict()
         model.backbone.load_state_dict(
             {name: weights[name] for name in model.backbone.state_dict()}

@@ -15,6 +15,7 @@ from medosjepa.data.datasets.inputs import signals_at
 from medosjepa.data.datasets.labels import Labels, labels_at
 from medosjepa.data.randomness import Dice
 from medosjepa.training.feature_cache import Features
+from medosjepa.training.predictor import running_mean
 from medosjepa.training.watching import is_next
 
 # Each is hidden from this share of the samples, so that a model also works without it.
@@ -57,7 +58,7 @@ class TrainingSet:
             return values.float() if values.is_floating_point() else values
 
         labels = [video.labels for video in videos]
-        lengths = [len(video.clock) for video in videos]
+        self._lengths = lengths = [len(video.clock) for video in videos]
         self._videos, self._device, self._has_world = videos, device, "world" in words.heads
         self._starts = np.cumsum([0, *lengths[:-1]])
         self.first_rows = stacked([np.repeat(self._starts, lengths)])
@@ -93,6 +94,10 @@ class TrainingSet:
         # Each head gets its share of a batch, however few its labels are.
         self._pools = [np.flatnonzero(mask) for mask in known.values()]
         self.size = int(np.any(list(known.values()), 0).sum())
+
+    def means_so_far(self, values: Tensor) -> Tensor:
+        """For each sample's row of `values`, the mean over its own video up to it."""
+        return torch.cat([running_mean(video) for video in values.split(self._lengths)])
 
     def batches(
         self, config: FinetuneConfig, first_step: int

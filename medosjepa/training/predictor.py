@@ -1,4 +1,4 @@
-"""A fine-tuned model following one video. It keeps only the recent past, and never looks ahead."""
+"""A fine-tuned model following one video. Its memory is bounded, and it never looks ahead."""
 
 from collections.abc import Iterable, Iterator
 
@@ -11,6 +11,7 @@ from medosjepa.data.datasets.inputs import signals_at
 from medosjepa.io.predictions import Predictions
 from medosjepa.models.actions import heatmap_peaks
 from medosjepa.models.medos import MedOS, Observation
+from medosjepa.models.perception import appearance_of
 from medosjepa.training.watching import Chunk
 
 
@@ -24,12 +25,18 @@ def look_back(
     return visual[earlier], torch.where(exists, times[rows, None] - times[earlier], torch.nan)
 
 
+def running_mean(values: Tensor, before: Tensor | float = 0.0, count: int = 0) -> Tensor:
+    """The mean up to each row of (N, C), after `count` earlier rows whose mean was `before`."""
+    counts = count + torch.arange(1, len(values) + 1, device=values.device)
+    return before + (values - before).cumsum(0) / counts[:, None]
+
+
 @torch.no_grad()
 def follow(model: MedOS, chunks: Iterable[Chunk], signals: Signals) -> Iterator[Predictions]:
     words, device = model.config.vocabulary, next(model.parameters()).device
     lags = torch.tensor(LAGS, device=device)
     visual = times = torch.zeros(0, device=device)
-    belief = None
+    belief, usual, count = None, torch.zeros(1, 1, device=device), 0
     for chunk in chunks:
         now = torch.tensor(chunk.times, dtype=torch.float32, device=device)
         visual = torch.cat([visual[-LAGS[-1] :], chunk.percept.visual])
@@ -38,7 +45,9 @@ def follow(model: MedOS, chunks: Iterable[Chunk], signals: Signals) -> Iterator[
         given = signals_at(signals, words, signals.clock(chunk.frames, chunk.times))
         vitals, robot, context = (torch.from_numpy(values).to(device) for values in given)
         past, ages = look_back(visual, times, lags, rows, 0)
-        seen = Observation(past, ages, now, vitals, robot, context, chunk.percept.tokens)
+        usual = running_mean(appearance_of(chunk.percept.visual), usual[-1], count)
+        count += len(now)
+        seen = Observation(past, usual, ages, now, vitals, robot, context, chunk.percept.tokens)
         output = model.conclude(model.answers(seen))
 
         found = {"waypoints": output.robot_waypoints}
