@@ -7,6 +7,7 @@ import medosjepa
 from medosjepa.config_files import parse_assignments
 
 from . import options
+from .launching import relaunch
 from .running import run
 from .tables import score_table
 
@@ -42,6 +43,7 @@ def finetune(
     workers: options.Workers = None,
     seed: options.Seed = None,
     device: options.Device = None,
+    devices: options.Devices = 1,
     as_json: options.Json = False,
 ) -> None:
     """Train MedOS on labelled videos, and score it on held-out ones. Run it again to resume."""
@@ -68,6 +70,7 @@ def finetune(
         ),
         show,
         as_json,
+        lambda: relaunch(devices, device),
     )
 
 

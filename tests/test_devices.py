@@ -28,8 +28,8 @@ def on_two(*arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=300, env=quiet)
 
 
-def first_gradients(run, step):
-    """After one step, AdamW's running average is a tenth of the gradient."""
+def gradients(run, step):
+    """Their sum over the steps, slightly faded: ten times AdamW's running average."""
     state = torch.load(run / f"checkpoints/step-{step:09d}.pt")["optimiser"]["state"]
     return torch.cat([10 * each["exp_avg"].flatten() for each in state.values()])
 
@@ -43,9 +43,7 @@ def assert_same_training(first, second, step):
         assert one["step"] == other["step"]
         losses = [key for key in one if key.endswith(("loss", "norm", "vicreg", "photometric"))]
         assert [one[k] for k in losses] == pytest.approx([other[k] for k in losses], rel=1e-5)
-    torch.testing.assert_close(
-        *(first_gradients(r, step) for r in (first, second)), atol=1e-5, rtol=0
-    )
+    torch.testing.assert_close(*(gradients(r, step) for r in (first, second)), atol=1e-5, rtol=0)
 
 
 def test_two_processes_go_on_from_one_as_one_would(prepared, micro_preset, tmp_path):
@@ -63,6 +61,20 @@ def test_two_processes_go_on_from_one_as_one_would(prepared, micro_preset, tmp_p
     assert_same_training(tmp_path / "one", tmp_path / "two", 3)
 
 
+def test_two_processes_fine_tune_as_one(episodes, run, tmp_path):
+    settings = {"heads.dropout": 0, "precision": "float32", "log_every": 1}
+    shared = {"test": "op4", "steps": 2, "batch_size": 8}
+    medosjepa.finetune(
+        episodes, model=run, out="one", freeze=False, settings=settings, device="cpu", **shared
+    )
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in shared.items()]
+    flags += [f"--set={key}={value}" for key, value in settings.items()]
+    done = on_two("finetune", episodes, "--model", run, "--out", "two", "--no-freeze", *flags)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["metrics"]["step_accuracy"] >= 0
+    assert_same_training(tmp_path / "one", tmp_path / "two", 2)
+
+
 def test_processes_split_each_read_with_no_repeats(prepared, monkeypatch):
     config, copies = build_config(PretrainConfig, MICRO), open_prepared_folder(prepared)
     whole, shares = ClipSampler(copies, config)[3].frames, []
@@ -75,7 +87,7 @@ def test_processes_split_each_read_with_no_repeats(prepared, monkeypatch):
 def test_a_batch_that_cannot_be_shared_is_refused_with_one_that_can(prepared, micro_preset):
     done = on_two("pretrain", prepared, "--preset", micro_preset)
     assert done.returncode == 2 and "Traceback" not in done.stderr
-    assert "Use --batch-size 8." in done.stderr
+    assert "Use --batch-size 6." in done.stderr
 
 
 def test_out_of_memory_names_a_smaller_batch_and_loses_nothing(prepared, micro_preset, device):

@@ -61,7 +61,7 @@ def _tissue(rng: Random, size: int) -> np.ndarray:
     sheet = sheet * (1 + rng.uniform(0.02, 0.22) * folds + lobules)[..., None]
     for cells in (6, 16):
         vessels = _ridges(rng, size, cells, rng.uniform(0.04, 0.16)) * rng.random()
-        sheet *= 1 - vessels[..., None] * np.float32([0.3, 0.7, 0.6])
+        sheet *= 1 - vessels[..., None] * np.array([0.3, 0.7, 0.6], np.float32)
     wet = fractal(rng, size, int(rng.integers(30, 90)), 2) + 0.8 * folds - rng.uniform(2.2, 4.5)
     return sheet + wet.clip(0, 0.7)[..., None]
 

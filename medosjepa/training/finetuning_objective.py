@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from medosjepa.config import FinetuneConfig
 from medosjepa.conventions import LAGS
+from medosjepa.distributed import whole_batch
 from medosjepa.losses import masked_mean, spread_losses
 from medosjepa.models.actions import Readout
 from medosjepa.models.medos import MedOS, Observation
@@ -31,6 +32,7 @@ class Learner(nn.Module):
             if name != "backbone" or not config.freeze:
                 self.add_module(name, part)
         medos.backbone.requires_grad_(False).encoder.requires_grad_(not config.freeze)
+        medos.backbone.encoder.recompute = config.recompute
         self._parts, self._data, self._config = [medos], data, config
         self.register_buffer(
             "lags", torch.tensor(LAGS, device=data.visual.device), persistent=False
@@ -79,7 +81,8 @@ class Learner(nn.Module):
         # The flow is the starting backbone's: the refiner, which does not train, decides it.
         motion = self.memory[rows, -MOTION_FEATURES:]
         present = torch.cat([appearance_of(percept.visual), motion], 1)
-        self.memory[rows] = present.detach()
+        # A row may be drawn twice, with the same features, so it does not matter which is kept.
+        self.memory[whole_batch(rows)] = whole_batch(present.detach())
         return present, percept.tokens
 
 
@@ -183,7 +186,7 @@ def _world_terms(medos: MedOS, states: Tensor, moves: Tensor) -> dict[str, Tenso
         inverse = (
             (medos.world.inverse(4 * (later - now)) - medos.world.scale(moves)).square().mean(1)
         )
-    variance, covariance = spread_losses(now)
+    variance, covariance = spread_losses(whole_batch(now))
     return {
         "world_prediction": 4 * masked_mean(prediction, known),
         "world_representation": variance + covariance / 25,

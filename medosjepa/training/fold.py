@@ -14,6 +14,7 @@ from medosjepa.data.datasets.episode import Dataset, class_key, class_numbers, r
 from medosjepa.data.datasets.inputs import signals_at, warn_of_unmatched_inputs
 from medosjepa.data.datasets.labels import make_vocabulary
 from medosjepa.data.identity import public_id
+from medosjepa.distributed import current_team
 from medosjepa.io.backbones import Backbone
 from medosjepa.io.predictions import Predictions, active_actions, joined, predictions_csv
 from medosjepa.io.report import Page
@@ -26,6 +27,7 @@ from medosjepa.training.baselines import Baselines
 from medosjepa.training.finetuning_objective import Learner
 from medosjepa.training.labelled import LabelledVideo, TrainingSet
 from medosjepa.training.loop import Task, Trainer
+from medosjepa.training.memory import explaining_memory
 from medosjepa.training.predictor import follow
 from medosjepa.training.run_folder import RunFolder, Standing
 from medosjepa.training.schedule import Rate, layer_of
@@ -67,14 +69,20 @@ class FoldRun:
         self.config = _with_length(config, self._data.size)
 
     def run(self, folder: RunFolder, model_input: str) -> tuple[Standing, list[ScoredVideo]]:
-        """Train or resume, then score the test videos."""
+        """Train or resume, then score the test videos. In a team, the leader alone scores."""
+        team = current_team()
         self._warn_of_unknown_classes()
         for episode in (video.episode for video in self._fold.val + self._fold.test):
             remedy = f"Add that for {episode.name}, which is scored"
             warn_of_unmatched_inputs(episode.signals, self._words, remedy, self._observer.warn)
         with folder.claimed(self.config, [model_input, *self._input_hashes()]):
             with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
-                standing = folder.finished_standing(self.config) or self._train(folder)
+                standing = team.from_leader(folder.finished_standing(self.config))
+                standing = standing or explaining_memory(
+                    lambda: self._train(folder), self.config, self._device
+                )
+            if not team.leads:
+                return standing, []
             model = load(folder.path).to(self._device)
             assert isinstance(model, MedOS)
             tested = self._score(model, self._fold.test, folder.path / "predictions")

@@ -14,6 +14,7 @@ from medosjepa.data.datasets.episode import Dataset, Episode, class_numbers
 from medosjepa.data.datasets.inputs import signals_at
 from medosjepa.data.datasets.labels import Labels, labels_at
 from medosjepa.data.randomness import Dice
+from medosjepa.distributed import current_team
 from medosjepa.training.feature_cache import Features
 from medosjepa.training.predictor import running_mean
 from medosjepa.training.watching import is_next
@@ -102,19 +103,21 @@ class TrainingSet:
     def batches(
         self, config: FinetuneConfig, first_step: int
     ) -> Generator[tuple[FinetuneBatch, float], None, None]:
+        team = current_team()
         for step in itertools.count(first_step):
             asked, rng = time.perf_counter(), np.random.default_rng([config.seed, step])
             pools = rng.integers(len(self._pools), size=config.batch_size)
             rows = np.array([rng.choice(self._pools[pool]) for pool in pools])
+            rows = rows[team.share(len(rows))]
             next_rows = rows + self._has_move[rows]
             spatial = self._spatial(np.concatenate([rows, next_rows]) if self._has_world else rows)
             now, later = self._to_device(np.stack([rows, next_rows]))
-            dice = Dice(self._device, config.seed, step)
+            dice = Dice(self._device, config.seed, step, team=team)
             inputs = [
                 values[now].masked_fill(dice.chance(_INPUT_DROPOUT, len(now), 1) > 0, torch.nan)
                 for values in self.inputs
             ]
-            torch.manual_seed(int(rng.integers(2**63)))  # dropout, repeatably after a resume
+            torch.manual_seed(int(rng.integers(2**63)) + team.rank)  # for dropout, repeatably
             yield FinetuneBatch(now, later, inputs, spatial), time.perf_counter() - asked
 
     def _spatial(self, rows: np.ndarray) -> Tensor | None:

@@ -226,6 +226,7 @@ class RunFolder:
             raise UserError(f"{marker} is damaged. {_OTHER_FOLDER}") from error
         if record.command != self._command:
             raise UserError(f"{self.path} holds a {record.command} run. {_OTHER_FOLDER}")
-        if record.standing and not record.standing.step and record.settings["steps"] != 0:
+        trains = record.command != "cross-validation" and record.settings["steps"] != 0
+        if trains and record.standing and not record.standing.step:
             record.standing = None  # it stopped before it saved a step, so any settings may follow
         return record

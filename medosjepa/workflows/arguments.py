@@ -2,14 +2,16 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from medosjepa.config import TrainingConfig
 from medosjepa.errors import UserError
 from medosjepa.files import StrPath
 
 Paths = StrPath | Sequence[StrPath]
+Config = TypeVar("Config", bound=TrainingConfig)
 
 
 def as_paths(paths: Paths) -> list[Path]:
@@ -41,6 +43,18 @@ def default_folder(command: str, inputs: Sequence[Path]) -> Path:
 def cache_folder(kind: str, otherwise: Path) -> Path:
     shared = os.environ.get("MEDOSJEPA_CACHE")
     return Path(shared, kind) if shared else otherwise
+
+
+def check_shares(config: Config, most_shares: Callable[[Config], int], processes: int) -> None:
+    """Every process must get the same mix of samples."""
+    if most_shares(config) % processes:
+        sizes = range(config.batch_size, config.batch_size + 1000 * processes)
+        trials = (config.model_copy(update={"batch_size": size}) for size in sizes)
+        fitting = next((trial for trial in trials if most_shares(trial) % processes == 0), None)
+        raise UserError(
+            f"A batch of {config.batch_size} cannot be cut into {processes} equal shares. "
+            + (f"Use --batch-size {fitting.batch_size}." if fitting else "Use rounder settings.")
+        )
 
 
 def training_overrides(settings: Mapping[str, Any] | None, **flags: object) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import quote
 
 from medosjepa.config import FinetuneConfig
@@ -15,11 +15,12 @@ from medosjepa.data.datasets.inputs import warn_of_late_inputs
 from medosjepa.data.datasets.recognise import read_dataset
 from medosjepa.data.datasets.splits import Fold, make_folds
 from medosjepa.devices import choose_device, default_preset, device_name
+from medosjepa.distributed import joined
 from medosjepa.files import StrPath, write_atomically
 from medosjepa.io.backbones import open_backbone, weights_hash
 from medosjepa.io.report import REPORT_FILE, Page
 from medosjepa.io.weights import WEIGHTS_FILE
-from medosjepa.observer import Observer, WarningRecorder
+from medosjepa.observer import Observer, Silent, WarningRecorder
 from medosjepa.training import reports
 from medosjepa.training.feature_cache import FeatureCache
 from medosjepa.training.fold import FoldData, FoldRun
@@ -37,6 +38,7 @@ from medosjepa.training.scoring import (
     spread,
 )
 from medosjepa.workflows.arguments import (
+    check_shares,
     default_folder,
     feature_cache_folder,
     listed_names,
@@ -91,8 +93,6 @@ def finetune(
     observer: Observer | None = None,
 ) -> FinetuneResult:
     """Train MedOS on a labelled dataset, and score it. The same call resumes its run."""
-    recorder, target = WarningRecorder(observer), choose_device(device)
-    preset = preset or default_preset(target)
     overrides = training_overrides(
         settings,
         freeze=freeze,
@@ -104,50 +104,67 @@ def finetune(
         workers=workers,
         seed=seed,
     )
-    defaults = read_finetune_preset(preset)
-    config = build_config(FinetuneConfig, defaults, overrides)
-    data = read_dataset(Path(dataset), recorder.warn)
-    folds = make_folds(data, split, listed_names(test), listed_names(val), recorder.warn)
-    several = len(folds) > 1
     out = Path(out or default_folder("finetune", [Path(dataset)]))
-    top = RunFolder(out, "cross-validation" if several else "finetune")
-    top.check_settings(config)
-    backbone = open_backbone(model, recorder)
-    backbone.network.to(target)
-    recorder.note(
-        f"Preset {preset} on {device_name(target)}. {data.kind}: {len(data.episodes)} videos, "
-        f"{len(folds)} fold(s), the backbone {'frozen' if config.freeze else 'trained too'}."
-    )
-    warn_of_leaks(data, folds, {"The backbone": backbone.card}, recorder)
-    size = backbone.network.config.image_size
-    cache = FeatureCache(feature_cache_folder(), size, backbone.network, recorder)
-    videos = _labelled_videos(data, folds, cache, config, recorder)
-
-    results, scores = [], []
-    parts = [f"fold:{videos[name].features.video_hash}" for fold in folds for name in fold.test]
-    model_input = MODEL_INPUT + weights_hash(backbone.network)
-    inputs = [model_input, f"folds:{len(folds)}", *parts]
-    with top.claimed(config, inputs) if several else nullcontext():
-        for fold in folds:
-            run = RunFolder(out / "folds" / quote(fold.name, ""), "finetune") if several else top
-            own = build_config(FinetuneConfig, defaults, run.stored_length(), overrides)
-            roles = ([videos[name] for name in role] for role in (fold.train, fold.val, fold.test))
-            training = FoldRun(FoldData(fold.name, data, *roles), backbone, own, recorder)
-            standing, scored = training.run(run, model_input)
-            finished = progress_of(training.config, standing.step, standing.seconds) >= 1
-            results.append(
-                FoldResult(
-                    **asdict(fold),
-                    model=run.path / WEIGHTS_FILE,
-                    steps=standing.step,
-                    finished=finished,
-                    metrics=scores_of(MODEL, scored),
-                )
+    with joined(choose_device(device)) as (team, target):
+        recorder = WarningRecorder(observer if team.leads else Silent())
+        preset = preset or default_preset(target)
+        with team.leader_first():
+            defaults = read_finetune_preset(preset)
+            config = build_config(FinetuneConfig, defaults, overrides)
+            check_shares(config, lambda trial: trial.batch_size, team.size)
+            data = read_dataset(Path(dataset), recorder.warn)
+            folds = make_folds(data, split, listed_names(test), listed_names(val), recorder.warn)
+            several = len(folds) > 1
+            top = RunFolder(out, "cross-validation" if several else "finetune")
+            top.check_settings(config)
+            backbone = open_backbone(model, recorder)
+            backbone.network.to(target)
+            recorder.note(
+                f"Preset {preset} on {device_name(target)}. {data.kind}: {len(data.episodes)} "
+                f"videos, {len(folds)} fold(s), the backbone "
+                f"{'frozen' if config.freeze else 'trained too'}."
             )
-            scores.append(scored)
-            if several:
-                top.update(standing=Standing())
-    return _summarise(out, data, results, scores, recorder.warnings)
+            warn_of_leaks(data, folds, {"The backbone": backbone.card}, recorder)
+            size = backbone.network.config.image_size
+            cache = FeatureCache(feature_cache_folder(), size, backbone.network, recorder)
+            videos = _labelled_videos(data, folds, cache, config, recorder)
+
+        results, scores = [], []
+        parts = [f"fold:{videos[name].features.video_hash}" for fold in folds for name in fold.test]
+        model_input = MODEL_INPUT + weights_hash(backbone.network)
+        inputs = [model_input, f"folds:{len(folds)}", *parts]
+        with top.claimed(config, inputs) if several else nullcontext():
+            for fold in folds:
+                run = (
+                    RunFolder(out / "folds" / quote(fold.name, ""), "finetune") if several else top
+                )
+                own = build_config(FinetuneConfig, defaults, run.stored_length(), overrides)
+                roles = ([videos[n] for n in role] for role in (fold.train, fold.val, fold.test))
+                training = FoldRun(FoldData(fold.name, data, *roles), backbone, own, recorder)
+                standing, scored = training.run(run, model_input)
+                results.append(_fold_result(fold, run, training.config, standing, scored))
+                scores.append(scored)
+                if several and team.leads:
+                    top.update(standing=Standing())
+        if not team.leads:
+            return team.from_leader(cast(FinetuneResult, None))
+        return team.from_leader(_summarise(out, data, results, scores, recorder.warnings))
+
+
+def _fold_result(
+    fold: Fold,
+    run: RunFolder,
+    config: FinetuneConfig,
+    standing: Standing,
+    scored: list[ScoredVideo],
+) -> FoldResult:
+    return FoldResult(
+        **asdict(fold),
+        model=run.path / WEIGHTS_FILE,
+        steps=standing.step,
+        finished=progress_of(config, standing.step, standing.seconds) >= 1,
+        metrics=scores_of(MODEL, scored),
+    )
 
 
 def _labelled_videos(

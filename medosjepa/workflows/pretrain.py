@@ -31,6 +31,7 @@ from medosjepa.training.schedule import progress_of
 from medosjepa.workflows.arguments import (
     Paths,
     as_paths,
+    check_shares,
     default_folder,
     feature_cache_folder,
     training_overrides,
@@ -96,7 +97,7 @@ def pretrain(
             else:
                 config = build_config(PretrainConfig, read_preset(preset), *layers)
             _check_source(paths, config)
-            _check_shares(config, team.size)
+            check_shares(config, lambda trial: trial.lanes, team.size)
             run.check_settings(config)
         precision = "bfloat16" if uses_bfloat16(target, config.precision) else "float32"
         origin = f", adapting {init}" if init else ""
@@ -144,17 +145,6 @@ def _train(
     for trouble in troubles(standing.scores, standing.first_scores, config):
         recorder.warn(trouble)
     return standing
-
-
-def _check_shares(config: PretrainConfig, processes: int) -> None:
-    if config.lanes % processes:
-        sizes = range(config.batch_size, config.batch_size + 1000 * processes)
-        lanes = ((n, config.model_copy(update={"batch_size": n}).lanes) for n in sizes)
-        fitting = next((n for n, count in lanes if count % processes == 0), None)
-        raise UserError(
-            f"A batch of {config.batch_size} cannot be cut into {processes} equal shares. "
-            + (f"Use --batch-size {fitting}." if fitting else "Use rounder data settings.")
-        )
 
 
 def _check_source(paths: list[Path], config: PretrainConfig) -> None:
