@@ -20,6 +20,11 @@ VIT_B, DINOV2 = "google/vit-base-patch16-224", "facebook/dinov2-small"
 JIGSAWS_TEST = "Knot_Tying_H003,Knot_Tying_I003"
 
 
+class Silent(medosjepa.Observer):
+    def warn(self, message: str) -> None:
+        pass
+
+
 def data_folder() -> Path:
     if "MEDOSJEPA_TEST_DATA" not in os.environ:
         sys.exit("Set MEDOSJEPA_TEST_DATA to the folder that docs/evaluation.md describes.")

@@ -2,6 +2,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from rich.console import Console
+from rich.table import Column, Table
 from typer import Option
 
 import medosjepa
@@ -20,7 +21,7 @@ def prepare(
         Path | None, Option(help="The prepared folder. By default where pretrain looks for it.")
     ] = None,
     folder_fps: options.FolderFps = 1.0,
-    workers: Annotated[int | None, Option(min=1, help="Videos to copy at once.")] = None,
+    workers: Annotated[int | None, Option(min=1, help="Cores to use. By default all.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """List what the videos are, and make the training copies. pretrain does this by itself."""
@@ -45,14 +46,20 @@ def _show(result: "PrepareResult", console: Console) -> None:
             str(video.blank_frames + video.repeated_frames),
         )
     console.print(table)
-    for name, first in result.duplicates.items():
-        console.print(f"{name} is a duplicate of {first}, and is used once.")
-    blank = sum(video.blank_frames for video in result.videos)
-    repeated = sum(video.repeated_frames for video in result.videos)
+    console.print(_closing_table(result))
+
+
+def _closing_table(result: "PrepareResult") -> Table:
     length = (
         f"{result.hours:.1f} hours" if result.hours >= 1 else f"{60 * result.hours:.1f} minutes"
     )
-    console.print(
-        f"{len(result.videos)} video(s), {length}, in {result.out}. Left out: {blank} blank and "
-        f"{repeated} repeated frame(s), {len(result.skipped)} file(s)."
-    )
+    table = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+    table.add_row("Used", f"{length}, from {len(result.videos)} video(s)")
+    table.add_row("Blank", f"{result.blank_share:.1%} of the frames, left out")
+    table.add_row("Frozen", f"{result.repeated_share:.1%} of the frames, left out")
+    skipped = [f"{name}: {reason}" for name, reason in result.skipped.items()]
+    duplicates = [f"{name}: the same as {first}" for name, first in result.duplicates.items()]
+    for heading, lines in (("Skipped", skipped), ("Duplicates", duplicates)):
+        table.add_row(heading, "\n".join([f"{len(lines)} file(s)", *lines]))
+    table.add_row("Copies", str(result.out))
+    return table

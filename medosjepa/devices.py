@@ -5,6 +5,7 @@ import re
 
 import torch
 
+from medosjepa.cores import core_count as core_count
 from medosjepa.errors import UserError
 
 
@@ -58,10 +59,3 @@ def uses_bfloat16(device: torch.device, precision: str) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return torch.cpu._is_avx512_bf16_supported()
-
-
-def core_count() -> int:
-    """The cores that this process may use, which under Slurm is not all of the machine's."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -1,6 +1,8 @@
 """Reading a source once, in order, into its small training copy."""
 
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from medosjepa.data import prepared
 from medosjepa.data.continuity import find_cuts, is_blank, is_repeat
 from medosjepa.data.field_of_view import find_field_of_view
 from medosjepa.data.frames import Frame, Pixels, Size, Source, UnreadableSource
-from medosjepa.data.identity import fingerprint, public_id
+from medosjepa.data.identity import file_state, fingerprint, public_id
 from medosjepa.data.pictures import PictureSequence
 from medosjepa.data.prepared import CopySummary, PreparedCopy
 from medosjepa.data.video_writer import write_video
@@ -19,6 +21,8 @@ from medosjepa.files import ensure_folder
 
 SHORT_SIDE = 256
 _LONG_SIDE = 1024
+_MOST_PARTS_AHEAD = 6
+_ALL_BLANK = "all its frames are blank"
 _SMALLEST_SIDE = 32
 PART_FRAMES = 384
 # A closed GOP of 8 without B-frames: decord seeks it exactly, and decodes little to do so.
@@ -30,20 +34,41 @@ _ENCODER = {
 
 
 def ensure_copy(
-    source: Source, root: Path, on_frame: Callable[[], None], warn: Callable[[str], None]
+    source: Source,
+    root: Path,
+    on_frame: Callable[[], None],
+    warn: Callable[[str], None],
+    threads: int = 1,
 ) -> tuple[PreparedCopy, bool]:
     """The source's copy under `root`, and whether it had to be made. Commands may share `root`."""
-    identity = fingerprint(source)
     rate = f"-{source.fps:g}fps" if isinstance(source, PictureSequence) else ""
-    folder = root / f"{identity}{rate}"
+    # Hidden, and only a shortcut: from a file's state to its fingerprint, without reading it.
+    note = root / ".seen" / file_state(source)
+    with suppress(OSError, ValueError):
+        if (noted := note.read_text(encoding="ascii")) == _ALL_BLANK:
+            raise UnreadableSource(source.name, _ALL_BLANK, "Leave it out.")
+        if noted.isalnum() and (root / f"{noted}{rate}").is_dir():
+            return PreparedCopy(root / f"{noted}{rate}"), False
+    identity = fingerprint(source)
 
     def fill(partial: Path) -> None:
-        writer = _CopyWriter(partial, source.name)
-        writer.copy(source.frames(warn), on_frame)
+        with ThreadPoolExecutor(threads) as pool:
+            writer = _CopyWriter(partial, source.name, pool, parts_ahead=threads - 1)
+            writer.copy(source.frames(warn, threads), on_frame)
+        if not writer.parts:
+            _remember(note, _ALL_BLANK)
+            raise UnreadableSource(source.name, _ALL_BLANK, "Leave it out.")
         writer.finish(identity).save(partial)
 
-    made = ensure_folder(folder, fill)
-    return PreparedCopy(folder), made
+    made = ensure_folder(root / f"{identity}{rate}", fill)
+    _remember(note, identity)
+    return PreparedCopy(root / f"{identity}{rate}"), made
+
+
+def _remember(note: Path, text: str) -> None:
+    with suppress(OSError):  # the cache may be another user's
+        note.parent.mkdir(exist_ok=True)
+        note.write_text(text, encoding="ascii")
 
 
 @dataclass(frozen=True)
@@ -54,18 +79,25 @@ class _Kept:
     follows: bool  # no hole or blank frame lies between it and the kept frame before
 
 
+@dataclass(frozen=True)
+class _Part:
+    table: np.ndarray  # its shots are counted from 0
+    mask: np.ndarray
+    corners: np.ndarray  # of the crop, as shares of the frame
+    source_size: Size
+
+
 class _CopyWriter:
     """Buffers one part at a time. Each gets its own crop and mask, as both drift over an hour."""
 
-    def __init__(self, folder: Path, name: str) -> None:
+    def __init__(self, folder: Path, name: str, pool: ThreadPoolExecutor, parts_ahead: int) -> None:
         self._folder, self._name = folder, name
+        self._pool, self._parts_ahead = pool, min(parts_ahead, _MOST_PARTS_AHEAD)
+        self.parts: list[Future[_Part]] = []
         self._buffer: list[_Kept] = []
         self._size: Size = (0, 0)
-        self._tables: list[np.ndarray] = []
-        self._masks: list[np.ndarray] = []
-        self._corners: list[np.ndarray] = []
         self._intervals: list[float] = []
-        self._blank = self._repeated = self._shots = 0
+        self._blank = self._repeated = 0
 
     def copy(self, frames: Iterable[Frame], on_frame: Callable[[], None]) -> None:
         previous: Frame | None = None
@@ -93,24 +125,28 @@ class _CopyWriter:
         self._write_part()
 
     def finish(self, identity: str) -> CopySummary:
-        if not self._tables:
-            raise UnreadableSource(self._name, "all its frames are blank", "Leave it out.")
-        table = np.concatenate(self._tables)
+        parts, shots = [part.result() for part in self.parts], 0
+        for number, part in enumerate(parts):
+            part.table["part"] = number
+            part.table["shot"] += shots
+            shots = int(part.table["shot"][-1]) + 1
+        table = np.concatenate([part.table for part in parts])
         np.save(self._folder / prepared.TABLE_FILE, table)
-        np.save(self._folder / prepared.MASKS_FILE, np.stack(self._masks))
-        left, top = np.min(self._corners, 0)[:2]
-        right, bottom = np.max(self._corners, 0)[2:]
+        np.save(self._folder / prepared.MASKS_FILE, np.stack([part.mask for part in parts]))
+        size = parts[table["part"][len(table) // 2]].source_size  # it may change on the way
+        corners = np.array([part.corners for part in parts]) * (size * 2)
+        (left, top), (right, bottom) = corners.min(0)[:2], corners.max(0)[2:]
         return CopySummary(
             fingerprint=identity,
             public_id=public_id(self._name),
-            width=self._size[0],
-            height=self._size[1],
+            width=size[0],
+            height=size[1],
             crop=[round(value) for value in (left, top, right - left, bottom - top)],
             fps=round(1 / max(float(np.median(self._intervals or [1])), 1e-6), 3),
             frames=len(table),
             blank_frames=self._blank,
             repeated_frames=self._repeated,
-            shots=self._shots,
+            shots=shots,
         )
 
     def _copy_size(self, size: Size) -> Size:
@@ -122,28 +158,31 @@ class _CopyWriter:
         return width, height
 
     def _write_part(self) -> None:
+        """In the background, while the next is read. A buffer is large, so few may wait."""
         kept, self._buffer = self._buffer, []
-        if not kept:
-            return
-        view = find_field_of_view([frame.pixels for frame in kept])
-        left, top, width, height = view.box
-        cropped = [frame.pixels[top : top + height, left : left + width] for frame in kept]
-        part = len(self._tables)
-        # The true times are in the table, so the file's own rate means nothing.
-        write_video(prepared.part_path(self._folder, part), cropped, 25, _ENCODER)
+        if kept:
+            path = prepared.part_path(self._folder, len(self.parts))
+            self.parts.append(self._pool.submit(_write_part, path, kept, self._size))
+        if len(self.parts) > self._parts_ahead:
+            self.parts[-1 - self._parts_ahead].result()
 
-        follows = np.array([frame.follows for frame in kept[1:]], bool)
-        breaks = find_cuts(cropped, view.mask) | ~follows
-        table = np.zeros(len(kept), prepared.FRAME_TABLE)
-        table["number"] = [frame.number for frame in kept]
-        table["time"] = [frame.time for frame in kept]
-        table["shot"] = self._shots + np.concatenate([[0], np.cumsum(breaks)])
-        table["part"], table["offset"] = part, np.arange(len(kept))
-        self._tables.append(table)
-        self._shots = int(table["shot"][-1]) + 1
 
-        mask_size = (prepared.MASK_SIZE, prepared.MASK_SIZE)
-        share = cv2.resize(view.mask.astype(np.float32), mask_size, interpolation=cv2.INTER_AREA)
-        self._masks.append(np.packbits(share > 0.9, axis=-1))
-        to_source = np.tile(np.divide(self._size, kept[0].pixels.shape[1::-1]), 2)
-        self._corners.append(np.array([left, top, left + width, top + height]) * to_source)
+def _write_part(path: Path, kept: list[_Kept], source_size: Size) -> _Part:
+    view = find_field_of_view([frame.pixels for frame in kept])
+    left, top, width, height = view.box
+    cropped = [frame.pixels[top : top + height, left : left + width] for frame in kept]
+    # The true times are in the table, so the file's own rate means nothing.
+    write_video(path, cropped, 25, _ENCODER)
+
+    follows = np.array([frame.follows for frame in kept[1:]], bool)
+    breaks = find_cuts(cropped, view.mask) | ~follows
+    table = np.zeros(len(kept), prepared.FRAME_TABLE)
+    table["number"] = [frame.number for frame in kept]
+    table["time"] = [frame.time for frame in kept]
+    table["shot"] = np.concatenate([[0], np.cumsum(breaks)])
+    table["offset"] = np.arange(len(kept))
+
+    mask_size = (prepared.MASK_SIZE, prepared.MASK_SIZE)
+    share = cv2.resize(view.mask.astype(np.float32), mask_size, interpolation=cv2.INTER_AREA)
+    corners = np.divide([left, top, left + width, top + height], kept[0].pixels.shape[1::-1] * 2)
+    return _Part(table, np.packbits(share > 0.9, axis=-1), corners, source_size)

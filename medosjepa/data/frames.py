@@ -40,8 +40,11 @@ class Source(Protocol):
     name: str  # how messages and results call it
     files: list[Path]
 
-    def frames(self, warn: Callable[[str], None]) -> Iterator[Frame]:
-        """All frames that can be read, in order."""
+    def frames(self, warn: Callable[[str], None], threads: int = 0) -> Iterator[Frame]:
+        """All intact frames, in order. With 0 threads, a video is decoded on every core."""
+
+    def sampled(self, fps: float | None, warn: Callable[[str], None]) -> Iterator[Frame]:
+        """What `at_rate` picks from `frames`, with less decoding where that is possible."""
 
     def frame_rate(self) -> float:
         """The nominal frames a second."""
@@ -64,12 +67,16 @@ def resize_pixels(pixels: Pixels, size: Size | None) -> Pixels:
     return np.asarray(cv2.resize(pixels, size, interpolation=method))
 
 
+def tick_of(time: float, fps: float) -> int:
+    # Containers round times to a millisecond, which must not push a frame over a tick.
+    return math.floor((time + 1e-3) * fps)
+
+
 def at_rate(frames: Iterable[Frame], fps: float | None) -> Iterator[Frame]:
     """The first frame of each 1/fps seconds, or every frame if no rate is given."""
     last_tick = -1
     for frame in frames:
-        # Containers round times to a millisecond, which must not push a frame over a tick.
-        tick = last_tick + 1 if fps is None else math.floor((frame.time + 1e-3) * fps)
+        tick = last_tick + 1 if fps is None else tick_of(frame.time, fps)
         if tick > last_tick:
             last_tick = tick
             yield frame

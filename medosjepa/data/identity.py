@@ -2,6 +2,8 @@
 
 import hashlib
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from medosjepa.data.frames import Source, UnreadableSource
@@ -13,8 +15,28 @@ _BLOCK = 64 * 1024
 
 def fingerprint(source: Source) -> str:
     """A hash of the sizes and of samples of the content. It survives renaming and moving."""
-    try:
+    with _reading(source):
         return _sampled_hash(source)
+
+
+def file_state(source: Source) -> str:
+    """A hash that changes whenever the files do, found without reading them.
+
+    The inode and the times in it keep anyone from testing a guess of the name against it.
+    """
+    digest = hashlib.sha256()
+    with _reading(source):
+        for path in source.files:
+            s = path.stat()
+            state = (str(path.absolute()), s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns)
+            digest.update(ascii(state).encode())
+    return digest.hexdigest()[:24]
+
+
+@contextmanager
+def _reading(source: Source) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         reason = str(error.strerror).lower()
         raise UnreadableSource(source.name, reason, "Check its permissions.") from error

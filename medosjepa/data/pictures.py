@@ -15,6 +15,7 @@ from medosjepa.data.frames import (
     Frame,
     Pixels,
     UnreadableSource,
+    at_rate,
     refuse_oversize,
     resize_pixels,
 )
@@ -71,7 +72,10 @@ class PictureSequence:
     def expected_frames(self) -> int:
         return len(self.files)
 
-    def frames(self, warn: Callable[[str], None]) -> Iterator[Frame]:
+    def sampled(self, fps: float | None, warn: Callable[[str], None]) -> Iterator[Frame]:
+        return at_rate(self.frames(warn), fps)
+
+    def frames(self, warn: Callable[[str], None], threads: int = 0) -> Iterator[Frame]:
         failures: list[UnreadableSource] = []
         for number, path in zip(self.numbers, self.files, strict=True):
             try:

@@ -23,8 +23,9 @@ def write_video(
 ) -> None:
     """Stream frames of one size into an MP4. H.264 needs even sides: an odd edge is dropped."""
     import av
+    from av.video.reformatter import VideoReformatter
 
-    remaining = iter(frames)
+    remaining, to_yuv = iter(frames), VideoReformatter()
     first = next(remaining)
     height, width = (side - side % 2 for side in first.shape[:2])
     with av.open(str(path.absolute()), "w", format="mp4") as container:
@@ -37,7 +38,7 @@ def write_video(
         stream.codec_context.colorspace = _BT601
         for pixels in itertools.chain([first], remaining):
             frame = av.VideoFrame.from_ndarray(pixels[:height, :width], format="rgb24")
-            container.mux(stream.encode(frame))
+            container.mux(stream.encode(to_yuv.reformat(frame, format="yuv420p", threads=1)))
         container.mux(stream.encode(None))
 
 

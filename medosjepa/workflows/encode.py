@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from medosjepa.data.discovery import Found, discover, natural_order
-from medosjepa.data.frames import Source, UnreadableSource, at_rate
+from medosjepa.data.frames import Source, UnreadableSource
 from medosjepa.data.tensors import to_tensor
 from medosjepa.devices import choose_device
 from medosjepa.errors import UserError
@@ -135,7 +135,7 @@ def _samples(found: Found, fps: float | None, size: int, observer: Observer) -> 
     for index, source in enumerate(found.footage):
         try:
             expected = source.expected_frames() or math.inf
-            for frame in at_rate(source.frames(observer.warn), fps):
+            for frame in source.sampled(fps, observer.warn):
                 yield source.name, (frame.number, frame.time, frame.pixels((size, size)))
                 count += 1
                 done = index + min(frame.number / expected, 0.99)

@@ -10,7 +10,7 @@ from medosjepa.data.datasets.episode import Signals
 from medosjepa.data.datasets.episode_csv import read_signals
 from medosjepa.data.datasets.inputs import warn_of_late_inputs, warn_of_unmatched_inputs
 from medosjepa.data.discovery import discover
-from medosjepa.data.frames import Pixels, Source, at_rate
+from medosjepa.data.frames import Pixels, Source
 from medosjepa.data.video_writer import write_drawn_video
 from medosjepa.devices import choose_device
 from medosjepa.errors import UserError
@@ -67,7 +67,7 @@ def predict(
 
         def written() -> Iterator[Predictions]:
             nonlocal rows, last_second
-            frames = at_rate(source.frames(recorder.warn), words.sample_rate)
+            frames = source.sampled(words.sample_rate, recorder.warn)
             samples = ((frame.number, frame.time, frame.pixels(size)) for frame in frames)
             for found in follow(
                 network, watch(network.backbone, samples, words.sample_rate), signals

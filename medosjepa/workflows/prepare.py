@@ -1,20 +1,25 @@
 """`prepare`: list what the videos are, and make their training copies."""
 
-import threading
+import math
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
+from medosjepa.cores import core_count
 from medosjepa.data.copying import ensure_copy
 from medosjepa.data.discovery import Found, discover
 from medosjepa.data.frames import Source, UnreadableSource
 from medosjepa.data.prepared import PreparedCopy, claim_prepared_folder, open_prepared_folder
-from medosjepa.devices import core_count
 from medosjepa.errors import UserError
 from medosjepa.files import StrPath
 from medosjepa.observer import Observer, WarningRecorder
+from medosjepa.training.stopping import stop_requests
 from medosjepa.workflows.arguments import Paths, as_paths, cache_folder, default_folder
+
+_MOST_THREADS = 16  # FFmpeg advises against more for one decoder
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,8 @@ class PrepareResult:
     out: Path
     videos: list[PreparedVideo]
     hours: float
+    blank_share: float  # of all frames that were read
+    repeated_share: float
     skipped: dict[str, str]  # why, by name
     duplicates: dict[str, str]  # the source that each repeats
     warnings: list[str]
@@ -75,10 +82,32 @@ def prepare(
         if (first := unique.setdefault(video.copy.summary.fingerprint, video)) is not video:
             duplicates[video.source] = first.source
     hours = sum(video.seconds for video in unique.values()) / 3600
-    where = root if found.footage else found.prepared[0]
+    if out:
+        _note_other_copies(root, listed, recorder)
+    blank = sum(video.blank_frames for video in unique.values())
+    repeated = sum(video.repeated_frames for video in unique.values())
+    read = blank + repeated + sum(video.frames for video in unique.values())
     return PrepareResult(
-        where, list(unique.values()), hours, found.skipped, duplicates, recorder.warnings
+        out=root if found.footage else found.prepared[0],
+        videos=list(unique.values()),
+        hours=hours,
+        blank_share=blank / read,
+        repeated_share=repeated / read,
+        skipped=found.skipped,
+        duplicates=duplicates,
+        warnings=recorder.warnings,
     )
+
+
+def _note_other_copies(root: Path, listed: list[PreparedVideo], observer: Observer) -> None:
+    """A video may have been replaced or removed to take a patient's name out of it."""
+    given = {video.copy.folder for video in listed}
+    if others := sorted(path for path in root.glob("[!.]*/") if path not in given):
+        observer.warn(
+            f"{root} also holds {len(others)} copy(ies) of videos that were not given, or have "
+            f"changed since, such as {others[0].name}. Training on {root} uses them too. If they "
+            "are not wanted, prepare into a new folder."
+        )
 
 
 def _describe(source: str, copy: PreparedCopy, cached: bool) -> PreparedVideo:
@@ -98,46 +127,62 @@ def _describe(source: str, copy: PreparedCopy, cached: bool) -> PreparedVideo:
     )
 
 
-def _copy_all(found: Found, root: Path, workers: int, observer: Observer) -> list[PreparedVideo]:
+def _copy_all(found: Found, root: Path, cores: int, observer: Observer) -> list[PreparedVideo]:
     """Threads suffice, because decoding, scaling and encoding all release the GIL."""
-    sources, stopped = found.footage, threading.Event()
-    shares = [0.0] * len(sources)
+    sources = found.footage
+    sizes = [_rough_bytes(source) for source in sources]
+    total, left = sum(sizes), np.array(sizes, float)  # the bytes of each that are still to read
 
-    def copy_one(index: int, source: Source) -> PreparedVideo:
-        frame_share: float | None = None
+    def copy_one(index: int) -> PreparedVideo:
+        source, frame_bytes = sources[index], None
 
         def on_frame() -> None:
-            nonlocal frame_share
+            nonlocal frame_bytes
             if stopped.is_set():
                 raise KeyboardInterrupt
-            if frame_share is None:  # only now, so that a source with a copy is not opened
-                frame_share = 1 / (source.expected_frames() or 10**6)
-            shares[index] = min(shares[index] + frame_share, 0.99)
+            if frame_bytes is None:  # only now, so that a source with a copy is not opened
+                frame_bytes = sizes[index] / (source.expected_frames() or 10**6)
+            left[index] = max(left[index] - frame_bytes, 0.01 * sizes[index])
 
+        # Its share of the cores is its share of the work, so that a long video does not end alone.
+        threads = min(math.ceil(cores * sizes[index] / left.sum()), _MOST_THREADS)
         try:
-            copy, made = ensure_copy(source, root, on_frame, observer.warn)
+            copy, made = ensure_copy(source, root, on_frame, observer.warn, threads)
         finally:
-            shares[index] = 1
+            left[index] = 0
         return _describe(source.name, copy, cached=not made)
 
-    pool = ThreadPoolExecutor(workers)
-    try:
-        jobs = [pool.submit(copy_one, index, source) for index, source in enumerate(sources)]
-        pending = set(jobs)
-        while pending:
-            done, pending = wait(pending, timeout=0.2)
-            for job in done:
-                with suppress(UnreadableSource):
-                    job.result()  # a full disk stops them all
-            detail = f"{len(jobs) - len(pending)} of {len(jobs)} videos"
-            observer.progress("Preparing", sum(shares), len(jobs), detail)
-    finally:
-        stopped.set()
-        pool.shutdown(cancel_futures=True)
-    for source, job in zip(sources, jobs, strict=True):
+    pool = ThreadPoolExecutor(cores)
+    with stop_requests() as stopped:
+        try:
+            largest_first = sorted(range(len(sources)), key=lambda index: -sizes[index])
+            jobs = {index: pool.submit(copy_one, index) for index in largest_first}
+            pending = set(jobs.values())
+            while pending:
+                done, pending = wait(pending, timeout=0.2)
+                if stopped.is_set():
+                    raise KeyboardInterrupt(
+                        "The finished copies are kept. Run the same command to go on."
+                    )
+                for job in done:
+                    with suppress(UnreadableSource):
+                        job.result()  # a full disk stops them all
+                detail = f"{len(jobs) - len(pending)} of {len(jobs)} videos"
+                observer.progress("Preparing", total - left.sum(), total, detail)
+        finally:
+            stopped.set()
+            pool.shutdown(cancel_futures=True)
+    in_order = [jobs[index] for index in range(len(sources))]
+    for source, job in zip(sources, in_order, strict=True):
         if isinstance(error := job.exception(), UnreadableSource):
             found.skipped[source.name] = error.reason
-    return [job.result() for job in jobs if job.exception() is None]
+    return [job.result() for job in in_order if job.exception() is None]
+
+
+def _rough_bytes(source: Source) -> int:
+    with suppress(OSError):  # copying it will say what is wrong
+        return max(source.files[0].stat().st_size * len(source.files), 1)
+    return 1
 
 
 def _nothing_usable(paths: list[Path], found: Found) -> UserError:
