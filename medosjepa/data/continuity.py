@@ -42,7 +42,9 @@ def find_cuts(frames: Sequence[Pixels], scene: Mask) -> NDArray[np.bool_]:
     shown = cv2.resize(scene.astype(np.float32), size, interpolation=cv2.INTER_AREA) > 0.5
     if shown.mean() < 0.1:
         shown[:] = True
-    small = np.stack([cv2.resize(f, size, interpolation=cv2.INTER_AREA) for f in frames])
+    # By way of a whole multiple of the size, for which averaging is far faster.
+    halfway = (cv2.resize(frame, (4 * _THUMBNAIL,) * 2) for frame in frames)
+    small = np.stack([cv2.resize(frame, size, interpolation=cv2.INTER_AREA) for frame in halfway])
     values = small[:, shown].astype(np.float32)
     change = np.abs(np.diff(values, axis=0)).mean((1, 2))
     padded = np.pad(change, _NEIGHBOURS, mode="reflect")

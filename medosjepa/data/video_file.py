@@ -71,7 +71,8 @@ class VideoDecoder:
         codec.thread_type, codec.thread_count = "FRAME", threads
         codec.options = {"max_pixels": str(2 * MAX_PIXELS)}  # frames may outgrow the header
         self.track = Track(path, self.container, streams[0])
-        self._reformatter, self._threads = VideoReformatter(), threads
+        self._scaler, self._converter = VideoReformatter(), VideoReformatter()
+        self._threads = threads
 
     def __enter__(self) -> VideoDecoder:
         return self
@@ -96,9 +97,13 @@ class VideoDecoder:
         width, height = (size or self.size_of(frame))[:: -1 if turns % 2 else 1]
         one_field = size is not None and frame.interlaced_frame
         rows = frame.height if one_field else height
-        pixels = self._reformatter.reformat(
-            frame, width, rows, "rgb24", interpolation="AREA", threads=self._threads
-        ).to_ndarray()
+        scale = partial(self._scaler.reformat, interpolation="AREA", threads=self._threads)
+        if frame.format.name.startswith("yuv") and width < frame.width and not one_field:
+            # In two steps it takes half the time.
+            small = scale(frame, width, rows, "yuv422p")
+            pixels = self._converter.reformat(small, format="rgb24", threads=1).to_ndarray()
+        else:
+            pixels = scale(frame, width, rows, "rgb24").to_ndarray()
         if one_field:
             pixels = resize_pixels(np.asarray(pixels[::2], np.uint8), (width, height))
         return np.ascontiguousarray(np.rot90(pixels, turns), np.uint8)
