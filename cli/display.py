@@ -1,5 +1,7 @@
 """Progress, notes and warnings, on stderr."""
 
+import io
+import sys
 import time
 from collections.abc import Mapping
 
@@ -13,6 +15,8 @@ _LOG_LINE_SECONDS = 30
 
 def plain_console(stderr: bool) -> Console:
     """File names may hold brackets and colons, so nothing is read as markup."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # nor need they be UTF-8
+        sys.stdout.reconfigure(errors="backslashreplace")
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 

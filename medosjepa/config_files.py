@@ -29,6 +29,8 @@ class _TextLoader(yaml.BaseLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):  # as text, nested aliases would fill memory
+                raise yaml.MarkedYAMLError(None, None, "a key must be a name", key.start_mark)
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
             seen.add(str(key.value))

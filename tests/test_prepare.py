@@ -107,7 +107,8 @@ def test_copies_are_cached_by_content_and_sources_stay_as_they_were(tmp_path):
     assert [video.cached for video in again.videos] == [True]
     assert again.duplicates == {str(tmp_path / "in/same.mp4"): str(source)}
     save_video(source, panning(14))
-    replaced = medosjepa.prepare(source, out="out").videos[0]
+    with pytest.warns(match="changed since"):
+        replaced = medosjepa.prepare(source, out="out").videos[0]
     assert (replaced.cached, replaced.frames) == (False, 14)
 
 

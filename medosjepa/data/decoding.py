@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 LONGEST_RUN = 17  # encoders put up to 16 B-frames in a row
 _REORDERED = 3  # how many frames a decoder may hold back to put them in display order
-_SLACK_SECONDS = 2  # the sound may go on after the picture
 
 
 class _Break(enum.Enum):
@@ -40,7 +39,7 @@ class Decoding:
         self._track, self._codec = track, track.stream.codec_context
         self._sent: list[int] = []  # timestamps of the packets after the last intact frame
         self._all_sent = track.is_indexed  # whether `_sent` lists all frames since then
-        self._start: int | None = None  # of the first packet, if the pass begins at a keyframe
+        self._start = track.stream.start_time if track.is_indexed else None  # frame 0, if known
         self._end: int | None = None  # the latest timestamp
         self._shown: int | None = None  # that of the frame which the decoder gave last
         self._left_out = 0
@@ -68,7 +67,7 @@ class Decoding:
         if self._left_out:
             yield f"is damaged: {self._left_out} frame(s) are left out. The rest keep their numbers"
         ending = f"ends after {self._seconds:.1f} s"
-        if ends_early(self._track, self._seconds):
+        if self._track.overstates(self._seconds):
             yield f"{ending} of {self._track.stated_seconds():.1f} s. It may be cut off"
         elif self._in_damage:
             yield f"{ending}, in a broken frame. It may be cut off"
@@ -134,11 +133,8 @@ class Decoding:
                 waiting = False
                 yield from self._decode(packet)
         if not waiting:
-            seconds = (
-                (self._end or 0) - (self._track.stream.start_time or 0)
-            ) * self._track.time_base
             unstated = self._track.format in ("mpeg", "mpegts") or not self._track.stated_seconds()
-            yield from self._drained(unstated or ends_early(self._track, seconds))
+            yield from self._drained(unstated or self._track.ends_early(self._end))
 
     def _note(self, packet: av.Packet, first: bool) -> None:
         if self._track.is_shuffled:
@@ -146,7 +142,7 @@ class Decoding:
         if packet.pts is not None and not packet.is_discard:
             self._sent.append(packet.pts)
             self._end = max(self._sent[-LONGEST_RUN:])
-            if first and packet.is_keyframe:
+            if first and packet.is_keyframe and self._start is None:
                 self._start = packet.pts
 
     def _decode(self, packet: av.Packet | None) -> Iterator[av.VideoFrame | _Break]:
@@ -181,13 +177,6 @@ class Decoding:
 
 def is_b_frame(frame: av.VideoFrame) -> bool:
     return frame.pict_type == 3  # FFmpeg's number for it
-
-
-def ends_early(track: Track, seconds: float) -> bool:
-    """Whether the header promises clearly more than a last frame at this time."""
-    # The length of some other formats is only worked out from the bit rate.
-    doubt = 1 if track.is_indexed else 1.05
-    return (track.stated_seconds() or 0) > doubt * seconds + _SLACK_SECONDS + 1 / track.fps
 
 
 class _Clock:

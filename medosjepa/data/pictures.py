@@ -22,12 +22,16 @@ from medosjepa.data.frames import (
 from medosjepa.files import require_file
 
 PICTURE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".ppm"})
+MAX_PICTURE_BYTES = 500_000_000
 _REMEDY = "Give a whole PNG, JPEG, BMP, TIFF or WebP file, with 8 or 16 bits."
 
 
 def decode_picture(path: Path, flags: int) -> np.ndarray:
     """A picture as OpenCV gives it, after its header has passed the size limit."""
     require_file(path, "a picture")
+    if path.stat().st_size > MAX_PICTURE_BYTES:
+        reason = f"it is over the limit of {MAX_PICTURE_BYTES // 10**6} MB"
+        raise UnreadableSource(path, reason, "Save it as one picture, at a smaller size.")
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as header:
             refuse_oversize(path, *header.size)

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from medosjepa.data.decoding import LONGEST_RUN, Decoded, ends_early, is_b_frame
+from medosjepa.data.decoding import LONGEST_RUN, Decoded, is_b_frame
 from medosjepa.data.frames import tick_of
 from medosjepa.data.track import Track
 
@@ -54,7 +54,7 @@ def skim(track: Track, fps: float) -> Iterator[Decoded]:
             if not is_b_frame(frame) or len(held) >= LONGEST_RUN:
                 yield from held
                 held = []
-    if plan.wanted or not plan.keyframes or ends_early(track, plan.seconds):
+    if plan.wanted:
         raise CannotSkim
     yield from held
 
@@ -69,7 +69,6 @@ class _Plan:
         self._count, self._tick = 0, -1
         self.wanted: deque[tuple[int, int, float]] = deque()  # timestamp, number, time
         self.keyframes: set[int | None] = set()
-        self.seconds = 0.0
 
     def packets(self) -> Iterator[tuple[av.Packet, bool]]:
         """Each with whether its frame is wanted."""
@@ -92,9 +91,9 @@ class _Plan:
                 raise CannotSkim
             self._first, self._last = stamp if self._first is None else self._first, stamp
             base = self._track.time_base
-            self.seconds = round(stamp * base - self._first * base, 6)
-            if (tick := tick_of(self.seconds, self._fps)) > self._tick:
-                self.wanted.append((stamp, self._count, self.seconds))
+            seconds = round(stamp * base - self._first * base, 6)
+            if (tick := tick_of(seconds, self._fps)) > self._tick:
+                self.wanted.append((stamp, self._count, seconds))
                 self._tick = tick
                 chosen.add(stamp)
             self._count += 1
@@ -114,5 +113,6 @@ class _Plan:
                 raise CannotSkim
             group.append(packet)
             size += packet.size
-        if group:
-            yield group
+        if not group or self._track.ends_early(max(packet.pts or 0 for packet in group)):
+            raise CannotSkim
+        yield group

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import av
 
 LONGEST_LOSS_SECONDS = 600  # a longer jump in time is another recording, or a damaged timestamp
+_SLACK_SECONDS = 2  # the sound may go on after the picture
 _MOST_FAILURES = 100
 _MATROSKA_OVERHEAD = 64  # bytes around a packet
 _AVI_CHUNK_HEADER = 8
@@ -57,6 +58,15 @@ class Track:
         if self.stream.duration:
             return self.stream.duration * self.time_base
         return self.container.duration / 1e6 if self.container.duration else None
+
+    def overstates(self, seconds: float) -> bool:
+        """Whether the header promises clearly more than a last frame at this time."""
+        # The length of some other formats is only worked out from the bit rate.
+        doubt = 1 if self.is_indexed else 1.05
+        return (self.stated_seconds() or 0) > doubt * seconds + _SLACK_SECONDS + 1 / self.fps
+
+    def ends_early(self, last_stamp: int | None) -> bool:
+        return self.overstates(((last_stamp or 0) - (self.stream.start_time or 0)) * self.time_base)
 
     def _ends_mid_packet(self) -> bool:
         """A transport stream states no length, but a whole one is made of whole packets."""

@@ -3,6 +3,7 @@
 import io
 import struct
 from pathlib import Path
+from tokenize import TokenError
 
 import cv2
 import numpy as np
@@ -75,7 +76,7 @@ def _read_kitti(path: Path) -> np.ndarray:
 def _read_npy(path: Path) -> np.ndarray:
     try:
         flow = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError) as error:
+    except (ValueError, EOFError, OverflowError, SyntaxError, TokenError, TypeError) as error:
         raise UserError(f"{path} is not a whole NumPy array. Save it with numpy.save.") from error
     if flow.ndim != 3 or flow.shape[2] != 2 or flow.dtype.kind not in "fi":
         raise UserError(f"{path} holds {flow.dtype} {flow.shape}. Flow is (height, width, 2).")

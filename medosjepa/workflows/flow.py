@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from medosjepa.data.frames import Pixels, resize_pixels
+from medosjepa.data.frames import Pixels, UnreadableSource, resize_pixels
 from medosjepa.data.pictures import PICTURE_SUFFIXES, read_picture
 from medosjepa.data.random_access import Video, open_video
 from medosjepa.data.tensors import to_array, to_tensor
@@ -149,7 +150,7 @@ def _video_flow(network: MCJEPA, path: Path, out: Path, recorder: WarningRecorde
     with open_video(path) as video:
         if len(video) < 2:
             raise UserError(f"{path} has one frame. Flow needs two.")
-        height, width = video[0].shape[:2]
+        width, height = next(VideoFile(path).frames(recorder.warn, threads=1)).size
         scale, total, fps = _clip_scale(network, video, (width, height)), len(video) - 1, video.fps
     pairs = 0
 
@@ -170,6 +171,7 @@ def _clip_scale(network: MCJEPA, video: Video, size: tuple[int, int]) -> float:
     """One colour scale for the whole clip, from a few pairs. One for each frame would flicker."""
     scales = []
     for index in np.unique(np.linspace(0, len(video) - 2, _SCALE_SAMPLES).astype(int)):
-        first, second = (resize_pixels(video[index + step], size) for step in (0, 1))
-        scales.append(colour_scale(to_array(_estimate(network, first, second).final)[0]))
-    return float(np.percentile(scales, 80))
+        with suppress(UnreadableSource):  # a damaged frame
+            first, second = (resize_pixels(video[index + step], size) for step in (0, 1))
+            scales.append(colour_scale(to_array(_estimate(network, first, second).final)[0]))
+    return float(np.percentile(scales or [1], 80))

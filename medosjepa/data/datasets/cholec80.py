@@ -11,6 +11,7 @@ from medosjepa.data.datasets.episode import (
     Episode,
     Signals,
     Track,
+    is_count,
     per_frame,
     read_label_text,
     row_error,
@@ -81,7 +82,7 @@ def _table(path: Path, columns: list[str]) -> tuple[list[int | str], list[int], 
     rows: list[int | str] = []
     frames, table = [], []
     for row, cells in split:
-        if len(cells) != len(header) or not cells[places[0]].isdecimal():
+        if len(cells) != len(header) or not is_count(cells[places[0]]):
             raise row_error(
                 path, row, f"expected a frame number and {len(header) - 1} more cell(s)."
             )

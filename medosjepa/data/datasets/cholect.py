@@ -1,7 +1,6 @@
 """CholecT50 and CholecT45: frames at 1 fps with action triplets."""
 
 import json
-import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +12,7 @@ from medosjepa.data.datasets.episode import (
     Dataset,
     Episode,
     Signals,
+    is_count,
     per_frame,
     read_label_text,
     row_error,
@@ -22,6 +22,7 @@ from medosjepa.data.pictures import PictureSequence
 from medosjepa.errors import UserError
 
 _TRIPLETS = 100
+_MOST_LABELS = 100  # of one frame
 _GROUP_COLUMNS = ("ap_ivt", "ap_i", "ap_v", "ap_t", "ap_iv", "ap_it")
 _VECTOR, _TRIPLET, _BOX, _PHASE = 15, 0, slice(3, 7), 14
 
@@ -41,7 +42,7 @@ def read_cholect50(root: Path) -> Dataset:
             episodes.append(_episode(name, source, path, labels["annotations"], *categories))
         except json.JSONDecodeError as error:
             raise row_error(path, error.lineno, f"{error.msg}. Download the file again.") from error
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
             raise UserError(
                 f"{path} is not in CholecT50's layout ({error!r}). Download it again."
             ) from error
@@ -60,7 +61,8 @@ def read_cholect45(root: Path) -> Dataset:
         _require_pictures(source, path, rows, table[:, 0].tolist())
         action = per_frame(path, rows, table[:, 0].tolist(), 1, table[:, 1:].astype(np.float32))
         episodes.append(Episode(name, source, Signals(frame_rate=1), action=action))
-    listed = re.findall(r"(?m)^\s*([0-9]+)\s*:(.+)$", read_label_text(root / "dict/triplet.txt"))
+    dictionary = read_label_text(root / "dict/triplet.txt")
+    listed = re.findall(r"(?m)^[ \t]*([0-9]{1,9})[ \t]*:(.+)$", dictionary)
     names = {int(number): name.strip() for number, name in listed}
     triplets = [names.get(number, f"triplet {number}") for number in range(_TRIPLETS)]
     groups = _triplet_groups(root / "dict/maps.txt", _TRIPLETS)
@@ -95,6 +97,9 @@ def _episode(
     frames = [int(key) for key in annotations]
     rows: list[int | str] = [f"frame {frame}" for frame in frames]
     _require_pictures(source, path, rows, frames)
+    for row, vectors in zip(rows, annotations.values(), strict=True):
+        if len(vectors) > _MOST_LABELS:
+            raise row_error(path, row, f"it has over {_MOST_LABELS} labels. Download it again.")
     steps = np.full(len(frames), None, object)
     actions = np.zeros((len(frames), len(triplets)), np.float32)
     boxes = np.full((len(frames), max([1, *map(len, annotations.values())]), 4), np.nan, np.float32)
@@ -104,7 +109,7 @@ def _episode(
                 raise row_error(
                     path, rows[index], f"a label has {len(vector)} numbers, not {_VECTOR}."
                 )
-            if not all(isinstance(n, int | float) and math.isfinite(n) for n in vector):
+            if not all(isinstance(n, int | float) and abs(n) < 1e15 for n in vector):
                 raise row_error(path, rows[index], "a label must hold only finite numbers.")
             triplet, phase = int(vector[_TRIPLET]), int(vector[_PHASE])
             for kind, number, known in (("triplet", triplet, triplets), ("phase", phase, phases)):
@@ -141,7 +146,7 @@ def _integer_table(path: Path, columns: int) -> tuple[list[int | str], np.ndarra
         cells = re.findall(r"[^\s,;]+", line)
         if not cells or not (table or cells[0].isdecimal()) or line.startswith("#"):
             continue  # empty, a header or a comment
-        if len(cells) != columns or not all(cell.isdecimal() and len(cell) < 10 for cell in cells):
+        if len(cells) != columns or not all(map(is_count, cells)):
             raise row_error(path, row, f"expected {columns} whole numbers, separated by commas.")
         rows.append(row)
         table.append(list(map(int, cells)))

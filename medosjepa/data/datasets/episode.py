@@ -14,6 +14,7 @@ from medosjepa.data.kinematics import TIME_TOLERANCE, Kinematics
 from medosjepa.errors import UserError
 
 MAX_LABEL_BYTES = 200_000_000
+MAX_LABEL_LINES = 2_000_000  # 18 hours at 30 Hz
 # Public datasets' labels overrun their videos by a few frames.
 _OVERRUN_SECONDS = 1.0
 
@@ -24,9 +25,17 @@ def read_label_text(path: Path) -> str:
     if path.stat().st_size > MAX_LABEL_BYTES:
         raise UserError(f"{path} is over {MAX_LABEL_BYTES // 10**6} MB. Thin out its rows.")
     try:
-        return path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8 (CSV UTF-8).") from error
+    if text.count("\n") > MAX_LABEL_LINES:
+        raise UserError(f"{path} has over {MAX_LABEL_LINES:,} lines. Thin out its rows.")
+    return text
+
+
+def is_count(cell: str) -> bool:
+    """Whether a cell is a whole number that a frame or a class could have."""
+    return cell.isdecimal() and len(cell) < 10
 
 
 def row_error(path: Path, row: int | str, problem: str) -> UserError:

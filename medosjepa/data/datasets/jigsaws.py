@@ -11,6 +11,7 @@ from medosjepa.data.datasets.episode import (
     Episode,
     Signals,
     Track,
+    is_count,
     read_label_text,
     row_error,
 )
@@ -65,11 +66,7 @@ def _gestures(path: Path) -> Track | None:
     for row, line in enumerate(read_label_text(path).splitlines(), 1):
         if not (cells := re.findall(r"[^\s,;]+", line)):
             continue
-        if (
-            len(cells) != 3
-            or not (cells[0] + cells[1]).isdecimal()
-            or int(cells[0]) > int(cells[1])
-        ):
+        if len(cells) != 3 or not all(map(is_count, cells[:2])) or int(cells[0]) > int(cells[1]):
             raise row_error(
                 path, row, "expected a first frame, a last frame and a gesture: 80 219 G1."
             )

@@ -15,12 +15,13 @@ from medosjepa.errors import UserError
 
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 50
+_MAX_CELLS = 50_000_000
 _END = "\N{END OF TEXT}"
 _EMPTY = {"", "-", "na", "n/a", "#n/a", "nan", "null"}
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _NUMBER = re.compile(r"[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[-+]?[0-9]+)?")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
-_CLOCK = re.compile(r"(?:([0-9]+):)?([0-9]+):([0-5]?[0-9](?:[.,][0-9]+)?)")
+_CLOCK = re.compile(r"(?:([0-9]{1,9}):)?([0-9]{1,9}):([0-5]?[0-9](?:[.,][0-9]+)?)")
 _UNIT = re.compile(r"[(\[](.*)[)\]]$")
 
 
@@ -41,10 +42,14 @@ class Sheet:
         # An open quote would swallow the rest of the file. This last line shows whether one did.
         lines = itertools.islice(io.StringIO(f"{text}\n{_END}"), title_lines, None)
         reader = csv.reader(lines, delimiter=self._separator, skipinitialspace=True)
-        headings = [cell.strip() for cell in next(reader)]
         self.rows: list[int] = []
         table = []
         try:
+            headings = [cell.strip() for cell in next(reader)]
+            if len(headings) * text.count("\n") > _MAX_CELLS:
+                raise UserError(
+                    f"{path} has over {_MAX_CELLS:,} cells. Remove rows, or unused columns."
+                )
             for cells in ([cell.strip() for cell in record] for record in reader):
                 if any(cell.endswith(f"\n{_END}") for cell in cells):
                     raise row_error(
