@@ -25,10 +25,9 @@ def is_blank(pixels: Pixels) -> bool:
 
 def is_repeat(pixels: Pixels, previous: Pixels) -> bool:
     """The same frame again, give or take the codec's noise."""
-    if pixels.shape != previous.shape:
+    if pixels.shape != previous.shape or cv2.norm(pixels, previous, cv2.NORM_INF) > 8:
         return False
-    difference = cv2.absdiff(pixels, previous)
-    return bool(difference.max() <= 8 and max(cv2.mean(difference)) < 0.25)
+    return bool(max(cv2.mean(cv2.absdiff(pixels, previous))) < 0.25)
 
 
 def find_cuts(frames: Sequence[Pixels], scene: Mask) -> NDArray[np.bool_]:

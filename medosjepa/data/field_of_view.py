@@ -74,10 +74,13 @@ def _overlays(samples: Pixels, scene: Mask) -> Mask:
     """Burnt-in graphics: sharp edges that keep their place and direction, even if translucent."""
     if len(samples) < 4:
         return np.zeros_like(scene)
-    grey = np.stack([cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY) for frame in samples])
-    gradients = np.array(np.gradient(grey.astype(np.float32), axis=(1, 2)))
-    lasting = np.hypot(*gradients.mean(1))
-    fixed = scene & (lasting > 8) & (lasting > 0.95 * np.hypot(*gradients).mean(0))
+    total, strength = np.zeros((2, *scene.shape), np.float32), np.zeros(scene.shape, np.float32)
+    for frame in samples:
+        gradient = np.gradient(cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY).astype(np.float32))
+        total += gradient
+        strength += cv2.magnitude(*gradient)
+    lasting = cv2.magnitude(*total)
+    fixed = scene & (lasting > 8 * len(samples)) & (lasting > 0.95 * strength)
     height, width = scene.shape
     middle = tuple(
         slice(int(_MARGIN * side), int((1 - _MARGIN) * side)) for side in (height, width)
