@@ -8,6 +8,7 @@ import medosjepa
 from medosjepa.config_files import parse_assignments
 
 from . import options
+from .launching import relaunch
 from .running import run
 from .tables import score_table
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def pretrain(
-    videos: options.Videos,
+    videos: Annotated[list[Path] | None, options.VIDEOS] = None,
     out: options.RunOut = None,
     init: Annotated[
         str | None, Option(metavar="NAME_OR_PATH", help=f"Adapt this model. {options.ANY_MODEL}")
@@ -33,12 +34,13 @@ def pretrain(
     seed: options.Seed = None,
     folder_fps: options.FolderFps = 1.0,
     device: options.Device = None,
+    devices: options.Devices = 1,
     as_json: options.Json = False,
 ) -> None:
     """Learn motion and content from unlabelled video. Run it again to resume."""
     run(
         lambda display: medosjepa.pretrain(
-            videos,
+            videos or [],
             out=out,
             init=init,
             probe=probe,
@@ -55,6 +57,7 @@ def pretrain(
         ),
         show,
         as_json,
+        lambda: relaunch(devices, device),
     )
 
 

@@ -6,6 +6,7 @@ import re
 import torch
 
 from medosjepa.cores import core_count as core_count
+from medosjepa.distributed import current_team
 from medosjepa.errors import UserError
 
 
@@ -41,9 +42,10 @@ def _why_no_cuda() -> str:
 
 
 def device_name(device: torch.device) -> str:
+    others = f" and {more} more" if (more := current_team().size - 1) else ""
     if device.type == "cuda":
-        return f"{device} ({torch.cuda.get_device_name(device)})"
-    return f"cpu ({torch.get_num_threads()} threads)"
+        return f"{device} ({torch.cuda.get_device_name(device)}){others}"
+    return f"cpu ({torch.get_num_threads()} threads){others}"
 
 
 def default_preset(device: torch.device) -> str:

@@ -1,6 +1,7 @@
 """Drawing short clips from the training copies. What is drawn depends on the seed and number."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import cv2
@@ -12,10 +13,12 @@ from medosjepa.data.copying import SHORT_SIDE
 from medosjepa.data.field_of_view import black_corners
 from medosjepa.data.pool import Clips
 from medosjepa.data.prepared import PreparedCopy
+from medosjepa.data.textures import draw_texture
+from medosjepa.distributed import current_team
 from medosjepa.errors import UserError
 
-CLIP_FRAMES = 4
 MIN_FRAMES = 8
+_KEYFRAME_EVERY = 8  # in the training copies
 _LONGEST_STEP_SECONDS = 1.5  # lets 1 fps datasets have pairs, and no slower ones
 _HELD_OUT_SHARE = 0.05
 _HELD_OUT_LIMIT = 1500
@@ -44,10 +47,48 @@ def clip_rows(table: np.ndarray, start: int, gaps: Sequence[float], fps: float) 
     return [start + row for row in rows]
 
 
-class ClipSampler:
-    """Every training frame is equally likely to start a clip."""
+class Sampler(ABC):
+    """Numbered reads of square clips. Each process of a team gets its own share of a read."""
+
+    def __init__(self, config: PretrainConfig, tile_size: int) -> None:
+        self._config, self.tile_size = config, tile_size
+        self._share = current_team().share(config.clips_per_read)
+
+    def __getitem__(self, number: int) -> Clips:
+        count, seed = self._config.clips_per_read, self._config.seed
+        own = range(count)[self._share]
+        return _stacked([self._clip(np.random.default_rng([seed, number, i])) for i in own])
+
+    @abstractmethod
+    def held_out(self, count: int) -> Clips:
+        """Up to `count` clips that training never sees."""
+
+    @abstractmethod
+    def _clip(self, rng: np.random.Generator) -> Clips: ...
+
+
+class TextureSampler(Sampler):
+    """Generated textures, each as a clip of one frame."""
+
+    def __init__(self, config: PretrainConfig) -> None:
+        super().__init__(config, max(config.crop_size, SHORT_SIDE))
+
+    def held_out(self, count: int) -> Clips:
+        # A fourth number keeps these seeds apart from those of every read.
+        return _stacked([self._clip(np.random.default_rng([0, 0, i, 1])) for i in range(count)])
+
+    def _clip(self, rng: np.random.Generator) -> Clips:
+        sheet = torch.from_numpy(draw_texture(rng, self.tile_size)).permute(2, 0, 1)
+        return Clips(sheet[None], torch.ones_like(sheet[:1]), torch.tensor(0))
+
+
+class ClipSampler(Sampler):
+    """Every stretch of the training frames is equally likely to start a clip."""
 
     def __init__(self, copies: Sequence[PreparedCopy], config: PretrainConfig) -> None:
+        # Flow is learned on windows of a tile, so a tile is larger than the model's picture.
+        size = config.crop_size
+        super().__init__(config, max(size, min(2 * size, SHORT_SIDE)))
         total = sum(copy.summary.frames for copy in copies)
         self._copies = list(copies)
         self._trained = np.array([training_frames(copy) for copy in copies])
@@ -57,18 +98,6 @@ class ClipSampler:
                 "some out. Give more or longer videos."
             )
         self._ends = np.cumsum(self._trained)
-        self._config = config
-        self.clips_per_read = math.ceil(config.batch_size * config.data.reads_per_pair)
-        # Flow is learned on windows of a tile, so a tile is larger than the model's picture.
-        size = config.crop_size
-        self.tile_size = max(size, min(2 * size, SHORT_SIDE))
-
-    def __getitem__(self, number: int) -> Clips:
-        clips = [
-            self._clip(np.random.default_rng([self._config.seed, number, index]))
-            for index in range(self.clips_per_read)
-        ]
-        return _stacked(clips)
 
     def held_out_places(self, count: int) -> list[tuple[PreparedCopy, int]]:
         """The copy and row of up to `count` frames that training never sees, spread evenly."""
@@ -86,23 +115,29 @@ class ClipSampler:
         for copy, start in self.held_out_places(count):
             gaps = [self._config.data.max_gap_seconds]
             rows = clip_rows(copy.table(), start, gaps, copy.summary.fps)
-            clips.append(self._tiles(copy, rows, 2, rng))
+            clips.append(self._tiles(copy, copy.table()[rows], 2, rng))
         return _stacked(clips)
 
     def _clip(self, rng: np.random.Generator) -> Clips:
         position = rng.integers(self._ends[-1])
         index = int(np.searchsorted(self._ends, position, side="right"))
         copy, trained, data = self._copies[index], self._trained[index], self._config.data
-        gaps = rng.uniform(data.min_gap_seconds, data.max_gap_seconds, CLIP_FRAMES - 1).tolist()
-        start = int(position - self._ends[index] + trained)
-        rows = clip_rows(copy.table()[:trained], start, gaps, copy.summary.fps)
-        return self._tiles(copy, rows, CLIP_FRAMES, rng)
+        gaps = rng.uniform(data.min_gap_seconds, data.max_gap_seconds, data.clip_frames - 1)
+        table, start = (
+            np.asarray(copy.table()[:trained]),
+            int(position - self._ends[index] + trained),
+        )
+        # The frames since the keyframe have to be decoded anyway, so the clip may as well use them.
+        keyframe = start - int(table["offset"][start]) % _KEYFRAME_EVERY
+        if table["shot"][keyframe] == table["shot"][start] and data.clip_frames > _KEYFRAME_EVERY:
+            start = keyframe
+        rows = clip_rows(table, start, gaps.tolist(), copy.summary.fps)
+        return self._tiles(copy, table[rows], data.clip_frames, rng)
 
     def _tiles(
-        self, copy: PreparedCopy, rows: list[int], length: int, rng: np.random.Generator
+        self, copy: PreparedCopy, entries: np.ndarray, length: int, rng: np.random.Generator
     ) -> Clips:
         """One clip, from a square part of the frame up to the whole frame squeezed square."""
-        entries = copy.table()[rows]
         part = int(entries["part"][0])
         frames = copy.read(part, entries["offset"].tolist())
         height, width = frames.shape[1:3]
@@ -114,13 +149,14 @@ class ClipSampler:
             window.append(slice(begin, begin + extent))
         size = (self.tile_size, self.tile_size)
         method = cv2.INTER_AREA if min(height, width) > 1.5 * size[0] else cv2.INTER_LINEAR
-        tiles = [cv2.resize(frame[*window], size, interpolation=method) for frame in frames]
-        tiles += [tiles[-1]] * (length - len(tiles))
-        scene = cv2.resize(mask[*window], size) * ~black_corners(np.asarray(tiles[0], np.uint8))
+        planes = np.empty((length, 3, *size), np.uint8)
+        for frame, target in zip(frames, planes, strict=False):
+            tile = np.asarray(cv2.resize(frame[*window], size, interpolation=method), np.uint8)
+            cv2.split(tile, list(target))
+        planes[len(frames) :] = planes[len(frames) - 1]
+        scene = cv2.resize(mask[*window], size) * ~black_corners(tile)
         return Clips(
-            torch.from_numpy(np.stack([cv2.split(tile) for tile in tiles])),
-            torch.from_numpy(scene)[None],
-            torch.tensor(len(rows) - 1),
+            torch.from_numpy(planes), torch.from_numpy(scene)[None], torch.tensor(len(frames) - 1)
         )
 
 

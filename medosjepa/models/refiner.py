@@ -3,11 +3,25 @@
 Most motion between two frames is far smaller than a patch, so the ViT cannot resolve it alone.
 """
 
+import math
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
+from medosjepa.fusing import fused, fusing_only_if
 from medosjepa.models.layers import Decoder
-from medosjepa.ops import box_blur, lands_inside, length, resize, resize_flow, shifted, warp
+from medosjepa.ops import (
+    box_blur,
+    destinations,
+    lands_inside,
+    length,
+    resize,
+    resize_flow,
+    sample_at,
+    shifted,
+    warp,
+)
 
 _LEARNED = 5
 _WINDOW = [(dx, dy) for dy in (-1, 0, 1) for dx in (-1, 0, 1)]
@@ -44,6 +58,13 @@ def least_squares_step(first: Tensor, warped: Tensor, flow: Tensor) -> tuple[Ten
     return (solved - flow).clamp(-2, 2), determinant.log() / 4
 
 
+def _mismatch(first: Tensor, second: Tensor, flows: Tensor) -> Tensor:
+    """How badly each of N flows (B, N, 2, H, W) matches the pictures, as (B, N, H, W)."""
+    positions = destinations(flows).transpose(1, 2)
+    warped = sample_at(second, positions.flatten(2, 3)).unflatten(2, positions.shape[2:4])
+    return warped.sub_(first[:, :, None]).abs_().mean(1)
+
+
 class RefinementUnit(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -61,8 +82,9 @@ class RefinementUnit(nn.Module):
         learned = self.describe(fixed.contiguous(memory_format=torch.channels_last))
         return torch.cat([fixed, learned.contiguous().float()], 1)
 
+    @fused
     def forward(self, first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
-        flow = self._choose(first[:, :6].detach(), second[:, :6].detach(), flow.detach())
+        flow = self._choose(first[:, :6].detach(), second[:, :6].detach(), flow)
         return self._correct(first[:, :3], first[:, 3:], second[:, 3:], flow)
 
     def _choose(self, first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
@@ -70,10 +92,11 @@ class RefinementUnit(nn.Module):
 
         This mends what a coarser level blurred or got wrong, which small corrections cannot.
         """
-        candidates = [*shifted(flow, _NEIGHBOURS), torch.zeros_like(flow)]
-        errors = [(warp(second, option) - first).abs().mean(1) for option in candidates]
-        costs = box_blur(torch.stack(errors, 1), 3)
-        options = torch.stack(candidates, 1)
+        options = torch.stack([*shifted(flow, _NEIGHBOURS), torch.zeros_like(flow)], 1)
+        # One by one they stay in a CPU's cache; a GPU and the compiler do better with few steps.
+        at_once = _CANDIDATES if flow.is_cuda or torch.compiler.is_compiling() else 1
+        errors = [_mismatch(first, second, group) for group in options.split(at_once, 1)]
+        costs = box_blur(torch.cat(errors, 1), 3)
         distances = (options - flow[:, None]).square().sum(2).sqrt().log1p()
         gains = costs[:, :1] - costs
         inside = lands_inside(flow)
@@ -111,21 +134,28 @@ class Refiner(nn.Module):
         self.unit = RefinementUnit(width)
 
     def forward(
-        self, pictures: Tensor, partners: Tensor, start: Tensor, finest_stride: int, repeats: int
+        self,
+        pictures: Tensor,
+        partners: Tensor,
+        start: Tensor,
+        finest_stride: float,
+        passes: Callable[[int], int],
     ) -> list[Tensor]:
         """Refine `start`, a flow on a coarse grid from picture i to picture partners[i].
 
-        Returns the flow at each level, coarsest first, in that level's pixels.
+        `passes` says how often the unit runs on a level of so many pixels. Returns the flow
+        after each pass, coarsest first, in that level's pixels.
         """
-        pyramid = [resize(pictures, [-(-side // finest_stride) for side in pictures.shape[-2:]])]
+        pyramid = [resize(pictures, [math.ceil(s / finest_stride) for s in pictures.shape[-2:]])]
         while min(pyramid[-1].shape[-2:]) > 1.5 * max(min(start.shape[-2:]), 4):
             pyramid.append(resize(pyramid[-1], [-(-side // 2) for side in pyramid[-1].shape[-2:]]))
         flow, flows = start, []
-        for level in reversed(pyramid):
+        for depth, level in reversed(list(enumerate(pyramid))):
             features = self.unit.features(level)
             first, second = features[: len(partners)], features.index_select(0, partners)
             flow = resize_flow(flow.detach(), level.shape[-2:])
-            for _ in range(repeats):
-                flow = self.unit(first, second, flow)
-            flows.append(flow)
+            for _ in range(passes(level.shape[-2:].numel())):
+                with fusing_only_if(depth < 2):
+                    flow = self.unit(first, second, flow.detach())
+                flows.append(flow)
         return flows

@@ -2,18 +2,21 @@
 
 import math
 import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Hashable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from medosjepa.config import TrainingConfig
 from medosjepa.devices import uses_bfloat16
-from medosjepa.errors import TrainingError
+from medosjepa.distributed import current_team
+from medosjepa.errors import TrainingError, UserError
+from medosjepa.fusing import why_no_compiler
 from medosjepa.observer import Observer
+from medosjepa.training.gradients import Gradients, RecordedGradients, Terms
 from medosjepa.training.optimiser import Optimiser
 from medosjepa.training.run_folder import RunFolder, Standing, json_safe
 from medosjepa.training.schedule import Rate, progress_of, rate_factor
@@ -22,6 +25,8 @@ from medosjepa.training.tally import Tally
 
 Batch = TypeVar("Batch")
 _REPORT_EVERY_SECONDS = 300
+_LONGEST_FIRST_STEP_SECONDS = 2
+_STEPS_WORTH_COMPILING = 5000
 
 
 @dataclass(frozen=True)
@@ -35,10 +40,13 @@ class Task(Generic[Batch]):
     # From a first step, each batch and the seconds that were spent waiting for it.
     batches: Callable[[int], Generator[tuple[Batch, float], None, None]]
     # From a batch and the run's progress, named terms; the one called `loss` is minimised.
-    losses: Callable[[Batch, float], dict[str, Tensor]]
+    losses: Callable[[Batch, float], Terms]
     save_weights: Callable[[Standing], None]
     write_report: Callable[[Standing], None]  # of a run that has not ended
     evaluate: Callable[[Standing], Mapping[str, float]] | None = None
+    # Given if all steps of one phase do the same work, so that compiling and recording pay.
+    phase: Callable[[float], Hashable] | None = None
+    some_idle: bool = True  # whether a step may leave a trainable weight without a gradient
 
 
 class Trainer(Generic[Batch]):
@@ -47,7 +55,7 @@ class Trainer(Generic[Batch]):
     ) -> None:
         self._task, self._config, self._run, self._observer = task, config, run, observer
         self._device = next(task.model.parameters()).device
-        self._bfloat16 = uses_bfloat16(self._device, config.precision)
+        self._team = current_team()
         self._optimiser = Optimiser(task.model, config, task.rate_of)
         self._tally = Tally(self._device, config.batch_size)
         self._standing = Standing()
@@ -55,11 +63,13 @@ class Trainer(Generic[Batch]):
 
     def train(self) -> Standing:
         """Start or resume, and go on to the end of the schedule or of the time allowed."""
-        self._start()
+        with self._team.leader_first():
+            self._start()
         try:
             self._take_steps()
         except (TrainingError, KeyboardInterrupt):
-            self._task.write_report(self._standing)
+            if self._team.leads:
+                self._task.write_report(self._standing)
             raise
         return self._standing
 
@@ -67,29 +77,34 @@ class Trainer(Generic[Batch]):
         config, standing = self._config, self._standing
         # With steps as well, max_minutes limits this sitting, as a cluster's queue does.
         sitting = 60 * config.max_minutes if config.max_minutes and config.steps else math.inf
+        gradients, first_step = self._gradients(), standing.step + 1
         started, seconds_before = time.perf_counter(), standing.seconds
-        over, reported = self._progress() >= 1, 0.0
+        over, reported, interrupted = self._progress() >= 1, 0.0, 0.0
         with closing(self._task.batches(standing.step)) as batches, stop_requests() as stop:
             while not over:
-                self._step(*next(batches))
-                elapsed = time.perf_counter() - started
+                self._step(gradients, *next(batches))
+                if standing.step == first_step:  # compiling must not eat the warm-up
+                    started = max(started, time.perf_counter() - _LONGEST_FIRST_STEP_SECONDS)
+                elapsed, interrupted = self._team.largest(
+                    time.perf_counter() - started, stop.is_set()
+                )
                 standing.seconds = seconds_before + elapsed
-                interrupted = stop.is_set()
                 ends = self._progress() >= 1 or elapsed >= sitting
-                over = ends or interrupted
+                over = ends or bool(interrupted)
                 scores_due = ends or standing.step % config.evaluate_every == 0
                 save_due = over or standing.step % config.checkpoint_every == 0
                 if scores_due or save_due or standing.step % config.log_every == 0:
-                    self._log(scores_due)
-                    if save_due:
-                        self._save()
-                    if not over and elapsed - reported > _REPORT_EVERY_SECONDS:
-                        self._task.write_report(standing)
-                        reported = elapsed
+                    if self._team.leads:
+                        self._log(scores_due)
+                        if save_due:
+                            self._save()
+                        if not over and elapsed - reported > _REPORT_EVERY_SECONDS:
+                            self._task.write_report(standing)
+                            reported = elapsed
                     self._tally.restart()
                 detail = f"step {standing.step}{self._detail}"
                 self._observer.progress(self._task.name, min(self._progress(), 1), 1, detail)
-        if stop.is_set():
+        if interrupted:
             raise KeyboardInterrupt(f"Saved at step {standing.step}. The same command resumes.")
 
     def _progress(self) -> float:
@@ -100,9 +115,14 @@ class Trainer(Generic[Batch]):
             state, self._standing = checkpoint
             self._task.model.load_state_dict(state["model"])
             self._optimiser.adam.load_state_dict(state["optimiser"])
-            self._run.rewind_log(self._standing.step)
-            self._observer.note(f"Resuming {self._run.path} from step {self._standing.step}.")
-            self._publish()  # a kill may have come between the checkpoint and the weights
+            if self._team.leads:
+                self._run.rewind_log(self._standing.step)
+                self._observer.note(f"Resuming {self._run.path} from step {self._standing.step}.")
+                self._publish()  # a kill may have come between the checkpoint and the weights
+        elif not self._team.leads:
+            raise UserError(
+                f"Not every machine can read {self._run.path}. Put it on a shared disk."
+            )
         else:
             self._run.rewind_log(-1)
             self._standing.first_scores = self._score()
@@ -111,11 +131,38 @@ class Trainer(Generic[Batch]):
         self._task.model.train()
         self._tally.restart()
 
-    @torch.enable_grad()  # a caller's no_grad() must not reach the training
-    def _step(self, batch: Batch, waited: float) -> None:
+    def _gradients(self) -> Callable[[Batch, float], Terms]:
+        task, config = self._task, self._config
+        recorded = self._device.type == "cuda" and task.phase and config.compile is not False
+        # By minutes, a step is taken to last a tenth of a second.
+        long = (config.steps or 600 * (config.max_minutes or 0)) >= _STEPS_WORTH_COMPILING
+        compiled = bool(config.compile or (recorded and long))
+        if compiled and (cause := why_no_compiler(self._device)):
+            self._observer.warn(
+                f"The steps are not compiled, and so are slower: {cause}. Install a C++ compiler, "
+                "or add --set compile=false to silence this."
+            )
+            compiled = False
+        elif compiled:
+            self._observer.note("Compiling. The first step takes minutes; a later start, less.")
+        bfloat16 = uses_bfloat16(self._device, self._config.precision)
+        gradients = Gradients(
+            task.model,
+            task.losses,
+            self._team,
+            bfloat16=bfloat16,
+            compiled=compiled,
+            some_idle=task.some_idle,
+        )
+        if recorded and task.phase and self._team.size == 1:  # DDP's hooks run on the host
+            return RecordedGradients(gradients, task.phase)
+        return gradients
+
+    def _step(
+        self, gradients: Callable[[Batch, float], Terms], batch: Batch, waited: float
+    ) -> None:
         progress = self._progress()
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bfloat16):
-            terms = self._task.losses(batch, progress)
+        terms = gradients(batch, progress)
         norm = self._optimiser.step(terms["loss"], progress)
         self._tally.add(terms, norm, waited)
         self._standing.step += 1
