@@ -34,10 +34,12 @@ def retrieval(model: Path, pictures: list[Path]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", default="15")
+    parser.add_argument("--steps", help="In place of the minutes, for a busy machine.")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark-pretraining"))
     options, passed_on = parser.parse_known_args()
     data = data_folder()
-    lengths = {"trained": ["--max-minutes", options.minutes], "untrained": ["--steps", "0"]}
+    length = ["--steps", options.steps] if options.steps else ["--max-minutes", options.minutes]
+    lengths = {"trained": length, "untrained": ["--steps", "0"]}
     for name, length in lengths.items():
         out = options.out / name
         run = run_command("pretrain", data / "videos", "--out", out, *length, *passed_on)

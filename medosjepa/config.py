@@ -81,7 +81,7 @@ class DataConfig(Settings):
     max_jump: Annotated[float, Field(ge=0, le=0.5)] = 0.27
     min_gap_seconds: Positive = 0.03
     max_gap_seconds: Positive = 0.15
-    content_frames_per_pair: Count = 8
+    content_frames_per_pair: Annotated[int, Field(ge=1, le=256)] = 8
     view_size: Side = 64
     reads_per_pair: Annotated[float, Field(gt=0, le=8)] = 0.25
     clip_frames: Annotated[int, Field(ge=2, le=64)] = 13

@@ -43,7 +43,7 @@ class WorldModel(nn.Module):
         self.scale = Standardise(actions)
         self.state_token = nn.Linear(state, width)
         self.action_token = nn.Linear(actions, width)
-        self.transformer = transformer(width, 1, dropout=0.1)
+        self.transformer = transformer(width, 1, dropout=min(config.dropout, 0.1))
         self.change = zero_linear(width, state)
         self.push = zero_linear(actions, state)
         # Reads the action back from a change of state. Without it the state settles on what

@@ -22,7 +22,7 @@ _FREE = ("image_size", "heads", "mean", "std", "norm_eps", "antialias_positions"
 
 
 def adapted_config(
-    start: ModelConfig, preset: StrPath, *overrides: Mapping[str, Any]
+    start: ModelConfig, preset: StrPath, *overrides: Mapping[str, Any], recipe: bool = True
 ) -> PretrainConfig:
     """The preset with the start's ViT and the recipe. The user's own preset file wins over both."""
     is_ours = str(preset).lower() in PRESETS
@@ -41,7 +41,7 @@ def adapted_config(
         "crop_size": in_patches(min(plain.crop_size, start.image_size)),
         "view_size": in_patches(plain.data.view_size),
     }
-    ours = [{"model": shape, "data": sizes}, read_packaged("adapt")]
+    ours = [{"model": shape, "data": sizes}, read_packaged("adapt") if recipe else {}]
     if not lacking:  # no new head has to be warmed up
         ours.append({"adapt.frozen_share": 0})
     layers = [read_preset(preset), *ours] if is_ours else [*ours, read_preset(preset)]

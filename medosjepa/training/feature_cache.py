@@ -20,7 +20,7 @@ from medosjepa.models.perception import Percept
 from medosjepa.observer import Observer
 from medosjepa.training.watching import CHUNK, Chunk, Sample, watch
 
-_RECIPE = 1  # part of every key: raise it when the same input would give other features
+_RECIPE = 2  # part of every key: raise it when the same input would give other features
 _INDEX_FILE = "index.json"
 
 

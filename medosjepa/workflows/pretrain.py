@@ -18,7 +18,7 @@ from medosjepa.errors import UserError
 from medosjepa.files import StrPath
 from medosjepa.io.backbones import Backbone, open_backbone, weights_hash
 from medosjepa.io.report import REPORT_FILE
-from medosjepa.io.weights import WEIGHTS_FILE, ModelCard
+from medosjepa.io.weights import STARTER_FILE, WEIGHTS_FILE, ModelCard, model_path
 from medosjepa.observer import Observer, Silent, WarningRecorder
 from medosjepa.training.adapting import adapted_config
 from medosjepa.training.leaks import warn_of_leaks
@@ -93,7 +93,9 @@ def pretrain(
             start = open_backbone(init, recorder) if init else None
             layers = run.stored_length(), overrides
             if start:
-                config = adapted_config(start.network.config, preset, *layers)
+                # The starter knows no real content, so there is nothing to hold on to.
+                recipe = model_path(init or "") != STARTER_FILE
+                config = adapted_config(start.network.config, preset, *layers, recipe=recipe)
             else:
                 config = build_config(PretrainConfig, read_preset(preset), *layers)
             _check_source(paths, config)
