@@ -1,6 +1,7 @@
 """MC-JEPA: one ViT, with a head for motion and a head for content."""
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,15 +26,17 @@ class _Effort:
     pixels: int  # the most that the finest level has, which bounds the memory
     work: int  # pixels times passes, on each level
     most_passes: int
+    turned_up_to: int  # pixels; such pictures are also solved upside down, and the two averaged
 
     def passes(self, pixels: int) -> int:
         return min(max(self.work // pixels, 1), self.most_passes)
 
 
+# Passes on the coarse levels cost little and gain the most.
 _EFFORTS: dict[Quality, _Effort] = {
-    "fast": _Effort(30_000, 15_000, 2),
-    "standard": _Effort(2_400_000, 250_000, 4),
-    "best": _Effort(2_400_000, 5_000_000, 6),
+    "fast": _Effort(30_000, 8_000, 2, 0),
+    "standard": _Effort(2_400_000, 90_000, 6, 250_000),
+    "best": _Effort(2_400_000, 900_000, 6, sys.maxsize),
 }
 
 
@@ -81,14 +84,17 @@ class MCJEPA(nn.Module):
         """As `flow`, together with the ViT's own flow before the refiner."""
         if first.shape != second.shape:
             raise ValueError(f"the shapes differ: {tuple(first.shape)} and {tuple(second.shape)}")
+        effort, size = _EFFORTS[quality], first.shape[-2:]
         partners = torch.arange(len(first), 2 * len(first), device=first.device)
-        size = first.shape[-2:]
-        effort = _EFFORTS[quality]
-        stride = max(math.sqrt(size.numel() / effort.pixels), 1)
-        motion = self.motion(torch.cat([first, second]), partners, stride, effort.passes)
-        return FlowEstimate(
-            resize_flow(motion.refined_flows[-1], size), resize_flow(motion.patch_flows[-1], size)
-        )
+        pictures, stride = torch.cat([first, second]), math.sqrt(size.numel() / effort.pixels)
+        motion = self.motion(pictures, partners, max(stride, 1), effort.passes)
+        final, patch_grid = motion.refined_flows[-1], motion.patch_flows[-1]
+        if size.numel() <= effort.turned_up_to:
+            turned = self.motion(pictures.flip(2, 3), partners, max(stride, 1), effort.passes)
+            final = (final - turned.refined_flows[-1].flip(2, 3)) / 2
+        # A frozen picture has no motion, but in its flat parts nothing would tell the network so.
+        changed = (first != second).any((1, 2, 3), keepdim=True)
+        return FlowEstimate(*(resize_flow(flow, size) * changed for flow in (final, patch_grid)))
 
     def motion(
         self,
