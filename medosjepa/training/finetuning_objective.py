@@ -66,7 +66,8 @@ class Learner(nn.Module):
             terms["direct_penalty"] = config.direct_penalty * torch.stack(penalties).sum()
         total = list(terms.values())
         if medos.world:
-            terms |= _world_terms(medos, medos.state_of(present, tokens), data.moves[rows])
+            states = medos.state_of(present, tokens)
+            terms |= _world_terms(medos, states, data.moves[rows], batch.state_shifts)
             total += [
                 terms["world_prediction"],
                 config.beta * terms["world_representation"],
@@ -178,11 +179,11 @@ def _label_terms(
     return terms
 
 
-def _world_terms(medos: MedOS, states: Tensor, moves: Tensor) -> dict[str, Tensor]:
+def _world_terms(medos: MedOS, states: Tensor, moves: Tensor, shifts: Tensor) -> dict[str, Tensor]:
     assert medos.world is not None
     (now, later), known = states.chunk(2), moves[:, 0].isfinite().float()
     with torch.autocast(states.device.type, enabled=False):
-        prediction = (medos.world(now, moves) - later.detach()).square().mean(1)
+        prediction = (medos.world(now + shifts, moves) - shifts - later.detach()).square().mean(1)
         inverse = (
             (medos.world.inverse(4 * (later - now)) - medos.world.scale(moves)).square().mean(1)
         )

@@ -21,6 +21,8 @@ from medosjepa.training.watching import is_next
 
 # Each is hidden from this share of the samples, so that a model also works without it.
 _INPUT_DROPOUT = 0.15
+# A new video shifts all its belief states, and the world model must not answer that with drift.
+_STATE_SHIFT = 1.5
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class FinetuneBatch:
     next_rows: Tensor
     inputs: list[Tensor]  # vitals, robot, context
     spatial: Tensor | None  # patch tokens, or pixels if the backbone is trained too
+    state_shifts: Tensor  # (B, state width)
 
 
 class TrainingSet:
@@ -118,7 +121,8 @@ class TrainingSet:
                 for values in self.inputs
             ]
             torch.manual_seed(int(rng.integers(2**63)) + team.rank)  # for dropout, repeatably
-            yield FinetuneBatch(now, later, inputs, spatial), time.perf_counter() - asked
+            shifts = _STATE_SHIFT * dice.noise(len(now), config.heads.state_width)
+            yield FinetuneBatch(now, later, inputs, spatial, shifts), time.perf_counter() - asked
 
     def _spatial(self, rows: np.ndarray) -> Tensor | None:
         found = []
