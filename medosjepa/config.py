@@ -99,6 +99,7 @@ class RefinerConfig(Settings):
     start: Literal["model", "starter"] = "model"
     finest_stride: Annotated[int, Field(ge=1, le=8)] | None = None
     repeats: Annotated[int, Field(ge=1, le=8)] = 1
+    relative_error: bool = False  # else the few pairs that fail drown out all others
 
 
 class AdaptConfig(Settings):

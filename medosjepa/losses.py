@@ -57,9 +57,16 @@ def visible(forward: Tensor, backward: Tensor) -> Tensor:
     return (length(forward + returning) ** 2 <= allowance).float()
 
 
-def end_point_loss(flow: Tensor, truth: Tensor, mask: Tensor) -> Tensor:
-    """Mean distance from the true flow, in the flow's own pixels."""
-    return masked_mean(length(flow - truth, softness=0.02), mask)
+def end_point_loss(flow: Tensor, truth: Tensor, mask: Tensor, relative: bool = False) -> Tensor:
+    """Mean distance from the true flow, in the flow's own pixels.
+
+    With `relative`, halving a pair's error is worth about the same, however large it is.
+    """
+    errors = length(flow - truth, softness=0.02)
+    if relative:
+        totals, counts = (t.sum((1, 2, 3), keepdim=True) for t in (errors.detach() * mask, mask))
+        mask = mask / (totals / counts.clamp_min(1e-3) + 0.1)
+    return masked_mean(errors, mask)
 
 
 def feature_prediction_loss(first: Tensor, second: Tensor, flow: Tensor, mask: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ data:
 refiner:
   finest_stride: 1
   repeats: 2
+  relative_error: true
 loss:
   content: 0.02
   occlusion_start: 0

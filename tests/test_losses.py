@@ -90,3 +90,11 @@ def test_embedding_scores_tell_collapse_from_health(device):
     assert metrics.view_retrieval(healthy, other) < 5
     assert metrics.effective_rank(healthy) > 15 and metrics.effective_rank(line) < 1.1
     assert metrics.embedding_spread(healthy) > 0.9 and metrics.embedding_spread(line) < 0.001
+
+
+def test_a_relative_error_lets_a_failed_pair_count_for_less(device):
+    flow = torch.zeros(2, 2, 4, 4, device=device)
+    flow[0, 0], flow[1, 0] = 0.9, 9.9
+    arguments = flow, torch.zeros_like(flow), torch.ones_like(flow[:, :1])
+    assert losses.end_point_loss(*arguments).item() == pytest.approx(5.4, abs=0.01)
+    assert losses.end_point_loss(*arguments, True).item() == pytest.approx(1.89 / 1.1, abs=0.01)

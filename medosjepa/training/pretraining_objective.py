@@ -43,7 +43,7 @@ def pretraining_losses(
         motion = model.motion(seen, partners, stride, lambda _: refiner.repeats, encode(seen).taps)
         flows = motion.refined_flows[-1], motion.patch_flows[-1]
         terms |= _real_pair_terms(*flows, batch.motion, progress >= weights.occlusion_start)
-        terms |= _known_pair_terms(motion, batch.motion)
+        terms |= _known_pair_terms(motion, batch.motion, refiner.relative_error)
         terms |= _feature_terms(motion, batch.motion)
         parts.append(weights.flow * _weighted_flow_loss(terms, weights))
     if batch.views is not None:
@@ -105,19 +105,22 @@ def _real_pair_terms(
     }
 
 
-def _known_pair_terms(motion: Motion, batch: MotionBatch) -> dict[str, Tensor]:
+def _known_pair_terms(motion: Motion, batch: MotionBatch, relative: bool) -> dict[str, Tensor]:
     known = slice(len(batch.real), None)
     # Where a pixel leaves the picture its flow can only be guessed, so it counts for less.
     mask = batch.masks[known] * (0.1 + 0.9 * lands_inside(batch.truth))
 
-    def over_levels(flows: list[Tensor]) -> Tensor:
+    def over_levels(flows: list[Tensor], relative: bool = False) -> Tensor:
         sizes = {flow.shape[-2:] for flow in flows}
         targets = {size: (resize_flow(batch.truth, size), resize(mask, size)) for size in sizes}
-        errors = [losses.end_point_loss(flow[known], *targets[flow.shape[-2:]]) for flow in flows]
+        errors = [
+            losses.end_point_loss(flow[known], *targets[flow.shape[-2:]], relative)
+            for flow in flows
+        ]
         return errors[-1] + _EARLIER_LEVEL_WEIGHT * torch.stack(errors).mean()
 
     return {
-        "known_motion": over_levels(motion.refined_flows),
+        "known_motion": over_levels(motion.refined_flows, relative),
         "known_motion_patch_grid": over_levels(motion.patch_flows),
     }
 
