@@ -4,11 +4,13 @@ import itertools
 import math
 import signal
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import cv2
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from medosjepa.config import PretrainConfig
 from medosjepa.data.batches import PretrainBatch, draw_batch
@@ -21,6 +23,7 @@ from medosjepa.errors import TrainingError, UserError
 
 _POOL_BATCHES = 2
 _READ_TIMEOUT_SECONDS = 300
+_READ_CPU_SECONDS = 120
 
 
 def default_workers(device: torch.device) -> int:
@@ -30,46 +33,83 @@ def default_workers(device: torch.device) -> int:
 
 
 class _Reads(Dataset[Clips | UserError]):
-    def __init__(self, sampler: Sampler) -> None:
-        self._sampler = sampler
+    def __init__(self, read: Callable[[int], Clips]) -> None:
+        self._read = read
 
     def __getitem__(self, number: int) -> Clips | UserError:
+        # Python cannot interrupt a decoder that spins, but this timer's signal ends the worker.
+        if get_worker_info() and hasattr(signal, "setitimer"):
+            signal.setitimer(signal.ITIMER_PROF, _READ_CPU_SECONDS)
         try:
-            return self._sampler[number]
+            return self._read(number)
         except UserError as error:
             return error  # raised in a worker, it would arrive wrapped in a traceback
 
 
 def _start_worker(_: int) -> None:
     cv2.setNumThreads(0)
-    # Ctrl-C reaches the whole process group; the main process saves, then stops the workers.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # A terminal or a queue signals every process; the main one saves, then stops the workers.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
 
 
-def read_clips(
-    sampler: Sampler, first: int, workers: int, pinned: bool = False
+@contextmanager
+def explaining_workers() -> Iterator[None]:
+    """PyTorch reports a worker's death from a signal handler, so it can come at any line."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "DataLoader" not in str(error):
+            raise
+        if "Profiling timer" in f"{error} {error.__cause__}":
+            raise TrainingError(
+                "The decoder is stuck on a damaged training copy. Delete the prepared folder, "
+                "and run the command again on the videos: it will resume."
+            ) from error
+        cause = str(error.__cause__ or error).strip().splitlines()[-1].rstrip(".")
+        raise TrainingError(
+            f"The loader stopped: {cause}. Run the command again to resume; if /dev/shm is "
+            "small, add --workers 0."
+        ) from error
+
+
+def _in_workers(
+    read: Callable[[int], Clips], numbers: Iterable[int], workers: int, pinned: bool = False
 ) -> Generator[Clips, None, None]:
-    """Reads number `first`, `first` + 1 and so on, made ahead of time by the workers."""
     loader = DataLoader(
-        _Reads(sampler),
+        _Reads(read),
         batch_size=None,
-        sampler=itertools.count(first),
+        sampler=numbers,
         num_workers=workers,
         worker_init_fn=_start_worker,
         pin_memory=pinned,
         timeout=_READ_TIMEOUT_SECONDS if workers else 0,
         generator=torch.Generator(),
     )
+    reading: Any = iter(loader)
     try:
-        for clips in loader:
+        for clips in reading:
             if isinstance(clips, UserError):
                 raise clips
             yield clips
-    except RuntimeError as error:
-        raise TrainingError(
-            f"The loader stopped: {error} Run the command again to resume; if /dev/shm is "
-            "small, add --workers 0."
-        ) from error
+    except (EOFError, ConnectionError, FileNotFoundError) as error:  # fetching its shared memory
+        raise RuntimeError(f"DataLoader worker died ({error!r})") from None
+    finally:
+        if workers:  # an error would keep it alive, and it would report a dead worker again later
+            reading._shutdown_workers()
+
+
+def read_clips(
+    sampler: Sampler, first: int, workers: int, pinned: bool = False
+) -> Generator[Clips, None, None]:
+    """Reads number `first`, `first` + 1 and so on, made ahead of time by the workers."""
+    return _in_workers(sampler.__getitem__, itertools.count(first), workers, pinned)
+
+
+def read_held_out(sampler: Sampler, count: int, config: PretrainConfig) -> Clips:
+    """In a worker too, unless there are to be none, so that a stuck decoder can be ended."""
+    (clips,) = _in_workers(sampler.held_out, [count], int(config.workers != 0))
+    return clips
 
 
 def pretraining_batches(

@@ -18,7 +18,7 @@ from medosjepa.data.randomness import Dice
 from medosjepa.data.tensors import to_array, to_pixels
 from medosjepa.io.flow_pictures import colour_scale, flow_colours, titled_grid, write_picture
 from medosjepa.models.mcjepa import MCJEPA, FlowEstimate
-from medosjepa.ops import lands_inside, resize
+from medosjepa.ops import lands_inside, resize, resize_flow
 from medosjepa.training.run_folder import Standing
 
 HELD_OUT_FRAMES = 96
@@ -74,8 +74,13 @@ class Monitor:
         }
 
     def _estimate(self, first: Tensor, second: Tensor) -> FlowEstimate:
-        parts = list(map(self._model.estimate_flow, first.split(4), second.split(4)))
-        final, patch_grid = [part.final for part in parts], [part.patch_grid for part in parts]
+        """Two passes a level: far cheaper than the `flow` command, and it shows the same trend."""
+        final, patch_grid = [], []
+        for pair in zip(first.split(8), second.split(8), strict=True):
+            partners = torch.arange(len(pair[0]), device=first.device) + len(pair[0])
+            motion = self._model.motion(torch.cat(pair), partners, 1, lambda _: 2)
+            final.append(motion.refined_flows[-1])
+            patch_grid.append(resize_flow(motion.patch_flows[-1], first.shape[-2:]))
         return FlowEstimate(torch.cat(final), torch.cat(patch_grid))
 
     def _draw(self, estimate: FlowEstimate, path: Path) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from medosjepa.config import PretrainConfig
 from medosjepa.data.batches import PretrainBatch
-from medosjepa.data.loader import pretraining_batches
+from medosjepa.data.loader import pretraining_batches, read_held_out
 from medosjepa.data.prepared import PreparedCopy
 from medosjepa.data.sampling import ClipSampler, TextureSampler
 from medosjepa.distributed import current_team
@@ -70,7 +70,7 @@ class Pretraining:
         self._model.encoder.recompute = config.recompute
         if config.refiner.start == "starter":
             take_starters_refiner(self._model)
-        self._held_out = self._sampler.held_out(HELD_OUT_FRAMES)
+        self._held_out = read_held_out(self._sampler, HELD_OUT_FRAMES, config)
         self._monitor = Monitor(self._model, self._held_out, config, run.path / "previews")
 
     def train(self) -> Standing:

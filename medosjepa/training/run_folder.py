@@ -168,7 +168,10 @@ class RunFolder:
     def save_checkpoint(self, state: dict[str, Any], standing: Standing) -> None:
         newest = self._checkpoints / f"step-{standing.step:09d}.pt"
         with atomic_path(newest) as partial, partial.open("wb") as file:
-            torch.save({**state, "standing": standing.model_dump()}, file)
+            try:
+                torch.save({**state, "standing": standing.model_dump()}, file)
+            except RuntimeError as error:  # from closing the archive, which hides a full disk
+                raise error.__context__ or error from None
         earlier = [path for path in self._saved() if path < newest]
         for path in set(self._saved()) - {newest, *earlier[: _KEPT_CHECKPOINTS - 1]}:
             path.unlink()

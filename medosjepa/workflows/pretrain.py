@@ -11,6 +11,7 @@ from medosjepa.config import ModelConfig, PretrainConfig
 from medosjepa.config_files import build_config, read_preset
 from medosjepa.data.datasets.episode import Dataset
 from medosjepa.data.datasets.recognise import read_dataset
+from medosjepa.data.loader import explaining_workers
 from medosjepa.data.prepared import PreparedCopy
 from medosjepa.devices import choose_device, default_preset, device_name, uses_bfloat16
 from medosjepa.distributed import current_team, joined
@@ -137,7 +138,7 @@ def _train(
 ) -> Standing:
     inputs = [copy.folder.name for copy in material.videos]
     inputs += [MODEL_INPUT + weights_hash(material.start.network)] if material.start else []
-    with run.claimed(config, inputs):
+    with run.claimed(config, inputs), explaining_workers():
         standing = current_team().from_leader(run.finished_standing(config))
         if standing is None:
             return explaining_memory(

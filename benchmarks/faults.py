@@ -1,0 +1,131 @@
+"""Signal `prepare`, `pretrain` and `finetune` at seeded random moments, and count what is lost.
+
+`kills` compares each broken and resumed job with an unbroken one, byte for byte. `endurance`
+watches the memory and open files of one long run. Both use generated video.
+"""
+
+import argparse
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import chdir, suppress
+from pathlib import Path
+
+import psutil
+from measuring import report
+
+from medosjepa.data.generated_episodes import GeneratedEpisode
+
+SMALL = ["--preset", "mini", "--device", "cpu"]
+SAVING = ["--set", "checkpoint_every=2", "--out", "out"]
+PRETRAIN = ["pretrain", "prepared", *SMALL, "--batch-size", "2", "--set", "model.depth=1"]
+JOBS = {  # each command, the file whose appearance shows that it is at work, and its results
+    "prepare": (["prepare", "episodes", "--out", "out"], "medosjepa-prepared.json", "*/*.*"),
+    "pretrain": ([*PRETRAIN, "--steps", "30", *SAVING], "config.yaml", "model.safetensors"),
+    "finetune": (
+        ["finetune", "episodes", "--model", "start", *SMALL, "--steps", "80", *SAVING],
+        "config.yaml",
+        "model.safetensors",
+    ),
+}
+SIGNALS = [signal.SIGKILL] * 4 + [signal.SIGTERM, signal.SIGINT]
+
+
+def launch(arguments: list[str]) -> subprocess.Popen:
+    command = [sys.executable, "-m", "medosjepa", *arguments]
+    quiet = subprocess.DEVNULL
+    return subprocess.Popen(command, stdout=quiet, stderr=quiet, start_new_session=True)
+
+
+def at_work(arguments: list[str], sign: str) -> subprocess.Popen:
+    shutil.rmtree("out", ignore_errors=True)
+    process = launch(arguments)
+    while not Path("out", sign).exists() and process.poll() is None:
+        time.sleep(0.01)
+    return process
+
+
+def results(pattern: str) -> dict[Path, bytes]:
+    found = Path("out").glob(pattern)
+    return {path: path.read_bytes() for path in found if not path.parent.name.startswith(".")}
+
+
+def survivors(group: int) -> int:
+    count = 0
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, ProcessLookupError):
+            count += os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE
+    return count
+
+
+def kills(count: int, seed: int) -> None:
+    """Until `count` SIGKILLs have hit a running job. A job that had ended is not counted."""
+    rng, unbroken, outcomes, hits = random.Random(seed), {}, Counter[str](), 0
+    for name, (arguments, sign, pattern) in JOBS.items():
+        process, started = at_work(arguments, sign), time.monotonic()
+        if process.wait():
+            sys.exit(f"An unbroken {name} failed.")
+        unbroken[name] = time.monotonic() - started, results(pattern)
+    while hits < count:
+        name, number = rng.choice(list(JOBS)), rng.choice(SIGNALS)
+        (arguments, sign, pattern), (seconds, expected) = JOBS[name], unbroken[name]
+        process = at_work(arguments, sign)
+        time.sleep(rng.uniform(0, 0.8 * seconds))
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, number)
+        if process.wait(60) == 0:
+            continue
+        hits += number == signal.SIGKILL
+        if launch(arguments).wait():
+            outcome = "did not resume"
+        elif survivors(process.pid):
+            outcome = "left a process"
+        else:
+            outcome = "identical" if results(pattern) == expected else "different"
+        outcomes[f"{name}, {number.name}: {outcome}"] += 1
+        print(f"{name}, {number.name}: {outcome}", file=sys.stderr)
+    report("outcomes", dict(sorted(outcomes.items())))
+
+
+def endurance(minutes: float) -> None:
+    """The largest values in each sixth of the run, workers included."""
+    process = at_work([*PRETRAIN, "--max-minutes", str(minutes), "--out", "out"], "config.yaml")
+    watched, samples = psutil.Process(process.pid), []
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            family = [watched, *watched.children(recursive=True)]
+            memory = sum(member.memory_info().rss for member in family)
+            samples.append((round(memory / 1e9, 2), sum(member.num_fds() for member in family)))
+        time.sleep(1)
+    sixths = [samples[len(samples) * n // 6 : len(samples) * (n + 1) // 6] for n in range(6)]
+    gigabytes, files = ([max(sample[i] for sample in part) for part in sixths] for i in (0, 1))
+    report("endurance", {"status": process.returncode, "gb": gigabytes, "open_files": files})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("check", choices=["kills", "endurance"])
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    os.environ.pop("MEDOSJEPA_CACHE", None)
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        for seed in range(5):
+            GeneratedEpisode(seed, 16).save(Path(f"episodes/case{seed}.mp4"))
+        launch(["prepare", "episodes", "--out", "prepared"]).wait()
+        launch([*PRETRAIN, "--steps", "1", "--out", "start"]).wait()
+        if options.check == "kills":
+            kills(options.kills, options.seed)
+        else:
+            endurance(options.minutes)
+
+
+if __name__ == "__main__":
+    main()
