@@ -34,7 +34,12 @@ PEERS: dict[str, Callable[[peers.Setup], peers.Steps]] = {
     "plain_seeking": partial(peers.plain, seek=True),
 }
 # As `pretrain` with these settings. Those after the first two can be named as arms too.
-OURS = {"ours": {}, "ours_content": {"loss.flow": 0}, "ours_eager": {"compile": False}}
+OURS = {
+    "ours": {},
+    "ours_content": {"loss.flow": 0},
+    "ours_eager": {"compile": False},
+    "ours_graph": {"cuda_graph": True},
+}
 NEVER = 10**9
 
 
@@ -137,7 +142,7 @@ def compare(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--arms", nargs="+", choices=[*PEERS, "ours_eager"], default=list(PEERS))
+    parser.add_argument("--arms", nargs="+", choices=[*PEERS, *list(OURS)[2:]], default=list(PEERS))
     parser.add_argument("--videos", type=Path, nargs="+", help="By default the real 1080p ones.")
     parser.add_argument("--device")
     parser.add_argument("--preset")

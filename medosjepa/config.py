@@ -116,7 +116,7 @@ class TrainingConfig(Settings):
 
     # These do not change what is learned from a step, so a resumed run may set them anew.
     FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
-        {"steps", "max_minutes", "workers", "precision", "compile", "recompute"}
+        {"steps", "max_minutes", "workers", "precision", "compile", "cuda_graph", "recompute"}
         | {"checkpoint_every", "log_every", "evaluate_every"}
     )
 
@@ -127,6 +127,7 @@ class TrainingConfig(Settings):
     workers: Annotated[int, Field(ge=0, le=256)] | None = None
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     compile: bool | None = None  # by default for a long pretraining on a GPU
+    cuda_graph: bool = False
     recompute: bool = False  # the ViT's activations in the backward pass, to save memory
     learning_rate: Positive = 5e-4
     head_learning_rate: Positive = 2e-3

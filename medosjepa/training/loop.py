@@ -133,10 +133,10 @@ class Trainer(Generic[Batch]):
 
     def _gradients(self) -> Callable[[Batch, float], Terms]:
         task, config = self._task, self._config
-        recorded = self._device.type == "cuda" and task.phase and config.compile is not False
+        steady_on_gpu = self._device.type == "cuda" and task.phase is not None
         # By minutes, a step is taken to last a tenth of a second.
         long = (config.steps or 600 * (config.max_minutes or 0)) >= _STEPS_WORTH_COMPILING
-        compiled = bool(config.compile or (recorded and long))
+        compiled = steady_on_gpu and long if config.compile is None else config.compile
         if compiled and (cause := why_no_compiler(self._device)):
             self._observer.warn(
                 f"The steps are not compiled, and so are slower: {cause}. Install a C++ compiler, "
@@ -154,7 +154,8 @@ class Trainer(Generic[Batch]):
             compiled=compiled,
             some_idle=task.some_idle,
         )
-        if recorded and task.phase and self._team.size == 1:  # DDP's hooks run on the host
+        # DDP's hooks run on the host, so a team's step cannot be recorded.
+        if config.cuda_graph and steady_on_gpu and task.phase and self._team.size == 1:
             return RecordedGradients(gradients, task.phase)
         return gradients
 
