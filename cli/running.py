@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 import typer
 from rich.console import Console
 
-from medosjepa.errors import TrainingError, UserError
+from medosjepa.errors import TeamBroken, TrainingError, UserError
 
 from .display import Display, plain_console
 
@@ -42,12 +42,14 @@ def run(
     except UserError as error:
         fail(str(error), 2)
     except TrainingError as error:
+        if isinstance(error, TeamBroken) and not leads:
+            sys.exit(0)  # so that torchrun reports the status of the process that failed
         fail(str(error), 1)
     except PermissionError as error:
         fail(f"No permission to use {error.filename}. Check its owner and mode.", 2)
     except KeyboardInterrupt as interruption:
         if not leads:
-            return sys.exit(0)  # or torchrun would stop the leader, which is still saving
+            sys.exit(0)  # or torchrun would stop the leader, which is still saving
         fail(f"Stopped. {interruption}".strip(), 130, label="")
     if leads and as_json:
         print(json.dumps(_plain(result)))

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from medosjepa.errors import TrainingError
+from medosjepa.errors import TeamBroken
 
 Value = TypeVar("Value")
 _PATIENCE = timedelta(days=14)  # the others wait this long for the leader to prepare an archive
@@ -23,7 +23,7 @@ def _noticing_departures() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise TrainingError("Another process of this run has stopped. See its message.") from error
+        raise TeamBroken("Another process of this run has stopped. See its message.") from error
 
 
 @dataclass(frozen=True)

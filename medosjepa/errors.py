@@ -1,4 +1,4 @@
-"""The two ways a command fails on purpose."""
+"""The ways a command fails on purpose."""
 
 
 class UserError(Exception):
@@ -7,3 +7,7 @@ class UserError(Exception):
 
 class TrainingError(Exception):
     """A run that cannot go on. Its last checkpoint is whole; the exit status is 1."""
+
+
+class TeamBroken(TrainingError):
+    """Another process of the run has stopped, and has given the cause."""
