@@ -98,7 +98,7 @@ class RefinerConfig(Settings):
 
     start: Literal["model", "starter"] = "model"
     finest_stride: Annotated[int, Field(ge=1, le=8)] | None = None
-    repeats: Annotated[int, Field(ge=1, le=8)] = 1
+    repeats: Annotated[int, Field(ge=1, le=8)] = 1  # on each level but the finest
     relative_error: bool = False  # else the few pairs that fail drown out all others
 
 
@@ -137,6 +137,11 @@ class TrainingConfig(Settings):
     checkpoint_every: Count = 200
     log_every: Count = 10
     evaluate_every: Count = 200
+
+    @property
+    def lanes(self) -> int:
+        """The most equal shares that a batch can be cut into."""
+        return self.batch_size
 
 
 class PretrainConfig(TrainingConfig):
@@ -192,7 +197,6 @@ class PretrainConfig(TrainingConfig):
 
     @property
     def lanes(self) -> int:
-        """The most equal shares that a batch can be cut into."""
         return math.gcd(self.real_pairs, self.known_pairs, self.clips_per_read)
 
 

@@ -13,7 +13,8 @@ from medosjepa.data.batches import random_batch
 from medosjepa.distributed import ALONE
 from medosjepa.models.mcjepa import MCJEPA
 from medosjepa.training.gradients import Gradients, RecordedGradients
-from medosjepa.training.pretraining_objective import phase_of, pretraining_losses
+from medosjepa.training.pretraining_objective import branches_of, phase_of, pretraining_losses
+from medosjepa.training.side_by_side import SideBySide
 
 from .samples import MICRO
 
@@ -55,6 +56,37 @@ def test_a_fast_step_is_the_plain_one(device, monkeypatch, way):
     fast.encoder.recompute = way == "recomputed"
     terms = gradients_of(plain)(batch, 1), gradients_of(fast, way == "compiled")(batch, 1)
     assert_same_step(plain, fast, *terms)
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_branches_side_by_side_give_the_plain_step_and_the_same_bits_each_time(two_threads):
+    plain, batch = lively_model("cpu"), random_batch(CONFIG, torch.device("cpu"))
+    fast = copy.deepcopy(plain)
+    step = SideBySide(gradients_of(fast), fast, branches_of(fast, CONFIG))
+    assert_same_step(plain, fast, gradients_of(plain)(batch, 1), step(batch, 1))
+    first = [weight.grad.clone() for weight in fast.parameters()]
+    for _ in range(3):
+        step(batch, 1)
+        assert all(map(torch.equal, first, (weight.grad for weight in fast.parameters())))
+    assert torch.get_num_threads() == 2
+
+
+@pytest.mark.parametrize("kind", [{}, {"layer_scale": True, "registers": 2}])
+def test_the_cls_token_alone_is_that_of_the_whole_pass(device, kind):
+    encoder = MCJEPA(CONFIG.model.model_copy(update=kind)).encoder.to(device)
+    pictures, found = torch.rand(3, 3, 32, 48, device=device), []
+    for weight in encoder.parameters():
+        weight.data += 0.05 * torch.randn_like(weight)
+    for cls in (encoder(pictures).cls, encoder.cls(pictures)):
+        found.append([cls, *torch.autograd.grad(cls.sin().sum(), list(encoder.parameters()))])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
 def test_a_recorded_step_follows_new_batches_weights_and_phases(device):

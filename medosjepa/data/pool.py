@@ -55,7 +55,9 @@ class ClipPool:
     def put(self, number: int, clips: Clips) -> None:
         writes = list(zip(self._clips, clips, strict=True))
         if self._small is not self._clips.frames:
-            small = resize(clips.frames.flatten(0, 1).float(), self._small.shape[-2:])
+            frames = clips.frames.flatten(0, 1)
+            # Only a CPU can resize bytes, and there that is several times faster.
+            small = resize(frames.float() if frames.is_cuda else frames, self._small.shape[-2:])
             writes.append((self._small, small.round().unflatten(0, clips.frames.shape[:2])))
         for stored, new in writes:
             by_read = stored.unflatten(0, (self._lanes, self._capacity, -1))

@@ -1,6 +1,8 @@
 """The ViT that motion and content share."""
 
 import math
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -22,11 +24,18 @@ def tap_depths(depth: int) -> list[int]:
     return [math.ceil((tap + 1) * depth / TAPS) for tap in range(TAPS)]
 
 
+def _cls_after(block: Any, tokens: Tensor) -> Tensor:
+    """What timm's block makes of the first token. The MLP, most of its work, skips the others."""
+    cls = tokens[:, :1] + block.ls1(block.attn(block.norm1(tokens))[:, :1])
+    return cls + block.ls2(block.mlp(block.norm2(cls)))
+
+
 @fused
-def _through(block: nn.Module, tokens: Tensor, recompute: bool) -> Tensor:
+def _through(block: nn.Module, tokens: Tensor, recompute: bool, cls_only: bool) -> Tensor:
+    run = partial(_cls_after, block) if cls_only else block
     if recompute:
-        return checkpoint(block, tokens, use_reentrant=False, preserve_rng_state=False)
-    return block(tokens)
+        return checkpoint(run, tokens, use_reentrant=False, preserve_rng_state=False)
+    return run(tokens)
 
 
 @dataclass(frozen=True)
@@ -65,24 +74,32 @@ class SharedEncoder(nn.Module):
 
     def forward(self, pictures: Tensor) -> Encoding:
         """Encode (B, 3, H, W) in [0, 1]. H and W may be any multiples of the patch size."""
+        grid, after_block = [side // self.patch_size for side in pictures.shape[-2:]], {}
+        for depth, tokens in enumerate(self._after_each_block(pictures, cls_only=False), 1):
+            if depth in self.tap_depths:
+                after_block[depth] = tokens[:, self.vit.num_prefix_tokens :].unflatten(1, grid)
+        return Encoding(self.vit.norm(tokens[:, 0]), [after_block[d] for d in self.tap_depths])
+
+    def cls(self, pictures: Tensor) -> Tensor:
+        """The `cls` of `forward` alone, which takes less work."""
+        (tokens,) = deque(self._after_each_block(pictures, cls_only=True), maxlen=1)
+        return self.vit.norm(tokens[:, 0])
+
+    def _after_each_block(self, pictures: Tensor, cls_only: bool) -> Iterator[Tensor]:
         height, width = pictures.shape[-2:]
         if height % self.patch_size or width % self.patch_size:
             raise ValueError(
                 f"a {width}x{height} picture does not divide into {self.patch_size} px patches"
             )
-        patches = self.vit.patch_embed((pictures - self.mean) / self.std)
-        grid = patches.shape[1:3]
-        tokens = self._with_positions(patches)
-        after_block = {}
+        tokens = self._with_positions(self.vit.patch_embed((pictures - self.mean) / self.std))
+        recompute, last = self.recompute and torch.is_grad_enabled(), len(self.vit.blocks)
         # On a CPU the fused attention's backward pass is ten times slower than the plain one.
         in_one = pictures.is_cuda or not torch.is_grad_enabled()
         for depth, block in enumerate(self.vit.blocks, 1):
             attention = cast(Any, block.attn)
             attention.fused_attn = in_one or not attention.qkv.weight.requires_grad
-            tokens = _through(block, tokens, self.recompute and torch.is_grad_enabled())
-            if depth in self.tap_depths:
-                after_block[depth] = tokens[:, self.vit.num_prefix_tokens :].unflatten(1, grid)
-        return Encoding(self.vit.norm(tokens[:, 0]), [after_block[d] for d in self.tap_depths])
+            tokens = _through(block, tokens, recompute, cls_only and depth == last)
+            yield tokens
 
     def patch_tokens(self, encoding: Encoding) -> Tensor:
         """The ViT's output for each patch, (B, h, w, width)."""

@@ -72,7 +72,7 @@ class MCJEPA(nn.Module):
 
     def encode(self, pictures: Tensor) -> Tensor:
         """CLS tokens, (B, width). H and W may be any multiples of the patch size."""
-        return self.encoder(pictures).cls
+        return self.encoder.cls(pictures)
 
     def flow(self, first: Tensor, second: Tensor, quality: Quality = "standard") -> Tensor:
         """Flow from `first` to `second`, (B, 2, H, W) as (dx, dy) in pixels, at any size."""

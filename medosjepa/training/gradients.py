@@ -49,12 +49,15 @@ class Gradients(Generic[Batch]):
                 )
 
     @torch.enable_grad()  # a caller's no_grad() must not reach the training
-    def __call__(self, batch: Batch, progress: float) -> Terms:
-        self._objective.zero_grad()
+    def forward(self, batch: Batch, progress: float) -> Terms:
         # A recorded step must cast the weights anew each time, so casts are not cached.
         casting = torch.autocast(self._device.type, torch.bfloat16, self._bfloat16, False)
         with casting, fusing(self._compiled), self._team.together():
-            terms = self._objective(batch, progress)
+            return self._objective(batch, progress)
+
+    def __call__(self, batch: Batch, progress: float) -> Terms:
+        self._objective.zero_grad()
+        terms = self.forward(batch, progress)
         terms["loss"].backward()
         values = torch.stack([term.detach().float() for term in terms.values()])
         return dict(zip(terms, self._team.mean(values), strict=True))

@@ -20,6 +20,7 @@ from medosjepa.training.gradients import Gradients, RecordedGradients, Terms
 from medosjepa.training.optimiser import Optimiser
 from medosjepa.training.run_folder import RunFolder, Standing, json_safe
 from medosjepa.training.schedule import Rate, progress_of, rate_factor
+from medosjepa.training.side_by_side import Branches, SideBySide
 from medosjepa.training.stopping import stop_requests
 from medosjepa.training.tally import Tally
 
@@ -47,6 +48,7 @@ class Task(Generic[Batch]):
     # Given if all steps of one phase do the same work, so that compiling and recording pay.
     phase: Callable[[float], Hashable] | None = None
     some_idle: bool = True  # whether a step may leave a trainable weight without a gradient
+    branches: Branches[Batch] | None = None  # given if a CPU should run them side by side
 
 
 class Trainer(Generic[Batch]):
@@ -157,6 +159,9 @@ class Trainer(Generic[Batch]):
         # DDP's hooks run on the host, so a team's step cannot be recorded.
         if config.cuda_graph and steady_on_gpu and task.phase and self._team.size == 1:
             return RecordedGradients(gradients, task.phase)
+        spare_cores = self._device.type == "cpu" and torch.get_num_threads() > 1
+        if task.branches and spare_cores and self._team.size == 1 and not compiled:
+            return SideBySide(gradients, task.model, task.branches)
         return gradients
 
     def _step(

@@ -32,10 +32,12 @@ def explaining_memory(
     smaller = config.batch_size // processes // 2
     if isinstance(config, PretrainConfig) and device.type == "cuda":
         smaller = min(_batch_that_fits(config, device), 3 * config.batch_size // processes // 4)
-    if smaller < 2:
-        remedy = "Free the device, or use a smaller --preset"
+    sizes = range(processes * (smaller // 8 * 8 or smaller), 2 * processes - 1, -processes)
+    trials = (config.model_copy(update={"batch_size": size}) for size in sizes)
+    if fitting := next((trial for trial in trials if trial.lanes % processes == 0), None):
+        remedy = f"--batch-size {fitting.batch_size} should fit"
     else:
-        remedy = f"--batch-size {processes * (smaller // 8 * 8 or smaller)} should fit"
+        remedy = "Free the device, or use a smaller --preset"
     raise TrainingError(
         f"{device} ran out of memory at batch size {config.batch_size}. {remedy}. The last "
         "checkpoint is whole; --set recompute=true may let it go on at its own batch size."

@@ -22,7 +22,7 @@ from medosjepa.training.comparing import HEADLINE_SCORES
 from medosjepa.training.feature_views import add_feature_views
 from medosjepa.training.loop import Task, Trainer
 from medosjepa.training.monitor import HELD_OUT_FRAMES, Monitor, troubles
-from medosjepa.training.pretraining_objective import phase_of, pretraining_losses
+from medosjepa.training.pretraining_objective import branches_of, phase_of, pretraining_losses
 from medosjepa.training.probing import Probe
 from medosjepa.training.run_folder import RunFolder, Standing, json_safe
 from medosjepa.training.scoring import average
@@ -95,6 +95,7 @@ class Pretraining:
             phase=lambda done: phase_of(config, done),
             some_idle=not (config.loss.flow and config.loss.content)
             or config.adapt.frozen_share > 0,
+            branches=branches_of(model, config),
         )
         standing = Trainer(task, config, self._run, self._observer).train()
         if leads:

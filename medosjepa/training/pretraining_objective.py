@@ -12,10 +12,12 @@ from medosjepa.models.encoder import Encoding
 from medosjepa.models.mcjepa import MCJEPA, Motion
 from medosjepa.ops import lands_inside, resize, resize_flow, warp
 from medosjepa.training.adapting import Adaptation
+from medosjepa.training.side_by_side import Branches
 
 # The refiner is the same unit at every level, so larger pictures train it without its dearest.
 _FULL_RESOLUTION_UP_TO = 64
 _EARLIER_LEVEL_WEIGHT = 0.5
+_SMALL_VIT_WIDTH = 192
 
 
 def pretraining_losses(
@@ -40,15 +42,21 @@ def pretraining_losses(
     if batch.motion is not None:
         seen, partners, refiner = batch.motion.seen, batch.motion.partners, config.refiner
         stride = refiner.finest_stride or (1 if seen.shape[-1] <= _FULL_RESOLUTION_UP_TO else 2)
-        motion = model.motion(seen, partners, stride, lambda _: refiner.repeats, encode(seen).taps)
+        finest = (seen.shape[-1] // stride) ** 2
+
+        def passes(pixels: int) -> int:
+            return refiner.repeats if pixels < finest else 1
+
+        motion = model.motion(seen, partners, stride, passes, encode(seen).taps)
         flows = motion.refined_flows[-1], motion.patch_flows[-1]
         terms |= _real_pair_terms(*flows, batch.motion, progress >= weights.occlusion_start)
         terms |= _known_pair_terms(motion, batch.motion, refiner.relative_error)
         terms |= _feature_terms(motion, batch.motion)
         parts.append(weights.flow * _weighted_flow_loss(terms, weights))
     if batch.views is not None:
+        tokens = encode(batch.views).cls if config.adapt.anchor else model.encode(batch.views)
         # Gathered before the projector, so that its batch norm sees the whole batch too.
-        first, second = map(whole_batch, encode(batch.views).cls.chunk(2))
+        first, second = map(whole_batch, tokens.chunk(2))
         terms |= losses.vicreg_losses(model.content_head(first), model.content_head(second))
         parts.append(weights.content * terms["vicreg"])
     if drifts:
@@ -60,6 +68,16 @@ def pretraining_losses(
 def phase_of(config: PretrainConfig, progress: float) -> tuple[bool, bool]:
     """All that the loss takes from a run's progress."""
     return progress >= config.loss.occlusion_start, progress >= config.adapt.frozen_share
+
+
+def branches_of(model: MCJEPA, config: PretrainConfig) -> Branches[PretrainBatch] | None:
+    """Motion and content, if their losses add. A wider ViT would dwarf the refiner's stream."""
+    both = config.loss.flow and config.loss.content
+    if not both or config.adapt.anchor or config.model.width > _SMALL_VIT_WIDTH:
+        return None
+    return Branches(
+        lambda batch: (batch._replace(views=None), batch._replace(motion=None)), model.refiner
+    )
 
 
 def _weighted_flow_loss(terms: dict[str, Tensor], weights: LossConfig) -> Tensor:

@@ -2,16 +2,15 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from medosjepa.config import TrainingConfig
 from medosjepa.errors import UserError
 from medosjepa.files import StrPath
 
 Paths = StrPath | Sequence[StrPath]
-Config = TypeVar("Config", bound=TrainingConfig)
 
 
 def as_paths(paths: Paths) -> list[Path]:
@@ -45,12 +44,12 @@ def cache_folder(kind: str, otherwise: Path) -> Path:
     return Path(shared, kind) if shared else otherwise
 
 
-def check_shares(config: Config, most_shares: Callable[[Config], int], processes: int) -> None:
+def check_shares(config: TrainingConfig, processes: int) -> None:
     """Every process must get the same mix of samples."""
-    if most_shares(config) % processes:
+    if config.lanes % processes:
         sizes = range(config.batch_size, config.batch_size + 1000 * processes)
         trials = (config.model_copy(update={"batch_size": size}) for size in sizes)
-        fitting = next((trial for trial in trials if most_shares(trial) % processes == 0), None)
+        fitting = next((trial for trial in trials if trial.lanes % processes == 0), None)
         raise UserError(
             f"A batch of {config.batch_size} cannot be cut into {processes} equal shares. "
             + (f"Use --batch-size {fitting.batch_size}." if fitting else "Use rounder settings.")

@@ -111,7 +111,7 @@ def finetune(
         with team.leader_first():
             defaults = read_finetune_preset(preset)
             config = build_config(FinetuneConfig, defaults, overrides)
-            check_shares(config, lambda trial: trial.batch_size, team.size)
+            check_shares(config, team.size)
             data = read_dataset(Path(dataset), recorder.warn)
             folds = make_folds(data, split, listed_names(test), listed_names(val), recorder.warn)
             several = len(folds) > 1

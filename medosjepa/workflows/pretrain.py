@@ -100,7 +100,7 @@ def pretrain(
             else:
                 config = build_config(PretrainConfig, read_preset(preset), *layers)
             _check_source(paths, config)
-            check_shares(config, lambda trial: trial.lanes, team.size)
+            check_shares(config, team.size)
             run.check_settings(config)
         precision = "bfloat16" if uses_bfloat16(target, config.precision) else "float32"
         origin = f", adapting {init}" if init else ""
