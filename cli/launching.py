@@ -18,7 +18,8 @@ def relaunch(devices: int, device: str | None) -> None:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    from medosjepa.devices import choose_device, core_count
+    from medosjepa.cores import core_count
+    from medosjepa.devices import choose_device
 
     if choose_device(device).type == "cuda" and devices > (count := torch.cuda.device_count()):
         raise UserError(f"--devices is {devices}, and this machine has {count} GPU(s). Give fewer.")

@@ -5,7 +5,6 @@ import re
 
 import torch
 
-from medosjepa.cores import core_count as core_count
 from medosjepa.distributed import current_team
 from medosjepa.errors import UserError
 

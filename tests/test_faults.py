@@ -56,6 +56,20 @@ def test_a_decoder_that_spins_is_ended(train, monkeypatch):
         train()
 
 
+def test_too_little_shared_memory_is_named_at_once(train, monkeypatch):
+    import resource
+
+    read = PreparedCopy.read
+
+    def read_without_room(*arguments):  # shared memory is files, so their limit holds for it
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        return read(*arguments)
+
+    monkeypatch.setattr(PreparedCopy, "read", read_without_room)
+    with pytest.raises(medosjepa.TrainingError, match=r"too large.* /dev/shm is small"):
+        train()
+
+
 def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(train, tmp_path):
     import resource
 

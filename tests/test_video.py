@@ -59,14 +59,26 @@ def test_pixels_are_made_square(tmp_path):
     assert frame.shape == (64, 192, 3) and number_of(frame) == 5
 
 
-def test_a_rotated_recording_is_turned_upright(tmp_path):
+@pytest.mark.parametrize(
+    ("matrix", "shown"),
+    [
+        ((0, 1, -1, 0), lambda frame: np.rot90(frame, -1)),
+        ((-1, 0, 0, -1), lambda frame: frame[::-1, ::-1]),
+        ((-1, 0, 0, 1), np.fliplr),
+        ((1, 0, 0, -1), np.flipud),
+        ((0, 1, 1, 0), lambda frame: frame.transpose(1, 0, 2)),
+        ((0, -1, -1, 0), lambda frame: frame[::-1, ::-1].transpose(1, 0, 2)),
+    ],
+)
+def test_a_turned_or_mirrored_recording_is_shown_as_a_player_shows_it(tmp_path, matrix, shown):
     path = save_numbered_video(tmp_path / "turned.mp4", 6)
     content, one = path.read_bytes(), 1 << 16
     identity = struct.pack(">9i", one, 0, 0, 0, one, 0, 0, 0, 1 << 30)
-    clockwise = struct.pack(">9i", 0, one, 0, -one, 0, 0, 0, 0, 1 << 30)
+    a, b, c, d = (one * entry for entry in matrix)
+    turned = struct.pack(">9i", a, b, 0, c, d, 0, 0, 0, 1 << 30)
     start = content.index(identity, content.index(b"tkhd"))
-    path.write_bytes(content[:start] + clockwise + content[start + 36 :])
-    difference = medosjepa.open_video(path)[5].astype(int) - np.rot90(numbered_frame(5), -1)
+    path.write_bytes(content[:start] + turned + content[start + 36 :])
+    difference = medosjepa.open_video(path)[5].astype(int) - shown(numbered_frame(5))
     assert np.abs(difference).mean() < 4
 
 
@@ -78,6 +90,10 @@ def test_a_cut_off_file_gives_the_frames_it_has_with_a_warning(tmp_path):
     assert 20 < len(frames) < 150 and all(number == shown for number, _, shown in frames)
     assert len(medosjepa.open_video(path)) == len(frames)
     assert "cut off" in warnings[0]
+    for _ in ("copied", "cached"):
+        with pytest.warns(UserWarning, match="cut off"):
+            assert medosjepa.prepare(path, out="copies").warnings == warnings
+    assert "cut.mkv" not in next(tmp_path.glob("copies/*/summary.json")).read_text()
 
 
 @pytest.mark.parametrize(("content", "cause"), [(b"", "empty"), (b"text" * 99, "not a video")])

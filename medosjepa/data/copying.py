@@ -16,6 +16,7 @@ from medosjepa.data.frames import Frame, Pixels, Size, Source, UnreadableSource
 from medosjepa.data.identity import file_state, fingerprint, public_id
 from medosjepa.data.pictures import PictureSequence
 from medosjepa.data.prepared import CopySummary, PreparedCopy
+from medosjepa.data.video_file import VideoFile
 from medosjepa.data.video_writer import write_video
 from medosjepa.files import ensure_folder
 
@@ -25,11 +26,12 @@ _MOST_PARTS_AHEAD = 6
 _ALL_BLANK = "all its frames are blank"
 _SMALLEST_SIDE = 32
 PART_FRAMES = 384
-# A closed GOP of 8 without B-frames: decord seeks it exactly, and decodes little to do so.
+# A short closed GOP without B-frames: decord seeks it exactly, and decodes little to do so.
 _ENCODER = {
     "preset": "veryfast",
+    "tune": "fastdecode",
     "crf": "18",
-    "x264-params": "keyint=8:min-keyint=8:scenecut=0:bframes=0:threads=1:cabac=0",
+    "x264-params": f"keyint={prepared.KEYFRAME_EVERY}:scenecut=0:bframes=0:threads=1",
 }
 
 
@@ -52,13 +54,20 @@ def ensure_copy(
     identity = fingerprint(source)
 
     def fill(partial: Path) -> None:
+        faults: list[str] = []
+
+        def note_fault(message: str) -> None:
+            warn(message)
+            if isinstance(source, VideoFile):  # a frame folder's message names a picture
+                faults.append(message.removeprefix(f"{source.name} "))
+
         with ThreadPoolExecutor(threads) as pool:
             writer = _CopyWriter(partial, source.name, pool, parts_ahead=threads - 1)
-            writer.copy(source.frames(warn, threads), on_frame)
+            writer.copy(source.frames(note_fault, threads), on_frame)
         if not writer.parts:
             _remember(note, _ALL_BLANK)
             raise UnreadableSource(source.name, _ALL_BLANK, "Leave it out.")
-        writer.finish(identity).save(partial)
+        writer.finish(identity, faults).save(partial)
 
     made = ensure_folder(root / f"{identity}{rate}", fill)
     _remember(note, identity)
@@ -124,7 +133,7 @@ class _CopyWriter:
                 unbroken = True
         self._write_part()
 
-    def finish(self, identity: str) -> CopySummary:
+    def finish(self, identity: str, faults: list[str]) -> CopySummary:
         parts, shots = [part.result() for part in self.parts], 0
         for number, part in enumerate(parts):
             part.table["part"] = number
@@ -147,6 +156,7 @@ class _CopyWriter:
             blank_frames=self._blank,
             repeated_frames=self._repeated,
             shots=shots,
+            faults=faults,
         )
 
     def _copy_size(self, size: Size) -> Size:

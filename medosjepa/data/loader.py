@@ -13,11 +13,11 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from medosjepa.config import PretrainConfig
+from medosjepa.cores import core_count
 from medosjepa.data.batches import PretrainBatch, draw_batch
 from medosjepa.data.pool import ClipPool, Clips
 from medosjepa.data.randomness import Dice
 from medosjepa.data.sampling import Sampler
-from medosjepa.devices import core_count
 from medosjepa.distributed import current_team, processes_here
 from medosjepa.errors import TrainingError, UserError
 
@@ -41,9 +41,11 @@ class _Reads(Dataset[Clips | UserError]):
         if get_worker_info() and hasattr(signal, "setitimer"):
             signal.setitimer(signal.ITIMER_PROF, _READ_CPU_SECONDS)
         try:
-            return self._read(number)
+            clips = self._read(number)
         except UserError as error:
             return error  # raised in a worker, it would arrive wrapped in a traceback
+        # Left to the queue's own thread, a full /dev/shm would lose the read without a word.
+        return Clips(*(part.share_memory_() for part in clips)) if get_worker_info() else clips
 
 
 def _start_worker(_: int) -> None:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 PREPARED_MARKER = "medosjepa-prepared.json"
 SUMMARY_FILE, TABLE_FILE, MASKS_FILE = "summary.json", "frames.npy", "masks.npy"
 MASK_SIZE = 96
+KEYFRAME_EVERY = 8
 
 # One row for each frame that was kept. Frames of one shot are unbroken and lie in one part.
 FRAME_TABLE = np.dtype(
@@ -37,6 +38,7 @@ class CopySummary:
     blank_frames: int
     repeated_frames: int
     shots: int
+    faults: list[str] = field(default_factory=list)  # sentences that the source's name begins
 
     def save(self, folder: Path) -> None:
         (folder / SUMMARY_FILE).write_text(json.dumps(asdict(self), indent=1), encoding="utf-8")

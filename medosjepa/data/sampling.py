@@ -12,13 +12,12 @@ from medosjepa.config import PretrainConfig
 from medosjepa.data.copying import SHORT_SIDE
 from medosjepa.data.field_of_view import black_corners
 from medosjepa.data.pool import Clips
-from medosjepa.data.prepared import PreparedCopy
+from medosjepa.data.prepared import KEYFRAME_EVERY, PreparedCopy
 from medosjepa.data.textures import draw_texture
 from medosjepa.distributed import current_team
 from medosjepa.errors import UserError
 
 MIN_FRAMES = 8
-_KEYFRAME_EVERY = 8  # in the training copies
 _LONGEST_STEP_SECONDS = 1.5  # lets 1 fps datasets have pairs, and no slower ones
 _HELD_OUT_SHARE = 0.05
 _HELD_OUT_LIMIT = 1500
@@ -113,9 +112,9 @@ class ClipSampler(Sampler):
         """A two-frame clip from each of those places."""
         clips, rng = [], np.random.default_rng(0)
         for copy, start in self.held_out_places(count):
-            gaps = [self._config.data.max_gap_seconds]
-            rows = clip_rows(copy.table(), start, gaps, copy.summary.fps)
-            clips.append(self._tiles(copy, copy.table()[rows], 2, rng))
+            table, gaps = copy.table(), [self._config.data.max_gap_seconds]
+            rows = clip_rows(table, start, gaps, copy.summary.fps)
+            clips.append(self._tiles(copy, table[rows], 2, rng))
         return _stacked(clips)
 
     def _clip(self, rng: np.random.Generator) -> Clips:
@@ -128,8 +127,8 @@ class ClipSampler(Sampler):
             int(position - self._ends[index] + trained),
         )
         # The frames since the keyframe have to be decoded anyway, so the clip may as well use them.
-        keyframe = start - int(table["offset"][start]) % _KEYFRAME_EVERY
-        if table["shot"][keyframe] == table["shot"][start] and data.clip_frames > _KEYFRAME_EVERY:
+        keyframe = start - int(table["offset"][start]) % KEYFRAME_EVERY
+        if table["shot"][keyframe] == table["shot"][start] and data.clip_frames > KEYFRAME_EVERY:
             start = keyframe
         rows = clip_rows(table, start, gaps.tolist(), copy.summary.fps)
         return self._tiles(copy, table[rows], data.clip_frames, rng)

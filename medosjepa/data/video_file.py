@@ -73,6 +73,7 @@ class VideoDecoder:
         self.track = Track(path, self.container, streams[0])
         self._scaler, self._converter = VideoReformatter(), VideoReformatter()
         self._threads = threads
+        self._mirrored: bool | None = None
 
     def __enter__(self) -> VideoDecoder:
         return self
@@ -106,7 +107,16 @@ class VideoDecoder:
             pixels = scale(frame, width, rows, "rgb24").to_ndarray()
         if one_field:
             pixels = resize_pixels(np.asarray(pixels[::2], np.uint8), (width, height))
-        return np.ascontiguousarray(np.rot90(pixels, turns), np.uint8)
+        if self._mirrored is None:
+            self._mirrored = _is_mirrored(frame)
+        upright = np.rot90(pixels[::-1] if self._mirrored else pixels, turns)
+        return np.ascontiguousarray(upright, np.uint8)
+
+
+def _is_mirrored(frame: av.VideoFrame) -> bool:
+    """`frame.rotation` tells only where the top row points, and not on which side the rest lies."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    return matrix is not None and np.linalg.det(np.frombuffer(matrix, np.int32).reshape(3, 3)) < 0
 
 
 class VideoFile:

@@ -75,6 +75,9 @@ def prepare(
         raise _nothing_usable(paths, found)
     for name, reason in found.skipped.items():
         recorder.warn(f"Skipped {name}: {reason}.")
+    for video in listed:
+        for fault in video.copy.summary.faults if video.cached else ():
+            recorder.warn(f"{video.source} {fault}")
 
     unique: dict[str, PreparedVideo] = {}
     duplicates = {}
