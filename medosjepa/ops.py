@@ -22,14 +22,14 @@ def pixel_grid(height: int, width: int, device: torch.device) -> Tensor:
     return torch.stack(torch.meshgrid(xs, ys, indexing="xy"))[None]
 
 
-def sample_at(source: Tensor, positions: Tensor) -> Tensor:
-    """Read (B, C, H, W) at pixel positions (B, 2, h, w), bilinearly; the border repeats."""
+def sample_at(source: Tensor, positions: Tensor, mode: str = "bilinear") -> Tensor:
+    """Read (B, C, H, W) at pixel positions (B, 2, h, w). The border repeats."""
     height, width = source.shape[-2:]
     x, y = positions.float().unbind(1)
     grid = torch.stack([(x + 0.5) * (2 / width) - 1, (y + 0.5) * (2 / height) - 1], -1)
     grid = grid.nan_to_num(0, 2, -2)  # grid_sample's backward pass crashes the process on a NaN
     # Always in float32: bfloat16 cannot tell neighbouring positions apart.
-    sampled = F.grid_sample(source.float(), grid, padding_mode="border", align_corners=False)
+    sampled = F.grid_sample(source.float(), grid, mode, padding_mode="border", align_corners=False)
     return sampled.to(source.dtype)
 
 

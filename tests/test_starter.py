@@ -1,3 +1,4 @@
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -17,7 +18,7 @@ def test_it_is_small_and_has_seen_no_video():
     assert card.steps > 0 and card.video_hashes == [] and "flow" in card.trained_heads
 
 
-def test_flow_needs_no_model_and_is_right_to_half_a_pixel(command, tmp_path, device):
+def test_flow_needs_no_model_and_beats_opencvs_best(command, tmp_path, device):
     scene, times = Scene(7, (256, 192)), (1, 1.25)  # not the kind of scene that it learned from
     pictures, truth = [scene.picture(time) for time in times], scene.flow(*times)
     pair = [save_picture(tmp_path / f"{n}.png", p) for n, p in enumerate(pictures)]
@@ -27,8 +28,11 @@ def test_flow_needs_no_model_and_is_right_to_half_a_pixel(command, tmp_path, dev
         command.json("flow", *pair, *options, *more)["metrics"]["epe"]
         for more in ([], ["--quality", "FAST"])
     )
-    assert ours < min(0.5, 0.15 * np.nanmean(np.linalg.norm(truth, axis=-1)))
-    assert fast != ours and fast < 2 * ours
+    dis = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
+    dis.setFinestScale(0)
+    theirs = dis.calc(*(cv2.cvtColor(p, cv2.COLOR_RGB2GRAY) for p in pictures), None)
+    assert ours < np.nanmean(np.linalg.norm(theirs - truth, axis=-1))
+    assert ours < fast < 0.5
     assert "Using the starter model" in command("flow", *pair).stderr
     assert "Use fast, standard, best" in command.refusal("flow", *pair, "--quality", "good")
 

@@ -12,6 +12,9 @@ from medosjepa.config import ModelConfig, Quality
 from medosjepa.models.content_head import content_head
 from medosjepa.models.encoder import SharedEncoder
 from medosjepa.models.flow_head import PyramidalFlowHead
+from medosjepa.models.matching import blend_by_match
+from medosjepa.models.outlines import sharpen_outlines
+from medosjepa.models.polish import polish
 from medosjepa.models.refiner import Refiner
 from medosjepa.ops import resize, resize_flow
 
@@ -26,7 +29,8 @@ class _Effort:
     pixels: int  # the most that the finest level has, which bounds the memory
     work: int  # pixels times passes, on each level
     most_passes: int
-    turned_up_to: int  # pixels; such pictures are also solved upside down, and the two averaged
+    turned_up_to: int  # pixels; such pictures are also solved upside down, and the two blended
+    polishing_rounds: int
 
     def passes(self, pixels: int) -> int:
         return min(max(self.work // pixels, 1), self.most_passes)
@@ -34,9 +38,9 @@ class _Effort:
 
 # Passes on the coarse levels cost little and gain the most.
 _EFFORTS: dict[Quality, _Effort] = {
-    "fast": _Effort(30_000, 8_000, 2, 0),
-    "standard": _Effort(2_400_000, 90_000, 6, 250_000),
-    "best": _Effort(2_400_000, 900_000, 6, sys.maxsize),
+    "fast": _Effort(30_000, 8_000, 2, 0, 0),
+    "standard": _Effort(2_400_000, 90_000, 6, 250_000, 2),
+    "best": _Effort(2_400_000, 900_000, 6, sys.maxsize, 3),
 }
 
 
@@ -89,9 +93,12 @@ class MCJEPA(nn.Module):
         pictures, stride = torch.cat([first, second]), math.sqrt(size.numel() / effort.pixels)
         motion = self.motion(pictures, partners, max(stride, 1), effort.passes)
         final, patch_grid = motion.refined_flows[-1], motion.patch_flows[-1]
+        before, after = resize(pictures, final.shape[-2:]).chunk(2)
         if size.numel() <= effort.turned_up_to:
             turned = self.motion(pictures.flip(2, 3), partners, max(stride, 1), effort.passes)
-            final = (final - turned.refined_flows[-1].flip(2, 3)) / 2
+            final = blend_by_match(before, after, final, -turned.refined_flows[-1].flip(2, 3))
+        for _ in range(effort.polishing_rounds):
+            final = polish(before, after, sharpen_outlines(before, after, final))
         # A frozen picture has no motion, but in its flat parts nothing would tell the network so.
         changed = (first != second).any((1, 2, 3), keepdim=True)
         return FlowEstimate(*(resize_flow(flow, size) * changed for flow in (final, patch_grid)))
