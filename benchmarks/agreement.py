@@ -29,7 +29,8 @@ def main() -> None:
     batch, _ = next(pretraining_batches(TextureSampler(config), config, device, 0))
     start = MCJEPA(config.model).to(device)
     for parameter in start.parameters():  # untrained decoders output zeros, and pass no gradient
-        parameter.data += 0.01 * torch.randn_like(parameter) * (parameter.std().nan_to_num() == 0)
+        if parameter.min() == parameter.max():
+            parameter.data += 0.01 * torch.randn_like(parameter)
 
     def step(bfloat16: bool, compiled: bool) -> dict[str, torch.Tensor]:
         model = copy.deepcopy(start)

@@ -137,6 +137,7 @@ def train(
 def plain(setup: Setup, bfloat16: bool = False, seek: bool = False) -> Steps:
     """Our model and losses, without the shortcuts. It must have a process to itself."""
     flow_head.cost_volume, losses.spread_losses = shifted_products, full_covariance
+    MCJEPA.encode = lambda model, pictures: model.encoder(pictures).cls
     config, model, reals = setup.config, MCJEPA(setup.config.model), setup.config.real_pairs
     samples = PlainSamples(setup, pair_from_source if seek else pair_from_copy)
     batches = batches_of(samples, config.batch_size, setup.device)

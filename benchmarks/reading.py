@@ -1,11 +1,12 @@
-"""How fast sources are read: `prepare` beside ffmpeg, `encode` beside a plain loop, and start-up.
+"""How fast sources are read: `prepare` beside ffmpeg, `encode` beside a plain loop, many videos.
 
-usage: reading.py [prepare] [encode] [start] [--rounds N] [--seconds S]
+usage: reading.py [prepare] [encode] [archive] [--rounds N] [--seconds S]
 
 Needs ffmpeg on the PATH. A ratio is our speed over the other arm's, by the clock and by CPU time.
 """
 
 import argparse
+import json
 import os
 import shutil
 import statistics
@@ -21,7 +22,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from measuring import Silent, data_folder, report
+from measuring import Silent, data_folder, report, run_command
 
 import medosjepa
 from medosjepa.cores import core_count
@@ -141,8 +142,21 @@ def measure_encode(scratch: Path, seconds: float, rounds: int) -> None:
         compare(f"encode 1080p at 1 fps, {name}", arms, rounds)
 
 
-def measure_start(scratch: Path, rounds: int) -> None:
-    """A second start of `pretrain` that takes one step, from 100 and from 1,000 tiny videos."""
+def short_run(videos: Path, out: Path) -> dict[str, float]:
+    shutil.rmtree(out, ignore_errors=True)
+    flags = ["--preset", "mini", "--steps", 16, "--set", "log_every=1", "--device", "cpu"]
+    run = run_command("pretrain", videos, "--out", out, *flags)
+    rows = (out / "metrics.jsonl").read_text().splitlines()
+    seconds = [json.loads(row)["seconds"] for row in rows]
+    return {
+        "step_seconds": float(np.median(np.diff(seconds))),
+        "other_seconds": 60 * run["wall_minutes"] - seconds[-1],
+        "peak_gb": run["peak_gb"],
+    }
+
+
+def measure_archive(scratch: Path, rounds: int) -> None:
+    """`pretrain` on 100 and on 1,000 tiny videos, which have been prepared before."""
     rng = np.random.default_rng(0)
     for number in range(1000):
         sheet = cv2.resize(rng.integers(40, 220, (8, 12, 3), np.uint8), (96, 64))
@@ -158,19 +172,18 @@ def measure_start(scratch: Path, rounds: int) -> None:
     sources = sum(path.startswith(str(scratch / "archive")) for path in opened)
     report("second prepare of 1,000", {"seconds": round(seconds, 2), "sources_opened": sources})
 
-    def start(folder: Path) -> None:
-        shutil.rmtree(scratch / "started", ignore_errors=True)
-        command = ["-m", "medosjepa", "pretrain", folder, "--out", scratch / "started"]
-        command += ["--preset", "mini", "--steps", "1", "--device", "cpu"]
-        subprocess.run([sys.executable, *command], check=True, capture_output=True)
-
     archives = {"1,000 videos": scratch / "archive", "100 videos": scratch / "archive/first"}
-    compare("second start", {name: partial(start, path) for name, path in archives.items()}, rounds)
+    turns = [
+        {name: short_run(path, scratch / "run") for name, path in archives.items()}
+        for _ in range(rounds)
+    ]
+    for name, first in turns[0].items():
+        report(name, {k: round(statistics.median(t[name][k] for t in turns), 2) for k in first})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("checks", nargs="*", help="prepare, encode or start; by default all")
+    parser.add_argument("checks", nargs="*", help="prepare, encode or archive; by default all")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=60, help="of video; for prepare, a core")
     asked = parser.parse_args()
@@ -178,7 +191,7 @@ def main() -> None:
     checks = {
         "prepare": partial(measure_prepare, seconds=asked.seconds),
         "encode": partial(measure_encode, seconds=asked.seconds),
-        "start": measure_start,
+        "archive": measure_archive,
     }
     if unknown := set(asked.checks) - set(checks):
         parser.error(f"unknown check {unknown.pop()}")
