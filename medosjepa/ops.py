@@ -74,11 +74,24 @@ def length(vectors: Tensor, softness: float = 0.0) -> Tensor:
     return (vectors.square().sum(1, keepdim=True) + softness**2).sqrt()
 
 
+def _with_border(values: Tensor, reach: int) -> Tensor:
+    """(B, C, H, W) with its edges repeated outwards."""
+    if not torch.compiler.is_compiling():
+        return F.pad(values, [reach] * 4, mode="replicate")
+    # The compiler cannot fuse that pad's backward pass, and crashes on its channels-last result.
+    for axis in (-2, -1):
+        first, last = (values.narrow(axis, edge, 1) for edge in (0, -1))
+        shape = list(first.shape)
+        shape[axis] = reach
+        values = torch.cat([first.expand(shape), values, last.expand(shape)], axis)
+    return values
+
+
 def shifted(values: Tensor, offsets: Sequence[tuple[int, int]]) -> list[Tensor]:
     """One view of (B, C, H, W) for each (dx, dy): that neighbour's values. The border repeats."""
     reach = max(max(abs(dx), abs(dy)) for dx, dy in offsets)
     height, width = values.shape[-2:]
-    padded = F.pad(values, [reach] * 4, mode="replicate")
+    padded = _with_border(values, reach)
     return [
         padded[..., reach + dy : reach + dy + height, reach + dx : reach + dx + width]
         for dx, dy in offsets
@@ -88,7 +101,7 @@ def shifted(values: Tensor, offsets: Sequence[tuple[int, int]]) -> list[Tensor]:
 def box_blur(values: Tensor, size: int) -> Tensor:
     """Mean of (B, C, H, W) over a size x size window, in float32. The border repeats."""
     height, width = values.shape[-2:]
-    padded = F.pad(values.float(), [size // 2] * 4, mode="replicate")
+    padded = _with_border(values.float(), size // 2)
     # Sums of slices are several times faster than avg_pool2d on a CPU.
     rows = reduce(torch.add, (padded[..., i : i + height, :] for i in range(size)))
     return reduce(torch.add, (rows[..., i : i + width] for i in range(size))) / size**2
