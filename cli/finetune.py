@@ -75,11 +75,20 @@ def finetune(
 
 
 def show(result: "FinetuneResult", console: Console) -> None:
+    from medosjepa.training.scoring import unbeaten
+
     if result.model:
-        console.print(f"On {', '.join(result.folds[0].test)}, which the model has not seen:")
+        fold = result.folds[0]
+        console.print(f"Trained for {fold.steps} steps on {len(fold.train)} video(s).")
+        console.print(f"On {', '.join(fold.test)}, which the model has not seen:")
     else:
         console.print(f"Over {len(result.folds)} folds, with the standard deviation between them:")
     console.print(score_table(result.metrics, result.baselines, result.spread))
+    if "ap_i" in result.metrics:
+        console.print("ap is average precision, of instruments (i), verbs (v) and targets (t).")
+    if behind := unbeaten(result.metrics, result.baselines):
+        listed = "; ".join(f"{key} ({', '.join(names)})" for key, names in behind.items())
+        console.print(f"No better than a trivial answer: {listed}.", style="yellow")
     console.print(f"Model: {result.model}" if result.model else f"Models: {result.out / 'folds'}")
     console.print(f"Scores: {result.out / 'scores.json'}. Predictions lie beside each model.")
     console.print(f"Report: {result.report}")

@@ -35,7 +35,7 @@ def prepare(
 
 
 def _show(result: "PrepareResult", console: Console) -> None:
-    table = new_table("source", "size", "cropped", "fps", "frames", "left out")
+    table = new_table("source", "size", "cropped", "fps", "frames", "left out", "copy")
     for video in result.videos:
         table.add_row(
             video.source,
@@ -44,6 +44,7 @@ def _show(result: "PrepareResult", console: Console) -> None:
             f"{video.fps:.4g}",
             str(video.frames),
             str(video.blank_frames + video.repeated_frames),
+            video.copy.folder.name[:6],
         )
     console.print(table)
     console.print(_closing_table(result))
@@ -54,12 +55,13 @@ def _closing_table(result: "PrepareResult") -> Table:
         f"{result.hours:.1f} hours" if result.hours >= 1 else f"{60 * result.hours:.1f} minutes"
     )
     table = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
-    table.add_row("Used", f"{length}, from {len(result.videos)} video(s)")
+    table.add_row("Used", f"{length} of footage, from {len(result.videos)} video(s)")
     table.add_row("Blank", f"{result.blank_share:.1%} of the frames, left out")
     table.add_row("Frozen", f"{result.repeated_share:.1%} of the frames, left out")
     skipped = [f"{name}: {reason}" for name, reason in result.skipped.items()]
     duplicates = [f"{name}: the same as {first}" for name, first in result.duplicates.items()]
-    for heading, lines in (("Skipped", skipped), ("Duplicates", duplicates)):
+    damaged = [video.source for video in result.videos if video.copy.summary.faults]
+    for heading, lines in (("Damaged", damaged), ("Skipped", skipped), ("Duplicates", duplicates)):
         table.add_row(heading, "\n".join([f"{len(lines)} file(s)", *lines]))
     table.add_row("Copies", str(result.out))
     return table

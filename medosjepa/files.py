@@ -90,9 +90,15 @@ def cannot_write(path: Path, error: OSError) -> UserError:
 
 
 def check_outputs(
-    outputs: list[Path | None], inputs: list[Path], note: Callable[[str], None]
+    outputs: list[Path | None],
+    inputs: list[Path],
+    note: Callable[[str], None],
+    *guards: Callable[[Path], None],
 ) -> None:
-    """Inputs are never changed, whatever the output flags say, and no file is replaced unsaid."""
+    """Inputs are never changed, whatever the output flags say, and no file is replaced unsaid.
+
+    A guard raises for a file that must not be replaced at all.
+    """
     named = [path for path in outputs if path is not None]
     for first, second in itertools.combinations(named, 2):
         if first.resolve() == second.resolve():
@@ -103,6 +109,8 @@ def check_outputs(
     for output in existing:
         if any(path.exists() and output.samefile(path) for path in inputs):
             raise UserError(f"{output} is one of the inputs. Choose another name to write to.")
+        for guard in guards:
+            guard(output)
     for output in filter(Path.is_file, existing):
         note(f"{output} exists, and is replaced if this succeeds.")
 

@@ -47,7 +47,8 @@ def test_an_untidy_read_only_archive_and_its_closing_table(tmp_path, command):
     for folder in folders:
         folder.chmod(0o755)
 
-    assert "Used 0.1 minutes, from 4 video(s) Blank 2.5% of" in shown and "Frozen 2.5% of" in shown
+    assert "Used 0.1 minutes of footage, from 4 video(s) Blank 2.5% of" in shown
+    assert "Frozen 2.5% of the frames, left out Damaged 0 file(s)" in shown
     assert "Skipped 2 file(s) in/self.mp4: it is a broken link" in shown
     assert "in/broken.avi: it is not a video" in shown
     assert "Duplicates 1 file(s) in/2024/Müller 手術/OP.MP4: the same as in/again.mov" in shown
@@ -95,7 +96,7 @@ def test_a_second_start_reads_no_source_unless_it_was_replaced(tmp_path, monkeyp
     stat = source.stat()
     source.write_bytes(save_video(tmp_path / "b.mp4", panning(12)).read_bytes())
     os.utime(source, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    with pytest.warns(match=f"changed since, such as {old.name}"):
+    with pytest.warns(match=f"changed since: {old.name}"):
         assert medosjepa.prepare(source, out="out").videos[0].frames == 12
 
 

@@ -236,7 +236,8 @@ def test_predict_replaces_its_own_files_and_no_others(tune, copied, command):
     arguments = ["predict", short, "-m", tune().model]
     for flag, path in (("--out", copied / "op1.csv"), ("--overlay", copied / "op1.mp4")):
         before = path.read_bytes()
-        assert "Choose another name" in command(*arguments, flag, path).stderr
+        said = command(*arguments, flag, path).stderr
+        assert "Choose another name" in said and "is replaced" not in said
         assert path.read_bytes() == before
     first, again = (command(*arguments, "--out", "p.csv", "--overlay", "p.mp4") for _ in range(2))
     assert again.exit_code == 0 and "replaced" in again.stderr and "replaced" not in first.stderr

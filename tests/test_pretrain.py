@@ -80,9 +80,12 @@ def test_a_killed_run_resumes_to_the_same_weights_even_past_a_damaged_checkpoint
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_the_step_and_says_how_to_resume(train, number):
+    observer, notes = AtStep(2, lambda: os.kill(os.getpid(), number)), []
+    observer.note = notes.append
     with pytest.raises(KeyboardInterrupt, match=r"step 3\. The same command resumes"):
-        train(steps=9, observer=AtStep(2, lambda: os.kill(os.getpid(), number)))
+        train(steps=9, observer=observer)
     assert read_card("run").steps == 3
+    assert notes[-1].startswith("Stopping")
 
 
 def test_a_finished_run_is_reported_or_extended_and_never_overwritten(train, videos, tmp_path):

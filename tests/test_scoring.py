@@ -3,7 +3,7 @@ import pytest
 
 from medosjepa.config import Vocabulary
 from medosjepa.data.datasets.labels import Labels
-from medosjepa.training.scoring import average, score_video, spread
+from medosjepa.training.scoring import average, score_video, spread, unbeaten
 
 GROUPS = {"ap_ivt": (0, 1, 2, 3), "ap_i": (0, 0, 1, 2)}
 TRIPLETS = Vocabulary(actions=tuple("abcd"), action_groups=GROUPS)
@@ -75,3 +75,17 @@ def test_scores_of_a_case_worked_by_hand():
 
 def test_the_spread_is_over_the_folds_that_have_a_score():
     assert spread([{"a": 1.0, "b": 5.0}, {"a": 3.0}]) == pytest.approx({"a": 2**0.5})
+
+
+def test_a_baseline_is_beaten_by_a_higher_score_or_a_lower_error():
+    scores = {"step_accuracy": 30, "heatmap_hit": 50, "waypoint_mm": [1, 5], "rollout_error": 0.7}
+    baselines = {
+        "majority": {"step_accuracy": 20, "heatmap_hit": 50},
+        "clock": {"step_accuracy": 35},
+        "hold_still": {"waypoint_mm": [2, 3], "rollout_error": 1},
+    }
+    assert unbeaten(scores, baselines) == {
+        "step_accuracy": ["clock"],
+        "heatmap_hit": ["majority"],
+        "waypoint_mm": ["hold_still"],
+    }

@@ -43,11 +43,15 @@ def write_video(
 
 
 def write_drawn_video(path: Path, frames: Iterable[Pixels], fps: float) -> None:
-    """A result to look at. It may replace an earlier one, but never a recording."""
-    if path.is_file() and path.stat().st_size and not _is_drawn(path):
-        raise UserError(f"{path} exists, and medosjepa did not draw it. Choose another name.")
+    """A result to look at, marked so that a later one may replace it."""
     with atomic_path(path) as partial:
         write_video(partial, frames, fps, comment=_DRAWN)
+
+
+def refuse_to_replace_recording(path: Path) -> None:
+    is_video = path.suffix.lower() == ".mp4" and path.is_file() and path.stat().st_size
+    if is_video and not _is_drawn(path):
+        raise UserError(f"{path} exists, and medosjepa did not draw it. Choose another name.")
 
 
 def _is_drawn(path: Path) -> bool:

@@ -33,7 +33,7 @@ def active_actions(chances: np.ndarray, words: Vocabulary) -> list[str]:
 
 def refuse_to_replace_labels(path: Path) -> None:
     """Earlier predictions can be made again; any other table may be someone's only copy."""
-    if path.is_file() and path.stat().st_size:
+    if path.suffix.lower() == ".csv" and path.is_file() and path.stat().st_size:
         with path.open("rb") as file:
             if not _OUR_HEADER.fullmatch(file.readline(10_000)):
                 raise UserError(f"{path} exists, and holds no predictions. Choose another name.")

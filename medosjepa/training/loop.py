@@ -82,7 +82,10 @@ class Trainer(Generic[Batch]):
         gradients, first_step = self._gradients(), standing.step + 1
         started, seconds_before = time.perf_counter(), standing.seconds
         over, reported, interrupted = self._progress() >= 1, 0.0, 0.0
-        with closing(self._task.batches(standing.step)) as batches, stop_requests() as stop:
+        with (
+            closing(self._task.batches(standing.step)) as batches,
+            stop_requests(self._observer.note) as stop,
+        ):
             while not over:
                 self._step(gradients, *next(batches))
                 if standing.step == first_step:  # compiling must not eat the warm-up

@@ -71,6 +71,11 @@ class Pretraining:
         if config.refiner.start == "starter":
             take_starters_refiner(self._model)
         self._held_out = read_held_out(self._sampler, HELD_OUT_FRAMES, config)
+        if (count := len(self._held_out.frames)) < HELD_OUT_FRAMES:
+            observer.note(
+                f"Only {count} frame(s) are held out, so guessing gives a view_retrieval of "
+                f"{100 / count:.3g}."
+            )
         self._monitor = Monitor(self._model, self._held_out, config, run.path / "previews")
 
     def train(self) -> Standing:

@@ -135,7 +135,7 @@ class RunFolder:
         if differences:
             raise UserError(
                 f"{self.path} holds a run with other settings: {'; '.join(differences)}. "
-                "Repeat its command to go on with it, or choose another folder with --out."
+                "Repeat its --preset and other flags to go on, or choose another folder with --out."
             )
 
     def _check_inputs(self, inputs: list[str]) -> None:

@@ -15,6 +15,7 @@ from medosjepa.label_metrics import mean_of_known
 from medosjepa.models.medos import MedOS
 
 ROLLOUT_STEPS = 3
+_ERRORS = ("waypoint_mm", "rollout_error")  # the scores of which less is better
 VideoScores = dict[str, float | np.ndarray]  # an AP has one value a class
 Scores = dict[str, float | list[float]]
 MODEL = "model"  # its name among the baselines
@@ -113,6 +114,17 @@ def spread(folds: Sequence[Scores]) -> Scores:
     return {key: np.std(v, 0, ddof=1).tolist() for key, v in values.items() if len(v) > 1}
 
 
+def unbeaten(scores: Scores, baselines: Mapping[str, Scores]) -> dict[str, list[str]]:
+    """For each score, the baselines that the model does no better than, if there are any."""
+    found: dict[str, list[str]] = {}
+    for name, theirs in baselines.items():
+        for key in (key for key in scores if key in theirs):
+            lead = np.mean(scores[key]) - np.mean(theirs[key])
+            if (-lead if key in _ERRORS else lead) <= 0:
+                found.setdefault(key, []).append(name)
+    return found
+
+
 def merit(scores: Scores, still: Scores) -> float:
     """One number for choosing a checkpoint: the mean of one score a head, each from 0 to 1."""
     actions = "ap_ivt" if "ap_ivt" in scores else "ap_i"
@@ -120,7 +132,7 @@ def merit(scores: Scores, still: Scores) -> float:
     parts = [np.mean(scores[key]) / 100 for key in percents if key in scores]
     if "risk_auroc" in scores:
         parts.append(np.mean(scores["risk_auroc"]))
-    for key in ("waypoint_mm", "rollout_error"):
+    for key in _ERRORS:
         if key in scores:
             parts.append(1 - np.mean(scores[key]) / max(float(np.mean(still[key])), 1e-9))
     return float(np.mean(parts)) if parts else 0.0

@@ -16,7 +16,7 @@ from medosjepa.data.pictures import PICTURE_SUFFIXES, read_picture
 from medosjepa.data.random_access import Video, open_video
 from medosjepa.data.tensors import to_array, to_tensor
 from medosjepa.data.video_file import VideoFile
-from medosjepa.data.video_writer import write_drawn_video
+from medosjepa.data.video_writer import refuse_to_replace_recording, write_drawn_video
 from medosjepa.devices import choose_device
 from medosjepa.errors import UserError
 from medosjepa.files import StrPath, check_outputs
@@ -70,7 +70,8 @@ def flow(
     out = Path(out or default_folder("flow", inputs) / ("flow.png" if second else "flow.mp4"))
     save, truth, views = (Path(path) if path else None for path in (save, truth, views))
     outputs = [out, save, *(FlowViews.paths(views).values() if views else ())]
-    check_outputs(outputs, [*inputs, model_path(model), *([truth] if truth else [])], recorder.note)
+    read = [*inputs, model_path(model), *([truth] if truth else [])]
+    check_outputs(outputs, read, recorder.note, refuse_to_replace_recording)
     backbone = open_backbone(model, recorder)
     network = backbone.network.to(target)
     if not network.config.flow_width:

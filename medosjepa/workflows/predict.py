@@ -11,7 +11,7 @@ from medosjepa.data.datasets.episode_csv import read_signals
 from medosjepa.data.datasets.inputs import warn_of_late_inputs, warn_of_unmatched_inputs
 from medosjepa.data.discovery import discover
 from medosjepa.data.frames import Pixels, Source
-from medosjepa.data.video_writer import write_drawn_video
+from medosjepa.data.video_writer import refuse_to_replace_recording, write_drawn_video
 from medosjepa.devices import choose_device
 from medosjepa.errors import UserError
 from medosjepa.files import StrPath, check_outputs
@@ -54,8 +54,8 @@ def predict(
         if path and path.suffix.lower() != suffix:
             raise UserError(f"The name {path} must end in {suffix}. Choose another.")
     inputs = [video, video.with_suffix(".csv"), episode or video]
-    check_outputs([out, overlay], inputs, recorder.note)
-    refuse_to_replace_labels(out)
+    guards = refuse_to_replace_labels, refuse_to_replace_recording
+    check_outputs([out, overlay], inputs, recorder.note, *guards)
     source, network = _one_source(video, folder_fps), _fine_tuned(model).to(target)
     words, size = network.config.vocabulary, (network.config.backbone.image_size,) * 2
     signals = read_signals(source, episode, recorder.warn) if episode else Signals()

@@ -106,10 +106,11 @@ def _note_other_copies(root: Path, listed: list[PreparedVideo], observer: Observ
     """A video may have been replaced or removed to take a patient's name out of it."""
     given = {video.copy.folder for video in listed}
     if others := sorted(path for path in root.glob("[!.]*/") if path not in given):
+        listing = ", ".join(path.name for path in others[:5]) + " and more" * (len(others) > 5)
         observer.warn(
-            f"{root} also holds {len(others)} copy(ies) of videos that were not given, or have "
-            f"changed since, such as {others[0].name}. Training on {root} uses them too. If they "
-            "are not wanted, prepare into a new folder."
+            f"{root} also holds copies of {len(others)} video(s) that were not given, or have "
+            f"changed since: {listing}. Training on {root} uses them too. Delete the folders of "
+            "those that are not wanted."
         )
 
 
@@ -156,7 +157,7 @@ def _copy_all(found: Found, root: Path, cores: int, observer: Observer) -> list[
         return _describe(source.name, copy, cached=not made)
 
     pool = ThreadPoolExecutor(cores)
-    with stop_requests() as stopped:
+    with stop_requests(observer.note) as stopped:
         try:
             largest_first = sorted(range(len(sources)), key=lambda index: -sizes[index])
             jobs = {index: pool.submit(copy_one, index) for index in largest_first}

@@ -168,7 +168,7 @@ def _prepared_videos(
     # Sorted by content, so that a run does not depend on what the videos are called.
     ordered = sorted(prepared.videos, key=lambda video: video.copy.folder.name)
     observer.note(
-        f"{len(ordered)} video(s), {60 * prepared.hours:.1f} minutes, copied in {prepared.out}."
+        f"{len(ordered)} video(s), {60 * prepared.hours:.1f} minutes. Copies: {prepared.out}"
     )
     _warn_of_slow_footage([video.copy for video in ordered], observer)
     return {video.copy: video.source for video in ordered}, prepared.skipped
