@@ -1,10 +1,11 @@
-# Makes the model that ships in the package, from generated scenes, in minutes on a CPU.
-steps: 1152
-batch_size: 6
+# Makes the model that ships in the package, from generated scenes, in about an hour on one core.
+steps: 1600
+batch_size: 8
 learning_rate: 7.0e-4
 weight_decay: 0.02
 warmup: 0.03
 log_every: 25
+evaluate_every: 400
 model:
   image_size: 224
   depth: 6
@@ -17,6 +18,7 @@ data:
   view_size: 48
 refiner:
   finest_stride: 1
+  repeats: 2
   relative_error: true
 loss:
   content: 0.02

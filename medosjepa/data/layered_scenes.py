@@ -18,8 +18,10 @@ from medosjepa.data.randomness import Dice
 from medosjepa.ops import box_blur, lands_inside, length, pixel_grid, sample_at, warp
 
 _ORGAN_CHANCES = (0.5, 0.35)
-_INSTRUMENT_CHANCES = (0.75, 0.5, 0.3)
+_INSTRUMENT_CHANCES = (1.0, 0.6, 0.3)
 _SURROUND_CHANCE = 0.15
+# Knots across the picture, the largest shift as a share of it, and the chance.
+_DEFORMATIONS = ((2, 0.06, 0.8), (4, 0.025, 0.55), (8, 0.008, 0.2))
 
 
 @dataclass(frozen=True)
@@ -71,17 +73,20 @@ class _Stage:
         self._grid = pixel_grid(size, size, dice.device) - (size - 1) / 2
         # From a stillness that only noise disturbs, to a tenth of the picture and more.
         self._pace = self._between(0.03, 8).clamp(max=1) * (1 + self._chance(0.12))
+        # If every scene were crowded, nothing would teach precision on plain ones.
+        self._crowding = self._even(0.3, 1)
         moving = self._chance(0.96)
         self._pace = self._pace * moving
         jump = self._vector(max_jump * size) * self._even(-1.5, 1.5).clamp(0, 1) * moving
         self.camera = (jump + self._rigid(0.04, 0.08, self._grid)) * self._chance(0.85)
 
     def deformation(self) -> Tensor:
-        fields = (
+        fields = [
             smooth_field(self._dice, self._count, self._size, knots, largest * self._size)
-            for knots, largest in ((2, 0.05), (5, 0.025), (9, 0.008))
-        )
-        return self._pace * torch.stack([field * self._chance(0.7) for field in fields]).sum(0)
+            * self._chance(chance)
+            for knots, largest, chance in _DEFORMATIONS
+        ]
+        return self._pace * torch.stack(fields).sum(0)
 
     def places(self, flow: Tensor) -> Tensor:
         return torch.stack([self._grid + flow, self._grid.expand_as(flow)])
@@ -113,7 +118,7 @@ class _Stage:
 
     def instrument(self, sheets: Tensor, chance: float) -> _Layer:
         """From a bent thread to a thick shaft with open jaws; bare metal, or patterned."""
-        tip, radius = self._vector(0.4 * self._size), self._size * self._between(0.008, 0.16)
+        tip, radius = self._vector(0.4 * self._size), self._size * self._even(0.09, 0.45) ** 2
         flow = self.camera + self._rigid(0.11, 0.12, self._grid - tip)
         places = self.places(flow) - tip
         along, across = _turned(places, self._angle()).split(1, 2)
@@ -128,7 +133,7 @@ class _Stage:
         pattern = self.paint(sheets, places)
         metal = self._even(0.08, 0.6) + shine + joint + self._between(0.05, 0.6) * (pattern - 0.5)
         metal = metal * (1 - self._even(0.1, 0.6) * slope**2)
-        return self._solid(flow, torch.lerp(metal, pattern, self._chance(0.5)), depth, chance)
+        return self._solid(flow, torch.lerp(metal, pattern, self._chance(0.6)), depth, chance)
 
     def surround(self) -> _Layer:
         """The scope's dark rim, which stays where it is."""
@@ -139,9 +144,10 @@ class _Stage:
 
     def _solid(self, flow: Tensor, colour: Tensor, depth: Tensor, chance: float) -> _Layer:
         """`depth` is how many pixels inside the outline a place lies."""
-        cover = (depth / self._between(0.8, 2.5) + 0.5).clamp(0, 1) * self._chance(chance)
+        present = self._even(0, 1) < chance * self._crowding
+        cover = (depth / self._between(0.7, 2) + 0.5).clamp(0, 1) * present
         shadow = box_blur(cover.flatten(0, 1), 13).view_as(cover)
-        return _Layer(flow, colour, cover, 1 - shadow * self._even(-0.5, 0.6).clamp(min=0))
+        return _Layer(flow, colour, cover, 1 - shadow * self._even(-1, 0.6).clamp(min=0))
 
     def _rigid(self, shift: float, turn: float, places: Tensor) -> Tensor:
         """A shift by up to this share of the picture, with roll and zoom about the origin."""

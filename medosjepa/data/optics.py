@@ -14,16 +14,19 @@ from medosjepa.ops import length, pixel_grid, resize, sample_at
 
 _BLUR_SPAN = 7
 _BLOCK = 8
+_TROUBLE_CHANCE = 0.5  # the other pairs get only defocus and a little noise
 
 
 def photograph(dice: Dice, pairs: Tensor, flow: Tensor) -> Tensor:
-    pairs = _light(dice, _smoke(dice, _highlights(dice, pairs, flow)))
     count = pairs.shape[1]
+    troubled = dice.chance(_TROUBLE_CHANCE, count, 1, 1, 1)
+    pairs = torch.lerp(pairs, _light(dice, _smoke(dice, _highlights(dice, pairs, flow))), troubled)
     pairs = torch.lerp(pairs, pairs.mean(2, keepdim=True), dice.chance(0.08, count, 1, 1, 1))
-    pairs = _blur(dice, pairs.clamp(0, 1))
+    pairs = _blur(dice, pairs.clamp(0, 1), troubled)
     noise = torch.stack([dice.noise(*pairs.shape[1:]) for _ in pairs])
     noise = torch.lerp(noise, noise[:, :, :1], dice.chance(0.5, count, 1, 1, 1))
-    pairs = _compress(dice, pairs + noise * dice.scale_free(0.0007, 0.02, count, 1, 1, 1))
+    pairs = pairs + noise * dice.scale_free(0.0005, 0.008, count, 1, 1, 1) * (1 + 1.5 * troubled)
+    pairs = torch.lerp(pairs, _compress(dice, pairs), troubled)
     return (pairs.clamp(0, 1) * 255).round() / 255
 
 
@@ -67,12 +70,13 @@ def _light(dice: Dice, pairs: Tensor) -> Tensor:
     return pairs * falloff * change * dice.uniform(0.65, 1.55, count, 1, 1, 1)
 
 
-def _blur(dice: Dice, pairs: Tensor) -> Tensor:
+def _blur(dice: Dice, pairs: Tensor, troubled: Tensor) -> Tensor:
     """Defocus, and a smear whose length and direction differ between the pictures."""
     count = pairs.shape[1]
     x, y = (pixel_grid(_BLUR_SPAN, _BLUR_SPAN, dice.device) - _BLUR_SPAN // 2).split(1, 1)
     angle, focus = _each(dice, math.pi, count, 1, 1, 1), dice.scale_free(0.15, 1.2, count, 1, 1, 1)
-    smear = focus + _each(dice, 1.8, count, 1, 1, 1).abs() * dice.chance(0.2, count, 1, 1, 1)
+    smeared = troubled * dice.chance(0.2, count, 1, 1, 1)
+    smear = focus + _each(dice, 1.8, count, 1, 1, 1).abs() * smeared
     along, across = x * angle.cos() + y * angle.sin(), y * angle.cos() - x * angle.sin()
     kernels = (-0.5 * ((along / smear) ** 2 + (across / focus) ** 2)).flatten(-2).softmax(-1)
     kernels = kernels.view(2 * count, 1, _BLUR_SPAN, _BLUR_SPAN).repeat_interleave(3, 0)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from medosjepa.fusing import fused, fusing_only_if
 from medosjepa.models.layers import Decoder
+from medosjepa.models.matching import search_nearby
 from medosjepa.ops import (
     box_blur,
     destinations,
@@ -27,6 +28,7 @@ _LEARNED = 5
 _WINDOW = [(dx, dy) for dy in (-1, 0, 1) for dx in (-1, 0, 1)]
 _NEIGHBOURS = [(0, 0), (2, 0), (-2, 0), (0, 2), (0, -2), (5, 5), (-5, 5), (5, -5), (-5, -5)]
 _CANDIDATES = len(_NEIGHBOURS) + 1
+_CUES = 5
 
 
 def normalise_contrast(pictures: Tensor) -> Tensor:
@@ -65,13 +67,27 @@ def _mismatch(first: Tensor, second: Tensor, flows: Tensor) -> Tensor:
     return warped.sub_(first[:, :, None]).abs_().mean(1)
 
 
+def _neighbourhood_cues(colour: Tensor, cost: Tensor, changes: Tensor) -> list[Tensor]:
+    """What speaks for a candidate where no match can, as at a pixel about to be hidden.
+
+    For each: how unlike its owner looks, how well it fits there, and whether that is closing in.
+    """
+    owners = [*_NEIGHBOURS, (0, 0)]
+    unlike = torch.stack([(other - colour).abs_().mean(1) for other in shifted(colour, owners)], 1)
+    closing = [
+        (dx * change[:, 0] + dy * change[:, 1]) / max(2 * math.hypot(dx, dy), 1)
+        for (dx, dy), change in zip(owners, changes.unbind(1), strict=True)
+    ]
+    return [unlike.log1p_(), torch.cat(shifted(cost, owners), 1), torch.stack(closing, 1).tanh_()]
+
+
 class RefinementUnit(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.describe = nn.Sequential(
             nn.Conv2d(6, 16, 3, padding=1), nn.LeakyReLU(0.1), nn.Conv2d(16, _LEARNED, 3, padding=1)
         )
-        self.chooser = Decoder(2 * _CANDIDATES + 4, width // 2, _CANDIDATES, dilations=(1,))
+        self.chooser = Decoder(3 * _CANDIDATES + 5, width // 2, _CANDIDATES + _CUES, dilations=(1,))
         self.corrector = Decoder(
             len(_WINDOW) + 3 + _LEARNED + 10, width, 3 + len(_WINDOW), (1, 2, 4)
         )
@@ -96,13 +112,20 @@ class RefinementUnit(nn.Module):
         # One by one they stay in a CPU's cache; a GPU and the compiler do better with few steps.
         at_once = _CANDIDATES if flow.is_cuda or torch.compiler.is_compiling() else 1
         errors = [_mismatch(first, second, group) for group in options.split(at_once, 1)]
-        costs = box_blur(torch.cat(errors, 1), 3)
-        distances = (options - flow[:, None]).square().sum(2).sqrt().log1p()
-        gains = costs[:, :1] - costs
-        inside = lands_inside(flow)
-        scores = self.chooser(4 * gains[:, 1:], 2 * costs[:, :1], distances, first[:, :3], inside)
+        sharp_costs, changes = torch.cat(errors, 1), options - flow[:, None]
+        costs, distances = box_blur(sharp_costs, 3), changes.square().sum(2).sqrt().log1p()
+        cost, colour, inside = costs[:, :1], first[:, :3], lands_inside(flow)
+        gains = cost - costs
+        unlike, fit, closing = _neighbourhood_cues(colour, cost, changes)
+        lowest = costs.amin(1, keepdim=True)
+        scores, *weights = self.chooser(
+            4 * gains[:, 1:], 2 * cost, distances, colour, inside, 2 * lowest, closing
+        ).split([_CANDIDATES] + [1] * _CUES, 1)
         # Untrained, the better match wins, and a flow far from the present one must earn it.
         scores = 4 * scores + 20 * gains * inside - distances
+        # A cue's weight serves all candidates, so it is learned much sooner than their scores.
+        for weight, cue in zip(weights, [gains, sharp_costs, unlike, fit, distances], strict=True):
+            scores = torch.addcmul(scores, weight, cue, value=8)
         return (scores.softmax(1)[:, :, None] * options).sum(1)
 
     def _correct(self, colour: Tensor, first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
@@ -154,7 +177,10 @@ class Refiner(nn.Module):
             features = self.unit.features(level)
             first, second = features[: len(partners)], features.index_select(0, partners)
             flow = resize_flow(flow.detach(), level.shape[-2:])
-            for _ in range(passes(level.shape[-2:].numel())):
+            count = passes(level.shape[-2:].numel())
+            for number in range(count):
+                if count > 2 and number == count // 2:  # passes before to settle, and after to mend
+                    flow = search_nearby(first[:, :6], second[:, :6], flow)
                 with fusing_only_if(depth < 2):
                     flow = self.unit(first, second, flow.detach())
                 flows.append(flow)

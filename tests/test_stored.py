@@ -1,0 +1,62 @@
+"""What users stored with each format version opens whole, and gives the answers that it gave."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import medosjepa
+
+from .samples import log_rows
+from .stored import answers, first_frames
+
+
+@pytest.fixture(params=[1], autouse=True)
+def _unpacked(request, tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name(f"format-{request.param}.zip"), tmp_path)
+
+
+def test_stored_weights_and_copies_give_what_they_gave():
+    stored = load_file("answers.safetensors")
+    frames = stored.pop("frames")
+    assert (first_frames().float() - frames).abs().mean() < 2  # decoders round colours differently
+    torch.testing.assert_close(
+        answers(frames[..., 48:80, 64:96] / 255), stored, atol=1e-3, rtol=1e-3
+    )
+
+
+def test_a_stored_copy_is_found_again_from_its_source():
+    assert medosjepa.prepare("episodes/case0.mp4", out="prepared").videos[0].cached
+
+
+def test_a_stored_pretraining_goes_on_with_its_own_config():
+    before = log_rows(Path("pretrained"))
+    result = medosjepa.pretrain(
+        "prepared", out="pretrained", preset="pretrained/config.yaml", steps=8
+    )
+    assert result.steps == 8 and not result.warnings
+    assert log_rows(result.out)[:-1] == before
+
+
+def test_a_stored_fine_tune_goes_on_with_its_own_config():
+    before = log_rows(Path("tuned"))
+    medosjepa.finetune(
+        "episodes",
+        model="pretrained",
+        out="tuned",
+        test="case2",
+        preset="tuned/config.yaml",
+        steps=8,
+    )
+    after = log_rows(Path("tuned"))
+    assert after[:-1] == before and after[-1]["step"] == 8
+
+
+def test_a_run_from_a_newer_release_asks_to_upgrade():
+    marker = Path("pretrained/medosjepa-run.json")
+    marker.write_text(json.dumps({"format_version": 999}))
+    with pytest.raises(medosjepa.UserError, match=r"format version 999.*Upgrade medosjepa"):
+        medosjepa.pretrain("prepared", out="pretrained")
