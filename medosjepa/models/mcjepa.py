@@ -30,17 +30,21 @@ class _Effort:
     work: int  # pixels times passes, on each level
     most_passes: int
     turned_up_to: int  # pixels; such pictures are also solved upside down, and the two blended
-    polishing_rounds: int
+    polishing: int  # pixels times rounds
+    most_rounds: int
 
     def passes(self, pixels: int) -> int:
         return min(max(self.work // pixels, 1), self.most_passes)
 
+    def rounds(self, pixels: int) -> int:
+        return min(max(self.polishing // pixels, 1), self.most_rounds)
+
 
 # Passes on the coarse levels cost little and gain the most.
 _EFFORTS: dict[Quality, _Effort] = {
-    "fast": _Effort(30_000, 8_000, 2, 0, 0),
-    "standard": _Effort(2_400_000, 90_000, 6, 250_000, 2),
-    "best": _Effort(2_400_000, 900_000, 6, sys.maxsize, 3),
+    "fast": _Effort(30_000, 8_000, 2, 0, 0, 0),
+    "standard": _Effort(2_400_000, 90_000, 6, 250_000, 700_000, 2),
+    "best": _Effort(2_400_000, 900_000, 6, sys.maxsize, sys.maxsize, 3),
 }
 
 
@@ -97,7 +101,7 @@ class MCJEPA(nn.Module):
         if size.numel() <= effort.turned_up_to:
             turned = self.motion(pictures.flip(2, 3), partners, max(stride, 1), effort.passes)
             final = blend_by_match(before, after, final, -turned.refined_flows[-1].flip(2, 3))
-        for _ in range(effort.polishing_rounds):
+        for _ in range(effort.rounds(size.numel())):
             final = polish(before, after, sharpen_outlines(before, after, final))
         # A frozen picture has no motion, but in its flat parts nothing would tell the network so.
         changed = (first != second).any((1, 2, 3), keepdim=True)
