@@ -1,0 +1,28 @@
+"""Draw the README's picture: a generated pair, the starter's flow, and the true flow."""
+
+from pathlib import Path
+
+import torch
+from flow import generated_pairs
+
+import medosjepa
+from medosjepa.data.tensors import to_pixels
+from medosjepa.io.flow_pictures import colour_scale, flow_colours, titled_grid, write_picture
+
+SCENE = 27  # it looks the most like surgery
+TITLES = ["First frame", "Second frame", "medosjepa flow", "True flow"]
+
+
+@torch.inference_mode()
+def main() -> None:
+    scenes = generated_pairs()
+    first, second = scenes.first[[SCENE]], scenes.second[[SCENE]]
+    found = medosjepa.load("starter").flow(first, second)
+    flows = torch.cat([found, scenes.flow[[SCENE]]]).permute(0, 2, 3, 1).numpy()
+    colours = [flow_colours(flow, colour_scale(flows[1])) for flow in flows]
+    row = [*to_pixels(torch.cat([first, second])), *colours]
+    write_picture(Path(__file__).parents[1] / "docs/flow.jpg", titled_grid(TITLES, [row]))
+
+
+if __name__ == "__main__":
+    main()
