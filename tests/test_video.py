@@ -1,3 +1,5 @@
+import ctypes
+import platform
 import struct
 from fractions import Fraction
 
@@ -8,7 +10,7 @@ import medosjepa
 from medosjepa.data.frames import at_rate
 from medosjepa.data.video_file import VideoFile
 
-from .samples import number_of, numbered_frame, save_numbered_video
+from .samples import number_of, numbered_frame, save_numbered_video, save_video, scene_frames
 
 B_FRAMES = {"x264-params": "keyint=20:scenecut=0:bframes=3:b-adapt=0"}
 OPEN_GOP = {"x264-params": B_FRAMES["x264-params"] + ":open-gop=1"}
@@ -101,3 +103,17 @@ def test_what_is_not_a_video_is_refused_by_name(tmp_path, content, cause):
     (tmp_path / "bad.mp4").write_bytes(content)
     with pytest.raises(medosjepa.UserError, match=rf"bad\.mp4.*{cause}"):
         medosjepa.open_video(tmp_path / "bad.mp4")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's mallopt")
+def test_a_written_video_does_not_depend_on_what_the_memory_held(tmp_path):
+    frames, mallopt, fill_new_memory = (
+        scene_frames(1, 80, (320, 256)),
+        ctypes.CDLL(None).mallopt,
+        -6,
+    )
+    written = set()
+    for byte in (1, 77, 200, 254, 0):  # 0 ends the filling
+        mallopt(fill_new_memory, byte)
+        written.add(save_video(tmp_path / "case.mp4", frames).read_bytes())
+    assert len(written) == 1
