@@ -10,17 +10,20 @@ from medosjepa.data.video_writer import write_video
 from medosjepa.io.weights import read_card
 from medosjepa.training.predictor import running_mean
 
+from .samples import texture
+
 SMALL = {"fast_width": 16, "slow_width": 16}
 
 
 @pytest.fixture
 def tune(run, tmp_path):
-    """Each video is its light and its steps. In step 1 the picture is brighter than in step 0."""
+    """Each video is its added red light and its steps. Step 1 is a little redder than step 0."""
     (folder := tmp_path / "lit").mkdir()
+    scene = texture(32, 32)  # on a flat picture the flow would be arbitrary
 
     def call(videos, out="tuned", **heads):
         for number, (light, steps) in enumerate(videos):
-            frames = [np.full((32, 32, 3), (light + 16 * s, 120, 90), np.uint8) for s in steps]
+            frames = [(scene + np.array([light + 8 * s, 0, 0])).astype(np.uint8) for s in steps]
             write_video(folder / f"op{number}.mp4", frames, 3)
             rows = (f"{frame},s{step}\n" for frame, step in enumerate(steps))
             (folder / f"op{number}.csv").write_text("frame,step\n" + "".join(rows))
@@ -33,19 +36,19 @@ def tune(run, tmp_path):
 
 def test_steps_are_recognised_in_a_light_that_training_never_showed(tune):
     steps = np.random.default_rng(0).permuted(np.tile([0, 1], (4, 8)), axis=1).repeat(3, 1)
-    videos = list(zip((60, 110, 110, 110), steps, strict=True))
+    videos = list(zip((-24, 0, 0, 0), steps, strict=True))
     assert tune(videos).metrics["step_accuracy"] > 80
     assert tune(videos, "absolute", relative_appearance=False).metrics["step_accuracy"] < 65
 
 
 def test_videos_of_one_step_each_are_told_apart_by_their_look(tune):
-    result = tune([(110, [step] * (12 + n)) for n, step in enumerate((1, 0, 1, 0, 1, 0, 0))])
+    result = tune([(0, [step] * (12 + n)) for n, step in enumerate((1, 0, 1, 0, 1, 0, 0))])
     assert read_card(result.model).heads.relative_appearance is False
     assert result.metrics["step_accuracy"] > 90
 
 
 def test_weights_that_do_not_name_their_appearance_read_it_as_it_is(tune, tmp_path):
-    path = tune([(110, [0, 1] * 3), (110, [1, 0] * 3)], relative_appearance=False).model
+    path = tune([(0, [0, 1] * 3), (0, [1, 0] * 3)], relative_appearance=False).model
     card = read_card(path).model_dump(mode="json")
     del card["heads"]["relative_appearance"]
     older = tmp_path / "older.safetensors"

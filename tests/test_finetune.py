@@ -52,7 +52,7 @@ def predicted(path):
 
 
 def test_every_head_learns_and_beats_its_baseline(tune, device):
-    result = tune(steps=300, batch_size=48, test="op3,op4", device=device)
+    result = tune(steps=500, batch_size=48, test="op3,op4", device=device)
     scores, baselines = result.metrics, result.baselines
     for key in ("step_accuracy", "action_accuracy", "heatmap_hit"):
         assert scores[key] > baselines["majority"][key] + 15, key
