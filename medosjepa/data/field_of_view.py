@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import cv2
 import numpy as np
@@ -50,16 +51,17 @@ def _grown(mask: Mask, pixels: int) -> Mask:
 
 def _lit_area(samples: Pixels) -> Mask:
     """The convex hull of the large lit regions: shadows inside it count, and lone text does not."""
-    brightest = np.maximum(np.maximum(samples[..., 0], samples[..., 1]), samples[..., 2])
+    brightest = np.stack([reduce(np.maximum, cv2.split(frame)) for frame in samples])
     threshold = min(_DARK, np.percentile(brightest[:, ::4, ::4], 90) / 2)
-    lit = (brightest > threshold).mean(0) > 0.2
+    lit = (brightest > int(threshold)).sum(0, np.uint8) > 0.2 * len(samples)
     solid = _grown(~_grown(~lit, 2), 2)
     count, labels, stats, _ = cv2.connectedComponentsWithStats(solid.astype(np.uint8))
     areas = stats[1:, cv2.CC_STAT_AREA]
     if count == 1 or areas.sum() < 0.05 * lit.size:
         return np.ones_like(lit)
     large = np.isin(labels, 1 + np.flatnonzero(areas >= 0.1 * areas.max()))
-    hull = cv2.convexHull(np.argwhere(large)[:, ::-1].astype(np.int32))
+    outlines = cv2.findContours(large.astype(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    hull = cv2.convexHull(np.concatenate(outlines[0]))
     return cv2.fillConvexPoly(np.zeros(lit.shape, np.uint8), hull, (1,)).astype(bool)
 
 
