@@ -68,7 +68,8 @@ class VideoDecoder:
             raise
         codec = streams[0].codec_context
         # Not PyAV's slice threads: most files have one slice, and they hide damage in H.264.
-        codec.thread_type, codec.thread_count = "FRAME", threads
+        codec.thread_type = "FRAME"
+        codec.thread_count = threads + (threads > 1)  # a spare, as frames wait for each other
         codec.options = {"max_pixels": str(2 * MAX_PIXELS)}  # frames may outgrow the header
         self.track = Track(path, self.container, streams[0])
         self._scaler, self._converter = VideoReformatter(), VideoReformatter()

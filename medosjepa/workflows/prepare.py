@@ -19,7 +19,7 @@ from medosjepa.observer import Observer, WarningRecorder
 from medosjepa.training.stopping import stop_requests
 from medosjepa.workflows.arguments import Paths, as_paths, cache_folder, default_folder
 
-_MOST_THREADS = 16  # FFmpeg advises against more for one decoder
+_MOST_THREADS = 15  # a decoder adds a spare, and FFmpeg advises against more than 16
 
 
 @dataclass(frozen=True)
