@@ -6,7 +6,7 @@ import torch
 from flow import generated_pairs
 
 import medosjepa
-from medosjepa.data.tensors import to_pixels
+from medosjepa.data.tensors import to_array, to_pixels
 from medosjepa.io.flow_pictures import colour_scale, flow_colours, titled_grid, write_picture
 
 SCENE = 27  # it looks the most like surgery
@@ -18,7 +18,7 @@ def main() -> None:
     scenes = generated_pairs()
     first, second = scenes.first[[SCENE]], scenes.second[[SCENE]]
     found = medosjepa.load("starter").flow(first, second)
-    flows = torch.cat([found, scenes.flow[[SCENE]]]).permute(0, 2, 3, 1).numpy()
+    flows = to_array(torch.cat([found, scenes.flow[[SCENE]]]))
     colours = [flow_colours(flow, colour_scale(flows[1])) for flow in flows]
     row = [*to_pixels(torch.cat([first, second])), *colours]
     write_picture(Path(__file__).parents[1] / "docs/flow.jpg", titled_grid(TITLES, [row]))

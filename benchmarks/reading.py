@@ -27,7 +27,7 @@ from measuring import Silent, data_folder, report, run_command
 import medosjepa
 from medosjepa.cores import core_count
 from medosjepa.data.copying import _ENCODER, SHORT_SIDE
-from medosjepa.data.video_writer import _REPEATABLE, write_video
+from medosjepa.data.video_writer import repeatable, write_video
 
 Arms = dict[str, Callable[[], object]]
 
@@ -76,7 +76,7 @@ def copying_arms(sources: list[Path], scratch: Path) -> Arms:
     def copy(number: int, source: Path) -> None:
         alone = len(sources) == 1  # then ffmpeg spreads over the cores by itself
         threads = ["-threads", 1, "-filter_threads", 1] * (not alone)
-        encoder = _ENCODER | {"x264-params": f"{_ENCODER['x264-params']}:{_REPEATABLE}"}
+        encoder = repeatable(_ENCODER)
         options = [word for key, value in encoder.items() for word in (f"-{key}", value)]
         options = [word.replace("threads=1", "threads=0") if alone else word for word in options]
         scale = ["-vf", f"scale=-2:{SHORT_SIDE}:flags=area", "-an", "-c:v", "libx264"]

@@ -107,12 +107,8 @@ def test_what_is_not_a_video_is_refused_by_name(tmp_path, content, cause):
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc's mallopt")
 def test_a_written_video_does_not_depend_on_what_the_memory_held(tmp_path):
-    frames, mallopt, fill_new_memory = (
-        scene_frames(1, 80, (320, 256)),
-        ctypes.CDLL(None).mallopt,
-        -6,
-    )
-    written = set()
+    frames, written = scene_frames(1, 80, (320, 256)), set()
+    mallopt, fill_new_memory = ctypes.CDLL(None).mallopt, -6  # M_PERTURB
     for byte in (1, 77, 200, 254, 0):  # 0 ends the filling
         mallopt(fill_new_memory, byte)
         written.add(save_video(tmp_path / "case.mp4", frames).read_bytes())

@@ -10,10 +10,14 @@ from medosjepa.errors import UserError
 from medosjepa.files import atomic_path
 
 _FOR_WATCHING = {"crf": "18", "preset": "veryfast"}
-# Without this, x264's AVX-512 code gives other bytes from run to run, and so other trained weights.
-_REPEATABLE = "cpu-independent=1"
 _DRAWN = "Drawn by medosjepa"
 _BT601 = 6  # FFmpeg's tag for the matrix that it converts with by default
+
+
+def repeatable(options: Mapping[str, str]) -> dict[str, str]:
+    """Else x264's AVX-512 code gives other bytes from run to run, and so other trained weights."""
+    x264 = ":".join(filter(None, [options.get("x264-params"), "cpu-independent=1"]))
+    return {**options, "x264-params": x264}
 
 
 def write_video(
@@ -27,7 +31,6 @@ def write_video(
     import av
     from av.video.reformatter import VideoReformatter
 
-    x264 = ":".join(filter(None, [options.get("x264-params"), _REPEATABLE]))
     remaining, to_yuv = iter(frames), VideoReformatter()
     first = next(remaining)
     height, width = (side - side % 2 for side in first.shape[:2])
@@ -35,9 +38,7 @@ def write_video(
         if comment:
             container.metadata["comment"] = comment
         rate = Fraction(fps).limit_denominator(1001)
-        stream = container.add_stream(
-            "libx264", rate=rate, options={**options, "x264-params": x264}
-        )
+        stream = container.add_stream("libx264", rate=rate, options=repeatable(options))
         assert isinstance(stream, av.VideoStream)
         stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
         stream.codec_context.colorspace = _BT601
