@@ -143,8 +143,10 @@ def test_a_run_that_diverges_says_so_and_keeps_good_weights(train, device):
 
 
 def test_a_run_that_collapses_says_so(train, device):
+    # This decay erases the ViT's matrices. A huge learning rate collapses it only by chance.
+    settings = {"learning_rate": 1e-3, "weight_decay": 1000}
     with pytest.warns(UserWarning):
-        result = train(steps=20, settings={"learning_rate": 3, "weight_decay": 0}, device=device)
+        result = train(steps=20, settings=settings, device=device)
     assert any("collapsed" in warning for warning in result.warnings)
 
 
