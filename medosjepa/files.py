@@ -3,11 +3,12 @@
 import itertools
 import os
 import shutil
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from medosjepa.errors import UserError
 
@@ -39,19 +40,38 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.write_bytes(content)
 
 
-def ensure_folder(folder: Path, fill: Callable[[Path], None]) -> bool:
+def ensure_folder(
+    folder: Path,
+    fill: Callable[[Path], None],
+    note: Callable[[str], None],
+    stopped: threading.Event | None = None,
+) -> bool:
     """Have `fill` write a cache's folder, whole or not at all, unless it exists. True if it did."""
     if folder.is_dir():
         return False
     make_folder(folder.parent)
     try:
-        with FileLock(folder.with_name(f".{folder.name}.lock")):
+        with _turn_to_write(folder, note, stopped):
             if folder.is_dir():  # another command made it meanwhile
                 return False
             write_folder(folder, fill)
     except OSError as error:
         raise cannot_write(folder, error) from error
     return True
+
+
+def _turn_to_write(
+    folder: Path, note: Callable[[str], None], stopped: threading.Event | None
+) -> AbstractContextManager[object]:
+    """Waits without a limit, as a long video takes hours. A killed holder's lock frees itself."""
+    lock, said = FileLock(folder.with_name(f".{folder.name}.lock")), False
+    while not (stopped and stopped.is_set()):
+        with suppress(Timeout):
+            return lock.acquire(timeout=1)
+        if not said:
+            note(f"Waiting for {folder}: another command, or an identical video, is filling it.")
+            said = True
+    raise KeyboardInterrupt
 
 
 def write_folder(folder: Path, fill: Callable[[Path], None]) -> None:

@@ -5,10 +5,12 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
+from filelock import FileLock
 
 import medosjepa
 from medosjepa.data import copying
@@ -144,6 +146,30 @@ def test_the_same_command_goes_on_after_a_signal(tmp_path, monkeypatch, name):
     assert sorted(video.cached for video in resumed.videos) == [False, True]
     assert contents(resumed.out) == contents(medosjepa.prepare("in", out="unbroken").out)
     assert not list(tmp_path.glob("out/.partial*"))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+def test_a_wait_for_another_commands_copy_is_said_and_can_be_stopped(tmp_path):
+    save_video(tmp_path / "a.mp4", panning(12))
+    folder = medosjepa.prepare("a.mp4", out="out").videos[0].copy.folder
+    shutil.rmtree(folder)
+    other = FileLock(folder.with_name(f".{folder.name}.lock"), thread_local=False)
+
+    def prepare(when_waiting):
+        observer = medosjepa.Observer()
+        observer.note = lambda message: message.startswith("Waiting") and when_waiting()
+        return medosjepa.prepare("a.mp4", out="out", observer=observer)
+
+    other.acquire()
+    rescue = threading.Timer(60, other.release)  # so that a fault fails the test, and does not hang
+    rescue.start()
+    try:
+        with pytest.raises(KeyboardInterrupt, match="Run the same command"):
+            prepare(lambda: os.kill(os.getpid(), signal.SIGTERM))
+        assert other.is_locked
+        assert prepare(other.release).videos[0].frames == 12
+    finally:
+        rescue.cancel()
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")

@@ -1,5 +1,6 @@
 """Reading a source once, in order, into its small training copy."""
 
+import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -19,6 +20,7 @@ from medosjepa.data.prepared import CopySummary, PreparedCopy
 from medosjepa.data.video_file import VideoFile
 from medosjepa.data.video_writer import write_video
 from medosjepa.files import ensure_folder
+from medosjepa.observer import Observer
 
 SHORT_SIDE = 256
 _LONG_SIDE = 1024
@@ -39,7 +41,8 @@ def ensure_copy(
     source: Source,
     root: Path,
     on_frame: Callable[[], None],
-    warn: Callable[[str], None],
+    observer: Observer,
+    stopped: threading.Event,
     threads: int = 1,
 ) -> tuple[PreparedCopy, bool]:
     """The source's copy under `root`, and whether it had to be made. Commands may share `root`."""
@@ -57,7 +60,7 @@ def ensure_copy(
         faults: list[str] = []
 
         def note_fault(message: str) -> None:
-            warn(message)
+            observer.warn(message)
             if isinstance(source, VideoFile):  # a frame folder's message names a picture
                 faults.append(message.removeprefix(f"{source.name} "))
 
@@ -69,7 +72,7 @@ def ensure_copy(
             raise UnreadableSource(source.name, _ALL_BLANK, "Leave it out.")
         writer.finish(identity, faults).save(partial)
 
-    made = ensure_folder(root / f"{identity}{rate}", fill)
+    made = ensure_folder(root / f"{identity}{rate}", fill, observer.note, stopped)
     _remember(note, identity)
     return PreparedCopy(root / f"{identity}{rate}"), made
 

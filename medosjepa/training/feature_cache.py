@@ -67,7 +67,11 @@ class FeatureCache:
         video_hash = fingerprint(episode.source)
         key = f"{_RECIPE} {self._maker} {video_hash} {rate:g} {extra}"
         folder = self._root / hashlib.sha256(key.encode()).hexdigest()[:24]
-        ensure_folder(folder, lambda partial: self._write(partial, episode, rate, extra, progress))
+        ensure_folder(
+            folder,
+            lambda partial: self._write(partial, episode, rate, extra, progress),
+            self._observer.note,
+        )
         return Features(folder, video_hash)
 
     def _write(

@@ -151,7 +151,7 @@ def _copy_all(found: Found, root: Path, cores: int, observer: Observer) -> list[
         # Its share of the cores is its share of the work, so that a long video does not end alone.
         threads = min(math.ceil(cores * sizes[index] / left.sum()), _MOST_THREADS)
         try:
-            copy, made = ensure_copy(source, root, on_frame, observer.warn, threads)
+            copy, made = ensure_copy(source, root, on_frame, observer, stopped, threads)
         finally:
             left[index] = 0
         return _describe(source.name, copy, cached=not made)
