@@ -1,6 +1,7 @@
 """What recorders and disks do to files: interlacing, joins, damage and wrong headers."""
 
 import errno
+import re
 import struct
 from fractions import Fraction
 
@@ -100,14 +101,30 @@ def test_damage_at_the_start_does_not_shift_the_numbers(tmp_path):
     assert numbers[0] >= 20 and numbers[-1] == 59 and f"{numbers[0]} frame(s)" in warning
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "a.ts", "a.avi", "b.avi"])
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts", "a.avi", "b.avi"])
 @pytest.mark.parametrize("into_packet", [0, 100])
-def test_a_cut_before_the_last_b_frames_gives_no_frame_a_wrong_number(tmp_path, name, into_packet):
-    path = record(tmp_path / name, busy(100), *KINDS[name])
+@pytest.mark.parametrize("count", [40, 100])  # under a second is lost, or three
+def test_a_cut_before_the_last_b_frames_gives_no_frame_a_wrong_number(
+    tmp_path, name, into_packet, count
+):
+    path = record(tmp_path / name, busy(count), *KINDS[name])
     path.write_bytes(path.read_bytes()[: packet_places(path)[26] + into_packet])
     numbers, warning = read_every_way(path)
     assert numbers == list(range(len(numbers))) and 20 <= len(numbers) <= 26
     assert "cut off" in warning
+
+
+@pytest.mark.parametrize(
+    ("name", "size_field"),
+    [("a.mkv", rb"(?<=\x18\x53\x80\x67\x01).{7}"), ("a.avi", rb"(?<=^RIFF).{4}")],
+)
+def test_a_whole_file_that_states_no_size_is_not_taken_for_cut(tmp_path, name, size_field):
+    path = record(tmp_path / name, busy(30), *KINDS[name])
+    streamed, changed = re.subn(
+        size_field, lambda size: b"\xff" * len(size[0]), path.read_bytes(), count=1, flags=re.S
+    )
+    path.write_bytes(streamed)
+    assert changed and read_every_way(path) == (list(range(30)), "")
 
 
 def test_a_header_that_overstates_the_length(tmp_path):

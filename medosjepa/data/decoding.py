@@ -69,6 +69,8 @@ class Decoding:
         ending = f"ends after {self._seconds:.1f} s"
         if self._track.overstates(self._seconds):
             yield f"{ending} of {self._track.stated_seconds():.1f} s. It may be cut off"
+        elif self._track.lacks_bytes():
+            yield f"{ending}, and is smaller than its header says. It may be cut off"
         elif self._in_damage:
             yield f"{ending}, in a broken frame. It may be cut off"
 

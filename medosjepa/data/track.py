@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from medosjepa.data.frames import UnreadableSource
+from medosjepa.data.stated_size import stated_bytes
 
 if TYPE_CHECKING:
     import av
@@ -66,7 +67,12 @@ class Track:
         return (self.stated_seconds() or 0) > doubt * seconds + _SLACK_SECONDS + 1 / self.fps
 
     def ends_early(self, last_stamp: int | None) -> bool:
-        return self.overstates(((last_stamp or 0) - (self.stream.start_time or 0)) * self.time_base)
+        seconds = ((last_stamp or 0) - (self.stream.start_time or 0)) * self.time_base
+        return self.overstates(seconds) or self.lacks_bytes()
+
+    def lacks_bytes(self) -> bool:
+        """This shows even a cut that is too small for `overstates`."""
+        return stated_bytes(self.path, self.format, self.stream) > self.path.stat().st_size
 
     def _ends_mid_packet(self) -> bool:
         """A transport stream states no length, but a whole one is made of whole packets."""
