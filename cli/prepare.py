@@ -63,5 +63,8 @@ def _closing_table(result: "PrepareResult") -> Table:
     damaged = [video.source for video in result.videos if video.copy.summary.faults]
     for heading, lines in (("Damaged", damaged), ("Skipped", skipped), ("Duplicates", duplicates)):
         table.add_row(heading, "\n".join([f"{len(lines)} file(s)", *lines]))
+    if others := result.passed_over:
+        kinds = (f"{count} {suffix or 'without a suffix'}" for suffix, count in others.items())
+        table.add_row("Passed over", f"{sum(others.values())} file(s)\n{', '.join(kinds)}")
     table.add_row("Copies", str(result.out))
     return table

@@ -37,6 +37,9 @@ def test_an_untidy_read_only_archive_and_its_closing_table(tmp_path, command):
     shutil.copy(first, archive / "again.mov")
     for junk in (".DS_Store", "2025/._OP.MP4", "Thumbs.db", "broken.avi"):
         (archive / junk).write_bytes(b"junk")
+    shutil.copy(first, archive / "REC0001")
+    for number in range(2):
+        save_picture(archive / f"2025/{number}.png", still[number])
     pictures = [*still, still[-1], np.zeros_like(still[0])]
     for number, picture in zip([1, 2, 3, 9, 10, 11, 12, 13], pictures, strict=True):
         save_picture(archive / f"frames/{number}.PNG", picture)
@@ -54,6 +57,7 @@ def test_an_untidy_read_only_archive_and_its_closing_table(tmp_path, command):
     assert "Skipped 2 file(s) in/self.mp4: it is a broken link" in shown
     assert "in/broken.avi: it is not a video" in shown
     assert "Duplicates 1 file(s) in/2024/Müller 手術/OP.MP4: the same as in/again.mov" in shown
+    assert "Passed over 4 file(s) 2 .png, 1 without a suffix, 1 .db" in shown
     table = medosjepa.prepare("in/frames").videos[0].copy.table()
     assert table[["number", "shot"]].tolist() == [(1, 0), (2, 0), (3, 0), (9, 1), (10, 1), (11, 1)]
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +23,7 @@ class Found:
     stills: list[Source] = field(default_factory=list)  # pictures that belong to no sequence
     prepared: list[Path] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # why, by name
+    others: Counter[str] = field(default_factory=Counter)  # files of other kinds, by suffix
 
 
 def natural_order(name: str) -> list[tuple[str, int]]:
@@ -73,6 +74,8 @@ def _search(folder: Path, fps: float, found: Found, visited: set[Path]) -> None:
             videos.append(path)
         elif suffix in PICTURE_SUFFIXES:
             pictures.append(path)
+        else:
+            found.others[suffix] += 1
     found.footage += map(VideoFile, videos)
     if videos:  # numbered pictures beside videos are thumbnails or snapshots, not footage
         found.stills += map(_still, pictures)

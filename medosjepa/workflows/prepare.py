@@ -1,6 +1,7 @@
 """`prepare`: list what the videos are, and make their training copies."""
 
 import math
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -47,6 +48,7 @@ class PrepareResult:
     skipped: dict[str, str]  # why, by name
     duplicates: dict[str, str]  # the source that each repeats
     warnings: list[str]
+    passed_over: dict[str, int] = field(default_factory=dict)  # files that are no video, by suffix
 
 
 def prepare(
@@ -90,6 +92,7 @@ def prepare(
     blank = sum(video.blank_frames for video in unique.values())
     repeated = sum(video.repeated_frames for video in unique.values())
     read = blank + repeated + sum(video.frames for video in unique.values())
+    stills = Counter(still.files[0].suffix.lower() for still in found.stills)
     return PrepareResult(
         out=root if found.footage else found.prepared[0],
         videos=list(unique.values()),
@@ -99,6 +102,7 @@ def prepare(
         skipped=found.skipped,
         duplicates=duplicates,
         warnings=recorder.warnings,
+        passed_over=dict((found.others + stills).most_common()),
     )
 
 
