@@ -6,11 +6,12 @@ from PIL import Image
 
 import medosjepa
 from medosjepa.data.pictures import read_picture
+from medosjepa.data.video_file import VideoFile
 from medosjepa.io.flow_files import read_flow, write_flow
 from medosjepa.io.flow_pictures import flow_colours
 from medosjepa.io.flow_views import draw_views
 
-from .samples import panning, save_picture, save_video, texture
+from .samples import panning, save_numbered_video, save_picture, save_video, texture
 
 
 @pytest.fixture
@@ -91,6 +92,20 @@ def test_flow_of_a_video_is_a_video_of_frames_beside_their_flow(run, tmp_path, d
     assert np.abs(drawn[2][:, :128].astype(int) - panning(5)[2]).mean() < 8
     red, _, blue = np.median(drawn[2][:, 128:], (0, 1))
     assert red < 200 < blue
+
+
+def test_flow_of_a_video_keeps_its_times(run, tmp_path):
+    stamps = [0, 1, 2, 50, 51, 100, 101]
+    clip = save_numbered_video(tmp_path / "clip.mkv", len(stamps), stamps=stamps)
+    drawn = VideoFile(medosjepa.flow(clip, model=run, quality="fast").out)
+    times = [frame.time for frame in drawn.frames(pytest.fail)]
+    assert times == pytest.approx([stamp / 25 for stamp in stamps[:-1]])
+
+
+def test_a_16_bit_photograph_is_not_read_as_kitti_flow(tmp_path):
+    photograph = save_picture(tmp_path / "a.png", texture(20, 30).astype(np.uint16) * 257)
+    with pytest.raises(medosjepa.UserError, match="not KITTI flow"):
+        read_flow(photograph)
 
 
 def test_every_kind_of_picture_reads_as_upright_rgb(tmp_path):

@@ -1,7 +1,8 @@
 """Writing H.264 with PyAV."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from medosjepa.files import atomic_path
 
 _FOR_WATCHING = {"crf": "18", "preset": "veryfast"}
 _DRAWN = "Drawn by medosjepa"
+_TICK = Fraction(1, 90_000)
 _BT601 = 6  # FFmpeg's tag for the matrix that it converts with by default
 
 
@@ -26,8 +28,12 @@ def write_video(
     fps: float,
     options: Mapping[str, str] = _FOR_WATCHING,
     comment: str | None = None,
+    times: Iterator[float] | None = None,
 ) -> None:
-    """Stream frames of one size into an MP4. H.264 needs even sides: an odd edge is dropped."""
+    """Stream frames of one size into an MP4, at `times` if given, or else evenly.
+
+    H.264 needs even sides: an odd edge is dropped.
+    """
     import av
     from av.video.reformatter import VideoReformatter
 
@@ -42,16 +48,29 @@ def write_video(
         assert isinstance(stream, av.VideoStream)
         stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
         stream.codec_context.colorspace = _BT601
+        if times:
+            stream.codec_context.time_base = _TICK
+        stamp = -1
         for pixels in itertools.chain([first], remaining):
             frame = av.VideoFrame.from_ndarray(pixels[:height, :width], format="rgb24")
+            if times:
+                stamp = max(round(next(times) / _TICK), stamp + 1)
+                frame.pts, frame.time_base = stamp, _TICK
             container.mux(stream.encode(to_yuv.reformat(frame, format="yuv420p", threads=1)))
         container.mux(stream.encode(None))
 
 
-def write_drawn_video(path: Path, frames: Iterable[Pixels], fps: float) -> None:
-    """A result to look at, marked so that a later one may replace it."""
+def write_drawn_video(path: Path, timed: Iterable[tuple[float, Pixels]], fps: float) -> None:
+    """A result to look at, in step with its source, and marked so that another may replace it."""
+    times: deque[float] = deque()  # not itertools.tee, which keeps dozens of frames alive
+
+    def frames() -> Iterator[Pixels]:
+        for time, pixels in timed:
+            times.append(time)
+            yield pixels
+
     with atomic_path(path) as partial:
-        write_video(partial, frames, fps, comment=_DRAWN)
+        write_video(partial, frames(), fps, comment=_DRAWN, times=iter(times.popleft, None))
 
 
 def refuse_to_replace_recording(path: Path) -> None:

@@ -64,10 +64,10 @@ def _read_flo(path: Path) -> np.ndarray:
 
 def _read_kitti(path: Path) -> np.ndarray:
     bgr = decode_picture(path, cv2.IMREAD_UNCHANGED)
-    if bgr.dtype != np.uint16 or bgr.shape[2:] != (3,):
+    if bgr.dtype != np.uint16 or bgr.shape[2:] != (3,) or len(np.unique(bgr[..., 0])) > 2:
         raise UserError(
-            f"{path} is not KITTI flow, which has three 16-bit channels. "
-            "Give the flow's values, not a picture of them."
+            f"{path} is not KITTI flow, which has three 16-bit channels: x, y, and a flag for "
+            "known pixels. Give the flow's values, not a picture of them."
         )
     flow = (bgr[..., :0:-1].astype(np.float32) - _KITTI_ZERO) / _KITTI_SCALE
     return np.where(bgr[..., :1] > 0, flow, np.nan)

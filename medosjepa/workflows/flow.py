@@ -170,12 +170,13 @@ def _video_flow(
         )
     pairs = 0
 
-    def side_by_side() -> Iterator[Pixels]:
+    def side_by_side() -> Iterator[tuple[float, Pixels]]:
         nonlocal pairs
-        frames = (frame.pixels((width, height)) for frame in VideoFile(path).frames(recorder.warn))
-        for first, second in itertools.pairwise(frames):
+        frames = VideoFile(path).frames(recorder.warn)
+        timed = ((frame.time, frame.pixels((width, height))) for frame in frames)
+        for (time, first), (_, second) in itertools.pairwise(timed):
             motion = to_array(estimator(first, second).final)[0]
-            yield np.hstack([first, flow_colours(motion, scale)])
+            yield time, np.hstack([first, flow_colours(motion, scale)])
             pairs += 1
             recorder.progress("Flow", pairs, total, f"{pairs} pairs")
 

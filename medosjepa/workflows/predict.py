@@ -111,7 +111,7 @@ def _fine_tuned(model: StrPath) -> MedOS:
 
 def _drawn(
     source: Source, predictions: Iterator[Predictions], words: Vocabulary
-) -> Iterator[Pixels]:
+) -> Iterator[tuple[float, Pixels]]:
     """Every frame under its latest sample's overlay.
 
     The video is decoded a second time, in step: holding a chunk's frames would take gigabytes.
@@ -123,4 +123,4 @@ def _drawn(
     for frame in itertools.chain([first], frames):
         if upcoming and upcoming[0]["frame"][upcoming[1]] <= frame.number:
             shown, upcoming = Overlay(size, *upcoming, words), next(samples, None)
-        yield shown.on(frame.pixels(size)) if shown else frame.pixels(size)
+        yield frame.time, shown.on(frame.pixels(size)) if shown else frame.pixels(size)
