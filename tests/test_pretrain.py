@@ -107,6 +107,23 @@ def test_a_finished_run_is_reported_or_extended_and_never_overwritten(train, vid
         train(steps=6)
 
 
+def test_a_finished_runs_damaged_weights_come_back_from_its_checkpoint(train, tmp_path):
+    weights = train(steps=2).model
+    whole = shutil.copy(weights, "whole.safetensors")
+    os.truncate(weights, weights.stat().st_size // 2)
+    assert same_weights(train().model, whole)
+    os.truncate(weights, 5000)
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    with pytest.raises(medosjepa.UserError, match=r"no whole checkpoint.*weights are lost too"):
+        train()
+
+
+def test_a_forgotten_init_is_named(train, run):
+    train(steps=1, init=run)
+    with pytest.raises(medosjepa.UserError, match="Repeat its --init"):
+        train(steps=1)
+
+
 def test_minutes_are_summed_over_restarts_and_pause_a_run_that_has_steps(train):
     first = train(max_minutes=0.01)
     assert first.finished and first.steps > 0

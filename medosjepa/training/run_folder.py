@@ -28,7 +28,7 @@ from medosjepa.files import (
     make_folder,
     write_atomically,
 )
-from medosjepa.io.weights import WEIGHTS_FILE
+from medosjepa.io.weights import WEIGHTS_FILE, is_our_file
 from medosjepa.observer import Observer
 from medosjepa.training.schedule import progress_of
 
@@ -109,7 +109,7 @@ class RunFolder:
     def finished_standing(self, config: TrainingConfig) -> Standing | None:
         """Where the run here ended, if it has nothing left to do."""
         standing = self.record.standing if self.record else None
-        if standing and (self.path / WEIGHTS_FILE).exists():
+        if standing and is_our_file(self.path / WEIGHTS_FILE):
             return standing if progress_of(config, standing.step, standing.seconds) >= 1 else None
         return None
 
@@ -133,9 +133,11 @@ class RunFolder:
                 minutes = f"{standing.seconds / 60:.2f} minutes, not {config.max_minutes:g}"
                 differences.append(f"it has trained for {minutes}")
         if differences:
+            from_model = any(entry.startswith(MODEL_INPUT) for entry in self.record.inputs)
+            flags = "--init, --preset" if from_model and self._command == "pretrain" else "--preset"
             raise UserError(
                 f"{self.path} holds a run with other settings: {'; '.join(differences)}. "
-                "Repeat its --preset and other flags to go on, or choose another folder with --out."
+                f"Repeat its {flags} and other flags to go on, or choose another folder with --out."
             )
 
     def _check_inputs(self, inputs: list[str]) -> None:
@@ -147,7 +149,8 @@ class RunFolder:
                 )
             raise UserError(
                 f"{self.path} holds a run on other inputs: {len(now - before)} are new or "
-                f"changed, and {len(before - now)} are gone. {_OTHER_FOLDER}"
+                f"changed, and {len(before - now)} are gone. Give the same ones to go on, or "
+                "choose another folder with --out."
             )
 
     def _begin(self, config: TrainingConfig, inputs: list[str]) -> None:
@@ -189,9 +192,10 @@ class RunFolder:
             except (zipfile.BadZipFile, RuntimeError, pickle.UnpicklingError, OSError, KeyError):
                 observer.warn(f"The checkpoint {path} is damaged. Trying the one before it.")
         if self.record and self.record.standing and self.record.standing.step:
+            weights = "still usable" if is_our_file(self.path / WEIGHTS_FILE) else "lost too"
             raise UserError(
                 f"{self.path} has no whole checkpoint, so its run cannot go on. Its weights are "
-                f"still usable. {_OTHER_FOLDER}"
+                f"{weights}. {_OTHER_FOLDER}"
             )
         return None
 
