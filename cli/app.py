@@ -1,6 +1,7 @@
 """The `medosjepa` command."""
 
 import os
+import signal
 from typing import Annotated
 
 import typer
@@ -50,6 +51,9 @@ def _options(
 def main() -> None:
     # Our own messages say what is wrong with a picture; OpenCV's would come on top.
     os.environ.setdefault("OPENCV_LOG_LEVEL", "OFF")
+    # Not under torchrun, whose SIGTERM must also end a process that waits for a dead one.
+    if "LOCAL_RANK" not in os.environ:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     app(prog_name="medosjepa")
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -91,3 +92,24 @@ def test_the_suites_report_is_read(tmp_path):
     assert run_suite(torch.device("cpu"), medosjepa.Observer(), tmp_path) == SuiteResult(
         2, 1, {"test_some::test_wrong": "ValueError: bad"}, {"test_some::test_absent": "no data"}
     )
+
+
+TERMINATED = """
+import os, signal, time
+import medosjepa
+from medosjepa.cli.app import main
+
+def work(*_, **__):
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(60)
+
+medosjepa.encode = work
+main()
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+def test_sigterm_stops_a_command_that_saves_nothing_as_ctrl_c_does():
+    command = [sys.executable, "-c", TERMINATED, "encode", "a.mp4", "--json"]
+    done = subprocess.run(command, capture_output=True)
+    assert done.returncode == 130 and json.loads(done.stdout) == {"error": "Stopped."}

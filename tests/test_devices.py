@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -21,11 +22,21 @@ from .samples import MICRO, AtStep, Killed, kill, log_rows
 TIMES = {"seconds", "samples_per_second", "data_wait_share"}
 
 
-def on_two(*arguments):
+def start_on_two(*arguments):
     command = [sys.executable, "-m", "medosjepa", *map(str, arguments), "--json"]
     command += ["--devices", "2", "--device", "cpu"]
     quiet = os.environ | {"OMP_NUM_THREADS": "1"}
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=quiet)
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, env=quiet)
+
+
+def on_two(*arguments):
+    process = start_on_two(*arguments)
+    try:
+        output = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, *output)
 
 
 def gradients(run, step):
@@ -59,6 +70,19 @@ def test_two_processes_go_on_from_one_as_one_would(prepared, micro_preset, tmp_p
     assert json.loads(done.stdout)["steps"] == 3
     assert done.stderr.count("Resuming") == 1 and "and 1 more" in done.stderr
     assert_same_training(tmp_path / "one", tmp_path / "two", 3)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+def test_a_killed_launcher_leaves_nothing_training(prepared, micro_preset, tmp_path):
+    flags = ["--out", "run", "--preset", micro_preset, "--batch-size", 8, "--max-minutes", 2]
+    launcher = start_on_two("pretrain", prepared, *flags)
+    while launcher.poll() is None and not (tmp_path / "run/model.safetensors").exists():
+        time.sleep(0.1)
+    launcher.kill()
+    printed, _ = launcher.communicate(timeout=300)  # until all that share its pipes have ended
+    assert launcher.returncode == -9 and not printed
+    options = {"preset": micro_preset, "batch_size": 8, "steps": 2, "device": "cpu"}
+    assert medosjepa.pretrain(prepared, out="run", **options).finished
 
 
 def test_two_processes_fine_tune_as_one(episodes, run, tmp_path):
