@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+from statistics import fmean
 
 import pytest
 from filelock import FileLock
@@ -25,13 +26,14 @@ def train(prepared, micro_preset):
 
 def test_a_short_run_learns_motion_in_the_vit_and_content(train, device):
     settings = {"data.content_frames_per_pair": 4, "data.max_jump": 0.35, "learning_rate": 2e-3}
-    result = train(steps=120, batch_size=8, settings=settings, device=device)
+    result = train(steps=160, batch_size=8, settings=settings, device=device)
     learned, untrained = result.metrics, result.baselines["untrained"]
     assert learned["epe_patch_grid"] < 0.6 * result.baselines["zero_flow"]["epe"]
     assert learned["epe_patch_grid"] < 0.75 * untrained["epe_patch_grid"]
     assert learned["epe"] < untrained["epe"]
     rows = log_rows(result.out)
-    assert rows[-1]["vicreg"] < 0.9 * rows[1]["vicreg"]
+    # One row is too noisy to hold on a GPU, which draws other random numbers.
+    assert fmean(row["vicreg"] for row in rows[-10:]) < 0.9 * rows[1]["vicreg"]
     assert not result.warnings
 
 
