@@ -12,7 +12,7 @@ ABLATIONS = {
     "no-salience": "loss.salience=0",
     "no-focus": "loss.focus=0",
     "no-vicreg": "loss.content=0",
-    "frozen": "adapt.trained_blocks=0",
+    "no-long-pairs": "data.long_share=0",
 }
 
 

@@ -39,6 +39,7 @@ PIECES = 8  # a batch is loaded in this many pieces, so that workers prefetch on
 Steps = Iterator[None]
 # The peers have the paper's content objective, so `pretrain` is set to it too, for equal work.
 _PAPERS_OBJECTIVE = {"data.views": "random", "model.salience": False, "drop_path": 0}
+_PAPERS_OBJECTIVE |= {"data.long_share": 0, "data.jump_share": 0}
 _PAPERS_VIEWS = {
     "tiny": {"data.content_frames_per_pair": 8},
     "small": {"data.view_size": 160},
@@ -184,6 +185,7 @@ def plain(setup: Setup, bfloat16: bool = False, seek: bool = False) -> Steps:
             torch.cat(pairs[:num_real].unbind(1)),
             torch.cat([masks[:num_real], masks]),
             flows[num_real:],
+            visible=torch.ones_like(masks[num_real:]),
         )
         batch = PretrainBatch(motion, torch.cat(views.flatten(0, 1).unbind(1)))
         return pretraining_losses(model, batch, config, 0)["loss"]

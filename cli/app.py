@@ -18,6 +18,7 @@ from .commands import (
     prepare,
     pretrain,
     probe,
+    track,
     verify,
 )
 
@@ -36,6 +37,7 @@ for command in (
     predict.predict,
     encode.encode,
     flow.flow,
+    track.track,
     export.export,
     prepare.prepare,
     verify.verify,

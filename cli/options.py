@@ -20,6 +20,7 @@ Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. By default the 
 Devices = Annotated[
     int, Option(min=1, help="Share each batch among this many GPUs of this machine.")
 ]
+Quality = Annotated[str, Option(help="fast, standard or best.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object; all else goes to stderr.")]
 FolderFps = Annotated[float, Option(help="The frame rate of folders of numbered frames.")]
 

@@ -1,9 +1,15 @@
 # The recipe that `pretrain --teacher` lays over a preset, and over that of `--init`.
 learning_rate: 1.0e-3
+epochs: 160
+mimetic_init: true
+muon: true
 adapt:
   trained_blocks: null
 loss:
-  focus: 50
-  distil: 25
+  content: 0
+  salience: 1000
+  focus: 30
+  distil: 30
 data:
-  content_frames_per_pair: 2
+  jitter: 0.15
+  content_frames_per_pair: 8

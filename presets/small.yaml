@@ -16,7 +16,8 @@ model:
 data:
   known_share: 0.5
   reads_per_pair: 0.5
-  clip_frames: 4
+  clip_frames: 6
+  max_gap_seconds: 0.3
   view_size: 96
   content_frames_per_pair: 4
 finetune:

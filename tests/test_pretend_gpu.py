@@ -76,7 +76,8 @@ RUNS = {
     "encode-timm": "encode {video} --model {resnet}",
     "encode-fused": "encode {video} --model {tuned} --features fused",
     "flow": "flow {first} {second} --model {run} --truth {truth} --views views --quality best",
-    "flow-video": "flow {video} --model {run} --quality fast",
+    "flow-video": "flow {video} --model {run} --quality fast --save flows",
+    "track": "track {video} --model {run} --quality fast --overlay trails.mp4",
     "predict": "predict {episodes}/op2.mp4 --model {tuned} --episode {episodes}/op2.csv",
     "probe": "probe {episodes} --model {run} --test op2",
     "probe-masks": "probe {masks} --model {run} --test p3 --out scores",
@@ -139,9 +140,8 @@ def less_work(shared_files, monkeypatch):
     }
     for name, value in changes.items():
         monkeypatch.setattr(f"medosjepa.{name}", value)
-    # Three iterations are the fewest that include the refiner's search.
     monkeypatch.setitem(
-        QUALITY_PRESETS, "best", replace(QUALITY_PRESETS["best"], max_iterations=3, max_rounds=1)
+        QUALITY_PRESETS, "best", replace(QUALITY_PRESETS["best"], max_iterations=1, max_rounds=1)
     )
 
 

@@ -17,19 +17,27 @@ if TYPE_CHECKING:
 
 
 def flow(
-    first: Annotated[Path, Argument(help="The first picture, or a video.")],
+    first: Annotated[Path, Argument(help="The first picture, a video or a folder of frames.")],
     second: Annotated[Path | None, Argument(help="The second picture.")] = None,
-    model: options.Model = "starter",
-    quality: Annotated[str, Option(help="fast, standard or best.")] = "standard",
+    model: options.Backbone = "starter",
+    quality: options.Quality = "standard",
     out: Annotated[
         Path | None, Option(help="The picture or video to draw. By default one under runs/.")
     ] = None,
-    save: Annotated[Path | None, Option(help="Save the flow as .flo, KITTI .png or .npy.")] = None,
+    save: Annotated[
+        Path | None,
+        Option(help="Save the flow as .flo, KITTI .png or .npy. For a video, name a new folder."),
+    ] = None,
     truth: Annotated[Path | None, Option(help="Score against this flow file.")] = None,
     views: Annotated[
         Path | None,
         Option(help="A folder for more pictures: legend, arrows, warped frame and occlusion."),
     ] = None,
+    fps: Annotated[
+        float | None, Option(help="A video's samples a second. By default every frame.")
+    ] = None,
+    folder_fps: options.FolderFps = 1.0,
+    save_as: Annotated[str, Option(help="The format of a video's flows: flo, png or npy.")] = "flo",
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
@@ -44,6 +52,9 @@ def flow(
             save=save,
             truth=truth,
             views=views,
+            fps=fps,
+            folder_fps=folder_fps,
+            save_as=save_as,
             device=device,
             observer=display,
         ),
@@ -60,6 +71,8 @@ def show(result: "FlowResult", console: Console) -> None:
         f"White is still, and full colour is {result.colour_scale:.1f} px: "
         "red is right, yellow down, light blue left, violet up."
     )
+    if result.motion:
+        console.print(f"The camera's motion and the instruments' own: {result.motion}")
     if result.saved:
         console.print(f"Values: {result.saved}")
     if result.views:

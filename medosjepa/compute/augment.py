@@ -48,12 +48,19 @@ class Crops:
         return self.centre + (grid + offset) * self.pixel
 
 
-def flow_crops(batch_rng: BatchRNG, count: int, frame_size: int, size: int) -> Crops:
+def flow_crops(
+    batch_rng: BatchRNG, count: int, frame_size: int, size: int, min_scale: Tensor | None = None
+) -> Crops:
     """Random crops of `size` pixels for flow, from `count` frames of `frame_size` pixels.
 
     They stay near the frame's own resolution, so that its finest detail survives.
+
+    Args:
+        min_scale: (count, 1, 1, 1), the least side of each crop, as a fraction of the frame's.
     """
     scale = (batch_rng.uniform(0.7, 1.15, count, 1, 1, 1) * size / frame_size).clamp(max=1)
+    if min_scale is not None:
+        scale = scale.maximum(min_scale)
     position = batch_rng.uniform(-0.9, 0.9, count, 2, 1, 1)
     return Crops.at(batch_rng, scale, position, frame_size, size)
 

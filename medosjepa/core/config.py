@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
@@ -12,6 +12,7 @@ Weight = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Side = Annotated[int, Field(ge=32, le=1024)]  # of a square image, in pixels
 Quality = Literal["fast", "standard", "best"]
+QUALITIES: tuple[Quality, ...] = get_args(Quality)
 
 
 class Settings(BaseModel):
@@ -50,6 +51,8 @@ class ModelConfig(Settings):
     refiner_width: Annotated[int, Field(ge=8, le=256)] = 32
     projector_width: Annotated[int, Field(ge=0, le=16384)] = 512  # the paper's d_z
     salience: bool = False  # whether there is a salience head. Pretraining adds one by default
+    # Whether matching all patches starts the flow and guides the refiner. Pretraining's default.
+    global_matching: bool = False
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
@@ -68,7 +71,8 @@ class ModelConfig(Settings):
 
     def without_heads(self) -> Self:
         """The same ViT alone."""
-        return self.model_copy(update={"flow_width": 0, "projector_width": 0, "salience": False})
+        widths = {"flow_width": 0, "projector_width": 0}
+        return self.model_copy(update=widths | {"salience": False, "global_matching": False})
 
 
 class LossConfig(Settings):
@@ -84,7 +88,14 @@ class LossConfig(Settings):
     smoothness: Weight = 0.5  # the paper's w_s
     backward: Weight = 0.05  # forward-backward consistency; the paper's w_b
     known_motion: Weight = 1.0  # end-point error on pairs whose flow is known
+    chained_motion: Weight = 1.0  # the same on long real pairs, against chained short flows
+    # The weights, in `known_motion`, of pixels that get hidden, and of those that jump.
+    occluded: Weight = 0.1
+    jumping: Weight = 6.0
     patch_grid: Weight = 1.0  # the terms on the ViT's own flow, before the refiner
+    # A factor on the census, smoothness and backward terms among those.
+    patch_grid_unsupervised: Weight = 1.0
+    matching: Weight = 0.5  # the cross-entropy of global matching, where the flow is known
     feature_prediction: Weight = 0.2  # error between a frame's features and the other's, warped
     feature_spread: Weight = 0.2  # variance and covariance terms on those features
     occlusion_start: Fraction = 0.5  # fraction of the run after which occluded pixels are masked
@@ -99,7 +110,11 @@ class DataConfig(Settings):
     known_share: Annotated[float, Field(gt=0, lt=1)] = 0.75
     # The largest camera jump in a known warp, as a fraction of the crop's side.
     max_jump: Annotated[float, Field(ge=0, le=0.5)] = 0.27
-    # The range of the time between a real pair's frames.
+    # The fraction of known pairs in which instruments jump, turn and change, as over a second.
+    jump_share: Fraction = 0.5
+    # The fraction of real pairs that span many frames of their clip, and not just two in a row.
+    long_share: Fraction = 0.75
+    # The range of the time from one frame of a clip to the next.
     min_gap_seconds: Positive = 0.03
     max_gap_seconds: Positive = 0.15
     # VICReg's two views. `salient` is the whole frame and a crop of what moves by itself. `random`
@@ -130,6 +145,9 @@ class RefinerConfig(Settings):
     repeats: Annotated[int, Field(ge=1, le=8)] = 1  # iterations on each level but the finest
     # Weigh each known pair by the inverse of its error, so that a few failed pairs do not dominate.
     relative_error: bool = False
+    # The power of the end-point error. Below 1, the refiner gains more from choosing one of two
+    # motions than from a blend of them.
+    error_power: Annotated[float, Field(gt=0, le=1)] = 0.5
 
 
 class AdaptConfig(Settings):
@@ -194,7 +212,10 @@ class PretrainConfig(TrainingConfig):
     epochs: Positive = 40
     # Stochastic depth on content views: the chance of skipping a branch of the last block.
     drop_path: Annotated[float, Field(ge=0, le=0.9)] = 0.0
-    model: ModelConfig = ModelConfig(salience=True)
+    # These two make a student learn faster from random weights, and `--teacher` sets them.
+    mimetic_init: bool = False  # its attention starts out local
+    muon: bool = False  # Muon, in place of AdamW, updates the matrices of its blocks
+    model: ModelConfig = ModelConfig(salience=True, global_matching=True)
     loss: LossConfig = LossConfig()
     data: DataConfig = DataConfig()
     refiner: RefinerConfig = RefinerConfig()
@@ -202,10 +223,10 @@ class PretrainConfig(TrainingConfig):
 
     @field_validator("model")
     @classmethod
-    def _salience_head_by_default(cls, model: ModelConfig) -> ModelConfig:
-        if "salience" in model.model_fields_set:
-            return model
-        return model.model_copy(update={"salience": True})
+    def _newer_parts_by_default(cls, model: ModelConfig) -> ModelConfig:
+        # `ModelConfig` has them off, which is what a stored model that does not name them means.
+        unset = {"salience", "global_matching"} - model.model_fields_set
+        return model.model_copy(update=dict.fromkeys(unset, True))
 
     @model_validator(mode="after")
     def _has_an_end(self) -> Self:

@@ -8,7 +8,16 @@ FORMAT_1_RECIPE: dict[str, Any] = {
     "data.views": "random",
     "data.frame_size": None,
     "model.salience": False,
+    "model.global_matching": False,
     "data.jitter": 0.0,
+    "data.jump_share": 0.0,
+    "data.long_share": 0.0,
+    "refiner.error_power": 1.0,
+    "loss.chained_motion": 0.0,
+    "loss.occluded": 1.0,
+    "loss.jumping": 1.0,
+    "loss.patch_grid_unsupervised": 0.0,
+    "loss.matching": 0.0,
     "loss.salience": 0.0,
     "loss.focus": 0.0,
     "loss.distil": 0.0,
@@ -20,9 +29,12 @@ CHANGED_DEFAULTS = frozenset(
     {"learning_rate", "head_learning_rate", "loss.content"}
     | {"data.content_frames_per_pair", "data.view_size", "data.reads_per_pair", "data.clip_frames"}
     | {"adapt.frozen_share", "adapt.trained_blocks", "adapt.layer_decay", "adapt.anchor"}
+    | {"model.depth", "model.projector_width", "data.crop_size", "data.max_jump"}
+    | {"data.max_gap_seconds"}
+    | {"refiner.start", "refiner.finest_stride", "refiner.relative_error"}
 )
 # A run's config.yaml has every setting. A preset that was written by hand hardly has all these.
-_SIGNS_OF_A_RUN = {*CHANGED_DEFAULTS, "steps", "max_minutes", "cuda_graph", "refiner.start"}
+_SIGNS_OF_A_RUN = {*CHANGED_DEFAULTS, "steps", "max_minutes", "cuda_graph"}
 
 
 def is_format_1(settings: Mapping[str, Any]) -> bool:

@@ -1,7 +1,5 @@
 """A video's predictions, as arrays and as a CSV file. docs/finetuning.md lists the columns."""
 
-import csv
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from medosjepa.core.config import Vocabulary
-from medosjepa.core.errors import UserError
-from medosjepa.core.files import atomic_path
+from medosjepa.core.csv_files import csv_file, refuse_to_replace_other_table
 
 # Arrays with one row a sample. All but the first two exist only if their head was trained.
 #   frame      (n,), frame numbers
@@ -24,7 +21,7 @@ from medosjepa.core.files import atomic_path
 #   state      (n, state_width), the belief state D_t
 Predictions = dict[str, np.ndarray]
 _AXES = ("x", "y", "z", "rx", "ry", "rz")
-_OUR_HEADER = re.compile(rb"frame,time(,risk|.*(step:|action:|heatmap_x|waypoint1_x).*)\s*")
+_OUR_HEADER = r"frame,time(,risk|.*(step:|action:|heatmap_x|waypoint1_x).*)"
 
 
 def concatenate_predictions(parts: Iterable[Predictions]) -> Predictions:
@@ -49,14 +46,8 @@ def active_actions(probs: np.ndarray, vocabulary: Vocabulary) -> list[str]:
 
 
 def refuse_to_replace_labels(path: Path) -> None:
-    """Refuse to overwrite a CSV file that holds anything but predictions.
-
-    Earlier predictions can be made again, but any other table may be someone's only copy.
-    """
-    if path.suffix.lower() == ".csv" and path.is_file() and path.stat().st_size:
-        with path.open("rb") as file:
-            if not _OUR_HEADER.fullmatch(file.readline(10_000)):
-                raise UserError(f"{path} exists, and holds no predictions. Choose another name.")
+    """Refuse to overwrite a CSV file that holds anything but predictions."""
+    refuse_to_replace_other_table(path, _OUR_HEADER, "predictions")
 
 
 @contextmanager
@@ -68,16 +59,10 @@ def predictions_csv(
     Yields:
         A function that appends rows, given predictions and any extra columns by name.
     """
-    with atomic_path(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-
-        def add(predictions: Predictions, extra_columns: Mapping[str, Sequence]) -> None:
-            columns = {**_columns(predictions, vocabulary), **extra_columns}
-            if not file.tell():
-                writer.writerow(columns)
-            writer.writerows(map(_cell, row) for row in zip(*columns.values(), strict=True))
-
-        yield add
+    with csv_file(path) as add_rows:
+        yield lambda predictions, extra_columns: add_rows(
+            {**_columns(predictions, vocabulary), **extra_columns}
+        )
 
 
 def _columns(predictions: Predictions, vocabulary: Vocabulary) -> dict[str, Iterable]:
@@ -105,11 +90,3 @@ def _columns(predictions: Predictions, vocabulary: Vocabulary) -> dict[str, Iter
             for name, probs in zip(classes, predictions[head].T, strict=True):
                 columns[f"{head}:{name}"] = probs
     return columns
-
-
-def _cell(value: object) -> object:
-    if isinstance(value, str):  # an apostrophe keeps a spreadsheet from running it as a formula
-        return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
-    if isinstance(value, np.floating):
-        return "" if np.isnan(value) else f"{value:.6g}"
-    return value

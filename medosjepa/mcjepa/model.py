@@ -16,14 +16,13 @@ from medosjepa.mcjepa.encoder import SharedEncoder
 from medosjepa.mcjepa.projector import content_head
 from medosjepa.mcjepa.salience import SalienceHead
 from medosjepa.optical_flow.network.head import PyramidalFlowHead
-from medosjepa.optical_flow.network.local_search import blend_by_matching_cost
+from medosjepa.optical_flow.network.matching import matched_flow, token_similarity
 from medosjepa.optical_flow.network.quality import QUALITY_PRESETS
 from medosjepa.optical_flow.network.refiner import Refiner
 from medosjepa.optical_flow.network.variational import variational_refine
 from medosjepa.optical_flow.network.weighted_median import weighted_median_filter
 
-# The ViT has learned motion at the scale of the training copies, and its cost grows with the
-# square of the area, so large images are shrunk for it. The refiner still gets them whole.
+# Without global matching, the ViT sees an image at the scale of the training copies at most.
 _VIT_MAX_SHORT_SIDE = 256  # pixels; a model with a larger `image_size` uses that
 _VIT_MAX_LONG_SIDE = 1024  # pixels
 
@@ -35,6 +34,7 @@ class Motion:
     patch_flows: list[Tensor]  # (N, 2, h, w), in patches
     refined_flows: list[Tensor]  # (N, 2, H / stride, W / stride), each in its own pixels
     features: list[Tensor]  # (B, C, h, w), the features that each level of the flow head matched
+    similarity: Tensor | None = None  # (N, h * w, h, w): the cosines of global matching, if any
 
 
 @dataclass(frozen=True)
@@ -58,12 +58,19 @@ class MCJEPA(nn.Module):
         self.config = config
         self.encoder = SharedEncoder(config)
         if config.flow_width:
-            self.flow_head = PyramidalFlowHead(config.width, config.flow_width)
-            self.refiner = Refiner(config.refiner_width)
+            self.flow_head = PyramidalFlowHead(
+                config.width, config.flow_width, config.global_matching
+            )
+            self.refiner = Refiner(config.refiner_width, guided=config.global_matching)
         if config.projector_width:
             self.content_head = content_head(config.width, config.projector_width)
         if config.salience:
             self.salience_head = SalienceHead(config.width)
+
+    def borrow_refiner(self, other: "MCJEPA") -> None:
+        """Give a bare ViT flow: global matching, and then the guided refiner of `other`."""
+        self.refiner = other.refiner
+        self.config = self.config.model_copy(update={"global_matching": True})
 
     def encode(self, pictures: Tensor) -> Tensor:
         """The content features of images.
@@ -103,9 +110,17 @@ class MCJEPA(nn.Module):
         return self.estimate_flow(first, second, quality).final
 
     def estimate_flow(
-        self, first: Tensor, second: Tensor, quality: Quality = "standard"
+        self,
+        first: Tensor,
+        second: Tensor,
+        quality: Quality = "standard",
+        taps: list[Tensor] | None = None,
     ) -> FlowEstimate:
-        """The result of `flow` for the same arguments, and the ViT's flow before the refiner."""
+        """The result of `flow` for the same arguments, and the ViT's flow before the refiner.
+
+        Args:
+            taps: `flow_taps` of the first images and then the second, if the caller has them.
+        """
         if first.shape != second.shape:
             raise ValueError(f"the shapes differ: {tuple(first.shape)} and {tuple(second.shape)}")
         preset = QUALITY_PRESETS[quality]
@@ -116,15 +131,10 @@ class MCJEPA(nn.Module):
         # Both frames go through the network as one batch.
         target_index = torch.arange(len(first), 2 * len(first), device=first.device)
         images = torch.cat([first, second])
-        motion = self.motion(images, target_index, stride, preset.iterations)
+        taps = taps or self.flow_taps(images, quality)
+        motion = self.motion(images, target_index, stride, preset.iterations, taps)
         flow = motion.refined_flows[-1]
         first_resized, second_resized = resize(images, flow.shape[-2:]).chunk(2)
-
-        if num_pixels <= preset.max_flipped_pixels:
-            # The network makes other mistakes on the pair upside down, so a blend mends some.
-            flipped = self.motion(images.flip(2, 3), target_index, stride, preset.iterations)
-            unflipped_flow = -flipped.refined_flows[-1].flip(2, 3)
-            flow = blend_by_matching_cost(first_resized, second_resized, flow, unflipped_flow)
         for _ in range(preset.rounds(num_pixels)):
             flow = weighted_median_filter(first_resized, second_resized, flow)
             flow = variational_refine(first_resized, second_resized, flow)
@@ -135,6 +145,21 @@ class MCJEPA(nn.Module):
             final=resize_flow(flow, size) * frames_differ,
             patch_grid=resize_flow(motion.patch_flows[-1], size) * frames_differ,
         )
+
+    def flow_taps(self, images: Tensor, quality: Quality = "standard") -> list[Tensor]:
+        """The encoder's taps of (B, 3, H, W) images, at the size at which flow needs them.
+
+        The ViT's cost grows with the square of the area, so large images are shrunk for it.
+        """
+        height, width = images.shape[-2:]
+        patch = self.config.patch_size
+        if self.config.global_matching:
+            scale = patch * math.sqrt(QUALITY_PRESETS[quality].max_patches / (height * width))
+        else:
+            short_side = max(_VIT_MAX_SHORT_SIDE, self.config.image_size)
+            scale = min(short_side / min(height, width), _VIT_MAX_LONG_SIDE / max(height, width))
+        size = [max(2, round(side * min(scale, 1) / patch)) * patch for side in (height, width)]
+        return self.encoder(resize(images, size)).taps
 
     def motion(
         self,
@@ -156,18 +181,18 @@ class MCJEPA(nn.Module):
         Returns:
             The flow after each level of the flow head and each iteration of the refiner.
         """
-        if not self.config.flow_width:
+        if not hasattr(self, "refiner"):
             raise ValueError("this model has no flow head")
-        if not taps:
-            vit_size = self._vit_size(*images.shape[-2:])
-            taps = self.encoder(resize(images, vit_size)).taps
-        patch_flows, features = self.flow_head(taps, target_index)
-        refined = self.refiner(images, target_index, patch_flows[-1], finest_stride, iterations)
-        return Motion(patch_flows, refined, features)
-
-    def _vit_size(self, height: int, width: int) -> list[int]:
-        """The height and width at which the ViT sees an image: whole patches, two at least."""
-        max_short_side = max(_VIT_MAX_SHORT_SIDE, self.config.image_size)
-        scale = min(1, max_short_side / min(height, width), _VIT_MAX_LONG_SIDE / max(height, width))
-        patch = self.config.patch_size
-        return [max(2, round(side * scale / patch)) * patch for side in (height, width)]
+        taps = taps or self.flow_taps(images)
+        similarity = None
+        if self.config.global_matching:
+            similarity = token_similarity(taps, self.encoder.tap_depths, target_index)
+        if self.config.flow_width:
+            patch_flows, features = self.flow_head(taps, target_index, similarity)
+        else:
+            assert similarity is not None
+            patch_flows, features = [matched_flow(similarity)], []
+        refined = self.refiner(
+            images, target_index, patch_flows[-1], finest_stride, iterations, similarity
+        )
+        return Motion(patch_flows, refined, features, similarity)

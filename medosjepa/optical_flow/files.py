@@ -15,6 +15,7 @@ from medosjepa.video.frames import refuse_oversize
 from medosjepa.video.images import decode_image
 
 FlowField = NDArray[np.float32]  # (H, W, 2): dx, dy in pixels
+FLOW_SUFFIXES = (".flo", ".png", ".npy")
 
 _FLO_HEADER = struct.Struct("<4sii")  # magic bytes, width, height
 _FLO_MAGIC = b"PIEH"
@@ -25,7 +26,7 @@ _KITTI_ZERO = 32768  # the stored value of zero flow
 
 def flow_suffix(path: Path) -> str:
     """The suffix in lower case. Raises `UserError` unless it names a flow format."""
-    if path.suffix.lower() not in (".flo", ".png", ".npy"):
+    if path.suffix.lower() not in FLOW_SUFFIXES:
         raise UserError(f"{path} is not the name of a flow file. Use .flo, .png (KITTI) or .npy.")
     return path.suffix.lower()
 

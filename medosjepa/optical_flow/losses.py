@@ -8,11 +8,13 @@ where its `mask` is 1.
 import torch
 from torch import Tensor
 
-from medosjepa.compute.ops import magnitude, masked_mean, shifted, warp
+from medosjepa.compute.ops import magnitude, masked_mean, pixel_grid, shifted, warp
+from medosjepa.optical_flow.network.matching import match_log_probabilities, read_maps
 
 # Offsets (dx, dy), in pixels, of the neighbours that the census transform compares a pixel with.
 _CENSUS_NEIGHBOURS = [(1, 0), (0, 1), (1, 1), (1, -1), (3, 0), (0, 3), (-2, 2), (-2, -2)]
 _CHARBONNIER_WEIGHT = 3  # in the photometric loss, beside the census loss
+_POWER_OFFSET = 0.25  # pixels. It bounds the gradient of a power of the error near zero
 
 
 def photometric_loss(first: Tensor, warped: Tensor, mask: Tensor) -> Tensor:
@@ -118,7 +120,9 @@ def non_occluded_mask(forward: Tensor, backward: Tensor) -> Tensor:
     return (magnitude(forward + warped_backward) ** 2 <= tolerance).float()
 
 
-def end_point_loss(flow: Tensor, truth: Tensor, mask: Tensor, relative: bool = False) -> Tensor:
+def end_point_loss(
+    flow: Tensor, truth: Tensor, mask: Tensor, relative: bool = False, power: float = 1.0
+) -> Tensor:
     """Supervised loss on the end-point error.
 
     Args:
@@ -127,17 +131,33 @@ def end_point_loss(flow: Tensor, truth: Tensor, mask: Tensor, relative: bool = F
         mask: (B, 1, H, W).
         relative: Weight each pair by the inverse of its mean error. Halving a pair's error is
             then worth about the same, however large that error is.
+        power: Below 1, large errors count for less, as in PWC-Net's fine-tuning.
 
     Returns:
         The mean error, in the grid's pixels.
     """
     errors = magnitude(flow - truth, softness=0.02)
+    if power != 1:
+        errors = ((errors + _POWER_OFFSET) ** power - _POWER_OFFSET**power) / power
     if relative:
         totals = (errors.detach() * mask).sum((1, 2, 3), keepdim=True)
         counts = mask.sum((1, 2, 3), keepdim=True)
         pair_errors = totals / counts.clamp_min(1e-3)
         mask = mask / (pair_errors + 0.1)
     return masked_mean(errors, mask)
+
+
+def matching_loss(similarity: Tensor, truth: Tensor, mask: Tensor) -> Tensor:
+    """The cross-entropy of global matching, with each true match shared among its four patches.
+
+    Args:
+        similarity: (B, h * w, h, w), from `token_similarity`.
+        truth: (B, 2, h, w), the true flow in patches.
+        mask: (B, 1, h, w).
+    """
+    patches = pixel_grid(truth.shape[2], truth.shape[3], truth.device)
+    log_probabilities = read_maps(match_log_probabilities(similarity), patches, truth[:, None])
+    return masked_mean(-log_probabilities, mask)
 
 
 def feature_prediction_loss(first: Tensor, second: Tensor, flow: Tensor, mask: Tensor) -> Tensor:

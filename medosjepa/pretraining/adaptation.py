@@ -7,12 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from medosjepa.core.config import PretrainConfig
-from medosjepa.core.errors import UserError
 from medosjepa.mcjepa.encoder import Encoding
+from medosjepa.mcjepa.mimetic import mimetic_init
 from medosjepa.mcjepa.model import MCJEPA
-from medosjepa.pretraining.objectives.teacher import TEACHER_HEADS, Teacher, TeacherHeads
+from medosjepa.pretraining.objectives.teacher import TEACHER_HEADS, StartingViT, TeacherHeads
 from medosjepa.training.schedule import LRSchedule, layer_of, layerwise_decay
-from medosjepa.weights.store import STARTER_FILE, load
+
+# The starter's refiner has seen far more jumps than a run will, and must not forget them.
+_BORROWED_RATE_FACTOR = 0.1
+_BLOCK_MATRICES = ("qkv.weight", "attn.proj.weight", "fc1.weight", "fc2.weight")
+_MUON_RATE_FACTOR = 2  # on AdamW's rate
 
 
 def starting_model(
@@ -25,41 +29,24 @@ def starting_model(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
         model = MCJEPA(config.model)
+        if start is None and config.mimetic_init:
+            mimetic_init(model.encoder.vit)
         if teacher is not None:
             model.add_module(TEACHER_HEADS, TeacherHeads(config.model.width, teacher))
     if start is not None:
         for name, module in start.named_children():
-            model.get_submodule(name).load_state_dict(module.state_dict())
+            own = model.get_submodule(name)
+            stored = module.state_dict()
+            # A model of less depth takes the first blocks.
+            own.load_state_dict({key: stored[key] for key in own.state_dict()})
     return model
-
-
-def take_starters_refiner(model: MCJEPA) -> None:
-    """Copy the packaged starter model's refiner into `model`.
-
-    A refiner reads only images and a coarse flow, so it works with any ViT.
-    """
-    starter = load(STARTER_FILE)
-    assert isinstance(starter, MCJEPA)
-    width = starter.config.refiner_width
-    if not model.config.flow_width or model.config.refiner_width != width:
-        raise UserError(
-            f"refiner.start=starter needs a flow head and a model.refiner_width of {width}. "
-            "Leave one of those settings out."
-        )
-    model.refiner.load_state_dict(starter.refiner.state_dict())
 
 
 class Adaptation:
     """The ViT's freezing, its layer-wise learning rates, and its anchor to the starting weights."""
 
-    def __init__(
-        self, model: MCJEPA, config: PretrainConfig, teacher: MCJEPA | None = None
-    ) -> None:
-        """Freeze the layers that never train. `model` must still have its starting weights.
-
-        Args:
-            teacher: the model that `--teacher` names. Without one, the starting ViT teaches.
-        """
+    def __init__(self, model: MCJEPA, config: PretrainConfig) -> None:
+        """Freeze the layers that never train. `model` must still have its starting weights."""
         self._config = config
         depth = config.model.depth
         trained_blocks = config.adapt.trained_blocks
@@ -71,19 +58,23 @@ class Adaptation:
         self._unfrozen = False
         anchored = config.adapt.anchor and self._trainable
         self._start = copy.deepcopy(model.encoder).requires_grad_(False) if anchored else None
-        self.teacher: Teacher | None = None
-        if teacher is not None:
-            self.teacher = Teacher.other(teacher, model)
-        elif config.has_teacher and self._trainable:
-            self.teacher = Teacher.start_of(model, frozen_blocks=max(lowest_trained - 1, 0))
+        self.teacher: StartingViT | None = None  # it teaches, unless there is a `--teacher`
+        if config.has_teacher and self._trainable and not hasattr(model, TEACHER_HEADS):
+            self.teacher = StartingViT.of(model, frozen_blocks=max(lowest_trained - 1, 0))
 
     def schedule_of(self, name: str) -> LRSchedule:
         """The schedule of the parameter `name`. The ViT's begins when the ViT is unfrozen."""
         config = self._config
+        is_borrowed = config.refiner.start == "starter" and config.model.global_matching
+        if is_borrowed and name.startswith("refiner."):
+            return LRSchedule(config.head_learning_rate * _BORROWED_RATE_FACTOR)
         if not name.startswith("encoder."):
             return LRSchedule(config.head_learning_rate)
         decay = layerwise_decay(name, config.model.depth, config.adapt.layer_decay)
-        return LRSchedule(config.learning_rate * decay, config.adapt.frozen_share)
+        rate = config.learning_rate * decay
+        if config.muon and name.endswith(_BLOCK_MATRICES):
+            return LRSchedule(_MUON_RATE_FACTOR * rate, config.adapt.frozen_share, is_muon=True)
+        return LRSchedule(rate, config.adapt.frozen_share)
 
     def begin_step(self, progress: float) -> None:
         """Freeze the ViT early in the run, while new heads would send it random gradients."""

@@ -59,8 +59,8 @@ def pretraining_losses(
     if batch.frames is not None:
         if config.adapt.anchor:
             encode(batch.frames.images)
-        teacher = adaptation.teacher if adaptation else None
-        terms |= whole_frame_terms(model, batch.frames, batch.drop_path, config, teacher)
+        start = adaptation.teacher if adaptation else None
+        terms |= whole_frame_terms(model, batch.frames, batch.drop_path, config, start)
     if drifts:
         terms["anchor"] = torch.stack(drifts).mean()
     content_weights = {

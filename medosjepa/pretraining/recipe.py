@@ -63,6 +63,12 @@ def recipe_config(
         has_new_head = _missing_heads(start) and (config.loss.flow or config.loss.content)
         if not (teacher or has_new_head):  # the ViT has nothing to wait for
             derived.append({"adapt.frozen_share": 0})
+        model = config.model
+        has_new_refiner = model.flow_width and model.global_matching and not start.flow_width
+        is_starters_size = model.refiner_width == ModelConfig().refiner_width
+        # Generated scenes are what a starter is made from, so they get no earlier one's refiner.
+        if has_new_refiner and is_starters_size and not config.data.generated:
+            derived.append({"refiner.start": "starter"})
         if guard_start and not config.uses_whole_frames:  # no teacher holds it near its start
             derived.append({"adapt.anchor": _ANCHOR_WITHOUT_TEACHER})
         config = build(*derived)
@@ -76,7 +82,7 @@ def recipe_config(
 
 def _missing_heads(start: ModelConfig) -> list[str]:
     """The model settings of the heads that `start` lacks. The preset gives them."""
-    names = [] if start.flow_width else ["flow_width", "refiner_width"]
+    names = [] if start.flow_width else ["flow_width", "refiner_width", "global_matching"]
     return names + [name for name in ("projector_width", "salience") if not getattr(start, name)]
 
 
@@ -102,7 +108,8 @@ def _shape_of(start: ModelConfig, base: PretrainConfig) -> Layer:
 def _check_shape(model: ModelConfig, start: ModelConfig) -> None:
     chosen = flatten(model.model_dump())
     for name, value in _fixed_shape(start).items():
-        if name not in _OVERRIDABLE and chosen[name] != value:
+        keeps_first_blocks = name == "depth" and model.depth < value
+        if name not in _OVERRIDABLE and chosen[name] != value and not keeps_first_blocks:
             raise UserError(
                 f"model.{name} is set to {chosen[name]}, and the model that --init names has "
                 f"{value}. Leave that setting out."

@@ -14,12 +14,12 @@ from medosjepa.core.observer import WarningRecorder
 from medosjepa.evaluation.frozen_probe import Probe
 from medosjepa.evaluation.scoring import average
 from medosjepa.evaluation.significance import HEADLINE_SCORES
-from medosjepa.pretraining.adaptation import Adaptation, starting_model, take_starters_refiner
+from medosjepa.pretraining.adaptation import Adaptation, starting_model
 from medosjepa.pretraining.data.batches import PretrainBatch
 from medosjepa.pretraining.data.loader import pretraining_batches, read_held_out
 from medosjepa.pretraining.data.sampler import SLOW_FPS, ClipSampler, TextureSampler
 from medosjepa.pretraining.loss import branches_of, phase_of, pretraining_losses
-from medosjepa.pretraining.objectives.teacher import TEACHER_HEADS
+from medosjepa.pretraining.objectives.teacher import TEACHER_HEADS, teaching
 from medosjepa.pretraining.validation import HELD_OUT_FRAMES, Validator, diagnose
 from medosjepa.reporting import sections
 from medosjepa.reporting.feature_views import add_feature_views
@@ -27,6 +27,7 @@ from medosjepa.reporting.page import Page
 from medosjepa.training.run_folder import RunFolder, TrainState, json_safe
 from medosjepa.training.trainer import Task, Trainer
 from medosjepa.weights.backbones import Backbone
+from medosjepa.weights.starter import take_starters_refiner
 from medosjepa.weights.store import MCJEPA_HEADS, START_FILE, WEIGHTS_FILE, ModelCard, save_weights
 
 NamedScores = dict[str, float | None]  # None stands for a score that was not finite
@@ -114,7 +115,8 @@ class PretrainTask:
         if is_main and self._inputs.start and not resuming:
             # The run keeps its starting weights, so `probe` can compare with them on any machine.
             self._save_weights(START_FILE, steps=0)
-        adaptation = Adaptation(model, config, self._teacher)
+        adaptation = Adaptation(model, config)
+        teach = teaching(self._teacher, self._device, config.precision)
         uses_every_head = (
             bool(config.loss.flow and config.loss.content)
             and config.learns_salience == config.model.salience
@@ -125,7 +127,9 @@ class PretrainTask:
             unit="pairs",
             model=model,
             schedule_of=adaptation.schedule_of,
-            batches=lambda step: pretraining_batches(self._sampler, config, self._device, step),
+            batches=lambda step: pretraining_batches(
+                self._sampler, config, self._device, step, teach
+            ),
             losses=lambda batch, progress: pretraining_losses(
                 model, batch, config, progress, adaptation
             ),

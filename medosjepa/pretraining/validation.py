@@ -60,7 +60,14 @@ class Validator:
 
         max_jump = config.data.max_jump
         self._known = (
-            scene_pairs(batch_rng, lambda: next_layer().images, _KNOWN_PAIRS, size, max_jump)
+            scene_pairs(
+                batch_rng,
+                lambda: next_layer().images,
+                _KNOWN_PAIRS,
+                size,
+                max_jump,
+                config.data.jump_share,
+            )
             if config.data.generated
             else known_pairs(batch_rng, next_layer(), next_layer(), size, max_jump)
         )

@@ -15,8 +15,10 @@ from medosjepa.compute.augment import colour_jitter
 from medosjepa.compute.ops import box_blur, in_bounds_mask, magnitude, pixel_grid, sample_at, warp
 from medosjepa.compute.rng import BatchRNG
 from medosjepa.synthetic.degradations import degrade
+from medosjepa.synthetic.fields import smooth_field
+from medosjepa.synthetic.long_gaps import LongGaps
 from medosjepa.synthetic.rotation import rotate_axes
-from medosjepa.synthetic.warped_pairs import KnownPairs, smooth_field
+from medosjepa.synthetic.warped_pairs import KnownPairs
 
 # The probability that each layer is present. A scene's crowding scales the first two lists.
 _ORGAN_PROBABILITIES = (0.5, 0.35)
@@ -27,25 +29,28 @@ _SURROUND_PROBABILITY = 0.15
 _DEFORMATIONS = ((2, 0.06, 0.8), (4, 0.025, 0.55), (8, 0.008, 0.2))
 
 
-@dataclass(frozen=True)
-class ScenePairs(KnownPairs):
-    """Pairs of images with their true flow and occlusion."""
-
-    visible: Tensor  # (B, 1, S, S), 1 where the second image still shows the first's pixel
-
-
 def scene_pairs(
-    batch_rng: BatchRNG, textures: Callable[[], Tensor], count: int, size: int, max_jump: float
-) -> ScenePairs:
+    batch_rng: BatchRNG,
+    textures: Callable[[], Tensor],
+    count: int,
+    size: int,
+    max_jump: float,
+    jump_share: float = 0.0,
+) -> KnownPairs:
     """The pairs that `stacked_layers` makes from these arguments, with a camera's degradations."""
-    clean = stacked_layers(batch_rng, textures, count, size, max_jump)
+    clean = stacked_layers(batch_rng, textures, count, size, max_jump, jump_share)
     first, second = degrade(batch_rng, torch.stack([clean.first, clean.second]), clean.flow)
-    return ScenePairs(first, second, clean.flow, clean.mask, clean.visible)
+    return KnownPairs(first, second, clean.flow, clean.mask, clean.visible)
 
 
 def stacked_layers(
-    batch_rng: BatchRNG, textures: Callable[[], Tensor], count: int, size: int, max_jump: float
-) -> ScenePairs:
+    batch_rng: BatchRNG,
+    textures: Callable[[], Tensor],
+    count: int,
+    size: int,
+    max_jump: float,
+    jump_share: float = 0.0,
+) -> KnownPairs:
     """Clean pairs of tissue, organs, instruments and the scope's surround, from back to front.
 
     Args:
@@ -54,11 +59,12 @@ def stacked_layers(
         count: The number of pairs, B.
         size: The side of their images, S, in pixels.
         max_jump: The camera's largest jump along each axis, as a fraction of `size`.
+        jump_share: The fraction of pairs with a long gap, in which instruments jump.
 
     Returns:
         B pairs of S x S pixels, whose `mask` is 1 everywhere.
     """
-    sampler = _LayerSampler(batch_rng, count, size, max_jump)
+    sampler = _LayerSampler(batch_rng, count, size, max_jump, jump_share)
     flow = sampler.camera_flow + sampler.deformation()
     images = sampler.paint(textures(), sampler.positions(flow))
     layers = [sampler.organ(textures(), p) for p in _ORGAN_PROBABILITIES]
@@ -74,7 +80,7 @@ def stacked_layers(
     # A pixel is occluded if another layer is in front at the place where it lands.
     same_layer = warp(layer_ids[1], flow.round()).round() == layer_ids[0]
     visible = same_layer * in_bounds_mask(flow)
-    return ScenePairs(images[0], images[1], flow, torch.ones_like(layer_ids[0]), visible)
+    return KnownPairs(images[0], images[1], flow, torch.ones_like(layer_ids[0]), visible)
 
 
 @dataclass(frozen=True)
@@ -92,7 +98,10 @@ class _LayerSampler:
     distance: how many pixels inside the outline a position lies.
     """
 
-    def __init__(self, batch_rng: BatchRNG, count: int, size: int, max_jump: float) -> None:
+    def __init__(
+        self, batch_rng: BatchRNG, count: int, size: int, max_jump: float, jump_share: float
+    ) -> None:
+        self._gaps = LongGaps(batch_rng, count, size, jump_share)
         self._batch_rng = batch_rng
         self._count = count
         self._size = size
@@ -101,9 +110,10 @@ class _LayerSampler:
         speed = self._log_uniform(0.03, 8).clamp(max=1)
         speed = speed * (1 + self._bernoulli(0.12))
         # If every scene were crowded, nothing would teach precision on plain ones.
-        self._crowding = self._uniform(0.3, 1)
+        self._crowding = self._uniform(0.3, 1).maximum(self._gaps.uniform(0.7, 1.2))
         is_moving = self._bernoulli(0.96)
         self._speed = speed * is_moving
+        self._speed = torch.maximum(self._speed, self._gaps.uniform(0, 2))
 
         jump = self._vector(max_jump * size)
         jump = jump * self._uniform(-1.5, 1.5).clamp(0, 1) * is_moving
@@ -123,16 +133,17 @@ class _LayerSampler:
         """Where the pixels of both images lie on a layer with this flow, (2, B, 2, S, S)."""
         return torch.stack([self._grid + flow, self._grid.expand_as(flow)])
 
-    def paint(self, textures: Tensor, positions: Tensor) -> Tensor:
+    def paint(self, textures: Tensor, positions: Tensor, max_change: float = 0.3) -> Tensor:
         """Sample randomly rotated, scaled, shifted and recoloured textures: (2, B, 3, S, S)."""
         last_texel = textures.shape[-1] - 1
         texels = _rotated(positions, self._angle())
-        texels = texels * self._log_uniform(0.45, 1.3)
+        texels = texels * self._log_uniform(0.45, 1.3) * self._gaps.texture_zoom()
         texels = texels + self._vector(last_texel)
         # Beyond its edges, a texture repeats in mirror image.
         texels = ((texels % (2 * last_texel)) - last_texel).abs()
         textures = colour_jitter(self._batch_rng, textures, 0.35)
-        return torch.stack([sample_at(textures, image_texels) for image_texels in texels])
+        colours = torch.stack([sample_at(textures, image_texels) for image_texels in texels])
+        return self._gaps.changed(colours, max_change)
 
     def organ(self, textures: Tensor, probability: float) -> _Layer:
         """A rounded or cornered blob. Some have holes, through which the background shows."""
@@ -163,12 +174,17 @@ class _LayerSampler:
 
     def instrument(self, textures: Tensor, probability: float) -> _Layer:
         """An instrument, from a bent thread to a thick shaft with open jaws, metal or patterned."""
-        tip = self._vector(0.4 * self._size)
+        shift = self._gaps.instrument_shift()
+        # The tip may lie beyond either image, so some instruments enter and some leave.
+        tip = self._vector(0.4 * self._size) + shift / 2
         radius = self._size * self._uniform(0.09, 0.45) ** 2
+        radius = radius.maximum(self._size * self._gaps.uniform(-0.05, 0.14))
         flow = self.camera_flow + self._similarity_flow(0.11, 0.12, self._grid - tip)
+        flow = flow + self._gaps.instrument_flow(self._grid - tip, shift)
         positions = self.positions(flow) - tip
 
-        along, across = _rotated(positions, self._angle()).split(1, 2)
+        angle = self._angle()
+        along, across = _rotated(positions, angle).split(1, 2)
         bend = self._uniform(-3, 3)
         across = across + along**2 * bend / (self._size * radius.clamp(min=2))
         taper = self._uniform(0, 0.7)
@@ -177,25 +193,38 @@ class _LayerSampler:
         jaw_slope = self._uniform(0, 0.3)
         is_open = self._bernoulli(0.5)
         jaw_gap = (jaw_length - along) * jaw_slope * is_open
+        # Over a long gap the jaws also swing apart, by another angle in each image.
+        swings = torch.stack([self._gaps.uniform(-0.3, 0.5).clamp(min=0) for _ in range(2)])
+        lever = (jaw_length - along).clamp(min=0).minimum(jaw_length)
+        outwards = across.sign() * torch.cat([-angle.sin(), angle.cos()], 1)
+        flow = flow + (swings[1] - swings[0]) * lever[0] * outwards[0]
+        off_axis = across.abs() - swings * lever
+        across = across.sign() * off_axis.clamp(min=0)
         signed_distance = radius - torch.hypot(along.clamp(max=0), across)
         # The gap is cut out of the shaft. Adding 100 closes it where it is under a pixel wide.
-        outside_gap = across.abs() - jaw_gap + 100 * (jaw_gap < 0.5)
+        is_closed = jaw_gap.clamp(min=0) + swings * lever < 0.5
+        outside_gap = off_axis - jaw_gap.clamp(min=0) + 100 * is_closed
         signed_distance = torch.minimum(signed_distance, outside_gap)
 
         lateral = (across / radius).clamp(-1, 1)  # from one edge of the shaft to the other
         shine_strength = self._uniform(0, 0.5)
         shine_position = self._uniform(-0.5, 0.5)
+        shine_position = torch.stack(
+            [shine_position + self._gaps.uniform(-0.6, 0.6), shine_position]
+        )
         shine = shine_strength * torch.exp(-14 * (lateral - shine_position) ** 2)
         tip_brightness = self._uniform(-0.1, 0.3)
         tip_length = self._uniform(1, 5) * radius
         tip_tone = tip_brightness * (tip_length - along).clamp(0, 1)
-        pattern = self.paint(textures, positions)
+        pattern = self.paint(textures, positions, max_change=1)
         grey_level = self._uniform(0.08, 0.6)
         pattern_contrast = self._log_uniform(0.05, 0.6)
         metal = grey_level + shine + tip_tone + pattern_contrast * (pattern - 0.5)
         edge_darkening = self._uniform(0.1, 0.6)
         metal = metal * (1 - edge_darkening * lateral**2)
-        colour = torch.lerp(metal, pattern, self._bernoulli(0.6))
+        # No one could find an instrument again that looks like tissue and has also changed.
+        is_patterned = self._bernoulli(0.6) * (self._gaps.uniform(0, 1) < 0.3)
+        colour = torch.lerp(metal, pattern, is_patterned)
         return self._shape_layer(flow, colour, signed_distance, probability)
 
     def surround(self) -> _Layer:

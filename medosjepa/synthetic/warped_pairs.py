@@ -4,12 +4,13 @@ import math
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from medosjepa.compute.augment import Frames, colour_jitter, flow_crops
-from medosjepa.compute.ops import inside_image, pixel_grid, sample_at
+from medosjepa.compute.ops import in_bounds_mask, inside_image, pixel_grid, sample_at, warp
 from medosjepa.compute.rng import BatchRNG
+from medosjepa.synthetic.fields import smooth_field
+from medosjepa.synthetic.long_gaps import LongGaps
 from medosjepa.synthetic.rotation import rotate_axes
 
 _JUMP_PROBABILITY = 0.6  # that the camera jumps between a pair's images
@@ -23,26 +24,7 @@ class KnownPairs:
     second: Tensor  # (B, 3, S, S)
     flow: Tensor  # (B, 2, S, S), from the first image to the second, in pixels
     mask: Tensor  # (B, 1, S, S), 1 where the first image shows the scene
-
-
-def smooth_field(
-    batch_rng: BatchRNG, count: int, size: int, knots: int, max_shift: float
-) -> Tensor:
-    """Random smooth displacement fields, interpolated bicubically from a coarse grid.
-
-    Args:
-        batch_rng: The source of every random draw.
-        count: The number of fields, B.
-        size: Their side, S, in pixels.
-        knots: The points along each side of the coarse grid.
-        max_shift: The largest displacement of a knot along each axis, in pixels.
-
-    Returns:
-        (B, 2, S, S), in pixels.
-    """
-    shifts = batch_rng.uniform(-1, 1, count, 2, knots, knots)
-    amplitude = batch_rng.uniform(0, max_shift, count, 1, 1, 1)
-    return F.interpolate(shifts * amplitude, (size, size), mode="bicubic", align_corners=True)
+    visible: Tensor  # (B, 1, S, S), 1 where the second image still shows the first's pixel
 
 
 def _random_flows(
@@ -79,7 +61,12 @@ def _shaft_alpha(batch_rng: BatchRNG, positions: Tensor, size: int) -> Tensor:
 
 
 def known_pairs(
-    batch_rng: BatchRNG, below: Frames, above: Frames, size: int, max_jump: float
+    batch_rng: BatchRNG,
+    below: Frames,
+    above: Frames,
+    size: int,
+    max_jump: float,
+    jump_share: float = 0.0,
 ) -> KnownPairs:
     """Pairs in which a frame deforms, the camera may jump, and a shaft moves over the frame.
 
@@ -91,6 +78,7 @@ def known_pairs(
         above: B more frames of that size, from which the shafts are cut.
         size: The side of the pairs' images, S, in pixels.
         max_jump: The camera's largest jump along each axis, as a fraction of `size`.
+        jump_share: The fraction of pairs with a long gap, in which the shaft jumps.
 
     Returns:
         B pairs of S x S pixels.
@@ -99,26 +87,25 @@ def known_pairs(
     count = len(frames)
     frame_side = frames.shape[-1]
     tissue_flow, shaft_flow = _random_flows(batch_rng, count, size, max_jump)
+    gaps = LongGaps(batch_rng, count, size, jump_share)
+    grid = pixel_grid(size, size, frames.device)
+    shaft_flow = shaft_flow + gaps.instrument_flow(grid - size / 2, gaps.instrument_shift())
     tissue_crops = flow_crops(batch_rng, count, frame_side, size)
     shaft_crops = flow_crops(batch_rng, count, frame_side, size)
     shaft_texture = colour_jitter(batch_rng, above.images, 0.4)
 
     # The second image shows each crop as it is. The first samples the crop where the flow points,
     # which makes that flow exact.
-    grid = pixel_grid(size, size, frames.device)
     positions = torch.stack([grid + shaft_flow, grid.expand_as(shaft_flow)])
     alpha = _shaft_alpha(batch_rng, positions, size)
     alpha = alpha * batch_rng.bernoulli(0.85, count, 1, 1, 1)
     tissue_positions = tissue_crops.positions(tissue_flow)
     shaft_positions = shaft_crops.positions(shaft_flow)
-    first = torch.lerp(
-        sample_at(frames, tissue_positions), sample_at(shaft_texture, shaft_positions), alpha[0]
-    )
-    second = torch.lerp(
-        sample_at(frames, tissue_crops.positions()),
-        sample_at(shaft_texture, shaft_crops.positions()),
-        alpha[1],
-    )
+    tissue = [sample_at(frames, places) for places in (tissue_positions, tissue_crops.positions())]
+    shaft = [
+        sample_at(shaft_texture, places) for places in (shaft_positions, shaft_crops.positions())
+    ]
+    first, second = torch.lerp(torch.stack(tissue), gaps.changed(torch.stack(shaft), 1), alpha)
 
     on_shaft = alpha[0] > 0.5
     in_frame = inside_image(tissue_positions, frame_side, frame_side)
@@ -126,4 +113,5 @@ def known_pairs(
     shaft_mask = (sample_at(above.masks, shaft_positions) > 0.5).float()
     flow = torch.where(on_shaft, shaft_flow, tissue_flow)
     mask = torch.where(on_shaft, shaft_mask, tissue_mask)
-    return KnownPairs(first, second, flow, mask)
+    is_covered = (warp(alpha[1], flow) > 0.5) & ~on_shaft
+    return KnownPairs(first, second, flow, mask, ~is_covered * in_bounds_mask(flow))

@@ -21,6 +21,7 @@ from medosjepa.core.constants import RUN_MARKER
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import (
     PARTIAL_PREFIX,
+    StrPath,
     atomic_path,
     cannot_write,
     check_format_version,
@@ -31,7 +32,9 @@ from medosjepa.core.files import (
 from medosjepa.core.observer import Observer
 from medosjepa.core.stored_settings import CHANGED_DEFAULTS, FORMAT_1_RECIPE
 from medosjepa.training.schedule import progress_of
-from medosjepa.weights.store import WEIGHTS_FILE, is_our_file
+from medosjepa.weights.backbones import weights_hash
+from medosjepa.weights.starter import load_starter
+from medosjepa.weights.store import FIRST_STARTER, STARTER, WEIGHTS_FILE, is_our_file
 
 FORMAT_VERSION = 2
 MODEL_INPUT = "model:"  # in a run's inputs, the prefix of the hash of its starting weights
@@ -145,6 +148,13 @@ class RunFolder:
             return {key: settings[key] for key in kept if key not in user_keys}
         kept = [key for key in (*kept, *_KEPT_ON_RESUME) if key not in user_keys]
         return {key: settings[key] for key in ("steps", "max_minutes", *kept)}
+
+    def own_model(self, model: StrPath) -> StrPath:
+        """`model`, unless that is `starter` and this run began when the word named the first."""
+        if not (self.record and isinstance(model, str) and model.lower() == STARTER):
+            return model
+        first = MODEL_INPUT + weights_hash(load_starter(FIRST_STARTER))
+        return FIRST_STARTER if first in self.record.inputs else model
 
     def finished_state(self, config: TrainingConfig) -> TrainState | None:
         """The run's final state, or None if it has steps left or its weights file is lost."""

@@ -13,6 +13,7 @@ class LRSchedule(NamedTuple):
 
     peak: float  # the learning rate at the end of the warm-up
     start: float = 0.0  # the fraction of the run before which the learning rate is 0
+    is_muon: bool = False  # whether Muon updates the parameter, in place of AdamW
 
     def at(self, progress: float, warmup: float) -> float:
         """The learning rate at `progress`. `warmup` is a fraction of this schedule's length."""

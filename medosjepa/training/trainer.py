@@ -168,7 +168,7 @@ class Trainer(Generic[Batch]):
 
     def _restore(self, state: dict[str, Any]) -> None:
         self._task.model.load_state_dict(state["model"])
-        self._optimiser.adam.load_state_dict(state["optimiser"])
+        self._optimiser.load_state_dict(state["optimiser"])
 
     def _choose_train_step(self) -> Callable[[Batch, float], Terms]:
         """The fastest kind of step that the task, the device and the settings allow."""
@@ -259,7 +259,7 @@ class Trainer(Generic[Batch]):
     def _save(self) -> None:
         state = {
             "model": self._task.model.state_dict(),
-            "optimiser": self._optimiser.adam.state_dict(),
+            "optimiser": self._optimiser.state_dict(),
         }
         self._run.save_checkpoint(state, self._train_state)
         self._save_weights_and_record()

@@ -59,6 +59,16 @@ def discover(paths: Sequence[Path], folder_fps: float = 1.0) -> DiscoveredSource
     return sources
 
 
+def one_source(video: Path, folder_fps: float) -> Source:
+    """The one video or folder of frames that a path names."""
+    footage = discover([video], folder_fps).footage
+    if len(footage) != 1:
+        raise UserError(
+            f"{video} holds {len(footage)} videos. Give one video, or one folder of frames."
+        )
+    return footage[0]
+
+
 def _still(path: Path) -> Source:
     return ImageSequence(str(path), [path], [0], 1.0)
 

@@ -16,7 +16,7 @@ from medosjepa.core.observer import Observer
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.weights import from_timm, from_transformers, hub
 from medosjepa.weights.store import (
-    STARTER_FILE,
+    STARTER_FILES,
     ModelCard,
     is_our_file,
     load,
@@ -41,7 +41,7 @@ class Backbone:
 
     network: MCJEPA
     card: ModelCard  # for a public model it lists no videos, since they are unknown
-    is_starter: bool = False  # the model in the package, however it was named
+    is_starter: bool = False  # a model in the package, however it was named
 
     @property
     def is_untrained(self) -> bool:
@@ -80,7 +80,8 @@ def open_backbone(model: StrPath, observer: Observer) -> Backbone:
         return Backbone(network, ModelCard(model=network.config, started_from=origin))
     loaded = load(path)
     network = loaded if isinstance(loaded, MCJEPA) else loaded.backbone
-    return Backbone(network, read_card(path), is_starter=path.resolve() == STARTER_FILE.resolve())
+    is_starter = any(path.resolve() == file.resolve() for file in STARTER_FILES.values())
+    return Backbone(network, read_card(path), is_starter)
 
 
 def locate(model: StrPath) -> tuple[Path, str | None]:

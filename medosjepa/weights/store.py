@@ -21,7 +21,12 @@ FORMAT_VERSION = 2
 WEIGHTS_FILE = "model.safetensors"
 START_FILE = "start.safetensors"  # a run's copy of the weights that `--init` named
 STARTER = "starter"  # names the model in the package
-STARTER_FILE = Path(medosjepa.__file__).with_name("starter.safetensors")
+FIRST_STARTER = "starter-1"  # the one of format 1, from which stored runs and embeddings came
+STARTER_FILES = {
+    name: Path(medosjepa.__file__).with_name(f"{name}.safetensors")
+    for name in (STARTER, FIRST_STARTER)
+}
+STARTER_FILE = STARTER_FILES[STARTER]
 MCJEPA_HEADS = ("flow", "content", "salience")  # as a card's `trained_heads` names them
 _HEADER_KEY = "medosjepa"
 _REMEDY = f"Give a run folder, or the {WEIGHTS_FILE} in it."
@@ -75,7 +80,7 @@ def model_path(model: StrPath) -> Path:
 
     A folder of that name is given as `./starter`.
     """
-    return STARTER_FILE if isinstance(model, str) and model.lower() == STARTER else Path(model)
+    return STARTER_FILES.get(model.lower(), Path(model)) if isinstance(model, str) else Path(model)
 
 
 def weights_path(model: StrPath) -> Path:

@@ -90,7 +90,7 @@ def finetune(
         resumed["batch_size"] = config.batch_size
         with dist_ctx.main_process_first():
             run.check_settings(config)
-            backbone = open_backbone(model, recorder)
+            backbone = open_backbone(run.own_model(model), recorder)
             backbone.network.to(torch_device)
             recorder.note(
                 f"Preset {preset} on {device_name(torch_device)}. {data.kind}: "

@@ -18,7 +18,7 @@ from medosjepa.inference.online import predict_online
 from medosjepa.inference.overlay import Overlay, overlay_size
 from medosjepa.inference.predictions import Predictions, predictions_csv, refuse_to_replace_labels
 from medosjepa.medos.model import MedOS
-from medosjepa.video.discovery import discover
+from medosjepa.video.discovery import one_source
 from medosjepa.video.frames import Pixels, Source
 from medosjepa.video.writer import refuse_to_replace_recording, write_drawn_video
 from medosjepa.weights.store import load, read_card
@@ -59,7 +59,7 @@ def predict(
     inputs = [video, video.with_suffix(".csv"), episode or video]
     guards = refuse_to_replace_labels, refuse_to_replace_recording
     check_outputs([out, overlay], inputs, recorder.note, *guards)
-    source = _one_source(video, folder_fps)
+    source = one_source(video, folder_fps)
     network = _load_finetuned(model).to(torch_device)
     vocabulary = network.config.vocabulary
     size = (network.config.backbone.image_size,) * 2
@@ -95,15 +95,6 @@ def predict(
     warn_of_late_inputs(signals, source.name, last_second, recorder.warn)
     heads = [head for head in vocabulary.heads if head != "world"]
     return PredictResult(out, overlay, rows, vocabulary.sample_rate, list(heads), recorder.warnings)
-
-
-def _one_source(video: Path, folder_fps: float) -> Source:
-    footage = discover([video], folder_fps).footage
-    if len(footage) != 1:
-        raise UserError(
-            f"{video} holds {len(footage)} videos. Give one video, or one folder of frames."
-        )
-    return footage[0]
 
 
 def _load_finetuned(model: StrPath) -> MedOS:

@@ -31,7 +31,7 @@ from medosjepa.training.out_of_memory import explain_out_of_memory
 from medosjepa.training.run_folder import MODEL_INPUT, TEACHER_INPUT, RunFolder, TrainState
 from medosjepa.training.schedule import progress_of
 from medosjepa.weights.backbones import Backbone, open_backbone, weights_hash
-from medosjepa.weights.store import STARTER_FILE, WEIGHTS_FILE, ModelCard, model_path
+from medosjepa.weights.store import WEIGHTS_FILE, ModelCard
 from medosjepa.workflows.arguments import (
     Paths,
     as_paths,
@@ -95,7 +95,7 @@ def pretrain(
         preset = preset or dist_ctx.broadcast(default_preset(torch_device))
         with dist_ctx.main_process_first():
             run = RunFolder(Path(out or _default_folder(paths, init, teacher)), "pretrain")
-            start = open_backbone(init, recorder) if init else None
+            start = open_backbone(run.own_model(init), recorder) if init else None
             taught_by = _open_teacher(teacher, recorder) if teacher else None
         teacher_network = taught_by.network if taught_by else None
         user_keys = user_set_keys(preset, read_preset(preset), overrides)
@@ -107,8 +107,8 @@ def pretrain(
             overrides,
             start=start.network.config if start else None,
             teacher=teacher_network.config if teacher_network else None,
-            # The starter has no real content to forget.
-            guard_start=init is not None and model_path(init) != STARTER_FILE,
+            # A starter has no knowledge of surgery to forget.
+            guard_start=start is not None and not start.is_starter,
         )
         _check_source(paths, config)
         config = fit_batch_to_world_size(config, dist_ctx.world_size, fixed_keys, recorder.note)
@@ -165,7 +165,7 @@ def _open_teacher(teacher: StrPath, observer: Observer) -> Backbone:
     backbone = open_backbone(teacher, observer)
     if backbone.is_untrained or backbone.is_starter:
         raise UserError(
-            f"{teacher} has seen no real pictures, so it has nothing to teach. Give --teacher a "
+            f"{teacher} is untrained or a starter, so it has nothing to teach. Give --teacher a "
             "public model such as facebook/dinov2-small, or a run that adapted one."
         )
     return backbone

@@ -9,9 +9,8 @@ from medosjepa.optical_flow.colour_wheel import flow_colours
 from medosjepa.optical_flow.files import read_flow, write_flow
 from medosjepa.optical_flow.views import draw_views
 from medosjepa.video.images import read_image
-from medosjepa.video.reader import VideoFile
 
-from ..samples import panning, save_image, save_numbered_video, save_video, texture
+from ..samples import panning, save_image, texture
 
 
 @pytest.fixture
@@ -86,24 +85,6 @@ def test_views_are_written_on_request(command, run, pair, tmp_path, device):
     assert set(views) == {"colours", "arrows", "warped", "occlusion"}
     assert np.abs(views["warped"].astype(int) - read_image(pair[0]))[:, 4:].mean() < 4
     assert views["occlusion"][:, 0].mean() > 200 and views["occlusion"][:, 4:].mean() < 25
-
-
-def test_flow_of_a_video_is_a_video_of_frames_beside_their_flow(run, tmp_path, device):
-    clip = save_video(tmp_path / "clip.mp4", panning(5))
-    result = medosjepa.flow(clip, model=run, quality="fast", device=str(device))
-    drawn = medosjepa.open_video(result.out)
-    assert len(drawn) == result.pairs == 4 and drawn[0].shape == (96, 256, 3)
-    assert np.abs(drawn[2][:, :128].astype(int) - panning(5)[2]).mean() < 8
-    red, _, blue = np.median(drawn[2][:, 128:], (0, 1))
-    assert red < 200 < blue
-
-
-def test_flow_of_a_video_keeps_its_times(run, tmp_path):
-    stamps = [0, 1, 2, 50, 51, 100, 101]
-    clip = save_numbered_video(tmp_path / "clip.mkv", len(stamps), stamps=stamps)
-    drawn = VideoFile(medosjepa.flow(clip, model=run, quality="fast").out)
-    times = [frame.time for frame in drawn.frames(pytest.fail)]
-    assert times == pytest.approx([pts / 25 for pts in stamps[:-1]])
 
 
 def test_a_16_bit_photograph_is_not_read_as_kitti_flow(tmp_path):

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from medosjepa.compute.ops import box_blur, magnitude
-from medosjepa.optical_flow.network.local_search import blend_by_matching_cost, local_search
 from medosjepa.optical_flow.network.variational import variational_refine
 from medosjepa.optical_flow.network.weighted_median import weighted_median_filter
 
@@ -28,18 +27,6 @@ def error(flow, truth):
     return magnitude(flow - truth).mean().item()
 
 
-def test_local_search_finds_an_instrument_that_was_lost(scene):
-    first, second, truth = scene
-    flow = local_search(4 * first, 4 * second, 0 * truth)
-    assert error(flow[SHAFT], truth[SHAFT]) < 1 and not flow[..., :16].any()
-
-
-def test_a_blend_takes_the_flow_that_matches(scene):
-    first, second, truth = scene
-    for flows in ((truth, truth - 3), (truth - 3, truth)):
-        assert error(blend_by_matching_cost(first, second, *flows), truth) < 0.2
-
-
 def test_the_weighted_median_sharpens_a_blurred_motion_boundary(scene):
     first, second, truth = scene
     blurred = box_blur(truth, 5)
@@ -56,7 +43,7 @@ def test_variational_refinement_lowers_a_small_error(scene):
 def test_each_pair_of_a_batch_is_refined_as_if_alone(scene):
     first, second, truth = scene
     batch = torch.cat([first, second]), torch.cat([second, first]), torch.cat([truth + 0.2, -truth])
-    for step in (variational_refine, weighted_median_filter, local_search):
+    for step in (variational_refine, weighted_median_filter):
         torch.testing.assert_close(
             step(*batch)[:1], step(*(t[:1] for t in batch)), atol=1e-4, rtol=0
         )

@@ -10,12 +10,14 @@ from medosjepa.synthetic.scenes import Scene
 from medosjepa.video.images import read_image
 from medosjepa.weights.store import STARTER_FILE, read_card
 
-from ..samples import save_image, texture
+from ..public_models import timm_folder
+from ..samples import as_tensor, panning, save_image, texture
 
 
 def test_the_starter_is_small_and_has_seen_no_video():
     card = read_card("starter")
-    assert STARTER_FILE.stat().st_size <= 8e6
+    assert STARTER_FILE.stat().st_size <= 25e6
+    assert (card.model.patch_size, card.model.image_size) == (16, 224)  # as programs expect
     assert card.steps > 0 and card.video_hashes == [] and "flow" in card.trained_heads
 
 
@@ -38,6 +40,37 @@ def test_flow_needs_no_model_and_beats_opencvs_best(command, tmp_path, device):
     assert ours < fast < 0.5
     assert "Using the starter model" in command("flow", *pair).stderr
     assert "Use fast, standard, best" in command.refusal("flow", *pair, "--quality", "good")
+
+
+def test_an_instrument_that_jumps_across_the_picture_is_followed(device):
+    tissue = texture(168, 224) * np.array([1, 0.5, 0.4])
+    pair = []
+    for tip in ((50, 60), (160, 100)):
+        pixels = np.ascontiguousarray(tissue, np.uint8)
+        cv2.line(pixels, tip, (tip[0], tip[1] + 200), (150, 150, 160), 30)
+        cv2.circle(pixels, (tip[0], tip[1] + 8), 7, (30, 30, 30), -1)
+        pair.append(as_tensor(pixels, device))
+    with torch.no_grad():
+        flow = medosjepa.load("starter").to(device).flow(*pair)[0]
+    assert flow[:, 68, 50].tolist() == pytest.approx([110, 40], abs=1)
+    assert flow[:, :30].abs().mean() < 0.2
+
+
+def test_a_vit_with_no_flow_head_gets_the_starters_refiner(command, tmp_path, device):
+    timm_folder("vit_small_patch14_reg4_dinov2", tmp_path / "public")
+    pair = [save_image(tmp_path / f"{n}.png", pixels) for n, pixels in enumerate(panning(2))]
+    result = command("flow", *pair, "--model", "public", "--save", "f.npy", "--device", device)
+    assert "the starter's refiner" in result.stderr
+    assert np.median(np.load("f.npy"), (0, 1)) == pytest.approx([-2, 0], abs=0.1)
+
+
+def test_a_run_that_began_from_the_first_starter_still_resumes_as_starter(prepared):
+    settings = {"data.crop_size": 32, "data.view_size": 32, "data.content_frames_per_pair": 1}
+    settings |= {"model.image_size": 32, "refiner.start": "starter"}
+    options = {"out": "run", "preset": "tiny", "batch_size": 2, "workers": 0, "device": "cpu"}
+    medosjepa.pretrain(prepared, init="starter-1", steps=1, settings=settings, **options)
+    result = medosjepa.pretrain(prepared, init="starter", steps=2, settings=settings, **options)
+    assert result.steps == 2 and not read_card("run").model.global_matching
 
 
 def test_an_image_and_itself_give_exactly_no_flow_and_a_white_drawing(tmp_path, device):

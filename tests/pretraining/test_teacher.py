@@ -3,12 +3,16 @@ import torch
 from safetensors.torch import load_file
 
 import medosjepa
+from medosjepa.compute.ops import resize
+from medosjepa.compute.rng import BatchRNG
 from medosjepa.core.config import PretrainConfig
 from medosjepa.core.config_loader import build_config
 from medosjepa.mcjepa.encoder import Tokens
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.pretraining.adaptation import Adaptation
-from medosjepa.pretraining.objectives.teacher import teacher_terms
+from medosjepa.pretraining.data.shuffle_buffer import Clips
+from medosjepa.pretraining.data.taught_frames import TaughtFrames
+from medosjepa.pretraining.objectives.teacher import start_terms
 from medosjepa.weights.store import read_card
 
 from ..public_models import timm_folder
@@ -31,11 +35,11 @@ def test_the_cls_tokens_target_is_the_salient_patches_less_the_mean_plus_half_th
     patches = torch.tensor([[8.0, 0], [0, 0], [0, 4], [0, 4]]).view(1, 2, 2, 2)
     teacher = Tokens(torch.tensor([[2.0, 6]]), patches)
     attention = torch.tensor([[[1.0, 0], [0, 0]]])
-    right = teacher_terms(Tokens(torch.tensor([[7.0, 1]]), patches), teacher, None, attention)
+    right = start_terms(Tokens(torch.tensor([[7.0, 1]]), patches), teacher, attention)
     assert (right["focus"], right["distil"]) == (0, 0)
-    wrong = teacher_terms(Tokens(teacher.cls, 0 * patches), teacher, None, attention)
+    wrong = start_terms(Tokens(teacher.cls, 0 * patches), teacher, attention)
     assert (wrong["focus"], wrong["distil"]) == (pytest.approx(25 / 12), 1)
-    assert teacher_terms(teacher, teacher, None, None)["focus"] == 0
+    assert start_terms(teacher, teacher, None)["focus"] == 0
 
 
 def test_a_start_that_shares_frozen_blocks_still_gives_its_own_tokens(device):
@@ -54,6 +58,24 @@ def test_a_start_that_shares_frozen_blocks_still_gives_its_own_tokens(device):
     assert not torch.allclose(model.encode(images), expected, atol=0.01)
 
 
+def test_a_teacher_sees_a_frame_once_and_its_tokens_are_cropped_with_the_frame(device):
+    config = build_config(PretrainConfig, MICRO, {"data.frame_size": 48})
+    frames = resize(torch.rand(2, 6, 3, 3, device=device), (64, 64)).view(2, 2, 3, 64, 64)
+    flags = torch.ones(2, dtype=torch.bool, device=device)
+    pixels = (255 * frames).to(torch.uint8)
+    clips = Clips(pixels, torch.ones_like(pixels[:, 0, :1]), flags.long(), flags)
+    seen = []
+    buffer = TaughtFrames(
+        clips, 9, 1, config, lambda x: seen.append(x.shape) or resize(x, (16, 16))
+    )
+    buffer.put(0, clips)
+    draws = [buffer.crops(BatchRNG(device, step), 2) for step in range(4)]
+    for pairs, tokens in draws:
+        assert pairs.first.flatten(1).amax(1).min() > 0.1  # no empty slot is drawn
+        assert (resize(pairs.first, (16, 16)) - tokens).abs().mean() < 0.01
+    assert seen == [(2, 3, 48, 48)] and not torch.allclose(draws[0][1], draws[1][1], atol=0.05)
+
+
 def test_a_student_learns_its_teachers_tokens_and_stays_the_presets_model(distil, run, device):
     result = distil(steps=20, settings={"head_learning_rate": 0.01}, device=device)
     first, last = (log_rows(result.out)[index] for index in (1, -1))
@@ -64,10 +86,12 @@ def test_a_student_learns_its_teachers_tokens_and_stays_the_presets_model(distil
 
 
 def test_a_student_resumes_exactly_and_only_with_the_same_teacher(distil, tmp_path):
-    options = {"settings": {"checkpoint_every": 2, "drop_path": 0.5}}
+    # The teacher's frames are then replaced after four steps, and the run resumes at the sixth.
+    settings = {"checkpoint_every": 6, "drop_path": 0.5, "data.content_frames_per_pair": 1}
+    options = {"settings": settings, "steps": 8}
     unbroken = distil("unbroken", **options)
     with pytest.raises(Killed):
-        distil(observer=AtStep(3, kill), **options)
+        distil(observer=AtStep(7, kill), **options)
     with pytest.raises(medosjepa.UserError, match="Repeat its --teacher"):
         distil(teacher=None, **options)
     assert same_weights(distil(**options).model, unbroken.model)

@@ -5,7 +5,9 @@ import torch
 import medosjepa
 from medosjepa.compute.ops import in_bounds_mask, magnitude, warp
 from medosjepa.compute.rng import BatchRNG
+from medosjepa.optical_flow.own_motion import own_motion
 from medosjepa.synthetic.layered_pairs import scene_pairs, stacked_layers
+from medosjepa.synthetic.long_gaps import LongGaps
 from medosjepa.synthetic.textures import random_texture
 from medosjepa.video.tensors import to_tensor
 from medosjepa.weights.store import read_card
@@ -20,9 +22,9 @@ def draw(device):
         [random_texture(np.random.default_rng(n), 96) for n in range(COUNT)], device
     )
 
-    def call(maker):
+    def call(maker, jump_share=0):
         orders = (textures.roll(shift, 0) for shift in range(COUNT))
-        return maker(BatchRNG(device, 0), lambda: next(orders), COUNT, SIZE, 0.3)
+        return maker(BatchRNG(device, 0), lambda: next(orders), COUNT, SIZE, 0.3, jump_share)
 
     return call
 
@@ -44,6 +46,15 @@ def test_the_flow_is_exact_where_visible_and_only_there(draw):
 def test_motion_runs_from_next_to_none_to_a_jump(draw):
     sizes = magnitude(draw(stacked_layers).flow).mean((1, 2, 3))
     assert sizes.min() < 0.2 and sizes.max() > 10
+
+
+def test_over_a_long_gap_instruments_jump_and_their_flow_stays_exact(draw, monkeypatch):
+    monkeypatch.setattr(LongGaps, "changed", lambda self, colours, max_change: colours)
+    short, long = (draw(stacked_layers, share) for share in (0, 1))
+    jumps = [own_motion(pairs.flow, pairs.mask) > SIZE / 5 for pairs in (short, long)]
+    assert jumps[1].sum() > 4 * jumps[0].sum()
+    moved = jumps[1] * long.visible
+    assert mismatch(long, long.flow, moved) < 0.25 * mismatch(long, 0 * long.flow, moved)
 
 
 def test_degradations_change_the_images_and_not_the_flow(draw):

@@ -8,23 +8,34 @@ import torch
 from torch import Tensor, nn
 
 from medosjepa.compute.compilation import compile_region
-from medosjepa.compute.ops import box_blur, cost_volume, pixel_grid, warp
+from medosjepa.compute.ops import box_blur, cost_volume, pixel_grid, shifted, warp
 from medosjepa.core.constants import TAPS
 from medosjepa.optical_flow.network.decoder import Decoder
+from medosjepa.optical_flow.network.matching import Guide
 
 RADIUS = 4  # search radius of the cost volume, in patches: the paper's D
 _SPAN = 2 * RADIUS + 1  # side of the search window, in patches
+_WINDOW = [(dx, dy) for dy in (-1, 0, 1) for dx in (-1, 0, 1)]
+# In the choice among neighbours' flows: the weight of the tokens' support for a flow, and the most
+# that the decoder can add. So a patch takes only a flow that it matches nearly as well as its own.
+_SUPPORT_WEIGHT = 40
+_MAX_LOGIT = 4
 
 
 class FlowLevel(nn.Module):
     """One level's update: f = f + Decoder(features, cost volume of the warped features, f)."""
 
-    def __init__(self, encoder_width: int, width: int) -> None:
+    def __init__(self, encoder_width: int, width: int, guided: bool) -> None:
+        """With `guided`, the decoder chooses among neighbours' flows, and adds none.
+
+        That mends a stray match. A free residual learns its training scenes' habits instead.
+        """
         super().__init__()
         self.project = nn.Sequential(nn.LayerNorm(encoder_width), nn.Linear(encoder_width, width))
         self.log_sharpness = nn.Parameter(torch.tensor(2.5))  # log of the inverse temperature
         # The 8 channels are the flow's roughness (2), and two offsets with their confidence (3).
-        self.decoder = Decoder(_SPAN**2 + width + 8, width, 4, dilations=(1, 2))
+        outputs = 2 + (len(_WINDOW) if guided else 2)
+        self.decoder = Decoder(_SPAN**2 + width + 8, width, outputs, dilations=(1, 2))
 
     @compile_region
     def features(self, tap: Tensor) -> Tensor:
@@ -37,7 +48,7 @@ class FlowLevel(nn.Module):
         return features * (features.square().mean(1, keepdim=True) + 1e-6).rsqrt()
 
     @compile_region
-    def forward(self, first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
+    def forward(self, first: Tensor, second: Tensor, flow: Tensor, guide: Guide | None) -> Tensor:
         """Update the flow, (N, 2, h, w) in patches, between two feature maps, (N, width, h, w)."""
         warped = warp(second, flow)
         volume = cost_volume(first, warped, RADIUS).float().contiguous()
@@ -46,13 +57,21 @@ class FlowLevel(nn.Module):
         narrow, narrow_confidence = self._soft_argmax(box_blur(volume, 3))
         wide, wide_confidence = self._soft_argmax(box_blur(volume, 7))
         roughness = flow - box_blur(flow, 3)
+        if guide:
+            roughness = roughness.asinh()  # a stray match can be a whole image away
 
         decoded = self.decoder(
             volume, first, roughness, narrow, narrow_confidence, wide, wide_confidence
         )
-        residual, narrow_gate, wide_gate = decoded.split([2, 1, 1], 1)
+        change, narrow_gate, wide_gate = decoded.tensor_split([-2, -1], 1)
         step = (narrow_gate - 2).sigmoid() * narrow + (wide_gate - 2).sigmoid() * wide
-        return flow + step + 0.25 * residual
+        if guide is None:
+            return flow + step + 0.25 * change
+        candidates = torch.stack(shifted(flow + step, _WINDOW), 1)
+        with torch.no_grad():
+            prior = _SUPPORT_WEIGHT * guide.support(candidates)
+        kernels = (prior + _MAX_LOGIT * change.tanh()).softmax(1)
+        return (kernels[:, :, None] * candidates).sum(1)
 
     def _soft_argmax(self, volume: Tensor) -> tuple[Tensor, Tensor]:
         """The expected offset, (N, 2, h, w), and the highest probability, (N, 1, h, w)."""
@@ -64,20 +83,21 @@ class FlowLevel(nn.Module):
 
 
 class PyramidalFlowHead(nn.Module):
-    """One `FlowLevel` for each tap. The first starts from zero flow."""
+    """One `FlowLevel` for each tap."""
 
-    def __init__(self, encoder_width: int, width: int) -> None:
+    def __init__(self, encoder_width: int, width: int, guided: bool = False) -> None:
         super().__init__()
-        self.levels = nn.ModuleList(FlowLevel(encoder_width, width) for _ in range(TAPS))
+        self.levels = nn.ModuleList(FlowLevel(encoder_width, width, guided) for _ in range(TAPS))
 
     def forward(
-        self, taps: list[Tensor], target_index: Tensor
+        self, taps: list[Tensor], target_index: Tensor, similarity: Tensor | None = None
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Flow on the patch grid for N pairs among B images.
 
         Args:
             taps: The encoder's taps, shallowest first, each (B, h, w, encoder_width).
             target_index: (N,). Pair i runs from image i to image `target_index[i]`.
+            similarity: `token_similarity`, whose matches start the flow. With None it starts at 0.
 
         Returns:
             Each level's flow, (N, 2, h, w) in patches, and each level's features of all images,
@@ -88,6 +108,10 @@ class PyramidalFlowHead(nn.Module):
         # Later levels get a flow that requires a gradient. If the first does too, one compiled
         # graph serves them all.
         flow.requires_grad_(torch.is_grad_enabled())
+        guide = None
+        if similarity is not None:
+            guide = Guide.of(similarity)
+            flow = flow + guide.flow
         flows = []
         level_features = []
         for level, tap in zip(self.levels, reversed(taps), strict=True):
@@ -95,7 +119,7 @@ class PyramidalFlowHead(nn.Module):
             features = level.features(tap)
             first = features[:num_pairs]
             second = features.index_select(0, target_index)
-            flow = level(first, second, flow)
+            flow = level(first, second, flow, guide)
             flows.append(flow)
             level_features.append(features)
         return flows, level_features

@@ -1,6 +1,5 @@
 """The compute budgets of flow inference, one for each value of `--quality`."""
 
-import sys
 from dataclasses import dataclass
 
 from medosjepa.core.config import Quality
@@ -13,10 +12,10 @@ class QualityPreset:
     A round of post-processing is one weighted median filter and one variational refinement.
     """
 
+    max_patches: int  # of an image, for the ViT
     max_pixels: int  # of the pyramid's finest level, which bounds the memory
     iteration_budget: int  # pixels times refiner iterations, on each level
     max_iterations: int  # on each level
-    max_flipped_pixels: int  # images up to this size are also solved upside down, and blended
     round_budget: int  # pixels times rounds of post-processing
     max_rounds: int
 
@@ -34,27 +33,27 @@ class QualityPreset:
 
 QUALITY_PRESETS: dict[Quality, QualityPreset] = {
     "fast": QualityPreset(
+        max_patches=200,
         max_pixels=30_000,
         iteration_budget=8_000,
         max_iterations=2,
-        max_flipped_pixels=0,
         round_budget=0,
         max_rounds=0,
     ),
     "standard": QualityPreset(
+        max_patches=560,
         max_pixels=2_400_000,
         iteration_budget=90_000,
         max_iterations=6,
-        max_flipped_pixels=250_000,
         round_budget=700_000,
         max_rounds=2,
     ),
     "best": QualityPreset(
+        max_patches=1000,
         max_pixels=2_400_000,
         iteration_budget=900_000,
         max_iterations=6,
-        max_flipped_pixels=sys.maxsize,
-        round_budget=sys.maxsize,
+        round_budget=10**9,
         max_rounds=3,
     ),
 }

@@ -23,7 +23,7 @@ from medosjepa.compute.ops import (
     warp,
 )
 from medosjepa.optical_flow.network.decoder import Decoder
-from medosjepa.optical_flow.network.local_search import local_search
+from medosjepa.optical_flow.network.matching import Guide, enlarged
 from medosjepa.optical_flow.network.structure_tensor import structure_tensor
 
 # A feature map holds three channels of colour, three of normalised detail, and the learned ones.
@@ -33,8 +33,8 @@ _LEARNED_CHANNELS = 5
 # Offsets (dx, dy) in pixels: the corrector's 3x3 window, and the pixels whose flows are candidates.
 _WINDOW = [(dx, dy) for dy in (-1, 0, 1) for dx in (-1, 0, 1)]
 _NEIGHBOURS = [(0, 0), (2, 0), (-2, 0), (0, 2), (0, -2), (5, 5), (-5, 5), (5, -5), (-5, -5)]
-_NUM_CANDIDATES = len(_NEIGHBOURS) + 1  # the last candidate is zero flow
-_NUM_CUES = 5  # terms of a candidate's score whose weights the chooser predicts
+_NUM_CUES = 5  # terms of a candidate's score whose weights the chooser predicts, without a guide
+_SUPPORT_WEIGHT = 20  # of the tokens' support in a candidate's score, before any training
 _DAMPING = 0.02  # weight of ||flow - local mean flow||^2 in the Lucas-Kanade step
 
 
@@ -95,7 +95,7 @@ def lucas_kanade_step(first: Tensor, warped: Tensor, flow: Tensor) -> tuple[Tens
 def _matching_costs(first: Tensor, second: Tensor, candidates: Tensor) -> Tensor:
     """Mean absolute difference, (B, K, H, W), after warping by each of K flows, (B, K, 2, H, W)."""
     # One flow at a time stays in a CPU's cache. A GPU and the compiler prefer few, large steps.
-    chunk_size = _NUM_CANDIDATES if candidates.is_cuda or torch.compiler.is_compiling() else 1
+    chunk_size = candidates.shape[1] if candidates.is_cuda or torch.compiler.is_compiling() else 1
 
     def chunk_costs(flows: Tensor) -> Tensor:
         positions = destinations(flows).transpose(1, 2)
@@ -120,7 +120,8 @@ def _neighbourhood_cues(
         its colour differs, its own matching cost, and how fast it moves away from this pixel
         (negative if it approaches).
     """
-    sources = [*_NEIGHBOURS, (0, 0)]  # zero flow counts as the pixel's own candidate
+    # Zero flow and the guide's count as the pixel's own candidates.
+    sources = _NEIGHBOURS + [(0, 0)] * (changes.shape[1] - len(_NEIGHBOURS))
     colour_distances = torch.stack(
         [(neighbour - colour).abs_().mean(1) for neighbour in shifted(colour, sources)], 1
     )
@@ -135,8 +136,10 @@ def _neighbourhood_cues(
 class RefinementUnit(nn.Module):
     """One iteration of the refiner: choose among candidate flows, then correct the choice."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, guided: bool) -> None:
+        """With `guided`, the unit also weighs what the ViT's tokens say of each flow."""
         super().__init__()
+        num_candidates = len(_NEIGHBOURS) + 1 + guided  # with zero flow, and the guide's
         self.describe = nn.Sequential(
             nn.Conv2d(_FIXED_CHANNELS, 16, 3, padding=1),
             nn.LeakyReLU(0.1),
@@ -144,16 +147,17 @@ class RefinementUnit(nn.Module):
         )
         self.chooser = Decoder(
             # Three cues a candidate, with the current cost in place of its own reduction; then
-            # colour (3), the in-bounds mask and the best cost.
-            inputs=3 * _NUM_CANDIDATES + 5,
+            # colour (3), the in-bounds mask and the best cost. A guide adds a cue and its context.
+            inputs=3 * num_candidates + 5 + guided * (num_candidates + 3),
             width=width // 2,
-            outputs=_NUM_CANDIDATES + _NUM_CUES,
+            outputs=num_candidates + _NUM_CUES + guided,
             dilations=(1,),
         )
         self.corrector = Decoder(
             # The window's costs and the texture; then colour (3), the step (2), its confidence,
-            # the roughness (2), the in-bounds mask and the step's length.
-            inputs=len(_WINDOW) + 3 + _LEARNED_CHANNELS + 10,
+            # the roughness (2), the in-bounds mask and the step's length. A guide adds its support
+            # and its context.
+            inputs=len(_WINDOW) + 3 + _LEARNED_CHANNELS + 10 + guided * 4,
             width=width,
             outputs=3 + len(_WINDOW),
             dilations=(1, 2, 4),
@@ -166,23 +170,26 @@ class RefinementUnit(nn.Module):
         return torch.cat([fixed, learned.contiguous().float()], 1)
 
     @compile_region
-    def forward(self, first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
+    def forward(self, first: Tensor, second: Tensor, flow: Tensor, guide: Guide | None) -> Tensor:
         """Update the flow, (N, 2, H, W) in pixels, between two images' `features`."""
         first_fixed = first[:, :_FIXED_CHANNELS].detach()
         second_fixed = second[:, :_FIXED_CHANNELS].detach()
-        flow = self._choose(first_fixed, second_fixed, flow)
+        flow = self._choose(first_fixed, second_fixed, flow, guide)
 
         colour = first[:, :_COLOUR_CHANNELS]
         first_texture = first[:, _COLOUR_CHANNELS:]
         second_texture = second[:, _COLOUR_CHANNELS:]
-        return self._correct(colour, first_texture, second_texture, flow)
+        return self._correct(colour, first_texture, second_texture, flow, guide)
 
-    def _choose(self, first_fixed: Tensor, second_fixed: Tensor, flow: Tensor) -> Tensor:
-        """Soft choice at each pixel among its own flow, eight neighbours' flows and zero.
+    def _choose(
+        self, first_fixed: Tensor, second_fixed: Tensor, flow: Tensor, guide: Guide | None
+    ) -> Tensor:
+        """Soft choice at each pixel among its own flow, eight neighbours', zero and the guide's.
 
         This mends what a coarser level blurred or got wrong, which small corrections cannot.
         """
-        candidates = torch.stack([*shifted(flow, _NEIGHBOURS), torch.zeros_like(flow)], 1)
+        others = [torch.zeros_like(flow), *([guide.flow] if guide else [])]
+        candidates = torch.stack([*shifted(flow, _NEIGHBOURS), *others], 1)
         pixel_costs = _matching_costs(first_fixed, second_fixed, candidates)
         changes = candidates - flow[:, None]
         costs = box_blur(pixel_costs, 3)
@@ -195,6 +202,14 @@ class RefinementUnit(nn.Module):
             colour, current_cost, changes
         )
         best_cost = costs.amin(1, keepdim=True)
+        cues = [cost_reductions, pixel_costs, colour_distances, neighbour_costs, distances]
+        guidance = []
+        if guide:
+            # An instrument that has turned matches no better in pixels than hidden tissue does.
+            # Its tokens tell the two apart.
+            support = guide.support(candidates)
+            cues.append(support)
+            guidance = [4 * support, guide.context]
 
         decoded = self.chooser(
             4 * cost_reductions[:, 1:],
@@ -204,18 +219,25 @@ class RefinementUnit(nn.Module):
             in_bounds,
             2 * best_cost,
             divergences,
+            *guidance,
         )
-        scores, *cue_weights = decoded.split([_NUM_CANDIDATES] + [1] * _NUM_CUES, 1)
+        scores, *cue_weights = decoded.split([candidates.shape[1]] + [1] * len(cues), 1)
         # The fixed terms let an untrained unit prefer good matches that lie near the current flow.
         scores = 4 * scores + 20 * cost_reductions * in_bounds - distances
+        if guide:
+            scores = scores + _SUPPORT_WEIGHT * support
         # A cue's weight serves all candidates, so it is learned much sooner than their scores.
-        cues = [cost_reductions, pixel_costs, colour_distances, neighbour_costs, distances]
         for weight, cue in zip(cue_weights, cues, strict=True):
             scores = torch.addcmul(scores, weight, cue, value=8)
         return (scores.softmax(1)[:, :, None] * candidates).sum(1)
 
     def _correct(
-        self, colour: Tensor, first_texture: Tensor, second_texture: Tensor, flow: Tensor
+        self,
+        colour: Tensor,
+        first_texture: Tensor,
+        second_texture: Tensor,
+        flow: Tensor,
+        guide: Guide | None,
     ) -> Tensor:
         """A gated Lucas-Kanade step and a residual, then smoothing with predicted 3x3 kernels."""
         initial_flow = flow.detach()
@@ -226,6 +248,7 @@ class RefinementUnit(nn.Module):
                 (first_texture - neighbour).abs().mean(1) for neighbour in shifted(warped, _WINDOW)
             ]
             roughness = (initial_flow - box_blur(initial_flow, 5)).clamp(-4, 4)
+            guidance = [4 * guide.support(initial_flow[:, None]), guide.context] if guide else []
 
         decoded = self.corrector(
             torch.stack(costs, 1),
@@ -236,6 +259,7 @@ class RefinementUnit(nn.Module):
             roughness,
             in_bounds_mask(initial_flow),
             magnitude(step.detach()),
+            *guidance,
         )
         residual, gate, kernel_logits = decoded.split([2, 1, len(_WINDOW)], 1)
         flow = flow + (gate + 1.5).sigmoid() * step + 0.3 * residual
@@ -246,11 +270,11 @@ class RefinementUnit(nn.Module):
         return (kernels[:, :, None] * window_flows).sum(1)
 
 
-def _image_pyramid(images: Tensor, finest_stride: float, grid_side: int) -> list[Tensor]:
-    """Images of halving size, finest first, until the short side nears the patch grid's."""
+def _image_pyramid(images: Tensor, finest_stride: float, coarsest_side: float) -> list[Tensor]:
+    """Images of halving size, finest first, until the short side is `coarsest_side` or less."""
     finest_size = [math.ceil(side / finest_stride) for side in images.shape[-2:]]
     pyramid = [resize(images, finest_size)]
-    while min(pyramid[-1].shape[-2:]) > 1.5 * max(grid_side, 4):
+    while min(pyramid[-1].shape[-2:]) > coarsest_side:
         half_size = [(side + 1) // 2 for side in pyramid[-1].shape[-2:]]
         pyramid.append(resize(pyramid[-1], half_size))
     return pyramid
@@ -259,9 +283,10 @@ def _image_pyramid(images: Tensor, finest_stride: float, grid_side: int) -> list
 class Refiner(nn.Module):
     """Runs one `RefinementUnit`, with shared weights, from a pyramid's coarsest level down."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, guided: bool = False) -> None:
         super().__init__()
-        self.unit = RefinementUnit(width)
+        self.guided = guided
+        self.unit = RefinementUnit(width, guided)
 
     def forward(
         self,
@@ -270,6 +295,7 @@ class Refiner(nn.Module):
         start: Tensor,
         finest_stride: float,
         iterations: Callable[[int], int],
+        similarity: Tensor | None = None,
     ) -> list[Tensor]:
         """Refine the flow of N pairs among B images.
 
@@ -280,30 +306,37 @@ class Refiner(nn.Module):
                 gradient.
             finest_stride: Image pixels across one pixel of the finest level.
             iterations: Gives the number of iterations for a level of so many pixels.
+            similarity: `token_similarity` on the grid of `start`, for a guided refiner. It gets
+                no gradient. Motion of a few pixels can be found without it.
 
         Returns:
             The flow after every iteration, coarsest first. Each is (N, 2, rows, columns) on its
             own level, in that level's pixels.
         """
-        pyramid = _image_pyramid(images, finest_stride, min(start.shape[-2:]))
-        flow = start
-        flows = []
+        rows, columns = start.shape[-2:]
+        flow = start.detach()
+        matches = None
+        if self.guided:
+            matches = (
+                Guide.without_tokens(flow) if similarity is None else Guide.of(similarity.detach())
+            )
+        # On a level as coarse as the patch grid, pixels know less than the matched tokens do.
+        coarsest_side = (3 if self.guided else 1.5) * max(min(rows, columns), 4)
+        pyramid = _image_pyramid(images, finest_stride, coarsest_side)
+        flows: list[Tensor] = []
         for level in reversed(range(len(pyramid))):
             size = pyramid[level].shape[-2:]
             features = self.unit.features(pyramid[level])
             first = features[: len(target_index)]
             second = features.index_select(0, target_index)
-            flow = resize_flow(flow.detach(), size)
-            num_iterations = iterations(size.numel())
-            for iteration in range(num_iterations):
-                # The search comes halfway, so that it starts from a settled flow and leaves
-                # iterations to bring its whole-pixel shifts to sub-pixel accuracy.
-                if num_iterations > 2 and iteration == num_iterations // 2:
-                    flow = local_search(
-                        first[:, :_FIXED_CHANNELS], second[:, :_FIXED_CHANNELS], flow
-                    )
+            guide = matches.on_level(size) if matches else None
+            if guide and not flows:
+                flow = enlarged(flow, size) / guide.patches_per_pixel
+            else:
+                flow = resize_flow(flow.detach(), size)
+            for _ in range(iterations(size.numel())):
                 # Only the two finest levels are large enough to repay the time of compiling.
                 with compile_only_if(level < 2):
-                    flow = self.unit(first, second, flow.detach())
+                    flow = self.unit(first, second, flow.detach(), guide)
                 flows.append(flow)
         return flows

@@ -6,13 +6,18 @@ import torch
 from torch import Tensor
 
 from medosjepa.compute.augment import flow_crops, photometric_noise
-from medosjepa.compute.ops import sample_at
+from medosjepa.compute.ops import resize, sample_at
 from medosjepa.compute.rng import BatchRNG
 from medosjepa.core.config import PretrainConfig
 from medosjepa.pretraining.data.shuffle_buffer import Clips, ShuffleBuffer
+from medosjepa.pretraining.data.taught_frames import TaughtFrames
 from medosjepa.pretraining.data.views import WholeFrames, content_views, whole_frames
 from medosjepa.synthetic.layered_pairs import scene_pairs
 from medosjepa.synthetic.warped_pairs import KnownPairs, known_pairs
+
+_LINKS = 5  # short flows in the chain between the two frames of a long pair
+_LINK_SIDE = 40  # of the images on which those are found, in pixels
+_LONG_PAIR_SCALE = 0.8  # the least side of its crop, as a share of the frame's, to hold a jump
 
 
 class MotionBatch(NamedTuple):
@@ -27,6 +32,12 @@ class MotionBatch(NamedTuple):
     real: Tensor  # (2 R, 3, S, S): the real images without that noise, for the photometric loss
     masks: Tensor  # (2 R + K, 1, S, S): 1 where a flow's source image shows the scene
     truth: Tensor  # (K, 2, S, S): the known flow, in pixels
+    visible: (
+        Tensor  # (K, 1, S, S): 1 where the second image of a known pair shows the first's pixel
+    )
+    # With long pairs, (R, links + 1, 3, s, s): small frames from each real first to its second.
+    between: Tensor | None = None
+    is_long: Tensor | None = None  # (R, 1, 1, 1): 1 for a long pair, else 0
 
 
 class PretrainBatch(NamedTuple):
@@ -39,14 +50,22 @@ class PretrainBatch(NamedTuple):
     drop_path: Tensor | None = None  # (N, 2, blocks, 2): each view's factors on the ViT's branches
 
 
-def draw_batch(buffer: ShuffleBuffer, batch_rng: BatchRNG, config: PretrainConfig) -> PretrainBatch:
+def draw_batch(
+    buffer: ShuffleBuffer,
+    batch_rng: BatchRNG,
+    config: PretrainConfig,
+    taught_frames: TaughtFrames | None = None,
+) -> PretrainBatch:
     """This rank's part of one step's batch. An objective that has no weight costs nothing."""
     draw_motion = _generated_motion_batch if config.data.generated else _video_motion_batch
     motion = draw_motion(buffer, batch_rng, config) if config.loss.flow else None
     if not config.has_content_batch:
         return PretrainBatch(motion)
     count = config.content_frames // batch_rng.dist_ctx.world_size
-    if config.uses_whole_frames:
+    if taught_frames:
+        pairs, tokens = taught_frames.crops(batch_rng, count)
+        batch = PretrainBatch(motion, frames=whole_frames(batch_rng, pairs, config, tokens))
+    elif config.uses_whole_frames:
         frames = whole_frames(batch_rng, buffer.small_pairs(batch_rng, count), config)
         batch = PretrainBatch(motion, frames=frames)
     else:
@@ -90,18 +109,31 @@ def _video_motion_batch(
     world_size = batch_rng.dist_ctx.world_size
     num_real = config.real_pairs // world_size
     num_known = config.known_pairs // world_size
+    data = config.data
 
-    pairs = buffer.pairs(batch_rng, num_real)
-    positions = flow_crops(batch_rng, num_real, pairs.first.shape[-1], size).positions()
-    real = [sample_at(pairs.first, positions), sample_at(pairs.second, positions)]
-    real_masks = (sample_at(pairs.masks, positions) > 0.5).float()
+    between = is_long = None
+    if data.long_share:
+        spans = buffer.spans(batch_rng, num_real, data.long_share, _LINKS)
+        is_long = spans.is_long
+        side = spans.masks.shape[-1]
+        crops = flow_crops(batch_rng, num_real, side, size, _LONG_PAIR_SCALE * is_long)
+        cropped = sample_at(spans.frames.flatten(1, 2), crops.positions())
+        real = [cropped[:, :3], cropped[:, -3:]]
+        between = resize(cropped, [min(_LINK_SIDE, size)] * 2).unflatten(1, (-1, 3))
+        masks = spans.masks
+    else:
+        pairs = buffer.pairs(batch_rng, num_real)
+        crops = flow_crops(batch_rng, num_real, pairs.first.shape[-1], size)
+        real = [sample_at(frames, crops.positions()) for frames in (pairs.first, pairs.second)]
+        masks = pairs.masks
+    real_masks = (sample_at(masks, crops.positions()) > 0.5).float()
 
     backgrounds = buffer.frames(batch_rng, num_known)
     foregrounds = buffer.frames(batch_rng, num_known)
-    known = known_pairs(batch_rng, backgrounds, foregrounds, size, config.data.max_jump)
+    known = known_pairs(batch_rng, backgrounds, foregrounds, size, data.max_jump, data.jump_share)
 
     inputs = [photometric_noise(batch_rng, images) for images in (*real, known.first, known.second)]
-    return _motion_batch(inputs, real, real_masks, known)
+    return _motion_batch(inputs, real, real_masks, known)._replace(between=between, is_long=is_long)
 
 
 def _generated_motion_batch(
@@ -116,6 +148,7 @@ def _generated_motion_batch(
         count,
         config.crop_size,
         config.data.max_jump,
+        config.data.jump_share,
     )
     # The stand-ins are the first pairs of each shard, so they are the same at any world size.
     num_shards = config.num_shards // world_size
@@ -133,6 +166,7 @@ def _generated_motion_batch(
         known_rows(scenes.second),
         known_rows(scenes.flow),
         known_rows(scenes.mask),
+        known_rows(scenes.visible),
     )
     return _motion_batch([*real, known.first, known.second], real, real_rows(scenes.mask), known)
 
@@ -151,4 +185,5 @@ def _motion_batch(
         real=torch.cat(real),
         masks=torch.cat([real_masks, real_masks, known.mask]),
         truth=known.flow,
+        visible=known.visible,
     )

@@ -20,8 +20,10 @@ from medosjepa.core.errors import TrainingError, UserError
 from medosjepa.pretraining.data.batches import PretrainBatch, draw_batch
 from medosjepa.pretraining.data.sampler import Sampler, tile_size
 from medosjepa.pretraining.data.shuffle_buffer import Clips, ShuffleBuffer
+from medosjepa.pretraining.data.taught_frames import TaughtFrames, Teach
 
 _BUFFER_BATCHES = 2  # the shuffle buffer holds this many times the clips of a step's largest draw
+_TAUGHT_BATCHES = 6  # the same for a teacher's frames, each of which is drawn far more often
 _READ_TIMEOUT_SECONDS = 300  # wall time that the main process waits for a worker's read
 _READ_CPU_SECONDS = 120  # CPU time in one read, after which a worker counts as stuck
 
@@ -128,34 +130,42 @@ def read_held_out(sampler: Sampler, count: int, config: PretrainConfig) -> Clips
 
 
 def pretraining_batches(
-    sampler: Sampler, config: PretrainConfig, device: torch.device, first_step: int
+    sampler: Sampler,
+    config: PretrainConfig,
+    device: torch.device,
+    first_step: int,
+    teach: Teach | None = None,
 ) -> Generator[tuple[PretrainBatch, float], None, None]:
     """Yield each step's batch, and the seconds that were spent waiting for the decoder.
 
-    Step s draws from reads s to s + capacity - 1, where `capacity` is the shuffle buffer's. So a
-    resumed run gets the same batches as an unbroken one.
+    Step s draws from reads s to s + capacity - 1, where `capacity` is the shuffle buffer's, and a
+    teacher's frames reach further back. So a resumed run gets the same batches as an unbroken one.
     """
     workers = default_workers(device) if config.workers is None else config.workers
-    reads = read_clips(sampler, first_step, workers, pinned=device.type == "cuda")
+    capacity = _capacity(config, _BUFFER_BATCHES)
+    further_back = _capacity(config, _TAUGHT_BATCHES) - capacity if teach else 0
+    first_read = max(first_step - further_back, 0)
+    reads = read_clips(sampler, first_read, workers, pinned=device.type == "cuda")
     dist_ctx = current_dist_context()
-    buffer = None
+    buffers = None
     try:
-        for number in itertools.count(first_step):
+        for number in itertools.count(first_read):
             wait_started = time.perf_counter()
             clips = next(reads)
             waited = time.perf_counter() - wait_started
             clips = clips.to(device)
-            buffer = buffer or _empty_buffer(clips, config, dist_ctx.world_size)
-            buffer.put(number, clips)
-            step = number - buffer.capacity + 1
+            buffers = buffers or _Buffers(clips, config, dist_ctx.world_size, teach)
+            buffers.put(number, clips)
+            step = number - capacity + 1
             if step >= first_step:  # the buffer is full
-                batch_rng = BatchRNG(device, config.seed, step, dist_ctx=dist_ctx)
-                yield draw_batch(buffer, batch_rng, config), waited
+                yield buffers.draw(BatchRNG(device, config.seed, step, dist_ctx=dist_ctx)), waited
     finally:
         reads.close()
 
 
-def noise_batches(config: PretrainConfig, device: torch.device) -> Iterator[PretrainBatch]:
+def noise_batches(
+    config: PretrainConfig, device: torch.device, teach: Teach | None = None
+) -> Iterator[PretrainBatch]:
     """Batches of noise that take as much of the device's memory and time as real ones."""
     count = config.clips_per_read
     side = tile_size(config)
@@ -167,18 +177,42 @@ def noise_batches(config: PretrainConfig, device: torch.device) -> Iterator[Pret
         pairs=torch.full((count,), length - 1, device=device),
         full_rate=torch.ones(count, dtype=torch.bool, device=device),
     )
-    buffer = _empty_buffer(clips, config, world_size=1)
+    buffers = _Buffers(clips, config, 1, teach)
     for step in itertools.count():
-        buffer.put(step, clips)
-        yield draw_batch(buffer, BatchRNG(device, 0, step), config)
+        buffers.put(step, clips)
+        yield buffers.draw(BatchRNG(device, 0, step))
 
 
-def _empty_buffer(one_read: Clips, config: PretrainConfig, world_size: int) -> ShuffleBuffer:
-    """A shuffle buffer for this rank's shards, large enough for `_BUFFER_BATCHES` steps."""
+def _capacity(config: PretrainConfig, batches: int) -> int:
+    """The reads that hold `batches` times the clips of a step's largest draw."""
     largest_draw = config.content_frames if config.has_content_batch else 2 * config.batch_size
-    capacity = math.ceil(_BUFFER_BATCHES * largest_draw / config.clips_per_read)
-    wanted_size = (
-        config.largest_frame_size if config.uses_whole_frames else 2 * config.data.view_size
-    )
-    small_size = min(wanted_size, tile_size(config))
-    return ShuffleBuffer(one_read, capacity, small_size, config.num_shards // world_size)
+    return math.ceil(batches * largest_draw / config.clips_per_read)
+
+
+class _Buffers:
+    """The shuffle buffer of this rank's shards and, with a teacher, its frames."""
+
+    def __init__(
+        self, one_read: Clips, config: PretrainConfig, world_size: int, teach: Teach | None
+    ) -> None:
+        self._config = config
+        num_shards = config.num_shards // world_size
+        wanted_size = (
+            config.largest_frame_size if config.uses_whole_frames else 2 * config.data.view_size
+        )
+        small_size = min(wanted_size, tile_size(config))
+        self._taught = None
+        if teach:
+            capacity = _capacity(config, _TAUGHT_BATCHES)
+            self._taught = TaughtFrames(one_read, capacity, num_shards, config, teach)
+            small_size = tile_size(config)  # no small copies are drawn, so none are made
+        capacity = _capacity(config, _BUFFER_BATCHES)
+        self._clips = ShuffleBuffer(one_read, capacity, small_size, num_shards)
+
+    def put(self, number: int, clips: Clips) -> None:
+        self._clips.put(number, clips)
+        if self._taught:
+            self._taught.put(number, clips)
+
+    def draw(self, batch_rng: BatchRNG) -> PretrainBatch:
+        return draw_batch(self._clips, batch_rng, self._config, self._taught)

@@ -37,6 +37,15 @@ class FramePairs:
     masks: Tensor  # (B, 1, S, S): 1 on the scene; all zero if the clip had no pair
 
 
+@dataclass(frozen=True)
+class Spans:
+    """Stretches of B clips. One that has fewer frames than links repeats some."""
+
+    frames: Tensor  # (B, links + 1, 3, S, S), evenly spaced from the first to the last
+    masks: Tensor  # (B, 1, S, S): 1 on the scene; all zero if the clip had no pair
+    is_long: Tensor  # (B, 1, 1, 1): 1 if the ends are not neighbours in their clip, else 0
+
+
 class ShuffleBuffer:
     """A ring buffer of the last `capacity` reads, where a read is one numbered batch of clips.
 
@@ -71,14 +80,32 @@ class ShuffleBuffer:
             small = resize(frames, self._small_frames.shape[-2:])
             writes.append((self._small_frames, small.round().unflatten(0, clips.frames.shape[:2])))
         for stored, new in writes:
-            by_shard_and_read = stored.unflatten(0, (self._num_shards, self.capacity, -1))
-            by_shard_and_read[:, number % self.capacity] = new.unflatten(0, (self._num_shards, -1))
+            self._store(stored, number, new)
+
+    def _store(self, stored: Tensor, number: int, new: Tensor) -> None:
+        """Write one read's rows into a tensor that has a row for each slot."""
+        by_shard_and_read = stored.unflatten(0, (self._num_shards, self.capacity, -1))
+        by_shard_and_read[:, number % self.capacity] = new.unflatten(0, (self._num_shards, -1))
 
     def pairs(self, batch_rng: BatchRNG, count: int) -> FramePairs:
         """Two consecutive frames from each of `count` clips. Clips with a pair are taken first."""
         has_pair = self._clips.pairs > 0
         slots = self._random_slots(batch_rng, count, preferred=has_pair)
         return self._random_pairs(batch_rng, self._clips.frames, slots, has_pair)
+
+    def spans(self, batch_rng: BatchRNG, count: int, long_share: float, links: int) -> Spans:
+        """As `pairs`, but a share of those from full-rate footage span half their clip or more."""
+        has_pair = self._clips.pairs > 0
+        slots = self._random_slots(batch_rng, count, preferred=has_pair)
+        pairs = self._clips.pairs[slots]
+        may_be_long = batch_rng.bernoulli(long_share, count) * self._clips.full_rate[slots]
+        length = (may_be_long * batch_rng.uniform(0.5, 1, count) * pairs).ceil().clamp(min=1)
+        start = (batch_rng.uniform(0, 1, count) * (pairs + 1 - length)).floor()
+        along = torch.linspace(0, 1, links + 1, device=batch_rng.device)
+        index = (start[:, None] + length[:, None] * along).round().long()
+        masks = self._clips.masks[slots] * has_pair[slots].view(-1, 1, 1, 1)
+        is_long = (length > 1).float().view(-1, 1, 1, 1)
+        return Spans(self._clips.frames[slots[:, None], index] / 255, masks.float(), is_long)
 
     def frames(self, batch_rng: BatchRNG, count: int) -> Frames:
         """One frame from each of `count` clips, (count, 3, S, S) in [0, 1], with its mask."""

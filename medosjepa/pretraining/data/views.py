@@ -23,18 +23,25 @@ class WholeFrames(NamedTuple):
     here, which lets a CUDA graph replay that step.
     """
 
-    clean: Tensor  # (N, 3, F, F), RGB in [0, 1], for a teacher that shares no block
-    images: Tensor  # (N, 3, S, S): the same at the model's size, with colour jitter
+    clean: Tensor  # (N, 3, S, S), RGB in [0, 1]
+    images: Tensor  # (N, 3, S, S): the same with colour jitter
     crop_sources: Tensor  # (N, 3, S, S): the same with another jitter
     pairs: Tensor  # (2 N, 3, s, s): small copies of the frames, then of the frames after them
     masks: Tensor  # (N, 1, s, s): 1 where a pair's flow means something
     crop_sides: Tensor  # (N, 1, 1, 1), as fractions of the frame's side
     crop_flips: Tensor  # (N, 2, 1, 1): -1 along an axis that is mirrored, else 1
     patch_noise: Tensor  # (N, h * w): Gumbel noise, for drawing the patch that a crop centres on
+    taught: Tensor | None = None  # (N, width, h, w): the patch tokens of a `--teacher`
 
 
-def whole_frames(batch_rng: BatchRNG, pairs: FramePairs, config: PretrainConfig) -> WholeFrames:
-    """Mirror and recolour the first frame of each pair, and draw its crop's random numbers."""
+def whole_frames(
+    batch_rng: BatchRNG, pairs: FramePairs, config: PretrainConfig, taught: Tensor | None = None
+) -> WholeFrames:
+    """Mirror and recolour the first frame of each pair, and draw its crop's random numbers.
+
+    Args:
+        taught: a teacher's tokens of those frames. Such frames come mirrored already.
+    """
     count = len(pairs.first)
     size = config.model.image_size
     grid_side = size // config.model.patch_size
@@ -42,21 +49,26 @@ def whole_frames(batch_rng: BatchRNG, pairs: FramePairs, config: PretrainConfig)
     is_mirrored = batch_rng.uniform(0, 1, count, 1, 1, 1) < 0.5
 
     def mirrored(images: Tensor) -> Tensor:
-        return torch.where(is_mirrored, images.flip(3), images)
+        return torch.where(is_mirrored, images.flip(3), images) if taught is None else images
 
     first = mirrored(pairs.first)
     images = resize(first, [size, size])
     flips = batch_rng.sign(count, 2, 1, 1)
     flips[:, 1].fill_(1)  # a scope is held upright
+    jittered = colour_jitter(batch_rng, images, config.data.jitter)
+    has_crops = config.loss.content > 0
     return WholeFrames(
-        clean=resize(first, [config.frame_size] * 2),
-        images=colour_jitter(batch_rng, images, config.data.jitter),
-        crop_sources=colour_jitter(batch_rng, images, config.data.jitter),
+        clean=images,
+        images=jittered,
+        crop_sources=colour_jitter(batch_rng, images, config.data.jitter)
+        if has_crops
+        else jittered,
         pairs=torch.cat([resize(first, small), mirrored(resize(pairs.second, small))]),
         masks=mirrored(resize(pairs.masks, small) > 0.9).float(),
         crop_sides=batch_rng.uniform(*_CROP_SIDES, count, 1, 1, 1),
         crop_flips=flips,
         patch_noise=-(-batch_rng.uniform(1e-6, 1, count, grid_side**2).log()).log(),
+        taught=taught,
     )
 
 

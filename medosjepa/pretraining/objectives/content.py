@@ -9,8 +9,13 @@ from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.mcjepa.salience import salience_attention
 from medosjepa.mcjepa.vicreg import vicreg_losses
 from medosjepa.pretraining.data.views import WholeFrames, salient_crops
-from medosjepa.pretraining.objectives.salience import salience_loss, salience_target
-from medosjepa.pretraining.objectives.teacher import Teacher, teacher_terms
+from medosjepa.pretraining.objectives.salience import SalienceTarget, salience_loss, salience_target
+from medosjepa.pretraining.objectives.teacher import (
+    TEACHER_HEADS,
+    StartingViT,
+    start_terms,
+    teacher_terms,
+)
 
 
 def content_terms(model: MCJEPA, cls_tokens: Tensor) -> dict[str, Tensor]:
@@ -31,37 +36,41 @@ def whole_frame_terms(
     frames: WholeFrames,
     drop_path: Tensor | None,
     config: PretrainConfig,
-    teacher: Teacher | None,
+    start: StartingViT | None,
 ) -> dict[str, Tensor]:
-    """Every term on the content batch: salience, the teacher's two, and VICReg's.
+    """Every term on the content batch: salience, a teacher's two, and VICReg's.
 
     VICReg asks a whole frame's CLS token to agree with that of a small crop of what moves in it.
     Two random crops would have little in common but the patient and the lamp.
 
     Args:
         drop_path: (N, 2, blocks, 2), the factors of the whole frame and of the crop.
+        start: the teacher, unless `frames` come with a `--teacher`'s tokens.
     """
     encoder = model.encoder
     whole_drop, crop_drop = (None, None) if drop_path is None else drop_path.unbind(1)
-    shared = encoder.advance(encoder.embed(frames.images), teacher.shared_blocks if teacher else 0)
+    shared = encoder.advance(encoder.embed(frames.images), start.shared_blocks if start else 0)
     student = encoder.finish(shared, whole_drop)
-    taught = teacher.tokens(frames.clean, shared) if teacher else None
     grid = student.patches.shape[1:3]
+    heads = getattr(model, TEACHER_HEADS, None)
 
     terms = {}
     attention = None
     if config.learns_salience:
         target = salience_target(model, frames.pairs, frames.masks, grid[0])
-        salience = model.salience_head(student.patches)
-        terms["salience"] = salience_loss(model.salience_head, salience, target)
-        if teacher and teacher.heads and taught:
-            salience = teacher.heads.salience(taught.patches)
-            terms["salience"] = terms["salience"] + salience_loss(
-                teacher.heads.salience, salience, target
-            )
+        salience = own_salience = model.salience_head(student.patches)
+        teachers_loss: Tensor | float = 0.0
+        if heads and frames.taught is not None:
+            # The teacher's head learns from motion, and the student's from its cleaner map.
+            salience = heads.salience(frames.taught.permute(0, 2, 3, 1))
+            teachers_loss = salience_loss(heads.salience, salience, target)
+            target = SalienceTarget(salience.detach(), torch.ones_like(target.weights))
+        terms["salience"] = salience_loss(model.salience_head, own_salience, target) + teachers_loss
         attention = salience_attention(salience)
-    if teacher and taught:
-        terms |= teacher_terms(student, taught, teacher.heads, attention)
+    if heads and frames.taught is not None:
+        terms |= teacher_terms(student, frames.taught, heads, attention)
+    elif start:
+        terms |= start_terms(student, start.tokens(frames.clean, shared), attention)
     if config.loss.content:
         if attention is not None:
             attention = resize(attention[:, None], grid)[:, 0]

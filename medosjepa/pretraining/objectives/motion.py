@@ -1,10 +1,12 @@
 """The motion objective: the losses that train the flow head and the refiner.
 
 Real pairs give the paper's photometric, smoothness and backward-consistency terms. Pairs with
-known motion add an end-point error, and all pairs add a loss on the warped features.
+known motion, and long real pairs with a chained truth, add an end-point error and a loss on global
+matching. All pairs add a loss on the warped features.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from medosjepa.compute.compilation import compile_region
@@ -14,21 +16,26 @@ from medosjepa.mcjepa.encoder import Encoding
 from medosjepa.mcjepa.model import MCJEPA, Motion
 from medosjepa.mcjepa.vicreg import variance_covariance_losses
 from medosjepa.optical_flow.losses import (
+    census_loss,
     charbonnier_loss,
     consistency_loss,
     end_point_loss,
     feature_prediction_loss,
+    matching_loss,
     non_occluded_mask,
     photometric_loss,
     smoothness_loss,
 )
+from medosjepa.optical_flow.own_motion import own_motion
 from medosjepa.pretraining.data.batches import MotionBatch
+from medosjepa.pretraining.objectives.long_pairs import chained_truth
 
 # Crops up to this side, in pixels, are refined at full resolution, and larger ones at half. The
 # refiner has the same weights at every level, so it can train without its costliest one.
 _MAX_FULL_RESOLUTION_SIDE = 64
+_JUMP_FRACTION = 0.05  # of the image's side: own motion past this is a jump
 _LEVEL_MEAN_WEIGHT = 0.5  # of the mean error over all levels, which is added to the last one's
-_PATCH_GRID_COLOUR_WEIGHT = 10  # of the Charbonnier loss, which is the patch grid's only one
+_PATCH_GRID_COLOUR_WEIGHT = 10  # of the Charbonnier loss, which still pulls from afar
 
 
 def motion_terms(
@@ -57,22 +64,30 @@ def motion_terms(
     terms = _real_pair_terms(
         motion.refined_flows[-1], motion.patch_flows[-1], batch, mask_occlusion
     )
-    terms |= _known_pair_terms(motion, batch, refiner.relative_error)
+    if config.loss.patch_grid_unsupervised:
+        terms |= _patch_grid_terms(motion.patch_flows[-1], batch, mask_occlusion)
+    terms |= _supervised_terms(model, motion, batch, config)
     return terms | _feature_terms(motion, batch)
 
 
 def weighted_flow_loss(terms: dict[str, Tensor], weights: LossConfig) -> Tensor:
     """The weighted sum of `motion_terms`, a scalar. The caller applies `weights.flow`."""
+
+    def weighted(suffix: str, **weight_of: float) -> Tensor | float:
+        names = {f"{name}{suffix}": weight for name, weight in weight_of.items()}
+        return sum(weight * terms[name] for name, weight in names.items() if name in terms)
+
+    unsupervised = {"smoothness": weights.smoothness, "backward": weights.backward}
+    supervised = {"known_motion": weights.known_motion, "chained_motion": weights.chained_motion}
     patch_grid = (
-        weights.photometric * terms["photometric_patch_grid"]
-        + weights.known_motion * terms["known_motion_patch_grid"]
+        weighted("_patch_grid", photometric=weights.photometric, **supervised)
+        + weights.patch_grid_unsupervised
+        * weighted("_patch_grid", census=weights.photometric, **unsupervised)
+        + weighted("", matching=weights.matching)
     )
     # The features' covariance has 1/25 of their variance's weight, as in VICReg.
     return (
-        weights.photometric * terms["photometric"]
-        + weights.smoothness * terms["smoothness"]
-        + weights.backward * terms["backward"]
-        + weights.known_motion * terms["known_motion"]
+        weighted("", photometric=weights.photometric, **unsupervised, **supervised)
         + weights.patch_grid * patch_grid
         + weights.feature_prediction * terms["feature_prediction"]
         + weights.feature_spread * (terms["feature_variance"] + terms["feature_covariance"] / 25)
@@ -110,26 +125,97 @@ def _real_pair_terms(
     }
 
 
-def _known_pair_terms(motion: Motion, batch: MotionBatch, relative: bool) -> dict[str, Tensor]:
-    """The supervised terms: the end-point error at every level, on the pairs with known flow."""
-    known = slice(len(batch.real), None)
-    # Where a pixel leaves the image its flow can only be guessed, so it counts for less.
-    mask = batch.masks[known] * (0.1 + 0.9 * in_bounds_mask(batch.truth))
-
-    def multiscale_loss(flows: list[Tensor], relative: bool = False) -> Tensor:
-        sizes = {flow.shape[-2:] for flow in flows}
-        truths = {size: resize_flow(batch.truth, size) for size in sizes}
-        masks = {size: resize(mask, size) for size in sizes}
-        errors = []
-        for flow in flows:
-            size = flow.shape[-2:]
-            errors.append(end_point_loss(flow[known], truths[size], masks[size], relative))
-        return errors[-1] + _LEVEL_MEAN_WEIGHT * torch.stack(errors).mean()
-
+@compile_region
+def _patch_grid_terms(
+    patch_flow: Tensor, batch: MotionBatch, mask_occlusion: bool
+) -> dict[str, Tensor]:
+    """The paper's terms on the flow head's own flow, at quarter size. These reach the ViT."""
+    count = len(batch.real)
+    small = [side // 4 for side in batch.real.shape[-2:]]
+    first = resize(batch.real, small)
+    flow = resize_flow(patch_flow[:count], small)
+    reverse_flow = flow.roll(count // 2, 0)
+    scene_mask = resize(batch.masks[:count], small)
+    with torch.no_grad():
+        mask = scene_mask * in_bounds_mask(flow)
+        if mask_occlusion:
+            mask = mask * non_occluded_mask(flow, reverse_flow)
     return {
-        "known_motion": multiscale_loss(motion.refined_flows, relative),
-        "known_motion_patch_grid": multiscale_loss(motion.patch_flows),
+        "census_patch_grid": census_loss(first, warp(first.roll(count // 2, 0), flow), mask),
+        "smoothness_patch_grid": smoothness_loss(first, flow, scene_mask),
+        "backward_patch_grid": consistency_loss(flow, reverse_flow, mask),
     }
+
+
+def _supervised_terms(
+    model: MCJEPA, motion: Motion, batch: MotionBatch, config: PretrainConfig
+) -> dict[str, Tensor]:
+    """The end-point errors at every level and the matching loss, wherever there is a truth."""
+    refiner = config.refiner
+    real = slice(len(batch.real))
+    known = slice(len(batch.real), None)
+    # Where a pixel leaves the image or is hidden, its flow can only be guessed. It counts for less.
+    # What jumps covers few pixels, and a network that is in doubt would leave it behind.
+    side = batch.truth.shape[-1]
+    jumps = own_motion(batch.truth, batch.masks[known]) > _JUMP_FRACTION * side
+    in_view = torch.where(jumps, config.loss.jumping, 1.0)
+    in_view = torch.where(batch.visible > 0, in_view, config.loss.occluded)
+    mask = batch.masks[known] * torch.where(in_bounds_mask(batch.truth) > 0, in_view, 0.1)
+    terms = {
+        "known_motion": _multiscale_loss(
+            motion.refined_flows,
+            known,
+            batch.truth,
+            mask,
+            refiner.relative_error,
+            refiner.error_power,
+        ),
+        "known_motion_patch_grid": _multiscale_loss(
+            motion.patch_flows, known, batch.truth, mask, power=refiner.error_power
+        ),
+    }
+    truths = [(known, batch.truth, batch.masks[known] * batch.visible)]
+    if batch.between is not None and batch.is_long is not None and config.loss.chained_motion:
+        truth, mask = chained_truth(model, batch.between)
+        mask = mask * resize(batch.masks[real], mask.shape[-2:]) * batch.is_long.repeat(2, 1, 1, 1)
+        truths.append((real, truth, mask))
+        # A level that is finer than the chain would learn its blur.
+        side = max(truth.shape[-1], motion.refined_flows[0].shape[-1])
+        coarse = [flow for flow in motion.refined_flows if flow.shape[-1] <= side]
+        for name, flows in (("", coarse), ("_patch_grid", motion.patch_flows)):
+            terms[f"chained_motion{name}"] = _multiscale_loss(
+                flows, real, truth, mask, power=refiner.error_power
+            )
+    if motion.similarity is not None:
+        grid = motion.similarity.shape[2:]
+        losses = []
+        for rows, truth, mask in truths:
+            # A patch on an outline holds two motions, and their mean is no match at all.
+            at_centres = F.interpolate(torch.cat([truth, mask], 1), grid, mode="nearest-exact")
+            flow, is_known = at_centres.split(2, 1)
+            in_patches = flow * (grid[1] / truth.shape[-1])
+            losses.append(matching_loss(motion.similarity[rows], in_patches, is_known))
+        terms["matching"] = torch.stack(losses).mean()
+    return terms
+
+
+def _multiscale_loss(
+    flows: list[Tensor],
+    rows: slice,
+    truth: Tensor,
+    mask: Tensor,
+    relative: bool = False,
+    power: float = 1.0,
+) -> Tensor:
+    """The last flow's `end_point_loss` on these rows of the batch, and a share of them all."""
+    sizes = {flow.shape[-2:] for flow in flows}
+    truths = {size: resize_flow(truth, size) for size in sizes}
+    masks = {size: resize(mask, size) for size in sizes}
+    errors = []
+    for flow in flows:
+        size = flow.shape[-2:]
+        errors.append(end_point_loss(flow[rows], truths[size], masks[size], relative, power))
+    return errors[-1] + _LEVEL_MEAN_WEIGHT * torch.stack(errors).mean()
 
 
 def _feature_terms(motion: Motion, batch: MotionBatch) -> dict[str, Tensor]:

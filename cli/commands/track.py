@@ -1,0 +1,64 @@
+"""`medosjepa track`: its options and its summary."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from rich.console import Console
+from typer import Argument, Option
+
+import medosjepa
+
+from .. import options
+from ..running import run
+from ..tables import score_table
+
+if TYPE_CHECKING:
+    from medosjepa.workflows.track import TrackResult
+
+
+def track(
+    video: Annotated[Path, Argument(help="A video, or a folder of its numbered frames.")],
+    points: Annotated[
+        Path | None,
+        Option(help="A CSV of frame,point,x,y. By default the first marks of --truth, or a grid."),
+    ] = None,
+    model: options.Backbone = "starter",
+    quality: options.Quality = "standard",
+    out: Annotated[
+        Path | None, Option(help="The CSV to write. By default one under runs/.")
+    ] = None,
+    overlay: Annotated[
+        Path | None, Option(help="Also draw the points' trails into this .mp4.")
+    ] = None,
+    truth: Annotated[
+        Path | None, Option(help="Score against the marks in this CSV, as TAP-Vid does.")
+    ] = None,
+    folder_fps: options.FolderFps = 1.0,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Follow points on instruments or tissue through a video."""
+    run(
+        lambda display: medosjepa.track(
+            video,
+            points=points,
+            model=model,
+            quality=quality,
+            out=out,
+            overlay=overlay,
+            truth=truth,
+            folder_fps=folder_fps,
+            device=device,
+            observer=display,
+        ),
+        show,
+        as_json,
+    )
+
+
+def show(result: "TrackResult", console: Console) -> None:
+    if result.metrics:
+        console.print(score_table(result.metrics, result.baselines))
+    console.print(f"{result.points} point(s) through {result.frames} frames: {result.out}")
+    if result.overlay:
+        console.print(f"Overlay: {result.overlay}")

@@ -1,0 +1,152 @@
+"""Marked points: the CSV files that say where points start, and where they truly are."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from medosjepa.core.errors import UserError
+from medosjepa.core.files import require_file
+from medosjepa.datasets.episode import class_key, row_error
+from medosjepa.datasets.readers.csv_table import CsvTable
+from medosjepa.video.frames import Size
+
+MAX_POINTS = 10_000
+_GRID_POINTS = 150  # roughly, when no file gives any
+# Each column's headings, of which the first is ours.
+_HEADINGS = {
+    "frame": "frame frames frame_id frame_index frame_idx frame_number frame_no frame_nr",
+    "point": "point point_id point_name track track_id id name label keypoint landmark",
+    "x": "x x_px x_pixels pos_x position_x",
+    "y": "y y_px y_pixels pos_y position_y",
+    "visible": "visible visibility is_visible",
+    "hidden": "hidden occluded is_occluded",
+}
+# Without a frame column all points start in the first frame, unless the file seems to say more.
+_OTHER_CLOCKS = ("time", "second", "sec", "frame", "slice", "image", "picture")
+_PIXEL_UNITS = ("", "px", "pixel", "pixels")
+
+
+@dataclass(frozen=True)
+class Marks:
+    """M sightings of N points. A point is hidden in a marked frame that has no sighting of it."""
+
+    names: list[str]  # (N,)
+    frames: np.ndarray  # (M,), frame numbers
+    points: np.ndarray  # (M,), indices into `names`
+    places: np.ndarray  # (M, 2), x and y in pixels
+    marked_frames: np.ndarray  # the numbers of all frames that the file names, in order
+
+    def first(self) -> "Marks":
+        """Each point's earliest sighting, in the order of `names`."""
+        order = np.lexsort((self.frames, self.points))
+        rows = order[np.unique(self.points[order], return_index=True)[1]]
+        frames = self.frames[rows]
+        return Marks(self.names, frames, self.points[rows], self.places[rows], np.unique(frames))
+
+    def in_frame(self, number: int) -> np.ndarray:
+        """(N, 2), every point's place in one frame, and NaN where it has no sighting."""
+        places = np.full((len(self.names), 2), np.nan)
+        rows = self.frames == number
+        places[self.points[rows]] = self.places[rows]
+        return places
+
+
+def grid_marks(frame: int, size: Size) -> Marks:
+    """Evenly spaced points in one frame, named by their row and column."""
+    width, height = size
+    spacing = math.sqrt(width * height / _GRID_POINTS)
+    rows, columns = (min(max(round(side / spacing), 1), _GRID_POINTS) for side in (height, width))
+    cells = [(row, column) for row in range(rows) for column in range(columns)]
+    places = (np.array(cells)[:, ::-1] + 0.5) / (columns, rows) * size - 0.5
+    names = [f"r{row}c{column}" for row, column in cells]
+    frames = np.full(len(cells), frame)
+    return Marks(names, frames, np.arange(len(cells)), places, np.array([frame]))
+
+
+def read_marks(path: Path, size: Size, first_frame: int) -> Marks:
+    """Read `frame,point,x,y`, for a video of this size whose first frame has this number.
+
+    A row whose x and y are empty, or whose `visible` is 0, says that its point is hidden.
+    """
+    require_file(path, "a CSV file of points")
+    table = CsvTable(path, _is_header, "the columns frame, point, x and y")
+    columns = _columns(table)
+    places = np.stack([table.numbers(columns[axis]) for axis in "xy"], 1)
+    frames = np.full(len(places), float(first_frame))
+    if "frame" in columns:
+        frames = table.whole_numbers(columns["frame"])
+    names = [f"p{number}" for number in range(len(places))]
+    if "point" in columns:
+        names = table.columns[columns["point"]]
+    is_seen = ~np.isnan(places).all(1)
+    for role, hidden_value in (("visible", 0), ("hidden", 1)):
+        if role in columns:
+            is_seen &= table.numbers(columns[role]) != hidden_value
+
+    # Names that differ only in letter case or spacing are one point, under its first spelling.
+    spellings: dict[str, str] = {}
+    names = [spellings.setdefault(class_key(name), name) for name in names]
+    rows_by_mark: dict[tuple[float, str], int] = {}
+    for row, frame, name, place, seen in zip(
+        table.rows, frames, names, places, is_seen, strict=True
+    ):
+        if math.isnan(frame) or not name or (seen and np.isnan(place).any()):
+            raise row_error(path, row, "its frame, point, x or y is empty. Fill it in.")
+        if (earlier := rows_by_mark.setdefault((frame, name), row)) != row:
+            problem = f"row {earlier} marks {name} in frame {frame:.0f} too. Keep one of them."
+            raise row_error(path, row, problem)
+        if seen and not ((place >= -0.5) & (place <= size)).all():
+            problem = (
+                f"{name} at x {place[0]:g}, y {place[1]:g} lies outside the {size[0]}x{size[1]} "
+                "picture. Give pixels of this video, from its top left corner."
+            )
+            raise row_error(path, row, problem)
+    _check_places(path, places[is_seen])
+    seen_names = [name for name, seen in zip(names, is_seen, strict=True) if seen]
+    index_of = {name: index for index, name in enumerate(dict.fromkeys(seen_names))}
+    if len(index_of) > MAX_POINTS:
+        raise UserError(f"{path} has over {MAX_POINTS:,} points. Track them in several files.")
+    points = np.array([index_of[name] for name in seen_names])
+    numbers = frames.astype(int)
+    return Marks(list(index_of), numbers[is_seen], points, places[is_seen], np.unique(numbers))
+
+
+def _is_header(names: list[str]) -> bool:
+    return all(set(names) & set(_HEADINGS[axis].split()) for axis in "xy")
+
+
+def _columns(table: CsvTable) -> dict[str, str]:
+    """The table's name for each column that it has."""
+    columns = {}
+    for role, headings in _HEADINGS.items():
+        found = [name for name in headings.split() if name in table.columns]
+        if len(found) > 1 and found[0] != role:
+            raise UserError(
+                f"{table.path} has both {found[0]} and {found[1]}. Call the right one {role}."
+            )
+        if found:
+            columns[role] = found[0]
+    clocks = [
+        name for name in table.columns if name == "t" or any(c in name for c in _OTHER_CLOCKS)
+    ]
+    if clocks and "frame" not in columns:
+        raise UserError(
+            f"{table.path} has the column {clocks[0]}, but none called frame. Give each row's "
+            "frame number in one, counted from 0."
+        )
+    for axis in "xy":
+        if (unit := table.units[columns[axis]]) not in _PIXEL_UNITS:
+            raise UserError(f"{table.path} gives {axis} in {unit}. Give pixels.")
+    return columns
+
+
+def _check_places(path: Path, places: np.ndarray) -> None:
+    if not len(places):
+        raise UserError(f"{path} marks no visible point. Add rows of frame, point, x and y.")
+    if places.max() <= 1 and (places % 1).any():
+        raise UserError(
+            f"Every x and y of {path} lies between 0 and 1, like shares of the picture. "
+            "Multiply them by its width and height, to give pixels."
+        )

@@ -1,0 +1,173 @@
+"""Following points through a video with optical flow.
+
+A chain of frame-to-frame flows drifts, and an instrument that passes carries a point away for
+good. So, as in MFT (Neoral, Serych and Matas, WACV 2024), each keyframe is linked to several
+earlier ones, and each point takes the link that leaves the least doubt about it.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from medosjepa.compute.ops import box_blur, inside_image, magnitude, sample_at, warp
+from medosjepa.core.config import Quality
+from medosjepa.core.errors import UserError
+from medosjepa.inference.video_flow import FlowFrame
+from medosjepa.mcjepa.model import MCJEPA
+from medosjepa.optical_flow.network.refiner import normalise_contrast
+from medosjepa.tracking.marks import Marks
+from medosjepa.video.frames import Frame, Size
+
+_MAX_PIXELS = 120_000  # of the frames between which flow is estimated
+_KEYFRAME_SECONDS = 0.25
+_RECENT_KEYFRAMES = 4  # that are always kept. The oldest of them is linked to when no point is lost
+_MAX_KEYFRAMES = 24  # with those on which points start, and on which lost ones were last seen
+_WINDOW = 9  # pixels, the side of the window in which a link's two ends are compared
+# A link's doubt is 1, which makes a point hidden, at either of these errors.
+_MAX_TEXTURE_ERROR = 0.7  # the mean difference in colour and normalised contrast
+_MAX_ROUND_TRIP = 0.03  # the distance left after going there and back, over the image's mean side
+# A few good links are better than one fair link, so errors count by a high power.
+_POWER = 4
+
+
+@dataclass(frozen=True)
+class Positions:
+    """Where N points are in one frame."""
+
+    places: np.ndarray  # (N, 2), x and y in pixels. NaN for a point that has not started
+    # (N,), summed over the links from each point's start. It is infinite where a point is hidden.
+    doubts: np.ndarray
+
+    @property
+    def visible(self) -> np.ndarray:
+        return np.isfinite(self.doubts)
+
+
+@dataclass(frozen=True, eq=False)
+class _Keyframe:
+    frame: FlowFrame
+    time: float  # seconds
+    positions: Positions
+
+
+def follow_marks(
+    model: MCJEPA, quality: Quality, frames: Iterable[Frame], starts: Marks, size: Size
+) -> Iterator[tuple[Frame, Positions]]:
+    """Each frame from the first start on, with the points' positions in pixels of `size`."""
+    shrink = max(math.sqrt(size[0] * size[1] / _MAX_PIXELS), 1)
+    small = max(round(size[0] / shrink), 1), max(round(size[1] / shrink), 1)
+    scale = np.divide(small, size)
+    tracker = _Tracker(len(starts.names), quality)
+    pending = set(starts.frames.tolist())
+    first_number = min(pending)
+    for frame in frames:
+        pending.discard(frame.number)
+        if pending and frame.number > min(pending):
+            break
+        if frame.number >= first_number:
+            new_places = (starts.in_frame(frame.number) + 0.5) * scale - 0.5
+            found = tracker.step(FlowFrame.of(model, frame.pixels(small)), frame.time, new_places)
+            yield frame, Positions((found.places + 0.5) / scale - 0.5, found.doubts)
+    if pending:
+        raise UserError(f"Frame {min(pending)} is damaged. Mark its points in another frame.")
+
+
+class _Tracker:
+    """Follows points through frames that are given in order. It holds a bounded number of them."""
+
+    def __init__(self, count: int, quality: Quality) -> None:
+        """Prepare for `count` points. `quality` is that of the flow between keyframes."""
+        self._quality = quality
+        self._unstarted = Positions(np.full((count, 2), np.nan), np.full(count, np.inf))
+        self._keyframes: list[_Keyframe] = []
+        self._turn = 0
+
+    def step(self, frame: FlowFrame, time: float, starts: np.ndarray) -> Positions:
+        """The points' positions in the next frame.
+
+        Args:
+            time: the frame's, in seconds.
+            starts: (N, 2), the pixels of the points that start in this frame, and else NaN.
+        """
+        is_new = np.isfinite(starts[:, 0])
+        positions = self._unstarted
+        if self._keyframes:
+            latest = self._keyframes[-1]
+            if time - latest.time < _KEYFRAME_SECONDS and not is_new.any():
+                # Nothing is linked to this frame later, so its errors do not add up.
+                return _follow(latest, frame, "fast")
+            links = [_follow(anchor, frame, self._quality) for anchor in self._anchors()]
+            positions = _least_doubtful(links)
+        positions = Positions(
+            np.where(is_new[:, None], starts, positions.places),
+            np.where(is_new, 0, positions.doubts),
+        )
+        self._keyframes.append(_Keyframe(frame, time, positions))
+        self._forget()
+        return positions
+
+    def _anchors(self) -> list[_Keyframe]:
+        """The keyframes to link to: the latest, one with starts, and one that may find lost points.
+
+        Where several could serve, they take turns.
+        """
+        self._turn += 1
+        recent = self._keyframes[-_RECENT_KEYFRAMES:]
+        groups = [recent[-1:], self._with_starts(), self._last_sightings() or recent[:1]]
+        return list(dict.fromkeys(group[self._turn % len(group)] for group in groups if group))
+
+    def _with_starts(self) -> list[_Keyframe]:
+        return [each for each in self._keyframes if (each.positions.doubts == 0).any()]
+
+    def _last_sightings(self) -> list[_Keyframe]:
+        """For the points that are hidden now, the keyframes that last showed them well."""
+        visible = np.stack([each.positions.visible for each in self._keyframes])
+        is_lost = visible.any(0) & ~visible[-1]
+        last = len(visible) - 1 - visible[::-1, is_lost].argmax(0)
+        return [self._keyframes[index] for index in np.unique(last)]
+
+    def _forget(self) -> None:
+        by_worth = [
+            *self._keyframes[-_RECENT_KEYFRAMES:],
+            *self._with_starts()[::-1][: _MAX_KEYFRAMES // 2],
+            *self._last_sightings()[::-1],
+        ]
+        kept = list(dict.fromkeys(by_worth))[:_MAX_KEYFRAMES]
+        self._keyframes = [each for each in self._keyframes if each in kept]
+
+
+def _follow(anchor: _Keyframe, frame: FlowFrame, quality: Quality) -> Positions:
+    """Carry a keyframe's points to `frame`."""
+    flow = anchor.frame.flow_to(frame, quality).final
+    backward = frame.flow_to(anchor.frame, "fast").final
+    height, width = flow.shape[-2:]
+    round_trip = magnitude(flow + warp(backward, flow)) / math.sqrt(height * width)
+    texture_error = _texture_error(anchor.frame.image, warp(frame.image, flow))
+    doubt = (texture_error / _MAX_TEXTURE_ERROR) ** _POWER
+    doubt = doubt + (round_trip / _MAX_ROUND_TRIP) ** _POWER
+
+    starts = torch.from_numpy(anchor.positions.places.T).float().to(flow.device)[None, :, None]
+    movement, doubt = sample_at(torch.cat([flow, doubt], 1), starts).split(2, 1)
+    ends = starts + movement
+    is_seen = (doubt < 1) & (inside_image(ends, height, width) > 0)
+    # No link is free of doubt: 0 marks a point's start.
+    doubts = torch.where(is_seen, doubt + 1e-6, math.inf).flatten().cpu().numpy()
+    return Positions(ends[0, :, 0].T.cpu().numpy(), anchor.positions.doubts + doubts)
+
+
+def _texture_error(first: Tensor, warped: Tensor) -> Tensor:
+    """(1, 1, H, W), how much two (1, 3, H, W) images differ around each pixel."""
+    detail = (normalise_contrast(first) - normalise_contrast(warped)).abs()
+    return box_blur((detail / 2 + 2 * (first - warped).abs()).mean(1, keepdim=True), _WINDOW)
+
+
+def _least_doubtful(links: list[Positions]) -> Positions:
+    """Each point's best link. One that is hidden in them all keeps the first link's guess."""
+    doubts = np.stack([link.doubts for link in links])
+    best = doubts.argmin(0)
+    places = np.stack([link.places for link in links])
+    return Positions(places[best, np.arange(len(best))], doubts.min(0))

@@ -1,0 +1,144 @@
+"""`track`: follow points through a video."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from medosjepa.compute.devices import choose_device
+from medosjepa.core.csv_files import AddRows, csv_file, refuse_to_replace_other_table
+from medosjepa.core.errors import UserError
+from medosjepa.core.files import StrPath, check_outputs
+from medosjepa.core.observer import Observer, WarningRecorder
+from medosjepa.tracking.marks import Marks, grid_marks, read_marks
+from medosjepa.tracking.scores import TruthScorer
+from medosjepa.tracking.tracker import Positions, follow_marks
+from medosjepa.tracking.trails import Trails
+from medosjepa.video.discovery import one_source
+from medosjepa.video.frames import Frame, Pixels, Source
+from medosjepa.video.images import ImageSequence
+from medosjepa.video.random_access import open_video
+from medosjepa.video.writer import refuse_to_replace_recording, write_drawn_video
+from medosjepa.weights.store import STARTER, model_path
+from medosjepa.workflows.arguments import default_folder
+from medosjepa.workflows.flow_model import checked_quality, open_flow_model
+
+_HEADER = "frame,time,point,x,y,visible"
+
+
+@dataclass(frozen=True)
+class TrackResult:
+    out: Path
+    overlay: Path | None
+    points: int
+    frames: int  # from the first in which a point starts
+    warnings: list[str]
+    metrics: dict[str, float] = field(default_factory=dict)  # TAP-Vid's, in percent
+    baselines: dict[str, dict[str, float]] = field(default_factory=dict)
+
+
+def track(
+    video: StrPath,
+    *,
+    points: StrPath | None = None,
+    model: StrPath = STARTER,
+    quality: str = "standard",
+    out: StrPath | None = None,
+    overlay: StrPath | None = None,
+    truth: StrPath | None = None,
+    folder_fps: float = 1.0,
+    device: str | None = None,
+    observer: Observer | None = None,
+) -> TrackResult:
+    """Follow the points of the CSV `points` from their first marks, and write where they go.
+
+    Without that file they are the points of `truth`, or else a grid on the first frame.
+    """
+    recorder = WarningRecorder(observer)
+    torch_device = choose_device(device, recorder.warn)
+    known_quality = checked_quality(quality)
+    video = Path(video)
+    out = Path(out or default_folder("track", [video]) / "tracks.csv")
+    overlay = Path(overlay) if overlay else None
+    for path, suffix in ((out, ".csv"), (overlay, ".mp4")):
+        if path and path.suffix.lower() != suffix:
+            raise UserError(f"The name {path} must end in {suffix}. Choose another.")
+    inputs = [video, model_path(model), *(Path(path) for path in (points, truth) if path)]
+    guards = _refuse_to_replace_marks, refuse_to_replace_recording
+    check_outputs([out, overlay], inputs, recorder.note, *guards)
+    source = one_source(video, folder_fps)
+    first = next(source.frames(lambda _: None, threads=1))
+    true_marks = _read_marks(Path(truth), source, first) if truth else None
+    marks = _read_marks(Path(points), source, first) if points else true_marks
+    starts = marks.first() if marks else grid_marks(first.number, first.size)
+    if points and marks and len(marks.frames) > len(starts.frames):
+        recorder.note(f"Each point of {points} is followed from its first mark alone.")
+    scorer = TruthScorer(starts, true_marks, first.size, recorder.warn) if true_marks else None
+    network = open_flow_model(model, torch_device, recorder)
+    expected_frames = source.expected_frames()
+    count = 0
+
+    with csv_file(out) as add_rows:
+
+        def followed() -> Iterator[tuple[Frame, Positions]]:
+            nonlocal count
+            frames = source.frames(recorder.warn)
+            for frame, positions in follow_marks(
+                network, known_quality, frames, starts, first.size
+            ):
+                _write(add_rows, frame, starts.names, positions)
+                if scorer:
+                    scorer.add(frame.number, positions)
+                count += 1
+                total = expected_frames and max(expected_frames, count)
+                recorder.progress("Tracking", count, total, f"frame {frame.number}")
+                yield frame, positions
+
+        def drawn() -> Iterator[tuple[float, Pixels]]:
+            trails = Trails()
+            for frame, positions in followed():
+                yield frame.time, trails.draw(frame.pixels(first.size), frame.time, positions)
+
+        if overlay:
+            write_drawn_video(overlay, drawn(), source.frame_rate())
+        else:
+            for _ in followed():
+                pass
+    metrics, baselines = scorer.percents() if scorer else ({}, {})
+    return TrackResult(
+        out, overlay, len(starts.names), count, recorder.warnings, metrics, baselines
+    )
+
+
+def _refuse_to_replace_marks(path: Path) -> None:
+    refuse_to_replace_other_table(path, _HEADER, "tracks")
+
+
+def _read_marks(path: Path, source: Source, first: Frame) -> Marks:
+    """The marks in a file. Each frame that it names must be one of the video's."""
+    marks = read_marks(path, first.size, first.number)
+    if isinstance(source, ImageSequence):
+        numbers = np.array(source.numbers)
+    else:
+        with open_video(source.files[0]) as video:
+            numbers = np.arange(len(video))
+    if len(absent := np.setdiff1d(marks.marked_frames, numbers)):
+        raise UserError(
+            f"{path} names frame {absent[0]}, which {source.name} lacks: its {len(numbers)} frames "
+            f"are numbered from {numbers[0]} to {numbers[-1]}. Check that the two belong together."
+        )
+    return marks
+
+
+def _write(add_rows: AddRows, frame: Frame, names: list[str], positions: Positions) -> None:
+    started = [index for index, (x, _) in enumerate(positions.places) if not math.isnan(x)]
+    columns: list[Iterable] = [
+        [frame.number] * len(started),
+        [round(frame.time, 3)] * len(started),
+        [names[index] for index in started],
+        *positions.places[started].astype(float).round(2).T.tolist(),
+        positions.visible[started].astype(int),
+    ]
+    add_rows(dict(zip(_HEADER.split(","), columns, strict=True)))
