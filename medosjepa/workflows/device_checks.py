@@ -21,19 +21,11 @@ from medosjepa.workflows.arguments import fit_batch_to_world_size
 _CHECKED_PRESET = "mini"
 _TIMED_SECONDS = 5.0  # for how long `measure_speed` trains
 # The largest relative errors allowed in the loss and in each module's gradient. Rounding alone
-# moves a float32 gradient by up to 1e-4. In bfloat16 it moves the flow's gradients by up to 0.03,
-# and those that come from VICReg by up to 0.15.
-_FLOAT32_LIMITS = {"loss": 1e-3} | dict.fromkeys(
-    ("encoder", "flow_head", "refiner", "content_head", "salience_head"), 0.01
-)
-_BFLOAT16_LIMITS = {
-    "loss": 0.01,
-    "encoder": 0.4,
-    "flow_head": 0.15,
-    "refiner": 0.15,
-    "content_head": 0.4,
-    "salience_head": 0.4,
-}
+# moves a float32 gradient by up to 1e-4. In bfloat16 it moves one by up to 0.2, since it also tips
+# the choice between two patches that match nearly as well.
+_MODULES = ("encoder", "flow_head", "refiner", "content_head", "salience_head")
+_FLOAT32_LIMITS = {"loss": 1e-3} | dict.fromkeys(_MODULES, 0.01)
+_BFLOAT16_LIMITS = {"loss": 0.01} | dict.fromkeys(_MODULES, 0.4)
 
 
 @dataclass(frozen=True)

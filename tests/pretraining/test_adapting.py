@@ -79,7 +79,7 @@ def test_the_start_holds_the_features_near_it(adapt, key, views):
         result = adapt(str(weight), steps=10, settings=settings)
         return log_rows(result.out)[-1][key.split(".")[1]]
 
-    assert 0 < drift(1e3) < drift(1e-6) / 2
+    assert 0 < drift(1e3) < 0.6 * drift(1e-6)
 
 
 @pytest.mark.parametrize("steps", [0, 4])

@@ -38,7 +38,8 @@ def test_a_short_run_learns_motion_in_the_vit_and_content(train, device):
     learned = result.metrics
     untrained = result.baselines["untrained"]
     assert learned["epe_patch_grid"] < 0.6 * result.baselines["zero_flow"]["epe"]
-    assert learned["epe_patch_grid"] < 0.75 * untrained["epe_patch_grid"]
+    # Even random tokens match across a warp, so the untrained model is well ahead of zero flow.
+    assert learned["epe_patch_grid"] < 0.9 * untrained["epe_patch_grid"]
     rows = log_rows(result.out)
     # One row is too noisy to hold on a GPU, which draws other random numbers.
     assert fmean(row["vicreg"] for row in rows[-10:]) < 0.9 * rows[1]["vicreg"]

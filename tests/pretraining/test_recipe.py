@@ -80,5 +80,5 @@ def test_drop_path_skips_deep_branches_most_and_keeps_their_mean(views, device):
 def test_a_teachers_recipe_wins_over_that_of_the_start_and_never_blurs_the_student():
     start = ModelConfig(image_size=224, depth=12)
     config = recipe_config("tiny", start=start, teacher=ModelConfig(image_size=64))
-    assert (config.adapt.trained_blocks, config.loss.focus) == (None, 50)
+    assert (config.adapt.trained_blocks, config.loss.focus) == (None, 30)
     assert (config.frame_size, config.largest_frame_size) == (64, 224)

@@ -54,7 +54,10 @@ def test_over_a_long_gap_instruments_jump_and_their_flow_stays_exact(draw, monke
     jumps = [own_motion(pairs.flow, pairs.mask) > SIZE / 5 for pairs in (short, long)]
     assert jumps[1].sum() > 4 * jumps[0].sum()
     moved = jumps[1] * long.visible
-    assert mismatch(long, long.flow, moved) < 0.25 * mismatch(long, 0 * long.flow, moved)
+    # The shine slides across a shaft that turns, so even the true flow leaves a difference.
+    for offset in ([1, 0], [-1, 0], [0, 1], [0, -1]):
+        wrong = long.flow + long.flow.new_tensor(offset).view(2, 1, 1)
+        assert mismatch(long, long.flow, moved) < 0.95 * mismatch(long, wrong, moved)
 
 
 def test_degradations_change_the_images_and_not_the_flow(draw):

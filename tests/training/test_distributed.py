@@ -60,7 +60,7 @@ def assert_same_training(first, second, step):
 
 def test_two_processes_resume_a_run_as_one_process_would(prepared, micro_preset, tmp_path):
     settings = {"checkpoint_every": 1, "log_every": 1, "loss.occlusion_start": 0}
-    options = {"preset": micro_preset, "batch_size": 8, "steps": 3, "device": "cpu"}
+    options = {"preset": micro_preset, "batch_size": 8, "steps": 3, "device": "cpu", "seed": 1}
     medosjepa.pretrain(prepared, out="one", settings=settings, **options)
     with pytest.raises(Killed):
         medosjepa.pretrain(
