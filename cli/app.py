@@ -18,6 +18,7 @@ from .commands import (
     prepare,
     pretrain,
     probe,
+    table,
     track,
     verify,
 )
@@ -34,6 +35,7 @@ for command in (
     pretrain.pretrain,
     probe.probe,
     finetune.finetune,
+    table.table,
     predict.predict,
     encode.encode,
     flow.flow,

@@ -36,6 +36,7 @@ _PUBLIC_MODULES = {
     "prepare": "workflows.prepare",
     "pretrain": "workflows.pretrain",
     "probe": "workflows.probe",
+    "table": "workflows.table",
     "track": "workflows.track",
     "verify": "workflows.verify",
 }
@@ -59,6 +60,7 @@ if TYPE_CHECKING:
     from medosjepa.workflows.prepare import prepare as prepare
     from medosjepa.workflows.pretrain import pretrain as pretrain
     from medosjepa.workflows.probe import probe as probe
+    from medosjepa.workflows.table import table as table
     from medosjepa.workflows.track import track as track
     from medosjepa.workflows.verify import verify as verify
 

@@ -15,6 +15,7 @@ from medosjepa.compute.devices import choose_device
 from medosjepa.pretraining import validation
 from medosjepa.reporting import charts
 from medosjepa.synthetic.episodes import GeneratedEpisode
+from medosjepa.training import tensorboard
 from medosjepa.workflows.pytest_runner import DEVICE_VARIABLE
 
 from .pretend_gpu import PRETEND_VARIABLE, pretend_gpu
@@ -25,6 +26,7 @@ _PRETEND = os.environ.get(PRETEND_VARIABLE)
 _DATA = os.environ.get("MEDOSJEPA_TEST_DATA") and Path(os.environ["MEDOSJEPA_TEST_DATA"]).resolve()
 _WHOLE_RUN = {
     (charts, "curves"): charts.curves,
+    (tensorboard, "INSTALLED"): tensorboard.INSTALLED,
     (validation, "_KNOWN_PAIRS"): validation._KNOWN_PAIRS,
     (validation, "_PREVIEW_ROWS"): validation._PREVIEW_ROWS,
 }
@@ -52,6 +54,7 @@ def _less_overhead():
     gc.freeze()  # later collections need not visit torch's modules
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(charts, "curves", lambda *_: None)
+        patch.setattr(tensorboard, "INSTALLED", False)
         patch.setattr(validation, "_KNOWN_PAIRS", 2)
         patch.setattr(validation, "_PREVIEW_ROWS", 1)
         yield

@@ -72,6 +72,13 @@ def test_label_files(tmp_path):
         read_dataset(root, pytest.fail)
 
 
+def test_a_runs_files(tmp_path):
+    grown(tmp_path / "medosjepa-run.json", 201_000_000)
+    table = medosjepa.table  # the import's memory does not count
+    with refused("over 200 MB"):
+        table(tmp_path)
+
+
 def test_a_preset_whose_aliases_multiply(tmp_path):
     lines = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}' if n else 'x'] * 9)}]" for n in range(6)]
     (tmp_path / "preset.yaml").write_text("\n".join([*lines, "? *a5", ": 1"]))

@@ -28,7 +28,7 @@ MAY_IMPORT = {
     "inference": "compute video datasets mcjepa medos weights",
     "tracking": "compute video datasets datasets.readers optical_flow.network mcjepa inference",
     "evaluation": "compute video datasets mcjepa medos weights inference",
-    "reporting": "compute video datasets mcjepa evaluation",
+    "reporting": "compute video datasets mcjepa inference evaluation",
     "training": "compute weights",
     "pretraining.data": "compute archive synthetic",
     "pretraining.objectives": "compute optical_flow mcjepa weights pretraining.data",

@@ -79,6 +79,14 @@ def test_a_stored_fine_tune_resumes_with_its_own_config():
     assert optimiser_steps("tuned", 8) == 8
 
 
+def test_a_stored_fine_tune_goes_into_a_table():
+    saved = json.loads(Path("tuned/scores.json").read_text())
+    (row,) = medosjepa.table("tuned", out="table.md").rows
+    assert row.metrics["step_accuracy"] == saved["metrics"]["step_accuracy"]
+    assert row.best_baseline("step_accuracy") == saved["baselines"]["clock"]["step_accuracy"]
+    assert f"| {row.metrics['step_accuracy']:.1f} |" in Path("table.md").read_text("utf-8")
+
+
 def test_a_run_from_a_newer_release_asks_to_upgrade():
     marker = Path("pretrained/medosjepa-run.json")
     marker.write_text(json.dumps({"format_version": 999}))

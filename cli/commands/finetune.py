@@ -7,14 +7,18 @@ from typer import Option
 
 import medosjepa
 from medosjepa.core.config_loader import parse_assignments
+from medosjepa.core.text import printable
 
 from .. import options
 from ..launching import relaunch
 from ..running import run
-from ..tables import score_table
+from ..tables import new_table, score_table, score_text
 
 if TYPE_CHECKING:
-    from medosjepa.finetuning.cross_validation import FinetuneResult
+    from medosjepa.finetuning.results import FinetuneResult
+
+# The table of steps shows the first two, and the report has them all.
+_NOT_IN_MAIN_TABLE = ("_precision", "_recall", "_relaxed", "action_jaccard")
 
 
 def finetune(
@@ -31,6 +35,9 @@ def finetune(
     val: Annotated[
         list[str] | None, Option(metavar="ID,ID", help="Videos that choose the checkpoint.")
     ] = None,
+    train_videos: Annotated[
+        int | None, Option(metavar="N", help="Train on N whole videos, drawn by the seed.")
+    ] = None,
     label_fraction: Annotated[
         float | None, Option(help="Train on this share of the labels, such as 0.1.")
     ] = None,
@@ -44,6 +51,9 @@ def finetune(
     batch_size: options.BatchSize = None,
     workers: options.Workers = None,
     seed: options.Seed = None,
+    seeds: Annotated[
+        int, Option(metavar="N", help="Repeat the run with N seeds, counting up from --seed.")
+    ] = 1,
     device: options.Device = None,
     devices: options.Devices = 1,
     as_json: options.Json = False,
@@ -58,6 +68,7 @@ def finetune(
             split=split,
             test=test or (),
             val=val or (),
+            train_videos=train_videos,
             label_fraction=label_fraction,
             without=without or (),
             preset=preset,
@@ -67,6 +78,7 @@ def finetune(
             batch_size=batch_size,
             workers=workers,
             seed=seed,
+            seeds=seeds,
             device=device,
             observer=display,
         ),
@@ -79,22 +91,38 @@ def finetune(
 def show(result: "FinetuneResult", console: Console) -> None:
     from medosjepa.evaluation.scoring import unbeaten
 
+    seeds = len(result.seeds)
+    console.print(f"Backbone: {printable(result.backbone)}")
     if result.model:
         fold = result.folds[0]
         console.print(f"Trained for {fold.steps} steps on {len(fold.train)} video(s).")
-        console.print(f"On {', '.join(fold.test)}, which the model has not seen:")
+        console.print(f"On {printable(', '.join(fold.test))}, which the model has not seen:")
+    elif seeds > 1:
+        folds = len(result.folds) // seeds
+        console.print(f"Over {seeds} seeds of {folds} fold(s), with their standard deviation:")
     else:
         console.print(f"Over {len(result.folds)} folds, with the standard deviation between them:")
-    console.print(score_table(result.metrics, result.baselines, result.spread))
+    metrics = {k: v for k, v in result.metrics.items() if not k.endswith(_NOT_IN_MAIN_TABLE)}
+    console.print(score_table(metrics, result.baselines, result.spread))
+    if "step" in result.confusion:
+        keys = ("precision", "recall", "f1", "jaccard", "ap")
+        table = new_table("step", *keys)
+        for name in result.confusion["step"].classes:
+            scores = (result.classes[f"phase_{key}"].get(name) for key in keys)
+            table.add_row(printable(name), *map(score_text, scores))
+        table.add_row("mean", *(score_text(result.metrics.get(f"phase_{key}")) for key in keys))
+        console.print(table)
     if "ap_i" in result.metrics:
         console.print("ap is average precision, of instruments (i), verbs (v) and targets (t).")
-    if unbeaten_baselines := unbeaten(result.metrics, result.baselines):
+    if unbeaten_baselines := unbeaten(metrics, result.baselines):
         listed = "; ".join(
             f"{key} ({', '.join(names)})" for key, names in unbeaten_baselines.items()
         )
         console.print(f"No better than a trivial answer: {listed}.", style="yellow")
-    console.print(f"Model: {result.model}" if result.model else f"Models: {result.out / 'folds'}")
-    console.print(f"Scores: {result.out / 'scores.json'}. Predictions lie beside each model.")
+    models = result.out / ("seeds" if seeds > 1 else "folds")
+    console.print(f"Model: {result.model}" if result.model else f"Models: {models}")
+    console.print(f"All scores: {result.out / 'scores.json'}, and scores.csv for each video.")
+    console.print("Predictions lie beside each model.")
     console.print(f"Report: {result.report}")
     if not all(fold.finished for fold in result.folds):
         console.print("The time is up, and steps remain. The same command goes on with them.")

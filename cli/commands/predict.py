@@ -7,31 +7,35 @@ from rich.console import Console
 from typer import Argument, Option
 
 import medosjepa
+from medosjepa.core.text import printable
 
 from .. import options
 from ..running import run
+from ..tables import new_table, score_text
 
 if TYPE_CHECKING:
     from medosjepa.workflows.predict import PredictResult
 
 
 def predict(
-    video: Annotated[Path, Argument(help="A video, or a folder of its numbered frames.")],
+    video: Annotated[Path, Argument(help="A video, its numbered frames, or a folder of either.")],
     model: options.Model,
     out: Annotated[
-        Path | None, Option(help="The CSV to write. By default one under runs/.")
+        Path | None, Option(help="The CSV, or a folder for several videos. By default under runs/.")
     ] = None,
     overlay: Annotated[
-        Path | None, Option(help="Also draw the predictions into this .mp4.")
+        Path | None,
+        Option(help="Also draw the predictions into this .mp4, or one so named a video."),
     ] = None,
     episode: Annotated[
-        Path | None, Option(help="An episode CSV with vitals, robot state or context.")
+        Path | None,
+        Option(help="An episode CSV with vitals, robot state or context, or their folder."),
     ] = None,
     folder_fps: options.FolderFps = 1.0,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write a fine-tuned model's steps, actions, risk and waypoints over a video."""
+    """Write a fine-tuned model's steps, actions, risk and waypoints. A folder resumes."""
     run(
         lambda display: medosjepa.predict(
             video,
@@ -51,5 +55,21 @@ def predict(
 def show(result: "PredictResult", console: Console) -> None:
     heads = ", ".join(result.heads)
     console.print(f"{result.rows} rows at {result.sample_rate:g} Hz, with {heads}: {result.out}")
+    first = result.videos[0]
+    if first.minutes:
+        table = new_table("step", "mean minutes a video" if result.summary else "minutes")
+        for step in first.minutes:
+            minutes = sum(video.minutes[step] for video in result.videos) / len(result.videos)
+            table.add_row(printable(step), score_text(minutes))
+        console.print(table)
+    if result.summary:
+        cached = sum(video.cached for video in result.videos)
+        console.print(
+            f"{len(result.videos)} video(s), of which {cached} had been done before. "
+            f"{len(result.skipped)} more skipped. Summary: {result.summary}"
+        )
+    elif first.segments:
+        console.print(f"Segments: {first.segments}\nTimeline: {first.timeline}")
+        console.print(f"To correct in ELAN: {first.elan}")
     if result.overlay:
         console.print(f"Overlay: {result.overlay}")

@@ -347,6 +347,7 @@ class FinetuneConfig(TrainingConfig):
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 0.75
     # The fraction of each training video's labelled samples that is kept.
     label_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    train_videos: Count | None = None  # how many of each fold's training videos are drawn
     sample_rate: Annotated[float, Field(gt=0, le=120)] | None = None  # Hz; None is the dataset's
     without: tuple[Input, ...] = ()  # inputs that are hidden, in training and afterwards
     direct_penalty: Weight = 50.0  # L2 on the linear read-outs, divided by the number of labels

@@ -14,3 +14,4 @@ LAGS = (0, 1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64)
 # These files mark a prepared folder and a run folder. A search for videos skips such subfolders.
 PREPARED_MARKER = "medosjepa-prepared.json"
 RUN_MARKER = "medosjepa-run.json"
+SCORES_FILE = "scores.json"  # of `finetune` and of `probe`

@@ -1,6 +1,7 @@
 """Writing results as CSV files that are safe to open in a spreadsheet."""
 
 import csv
+import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -26,6 +27,14 @@ def csv_file(path: Path) -> Iterator[AddRows]:
             writer.writerows(map(_cell, row) for row in zip(*columns.values(), strict=True))
 
         yield add
+
+
+def csv_bytes(columns: Mapping[str, Iterable]) -> bytes:
+    """A whole CSV file of equally long columns, by heading."""
+    text = io.StringIO()
+    rows = (map(_cell, row) for row in zip(*columns.values(), strict=True))
+    csv.writer(text).writerows([columns, *rows])
+    return text.getvalue().encode()
 
 
 def refuse_to_replace_other_table(path: Path, header: str, content: str) -> None:

@@ -1,10 +1,11 @@
 """Training, validation and test splits, official and general. A video is never divided."""
 
 import difflib
+import hashlib
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import Dataset
@@ -125,6 +126,31 @@ def make_folds(
             f"here. {remedy}."
         )
     return folds
+
+
+def draw_training_videos(dataset: Dataset, fold: Fold, count: int | None, seed: int) -> Fold:
+    """`fold` with only `count` of its labelled training videos, or as it is for None.
+
+    The draw depends on the seed and on names alone, so every backbone gets the same videos, and a
+    larger count includes all that a smaller one draws.
+    """
+    if count is None:
+        return fold
+    labelled = {
+        each.name
+        for each in dataset.episodes
+        if each.step or each.action or each.risk or each.boxes or each.signals.robot
+    }
+    candidates = [name for name in fold.train if name in labelled]
+    if count > len(candidates):
+        raise UserError(
+            f"--train-videos is {count}, and the split {fold.name} leaves {len(candidates)} "
+            "labelled video(s) to train on. Give fewer, or hold fewer out."
+        )
+    candidates.sort(
+        key=lambda name: hashlib.sha256(ascii((seed, fold.name, name)).encode()).digest()
+    )
+    return replace(fold, train=[name for name in fold.train if name in candidates[:count]])
 
 
 def _match_names(asked: Sequence[str], names: list[str], flag: str) -> list[str]:

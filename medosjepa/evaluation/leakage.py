@@ -20,7 +20,7 @@ def warn_of_leaks(
         for name in fold.test:
             if twin := train_by_hash.get(hashes[name]):
                 observer.warn(f"The test video {name} is a copy of the training video {twin}.")
-    tested = [name for fold in folds for name in fold.test]
+    tested = dict.fromkeys(name for fold in folds for name in fold.test)
     for model, card in models.items():
         leaked = [
             name

@@ -1,7 +1,8 @@
-"""The scores of each video's predictions, and their averages. docs/finetuning.md defines them."""
+"""The scores of each video's predictions, and their averages. docs/results.md defines them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,18 +10,23 @@ import torch
 from medosjepa.core.config import Vocabulary
 from medosjepa.datasets.episode import class_key
 from medosjepa.datasets.labels import Labels
-from medosjepa.evaluation import label_metrics
+from medosjepa.evaluation import label_metrics, phase_metrics
 from medosjepa.evaluation.label_metrics import mean_of_known
+from medosjepa.evaluation.phase_metrics import ByClass
 from medosjepa.inference.predictions import Predictions
 from medosjepa.medos.model import MedOS
 
 ROLLOUT_STEPS = 3  # how many samples ahead the world model is scored
 MODEL = "model"  # the model's name, where its scores stand beside the baselines'
-_ERRORS = ("waypoint_mm", "rollout_error")  # lower is better for these scores
+ERRORS = ("waypoint_mm", "rollout_error")  # lower is better for these scores
+# For each single-label head, the first word of its scores that have one value a class.
+CLASS_SCORE_PREFIXES = {"step": "phase", "action": "action"}
+_OVERLAPS = (10, 25, 50)  # percent, the k of each F1@k
 _NULL_TRIPLETS = slice(94, 100)  # of CholecT50: each instrument with no verb and no target
 
-# One video's scores. An average precision (AP) has one value a class, and waypoint_mm a horizon.
-VideoScores = dict[str, float | np.ndarray]
+# One video's scores, mostly floats. waypoint_mm is an array by horizon, an average precision (AP)
+# of multi-label actions an array by class, and a single-label head's score by class a `ByClass`.
+VideoScores = dict[str, Any]
 # Averages over videos. Only waypoint_mm is still a list.
 Scores = dict[str, float | list[float]]
 
@@ -55,15 +61,18 @@ def without_null_triplets(scores: VideoScores) -> VideoScores:
     return kept
 
 
+def single_label_classes(vocabulary: Vocabulary) -> dict[str, tuple[str, ...]]:
+    """The classes of each head that picks exactly one of them."""
+    actions = {} if vocabulary.action_groups else {"action": vocabulary.actions}
+    return {"step": vocabulary.steps, **actions}
+
+
 def predicted_classes_of(
     predictions: Predictions, labels: Labels, vocabulary: Vocabulary
 ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """For each single-label head that was predicted: (N,) true and (N,) predicted class keys."""
-    classes = {"step": vocabulary.steps}
-    if not vocabulary.action_groups:
-        classes["action"] = vocabulary.actions
     pairs = {}
-    for head, names in classes.items():
+    for head, names in single_label_classes(vocabulary).items():
         if head in predictions:
             keys = np.array([class_key(name) for name in names])
             pairs[head] = (getattr(labels, head), keys[predictions[head].argmax(1)])
@@ -119,6 +128,39 @@ def score_video(predictions: Predictions, labels: Labels, vocabulary: Vocabulary
     return scores
 
 
+def score_classes_and_segments(
+    predictions: Predictions, labels: Labels, vocabulary: Vocabulary, times: np.ndarray
+) -> VideoScores:
+    """The scores that papers report besides `score_video`'s, in percent.
+
+    They are those of each class of a single-label head and, for steps, those with relaxed
+    boundaries and those of whole segments.
+
+    Args:
+        times: (N,) seconds. The others are as in `score_video`.
+    """
+    scores: VideoScores = {}
+    for head, pair in predicted_classes_of(predictions, labels, vocabulary).items():
+        known = pair[0] != ""
+        if not known.any():
+            continue
+        truth, predicted = (keys[known] for keys in pair)
+        by_class = phase_metrics.class_scores(predicted, truth)
+        keys = [class_key(name) for name in single_label_classes(vocabulary)[head]]
+        votes = np.nan_to_num(predictions[head][known], nan=1.0)  # a diverged model favours none
+        by_class["ap"] = phase_metrics.class_average_precisions(votes, keys, truth)
+        scores |= {f"{CLASS_SCORE_PREFIXES[head]}_{key}": each for key, each in by_class.items()}
+        if head == "step":
+            scores["step_edit"] = phase_metrics.edit_score(predicted, truth)
+            for k in _OVERLAPS:
+                scores[f"step_f1_{k}"] = phase_metrics.segmental_f1(predicted, truth, k / 100)
+            relaxed = phase_metrics.relax_boundaries(predicted, truth, times[known])
+            scores["step_accuracy_relaxed"] = 100 * (relaxed == truth).mean()
+            by_class = phase_metrics.class_scores(relaxed, truth)
+            scores |= {f"phase_{key}_relaxed": each for key, each in by_class.items()}
+    return scores
+
+
 @torch.no_grad()
 def score_rollouts(
     model: MedOS, states: np.ndarray, moves: np.ndarray, shuffled: bool
@@ -158,19 +200,39 @@ def score_rollouts(
     return scores
 
 
-def average(videos: Sequence[Mapping[str, float | np.ndarray | list[float]]]) -> Scores:
-    """The mean of each score over videos and then, for an AP, over classes.
+def average(videos: Sequence[VideoScores]) -> Scores:
+    """The mean of each score over videos and then, if it has one value a class, over classes.
 
     NaN is skipped, and a score that no video has is left out.
     """
     scores: Scores = {}
     for key in dict.fromkeys(key for video in videos for key in video):
-        mean = mean_of_known([video[key] for video in videos if key in video])
+        values = [video[key] for video in videos if key in video]
+        if isinstance(values[0], dict):
+            values = list(average_by_class(values).values())
+        mean = mean_of_known(values)
         if key.removeprefix("knn_").startswith("ap_") and mean.ndim > 0:
             mean = mean_of_known(mean)
         if np.isfinite(mean).any():
             scores[key] = mean.tolist()
     return scores
+
+
+def average_by_class(videos: Sequence[ByClass]) -> ByClass:
+    """Each class's mean over the videos that have a value for it."""
+    values: dict[str, list[float]] = {}
+    for video in videos:
+        for name, value in video.items():
+            values.setdefault(name, []).append(value)
+    return {name: sum(each) / len(each) for name, each in values.items()}
+
+
+def average_folds(folds: Sequence[Sequence[VideoScores]]) -> Scores:
+    """The mean over the folds of each fold's `average`, given its test videos' scores."""
+    # With one video a fold, the videos are averaged before the classes, as within a fold.
+    if all(len(fold) == 1 for fold in folds):
+        return average([video for fold in folds for video in fold])
+    return average([average(fold) for fold in folds])
 
 
 def spread(folds: Sequence[Scores]) -> Scores:
@@ -187,7 +249,7 @@ def unbeaten(scores: Scores, baselines: Mapping[str, Scores]) -> dict[str, list[
             if key not in baseline:
                 continue
             difference = np.mean(scores[key]) - np.mean(baseline[key])
-            advantage = -difference if key in _ERRORS else difference
+            advantage = -difference if key in ERRORS else difference
             if advantage <= 0:
                 names_by_score.setdefault(key, []).append(name)
     return names_by_score
@@ -204,7 +266,7 @@ def selection_score(scores: Scores, hold_still: Scores) -> float:
     parts = [np.mean(scores[key]) / 100 for key in percents if key in scores]
     if "risk_auroc" in scores:
         parts.append(np.mean(scores["risk_auroc"]))
-    for key in _ERRORS:
+    for key in ERRORS:
         if key in scores:
             parts.append(1 - np.mean(scores[key]) / max(float(np.mean(hold_still[key])), 1e-9))
     return float(np.mean(parts)) if parts else 0.0

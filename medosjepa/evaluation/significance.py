@@ -73,11 +73,18 @@ def _margin(pairs: Sequence[tuple[VideoScores, VideoScores]], key: str) -> float
     return jackknife_margin(leave_one_out)
 
 
-def jackknife_margin(leave_one_out: Sequence[float]) -> float:
-    """Half of a statistic's 95% interval, from its value with each of the videos left out."""
-    count = len(leave_one_out)
-    standard_error = np.sqrt((count - 1) * np.var(leave_one_out))
-    return float(stats.t.ppf(0.975, count - 1) * standard_error)
+def jackknife_margin(*leave_one_out: Sequence[float]) -> float:
+    """Half of a statistic's 95% interval, from its value with each of the videos left out.
+
+    Each further sequence is another source of noise, such as the seeds. Their variances are added,
+    with the degrees of freedom of Welch and Satterthwaite.
+    """
+    degrees = np.array([len(values) - 1 for values in leave_one_out])
+    variances = degrees * np.array([np.var(values) for values in leave_one_out])
+    if not variances.any():
+        return 0.0
+    shares = variances / variances.sum()
+    return float(stats.t.ppf(0.975, 1 / (shares**2 / degrees).sum()) * np.sqrt(variances.sum()))
 
 
 def judge(

@@ -1,34 +1,22 @@
-"""Cross-validation: fine-tuning on each fold of a split, and the scores over all folds."""
+"""Cross-validation: fine-tuning on each fold of a split, once for each seed."""
 
-import json
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 from urllib.parse import quote
 
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.config import FinetuneConfig
-from medosjepa.core.files import write_atomically
 from medosjepa.core.observer import Observer, WarningRecorder
 from medosjepa.datasets.episode import Dataset, Episode
 from medosjepa.datasets.inputs import warn_of_late_inputs
 from medosjepa.datasets.splits import Fold
 from medosjepa.evaluation.labelled_video import LabelledVideo
-from medosjepa.evaluation.scoring import (
-    MODEL,
-    ScoredVideo,
-    Scores,
-    average,
-    baselines_in,
-    scores_of,
-    spread,
-)
+from medosjepa.finetuning.results import FinetuneResult, ScoredFold, summarise
 from medosjepa.finetuning.task import FinetuneTask, FoldData
 from medosjepa.inference.feature_cache import FeatureCache
-from medosjepa.reporting import sections
-from medosjepa.reporting.page import REPORT_FILE, Page
 from medosjepa.training.run_folder import MODEL_INPUT, RunFolder, TrainState
 from medosjepa.training.schedule import progress_of
 from medosjepa.weights.backbones import Backbone, weights_hash
@@ -36,40 +24,11 @@ from medosjepa.weights.store import WEIGHTS_FILE
 
 
 @dataclass(frozen=True)
-class FoldResult:
-    """One fold's videos, weights and test scores."""
-
-    name: str
-    model: Path  # the weights file
-    train: list[str]  # the videos' names, as in `val` and `test`
-    val: list[str]
-    test: list[str]
-    steps: int
-    finished: bool  # false if the time limit came before the end of the schedule
-    metrics: Scores
-
-
-@dataclass(frozen=True)
-class FinetuneResult:
-    """What `finetune` returns, and writes to `scores.json`."""
-
-    out: Path
-    model: Path | None  # None for a cross-validation, which has one in each fold
-    report: Path
-    dataset: str
-    metrics: Scores
-    spread: Scores  # the standard deviation over folds
-    baselines: dict[str, Scores]
-    folds: list[FoldResult]
-    warnings: list[str]
-
-
-@dataclass(frozen=True)
 class FoldPlan:
-    """What the folds of one command share."""
+    """What the folds and seeds of one command share."""
 
     dataset: Dataset
-    folds: list[Fold]
+    folds: dict[int, list[Fold]]  # by seed; only the training videos differ
     videos: dict[str, LabelledVideo]
     backbone: Backbone
     config: FinetuneConfig
@@ -78,38 +37,85 @@ class FoldPlan:
     user_keys: Collection[str]  # the settings that this command gives
 
 
-def run_folds(plan: FoldPlan, top: RunFolder, recorder: WarningRecorder) -> FinetuneResult:
-    """Train or resume each fold, and score it. Every rank returns the same result.
+def run_folder(path: Path, folds: int, seeds: int = 1) -> RunFolder:
+    """The run at `path`, which must be new or of the kind that so many folds and seeds make."""
+    if seeds > 1:
+        return RunFolder(path, "multi-seed")
+    return RunFolder(path, "cross-validation" if folds > 1 else "finetune")
+
+
+def run_plan(plan: FoldPlan, top: RunFolder, recorder: WarningRecorder) -> FinetuneResult:
+    """Train or resume each fold of each seed, and score it. Every rank returns the same result.
 
     Args:
-        top: the output folder. A single fold runs in it, and several run under its `folds/`.
+        top: the output folder. A single seed runs in it, and several run under its `seeds/`.
     """
     dist_ctx = current_dist_context()
-    several_folds = len(plan.folds) > 1
-    test_hashes = [
-        f"fold:{plan.videos[name].features.video_hash}" for fold in plan.folds for name in fold.test
+    first_folds = plan.folds[plan.config.seed]
+    test_videos = (plan.videos[name] for fold in first_folds for name in fold.test)
+    # The number of seeds is not among the inputs, so that a later command can add more.
+    inputs = [
+        MODEL_INPUT + weights_hash(plan.backbone.network),
+        f"folds:{len(first_folds)}",
+        *(f"fold:{video.features.video_hash}" for video in test_videos),
     ]
-    model_input = MODEL_INPUT + weights_hash(plan.backbone.network)
-    inputs = [model_input, f"folds:{len(plan.folds)}", *test_hashes]
-    results = []
-    tested_by_fold = []
-    with top.locked(plan.config, inputs) if several_folds else nullcontext():
-        for fold in plan.folds:
+
+    def summary(run: RunFolder, scored: list[ScoredFold]) -> FinetuneResult:
+        if not dist_ctx.is_main:
+            return dist_ctx.broadcast(cast(FinetuneResult, None))  # this receives rank 0's result
+        return dist_ctx.broadcast(
+            summarise(run.path, plan.dataset.kind, plan.backbone, scored, recorder.warnings)
+        )
+
+    if len(plan.folds) == 1:
+        return summary(top, _run_folds(plan, plan.config.seed, top, inputs, recorder))
+    scored = []
+    with top.locked(plan.config, inputs):
+        for number, seed in enumerate(plan.folds, 1):
+            recorder.note(f"Seed {seed}, {number} of {len(plan.folds)}.")
+            run = run_folder(top.path / "seeds" / str(seed), len(first_folds))
+            of_seed = _run_folds(plan, seed, run, inputs, recorder)
+            summary(run, of_seed)
+            scored += of_seed
+            _mark_as_begun(top)
+    return summary(top, scored)
+
+
+def _run_folds(
+    plan: FoldPlan, seed: int, top: RunFolder, inputs: list[str], recorder: WarningRecorder
+) -> list[ScoredFold]:
+    """The folds of one seed. A single fold runs in `top`, and several run under its `folds/`."""
+    dist_ctx = current_dist_context()
+    several_folds = len(plan.folds[seed]) > 1
+    seeded = {"seed": seed}
+    scored = []
+    with (
+        top.locked(plan.config.model_copy(update=seeded), inputs)
+        if several_folds
+        else nullcontext()
+    ):
+        for fold in plan.folds[seed]:
             run = top
             if several_folds:
-                run = RunFolder(top.path / "folds" / quote(fold.name, ""), "finetune")
-            config = plan.config_of(dist_ctx.broadcast(run.stored_settings(plan.user_keys)))
+                run = run_folder(top.path / "folds" / quote(fold.name, ""), 1)
+            stored = dist_ctx.broadcast(run.stored_settings(plan.user_keys))
+            config = plan.config_of(stored).model_copy(update=seeded)
+            if config.train_videos:
+                recorder.note(f"Drawn for {fold.name}: {', '.join(fold.train)}.")
             task = FinetuneTask(_fold_data(plan, fold), plan.backbone, config, recorder)
-            train_state, tested = task.run(run, model_input)
-            results.append(_fold_result(fold, run, task.config, train_state, tested))
-            tested_by_fold.append(tested)
-            if several_folds and dist_ctx.is_main:
-                # Once a folder has a train state, it refuses other settings and inputs.
-                top.update(standing=TrainState())
-    if not dist_ctx.is_main:
-        return dist_ctx.broadcast(cast(FinetuneResult, None))  # this receives rank 0's result
-    result = _summarise(top.path, plan.dataset, results, tested_by_fold, recorder.warnings)
-    return dist_ctx.broadcast(result)
+            state, tested = task.run(run, model_input=inputs[0])
+            finished = progress_of(task.config, state.step, state.seconds) >= 1
+            weights = run.path / WEIGHTS_FILE
+            scored.append(ScoredFold(fold, seed, weights, state.step, finished, tested))
+            if several_folds:
+                _mark_as_begun(top)
+    return scored
+
+
+def _mark_as_begun(run: RunFolder) -> None:
+    """Give a folder of runs a train state. From then on, it refuses other settings and inputs."""
+    if current_dist_context().is_main:
+        run.update(standing=TrainState())
 
 
 def _fold_data(plan: FoldPlan, fold: Fold) -> FoldData:
@@ -120,25 +126,6 @@ def _fold_data(plan: FoldPlan, fold: Fold) -> FoldData:
         val=[plan.videos[name] for name in fold.val],
         test=[plan.videos[name] for name in fold.test],
         ignore_null=fold.ignore_null,
-    )
-
-
-def _fold_result(
-    fold: Fold,
-    run: RunFolder,
-    config: FinetuneConfig,
-    train_state: TrainState,
-    tested: list[ScoredVideo],
-) -> FoldResult:
-    return FoldResult(
-        name=fold.name,
-        model=run.path / WEIGHTS_FILE,
-        train=fold.train,
-        val=fold.val,
-        test=fold.test,
-        steps=train_state.step,
-        finished=progress_of(config, train_state.step, train_state.seconds) >= 1,
-        metrics=scores_of(MODEL, tested),
     )
 
 
@@ -173,54 +160,3 @@ def labelled_videos(
 
 def _has_boxes(episode: Episode) -> bool:
     return episode.boxes is not None and bool((episode.boxes.values >= 0).any())
-
-
-def _summarise(
-    out: Path,
-    data: Dataset,
-    folds: list[FoldResult],
-    tested_by_fold: list[list[ScoredVideo]],
-    warnings: list[str],
-) -> FinetuneResult:
-    """Average the scores over the folds, and write `scores.json` and the overall report."""
-    tested = [video for fold in tested_by_fold for video in fold]
-
-    def overall(name: str) -> Scores:
-        # With one video a fold, AP is averaged over videos before classes, as within a fold.
-        if all(len(fold.test) == 1 for fold in folds):
-            return scores_of(name, tested)
-        return average([scores_of(name, fold) for fold in tested_by_fold])
-
-    baselines = {name: overall(name) for name in baselines_in(tested)}
-    result = FinetuneResult(
-        out=out,
-        model=folds[0].model if len(folds) == 1 else None,
-        report=out / REPORT_FILE,
-        dataset=data.kind,
-        metrics=overall(MODEL),
-        spread=spread([fold.metrics for fold in folds]),
-        baselines={name: scores for name, scores in baselines.items() if scores},
-        folds=folds,
-        warnings=warnings,
-    )
-    write_atomically(
-        out / "scores.json", json.dumps(asdict(result), indent=1, default=str).encode()
-    )
-    if len(folds) > 1:
-        _report_on_all_folds(result, tested)
-    return result
-
-
-def _report_on_all_folds(result: FinetuneResult, tested: list[ScoredVideo]) -> None:
-    page = Page(f"Cross-validation on {result.dataset}", result.warnings)
-    page.section(
-        "Test scores",
-        f"Over {len(result.folds)} folds, beside answers that need no picture. Each fold's curves "
-        "are in its own report, under folds/.",
-    )
-    page.scores({MODEL: result.metrics, "deviation over folds": result.spread, **result.baselines})
-    keys = list(result.metrics)
-    rows = ([fold.name, *(fold.metrics.get(key) for key in keys)] for fold in result.folds)
-    page.table(["fold", *keys], rows, "By fold")
-    sections.add_labels(page, tested)
-    page.save(result.out)

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from medosjepa.datasets.episode import Dataset, class_indices, class_key, row_er
 from medosjepa.datasets.inputs import signals_at, warn_of_unmatched_inputs
 from medosjepa.datasets.labels import make_vocabulary
 from medosjepa.evaluation.baselines import Baselines
+from medosjepa.evaluation.by_class import class_names
 from medosjepa.evaluation.labelled_video import LabelledVideo
 from medosjepa.evaluation.scoring import (
     MODEL,
@@ -23,10 +25,12 @@ from medosjepa.evaluation.scoring import (
     VideoScores,
     baselines_in,
     predicted_classes_of,
+    score_classes_and_segments,
     score_rollouts,
     score_video,
     scores_of,
     selection_score,
+    single_label_classes,
 )
 from medosjepa.finetuning.appearance import needs_absolute_appearance
 from medosjepa.finetuning.loss import FinetuneModule
@@ -40,11 +44,12 @@ from medosjepa.inference.predictions import (
     predictions_csv,
 )
 from medosjepa.medos.model import MedOS
-from medosjepa.reporting import sections
+from medosjepa.reporting import score_sections, sections
 from medosjepa.reporting.page import Page
 from medosjepa.training.out_of_memory import explain_out_of_memory
 from medosjepa.training.run_folder import RunFolder, TrainState
 from medosjepa.training.schedule import LRSchedule, layerwise_decay
+from medosjepa.training.tensorboard import TensorBoardLog
 from medosjepa.training.trainer import Task, Trainer
 from medosjepa.video.fingerprint import public_id
 from medosjepa.weights.backbones import Backbone
@@ -61,6 +66,7 @@ from medosjepa.weights.store import (
 # These bound a run's length if the user gives no steps, minutes or epochs.
 _MIN_STEPS = 400
 _MAX_STEPS = 20_000
+_PREVIEWS = 4  # test videos whose steps are drawn for TensorBoard
 _UNKNOWN_CLASS = -2  # what `class_indices` gives for a name that is not among the classes
 
 
@@ -126,6 +132,7 @@ class FinetuneTask:
             tested = self._score(model, self._fold.test, folder.path / "predictions")
             tested = self._as_reported(tested)
             self._write_report(folder, train_state, tested)
+            _log_test(folder, train_state.step, tested)
             return train_state, tested
 
     def _write_report(
@@ -134,14 +141,15 @@ class FinetuneTask:
         fold = self._fold
         page = Page(f"Fine-tuning on {fold.dataset.kind}: {fold.name}", self._observer.warnings)
         page.text(
-            f"{train_state.step} steps on {len(fold.train)} video(s), with the backbone "
-            f"{'frozen' if self.config.freeze else 'trained too'}. Research use only."
+            f"Backbone: {self._backbone.description}, "
+            f"{'frozen' if self.config.freeze else 'trained too'}. {train_state.step} steps on "
+            f"{len(fold.train)} video(s), with seed {self.config.seed}. Research use only."
         )
         if tested:
             names = ", ".join(video.name for video in tested)
             page.section("Test scores", f"On {names}, beside answers that need no picture.")
             page.scores({name: scores_of(name, tested) for name in (MODEL, *baselines_in(tested))})
-            sections.add_labels(page, tested)
+            score_sections.add_test_videos(page, tested)
         sections.add_curves(page, folder.log_rows())
         sections.add_settings(page, self.config)
         page.save(folder.path)
@@ -203,7 +211,10 @@ class FinetuneTask:
     def _score(
         self, model: MedOS, videos: list[LabelledVideo], csv_folder: Path | None = None
     ) -> list[ScoredVideo]:
-        """Predict each video online and score it. With `csv_folder`, save the predictions too."""
+        """Predict each video online and score it.
+
+        With `csv_folder` this is the test: the predictions are saved, and scored in full.
+        """
         vocabulary = self._vocabulary
         scored_videos = []
         for video in videos:
@@ -211,7 +222,7 @@ class FinetuneTask:
             predictions = concatenate_predictions(
                 predict_online(model, self._feature_chunks(model, video), video.episode.signals)
             )
-            scores = self._scores_by_predictor(model, video, predictions)
+            scores = self._scores_by_predictor(model, video, predictions, csv_folder is not None)
             classes = predicted_classes_of(predictions, video.labels, vocabulary)
             scored_videos.append(
                 ScoredVideo(name, vocabulary, predictions["time"], classes, scores)
@@ -222,15 +233,18 @@ class FinetuneTask:
         return scored_videos
 
     def _scores_by_predictor(
-        self, model: MedOS, video: LabelledVideo, predictions: Predictions
+        self, model: MedOS, video: LabelledVideo, predictions: Predictions, in_full: bool
     ) -> dict[str, VideoScores]:
         """One video's scores for the model's `predictions`, and for each baseline."""
         labels = video.labels
         by_predictor = {MODEL: predictions, **self._baselines(video)}
-        scores = {
-            name: score_video(predicted, labels, self._vocabulary)
-            for name, predicted in by_predictor.items()
-        }
+        scores = {}
+        for name, predicted in by_predictor.items():
+            scores[name] = score_video(predicted, labels, self._vocabulary)
+            if in_full:
+                scores[name] |= score_classes_and_segments(
+                    predicted, labels, self._vocabulary, video.features.times
+                )
         if "state" in predictions and labels.known("world").any():
             for name, shuffled in ((MODEL, False), ("shuffled_actions", True)):
                 rollouts = score_rollouts(model, predictions["state"], labels.moves, shuffled)
@@ -294,11 +308,11 @@ class FinetuneTask:
 
     def _warn_of_unknown_classes(self) -> None:
         """Warn of the first label of each head, in each scored video, that training lacks."""
-        classes_by_head = {"step": self._vocabulary.steps}
-        if not self._vocabulary.action_groups:
-            classes_by_head["action"] = self._vocabulary.actions
+        # Among a few drawn videos, a missing class is to be expected.
+        drawn = self.config.train_videos is not None
+        remedy = " with this draw of --train-videos." if drawn else ". Check its spelling."
         for video in self._fold.val + self._fold.test:
-            for head, classes in classes_by_head.items():
+            for head, classes in single_label_classes(self._vocabulary).items():
                 series = getattr(video.episode, head)
                 if not classes or series is None:
                     continue
@@ -308,9 +322,22 @@ class FinetuneTask:
                     index = unknown[0]
                     problem = (
                         f"the {head} '{series.values[index]}' is unknown: no training video has "
-                        "it, so it is always scored as wrong. Check its spelling."
+                        f"it, so it is always scored as wrong{remedy}"
                     )
                     self._observer.warn(str(row_error(series.file, series.rows[index], problem)))
+
+
+def _log_test(folder: RunFolder, step: int, tested: list[ScoredVideo]) -> None:
+    """Give TensorBoard the test scores, and the first test videos' steps over time."""
+    scores = {f"test/{key}": np.mean(score) for key, score in scores_of(MODEL, tested).items()}
+    names = list(class_names("step", tested).values())
+    # The plots are numbered, since a video's name may be a patient's.
+    plots = (
+        (f"test/steps_{number}", score_sections.ribbon_plot(video, "step", names))
+        for number, video in enumerate(tested[:_PREVIEWS] if names else [], 1)
+    )
+    with closing(TensorBoardLog(folder.path)) as tensorboard:
+        tensorboard.add({"step": step, **scores}, plots)
 
 
 def _has_trained_weights(folder: RunFolder) -> bool:
@@ -349,21 +376,21 @@ def _truth_columns(
 ) -> dict[str, list]:
     """The ground truth's columns in the predictions CSV, for the heads that were trained."""
 
-    def class_names(keys: np.ndarray, classes: tuple[str, ...]) -> list[str]:
+    def spelled(keys: np.ndarray, classes: tuple[str, ...]) -> list[str]:
         numbers = class_indices(keys, classes)
         return [classes[n] if n >= 0 else str(key) for n, key in zip(numbers, keys, strict=True)]
 
     labels = video.labels
     columns = {}
     if "step" in predictions:
-        columns["true_step"] = class_names(labels.step, vocabulary.steps)
+        columns["true_step"] = spelled(labels.step, vocabulary.steps)
     if "action" in predictions and vocabulary.action_groups:
         columns["true_action"] = [
             " | ".join(active_actions(row, vocabulary)) if known else ""
             for row, known in zip(labels.action, labels.known("action"), strict=True)
         ]
     elif "action" in predictions:
-        columns["true_action"] = class_names(labels.action, vocabulary.actions)
+        columns["true_action"] = spelled(labels.action, vocabulary.actions)
     if "risk" in predictions:
         columns["true_risk"] = list(labels.risk)
     return columns

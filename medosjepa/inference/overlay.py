@@ -1,5 +1,7 @@
-"""The overlay video's graphics: a sample's predictions, drawn on a frame."""
+"""The overlay video's graphics: the heatmap's outlines on a frame, and a panel below it."""
 
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import cv2
@@ -8,76 +10,191 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from medosjepa.core.config import Vocabulary
+from medosjepa.core.text import printable
 from medosjepa.inference.predictions import Predictions, active_actions
+from medosjepa.inference.segments import Segment, clock_text
 from medosjepa.video.frames import Pixels, Size
 
 _MIN_HEIGHT = 360  # pixels, so that the text can be read
-_MAX_HEIGHT = 720  # pixels, so that the video is quick to write
-_HEAT_COLOUR = (60, 255, 120)  # RGB
-_MAX_ACTION_CAPTIONS = 3
-# Pillow's own font has no accents.
-_FONT = Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf")
+_MAX_HEIGHT = 1080
+_HEAT_LEVELS = (0.3, 0.5, 0.7)  # the probabilities that are outlined, each bolder than the last
+# Colours are RGB. Tissue is never green.
+_HEAT = (60, 255, 120)
+_BACKGROUND = (18, 20, 24)
+_TRACK = (58, 62, 70)  # of a bar, where it is empty
+_FAINT = (175, 182, 192)
+_WHITE = (255, 255, 255)
+_BLACK = (0, 0, 0)
+_FUTURE_OPACITY = 0.45  # of the timeline, beyond the present
 
 
 def overlay_size(size: Size) -> Size:
-    """The overlay's (width, height) for a video of this size, with the same aspect ratio."""
+    """The (width, height) at which a frame of this size is shown. H.264 needs even sides."""
     height = min(max(size[1], _MIN_HEIGHT), _MAX_HEIGHT)
-    return round(size[0] * height / size[1]), height
+    return max(round(size[0] * height / size[1] / 2), 1) * 2, height // 2 * 2
+
+
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    # Pillow's own font has no accents.
+    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size)
 
 
 class Overlay:
-    """The heatmap, its peak, captions and a risk bar for one row of `predictions`.
+    """Draws one video's frames. All text is in the panel, so none of it hides the scene.
 
-    It is drawn once for a sample, and blended over every frame until the next sample.
+    The panel has a line for the step and the time, one for actions and risk, and the timeline.
+
+    Args:
+        size: The frames' (width, height), from `overlay_size`.
+        segments: The whole video's steps, which are none for a model without that head.
+        colours: A hex colour for each of the vocabulary's steps.
+        span: The timeline's first and last second.
     """
 
     def __init__(
-        self, size: Size, predictions: Predictions, row: int, vocabulary: Vocabulary
+        self,
+        size: Size,
+        vocabulary: Vocabulary,
+        segments: Sequence[Segment],
+        colours: Sequence[str],
+        span: tuple[float, float],
     ) -> None:
-        width, height = size
-        line_height = height // 20
-        layer = Image.new("RGBA", size, (*_HEAT_COLOUR, 0))
+        self._size = size
+        self._vocabulary = vocabulary
+        self._colours = dict(zip(vocabulary.steps, colours, strict=True))
+        self._span = span
+        # Every length is a multiple of this line height, in pixels.
+        self._line = line = max(round(min(size[1] / 16, size[0] / 16)), 8)
+        self._margin = line // 2
+        self._has_second_line = bool({"action", "risk"} & set(vocabulary.heads))
+        self._bar_top = round(line * (2.3 if self._has_second_line else 1.4))
+        self._bar = self._timeline(segments, round(0.6 * line))
+        self._faded_bar = cv2.addWeighted(
+            self._bar, _FUTURE_OPACITY, np.full_like(self._bar, _BACKGROUND), 1 - _FUTURE_OPACITY, 0
+        )
+        self._height = (self._bar_top + line) // 2 * 2
+        self._panel = np.full((self._height, size[0], 3), _BACKGROUND, np.uint8)
+        self._outlines: list[list[np.ndarray]] = []
+        self._peak: np.ndarray | None = None
+
+    def show(self, predictions: Predictions, row: int) -> None:
+        """Take one sample's predictions, which the frames show until the next sample."""
+        panel = Image.new("RGB", (self._size[0], self._height), _BACKGROUND)
+        draw = ImageDraw.Draw(panel)
+        self._draw_step_and_time(draw, predictions, row)
+        self._draw_actions_and_risk(draw, predictions, row)
+        self._panel = np.asarray(panel)
         if "heatmap" in predictions:
-            heat = cv2.resize(predictions["heatmap"][row], size, interpolation=cv2.INTER_CUBIC)
-            layer.putalpha(Image.fromarray((150 * heat.clip(0, 1)).astype(np.uint8)))
-        draw = ImageDraw.Draw(layer)
-        if "peak" in predictions:
-            x, y = predictions["peak"][row] * size
-            radius = line_height / 3
-            draw.ellipse([x - radius, y - radius, x + radius, y + radius], outline="white", width=2)
-        _draw_captions(draw, _captions(predictions, row, vocabulary), line_height)
-        if "risk" in predictions:
-            risk = float(predictions["risk"][row])
-            colour = (230, 50, 40) if risk >= 0.5 else (240, 200, 60)
-            draw.rectangle([0, height - line_height // 2, risk * width, height], colour)
-        pixels = np.asarray(layer)
-        self._colours = pixels[..., :3].copy()
-        self._alpha = pixels[..., 3] / np.float32(255)
+            self._outlines = _outlines(predictions["heatmap"][row], self._size)
+            self._peak = (predictions["peak"][row] * self._size).round().astype(int)
 
-    def on(self, frame: Pixels) -> Pixels:
-        """A copy of `frame`, (H, W, 3) uint8 RGB at the overlay's size, with the overlay on it."""
-        return np.asarray(cv2.blendLinear(frame, self._colours, 1 - self._alpha, self._alpha))
+    def on(self, frame: Pixels, time: float) -> Pixels:
+        """`frame`, (H, W, 3) uint8 RGB at the overlay's size, with the panel joined below it."""
+        picture = np.vstack([frame, self._panel])
+        height = self._size[1]
+        scene = picture[:height]
+        stroke = max(self._line // 24, 1)
+        for rank, outlines in enumerate(self._outlines):
+            cv2.polylines(scene, outlines, True, _HEAT, stroke + rank * stroke // 2, cv2.LINE_AA)
+        if self._peak is not None:
+            for colour, width in ((_BLACK, stroke + 2), (_WHITE, stroke)):
+                cv2.circle(scene, self._peak.tolist(), self._line // 4, colour, width, cv2.LINE_AA)
+        top = height + self._bar_top
+        bottom = top + len(self._bar)
+        now = self._column(time)
+        bar = picture[top:bottom, self._margin : -self._margin]
+        bar[:] = self._faded_bar
+        bar[:, :now] = self._bar[:, :now]
+        x = self._margin + now
+        reach = self._line // 8
+        picture[top - reach : bottom + reach, x - stroke : x + stroke] = _WHITE
+        return picture
 
+    def _column(self, time: float) -> int:
+        """The timeline's pixel at a time in seconds."""
+        return round(np.interp(time, self._span, (0, self._size[0] - 2 * self._margin)).item())
 
-def _draw_captions(draw: ImageDraw.ImageDraw, captions: list[str], line_height: int) -> None:
-    """Draw each caption on a dark box, downwards from the top left corner."""
-    font = ImageFont.truetype(_FONT, 0.75 * line_height)
-    margin = line_height // 2
-    for number, text in enumerate(captions):
-        top = margin + number * line_height
-        left, _, right, _ = draw.textbbox((margin, top), text, font)
-        draw.rectangle([left - 4, top, right + 4, top + line_height - 1], (0, 0, 0, 170))
-        draw.text((margin, top), text, "white", font)
+    def _timeline(self, segments: Sequence[Segment], height: int) -> Pixels:
+        """The bar of all steps, each with its name where that fits."""
+        bar = Image.new("RGB", (max(self._size[0] - 2 * self._margin, 0), height), _TRACK)
+        draw = ImageDraw.Draw(bar)
+        font = _font(round(0.6 * height))
+        for segment in segments:
+            left = self._column(segment.start)
+            right = self._column(segment.end)
+            draw.rectangle([left, 0, right, height], self._colours[segment.step])
+            name = printable(segment.step)
+            if font.getlength(name) + height / 2 < right - left:
+                draw.text(((left + right) / 2, height / 2), name, _WHITE, font, "mm")
+        return np.asarray(bar)
 
-
-def _captions(predictions: Predictions, row: int, vocabulary: Vocabulary) -> list[str]:
-    captions = []
-    if "step" in predictions:
+    def _draw_step_and_time(
+        self, draw: ImageDraw.ImageDraw, predictions: Predictions, row: int
+    ) -> None:
+        line = self._line
+        left = self._margin
+        right = self._size[0] - self._margin
+        baseline = line
+        small = _font(round(0.5 * line))
+        end = clock_text(self._span[1])
+        clock = f"{clock_text(predictions['time'][row])} / {end}"
+        draw.text((right, baseline), clock, _FAINT, small, "rs")
+        if "step" not in predictions:
+            return
         probs = predictions["step"][row]
-        captions.append(f"step: {vocabulary.steps[probs.argmax()]} ({probs.max():.0%})")
-    if "action" in predictions:
-        active = active_actions(predictions["action"][row], vocabulary)[:_MAX_ACTION_CAPTIONS]
-        captions += [f"action: {name}" for name in active]
-    if "risk" in predictions:
-        captions.append(f"risk: {predictions['risk'][row]:.2f}")
-    return captions
+        step = self._vocabulary.steps[probs.argmax()]
+        draw.rectangle([left, 0.45 * line, left + 0.55 * line, line], self._colours[step])
+        left += round(0.85 * line)
+        room = right - left - small.getlength(f"  100%   {end} / {end}")
+        name_width = _draw_fitted(draw, (left, baseline), step, round(0.72 * line), room)
+        draw.text((left + name_width, baseline), f"  {probs.max():.0%}", _FAINT, small, "ls")
+
+    def _draw_actions_and_risk(
+        self, draw: ImageDraw.ImageDraw, predictions: Predictions, row: int
+    ) -> None:
+        line = self._line
+        right: float = self._size[0] - self._margin
+        baseline = round(1.9 * line)
+        size = round(0.5 * line)
+        if "risk" in predictions:
+            risk = float(np.nan_to_num(predictions["risk"][row]))
+            left = right - 2.5 * line
+            top = baseline - 0.36 * line
+            colour = (230, 50, 40) if risk >= 0.5 else (240, 200, 60)
+            draw.rectangle([left, top, right, baseline], _TRACK)
+            draw.rectangle([left, top, left + risk * (right - left), baseline], colour)
+            caption = f"   risk {risk:.2f} "
+            draw.text((left, baseline), caption, _FAINT, _font(size), "rs")
+            right = left - _font(size).getlength(caption)
+        if "action" in predictions:
+            actions = " | ".join(active_actions(predictions["action"][row], self._vocabulary))
+            _draw_fitted(draw, (self._margin, baseline), actions, size, right - self._margin)
+
+
+def _draw_fitted(
+    draw: ImageDraw.ImageDraw, origin: tuple[int, int], text: str, size: int, room: float
+) -> float:
+    """Draw text from the left end of its baseline, and return its width.
+
+    To fit into `room` pixels, it first shrinks by up to a third, and is then cut short.
+    """
+    text = printable(text[:200])
+    scale = room / max(_font(size).getlength(text), 1)
+    font = _font(int(size * np.clip(scale, 2 / 3, 1)))
+    while len(text) > 1 and font.getlength(text) > room:
+        text = f"{text[:-2]}…"
+    draw.text(origin, text, _WHITE, font, "ls")
+    return font.getlength(text)
+
+
+def _outlines(heatmap: np.ndarray, size: Size) -> list[list[np.ndarray]]:
+    """For each of _HEAT_LEVELS, the contours of an (h, w) heatmap, as (points, 1, 2) pixels."""
+    # The padding moves the part of a contour that follows the frame's edge out of sight.
+    pad = 8
+    heat = np.pad(cv2.resize(heatmap, size, interpolation=cv2.INTER_CUBIC), pad, "edge")
+    masks = ((heat >= level).astype(np.uint8) for level in _HEAT_LEVELS)
+    return [
+        list(cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE, offset=(-pad, -pad))[0])
+        for mask in masks
+    ]

@@ -7,6 +7,7 @@ from html import escape
 from pathlib import Path
 
 import cv2
+import numpy as np
 
 from medosjepa.core.files import write_atomically
 from medosjepa.video.frames import Pixels
@@ -24,7 +25,8 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1c2530; background: #fff;
        max-width: 1080px; margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere }
 h2 { margin-top: 1.8em; border-bottom: 1px solid #d5dae0 }
 img { max-width: 100% }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: .8em 0 }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: .8em 0;
+        display: block; overflow-x: auto; overflow-wrap: normal }
 th, td { padding: .2em .8em; text-align: right; border-bottom: 1px solid #e6e9ed }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
 summary { cursor: pointer; margin: .5em 0 }
@@ -46,6 +48,10 @@ def _cell_html(value: Cell) -> str:
         decimals = 1 if abs(value) >= 10 else 2
         return "" if math.isnan(value) else f"{value:.{decimals}f}"
     return "" if value is None else escape(str(value))
+
+
+def _table_html(lines: Iterable[str]) -> str:
+    return "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
 
 
 def _image_html(content: bytes, kind: str, description: str) -> str:
@@ -73,16 +79,27 @@ class Page:
         """A table. With `folded_as`, it is hidden behind that caption until clicked."""
         lines = ["".join(f"<th>{escape(heading)}</th>" for heading in headings)]
         lines += ("".join(f"<td>{_cell_html(cell)}</td>" for cell in row) for row in rows)
-        table = "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
+        table = _table_html(lines)
         if folded_as:
             table = f"<details><summary>{escape(folded_as)}</summary>{table}</details>"
         self._parts.append(table)
 
-    def scores(self, columns: Mapping[str, Mapping[str, Cell]]) -> None:
-        """A table of named sets of scores, a column each. The first set decides the rows."""
-        keys = next(iter(columns.values()))
+    def scores(self, columns: Mapping[str, Mapping[str, Cell]], folded_as: str = "") -> None:
+        """A table of named sets of scores, a column each."""
+        keys = dict.fromkeys(key for scores in columns.values() for key in scores)
         rows = ([key, *(scores.get(key) for scores in columns.values())] for key in keys)
-        self.table(["score", *(name.replace("_", " ") for name in columns)], rows)
+        self.table(["score", *columns], rows, folded_as)
+
+    def matrix(self, names: Sequence[str], percents: np.ndarray) -> None:
+        """A square table of percentages, shaded by value. Its columns go by their rows' numbers."""
+        lines = ["<th></th>" + "".join(f"<th>{n}</th>" for n in range(1, len(names) + 1))]
+        for number, (name, row) in enumerate(zip(names, percents, strict=True), 1):
+            cells = (
+                f'<td style="background: rgb(31 119 180 / {0.7 * value:.0f}%)">{value:.0f}</td>'
+                for value in row
+            )
+            lines.append(f"<td>{number}. {escape(name)}</td>{''.join(cells)}")
+        self._parts.append(_table_html(lines))
 
     def image(self, png: bytes, description: str) -> None:
         self._parts.append(f"<p>{_image_html(png, 'png', description)}</p>")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from medosjepa.core.constants import SCORES_FILE
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import check_outputs, make_folder, write_atomically
 from medosjepa.core.json_values import json_value
@@ -15,7 +16,6 @@ from medosjepa.evaluation.scoring import Scores
 from medosjepa.evaluation.significance import Comparison
 from medosjepa.reporting.page import REPORT_FILE, Page
 
-SCORES_FILE = "scores.json"
 _MAX_SCORES_BYTES = 50_000_000  # a larger file is not a probe's
 Role = Literal["given", "start", "untrained"]
 

@@ -1,26 +1,17 @@
-"""The sections of a pretraining or fine-tuning report: curves, flow, labels and settings."""
+"""The sections of a pretraining or fine-tuning report: curves, flow and settings."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from sklearn.metrics import multilabel_confusion_matrix
-
-from medosjepa.core.config import TrainingConfig, Vocabulary
+from medosjepa.core.config import TrainingConfig
 from medosjepa.core.config_loader import flatten
-from medosjepa.datasets.episode import class_indices, class_key
-from medosjepa.evaluation.label_metrics import mean_of_known
-from medosjepa.evaluation.scoring import MODEL, ScoredVideo
 from medosjepa.evaluation.significance import HEADLINE_SCORES
 from medosjepa.reporting import charts
 from medosjepa.reporting.charts import Panel
-from medosjepa.reporting.page import Cell, Page
+from medosjepa.reporting.page import Page
 
 Log = Sequence[Mapping[str, Any]]
-_MAX_RIBBONS = 50  # test videos that are drawn for each head
-# These letters make up the keys of the AP scores, such as "ap_iv".
-_PARTS_OF_A_TRIPLET = {"i": "instrument", "v": "verb", "t": "target"}
 
 _LOSSES = [
     Panel("Loss", ["loss"]),
@@ -101,119 +92,3 @@ def add_settings(page: Page, config: TrainingConfig) -> None:
     settings = flatten(config.model_dump(mode="json"))
     rows = ([key, str(value)] for key, value in settings.items())
     page.table(["setting", "value"], rows, folded_as="Settings")
-
-
-def add_labels(page: Page, videos: Sequence[ScoredVideo]) -> None:
-    """Adds ribbon plots and each class's scores. The test videos may come from several folds."""
-    for head in ("step", "action"):
-        predicted = [video for video in videos if head in video.predicted_classes]
-        if predicted:
-            _add_ribbons(page, head, predicted)
-            page.table(
-                [head, "labelled frames", "precision", "recall", "Jaccard"],
-                class_scores(head, predicted),
-            )
-    _add_average_precisions(page, videos)
-
-
-def _add_average_precisions(page: Page, videos: Sequence[ScoredVideo]) -> None:
-    """Adds a table for each AP score, with each class beside the "majority" baseline's."""
-    vocabulary = videos[0].vocabulary
-    keys = [
-        key
-        for key in vocabulary.action_groups
-        if any(key in video.scores[MODEL] for video in videos)
-    ]
-    if not keys:
-        return
-    page.section(
-        "Average precision by class",
-        "In percent, averaged over the test videos that show the class. A constant answer "
-        "scores the share of frames that show it.",
-    )
-    for key in keys:
-        scored = [video.scores for video in videos if key in video.scores[MODEL]]
-        model_aps = mean_of_known([scores[MODEL][key] for scores in scored])
-        constant_aps = mean_of_known([scores["majority"][key] for scores in scored])
-        names = _group_names(key, vocabulary)
-        rows = [
-            [name, model_ap, constant_ap]
-            for name, model_ap, constant_ap in zip(names, model_aps, constant_aps, strict=True)
-            if np.isfinite(model_ap)
-        ]
-        kind = ", ".join(_PARTS_OF_A_TRIPLET[letter] for letter in key.removeprefix("ap_"))
-        folded_as = "" if key == "ap_i" else f"By {kind}"
-        page.table([kind, key, "constant answer"], rows, folded_as)
-
-
-def _class_names(head: str, videos: Sequence[ScoredVideo]) -> list[str]:
-    """Every class once, in order of appearance: for each video its model's, then its labels'."""
-    names: list[str] = []
-    for video in videos:
-        truth, _ = video.predicted_classes[head]
-        classes = video.vocabulary.steps if head == "step" else video.vocabulary.actions
-        for name in (*classes, *np.unique(truth)):
-            is_new = class_indices(np.array([class_key(name)]), names)[0] == -2
-            if is_new:
-                names.append(str(name))
-    return names
-
-
-def _add_ribbons(page: Page, head: str, videos: Sequence[ScoredVideo]) -> None:
-    names = _class_names(head, videos)
-    colours = charts.class_colours(len(names))
-
-    def coloured(keys: np.ndarray) -> list[str | None]:
-        return [colours[index] if index >= 0 else None for index in class_indices(keys, names)]
-
-    page.section(
-        f"{head.capitalize()}s over time",
-        "Each test video's labels above the model's answers. White has no label or no frame. The "
-        "table pools all labelled test frames, in percent.",
-    )
-    page.key(dict(zip(names, colours, strict=True)))
-    for video in videos[:_MAX_RIBBONS]:
-        truth, predicted = video.predicted_classes[head]
-        rows = {"labelled": coloured(truth), "predicted": coloured(predicted)}
-        accuracy = video.scores[MODEL].get(f"{head}_accuracy")
-        page.text(video.name if accuracy is None else f"{video.name}: {accuracy:.1f}% right")
-        page.image(charts.ribbons(video.times, 1 / video.vocabulary.sample_rate, rows), video.name)
-    if len(videos) > _MAX_RIBBONS:
-        page.text(f"{len(videos) - _MAX_RIBBONS} more test videos are not drawn.")
-
-
-def class_scores(head: str, videos: Sequence[ScoredVideo]) -> list[list[Cell]]:
-    """A row for each class: its name, labelled frames, and percent precision, recall and Jaccard.
-
-    The videos' frames are pooled. A score whose denominator is zero is None.
-    """
-    truth = np.concatenate([video.predicted_classes[head][0] for video in videos])
-    predicted = np.concatenate([video.predicted_classes[head][1] for video in videos])
-    labelled = truth != ""
-    names = _class_names(head, videos)
-    if not labelled.any():  # scikit-learn refuses empty arrays
-        return [[name, 0, None, None, None] for name in names]
-    keys = [class_key(name) for name in names]
-    matrices = multilabel_confusion_matrix(truth[labelled], predicted[labelled], labels=keys)
-    rows: list[list[Cell]] = []
-    for name, ((_, fp), (fn, tp)) in zip(names, matrices.astype(int).tolist(), strict=True):
-        scores = [100 * tp / total if total else None for total in (tp + fp, tp + fn, tp + fp + fn)]
-        rows.append([name, tp + fn, *scores])
-    return rows
-
-
-def _group_names(key: str, vocabulary: Vocabulary) -> list[str]:
-    """The names of one AP score's groups.
-
-    A triplet is called "instrument,verb,target", and its group takes the parts that `key` has
-    letters for. Any other class gives its whole name.
-    """
-    groups = vocabulary.action_groups[key]
-    names = []
-    for group in np.unique(groups):
-        name = vocabulary.actions[groups.index(group)]
-        if name.count(",") == 2:
-            parts = dict(zip(_PARTS_OF_A_TRIPLET, name.split(","), strict=True))
-            name = ", ".join(parts[letter] for letter in key.removeprefix("ap_"))
-        names.append(name)
-    return names

@@ -137,8 +137,8 @@ class RunFolder:
         """
         if self.record is None:
             return {}
-        # A cross-validation has no train state of its own until its first fold has ended.
-        if self.record.standing is None and not any(self.path.glob("folds/*/checkpoints/*")):
+        # A run of several folds or seeds has no train state until the first of them has ended.
+        if self.record.standing is None and not any(self.path.glob("*/*/**/checkpoints/*")):
             return {}
         settings = flatten(upgraded(self.record.settings))
         kept = []
@@ -314,7 +314,7 @@ class RunFolder:
             raise UserError(f"{marker} is damaged. {_OTHER_FOLDER}") from error
         if record.command != self._command:
             raise UserError(f"{self.path} holds a {record.command} run. {_OTHER_FOLDER}")
-        trains = record.command != "cross-validation" and record.settings["steps"] != 0
+        trains = record.command in ("pretrain", "finetune") and record.settings["steps"] != 0
         if trains and record.standing and not record.standing.step:
             # The run stopped before it saved a step, so it may start again with any settings.
             record.standing = None

@@ -23,6 +23,7 @@ from medosjepa.training.optimiser import Optimiser
 from medosjepa.training.run_folder import RunFolder, TrainState, json_safe
 from medosjepa.training.schedule import LRSchedule, progress_of, rate_factor
 from medosjepa.training.step import CudaGraphStep, Terms, TrainStep
+from medosjepa.training.tensorboard import TensorBoardLog
 
 Batch = TypeVar("Batch")
 _REPORT_EVERY_SECONDS = 300  # the shortest time between two reports of a run in progress
@@ -68,19 +69,21 @@ class Trainer(Generic[Batch]):
         self._dist_ctx = current_dist_context()
         self._optimiser = Optimiser(task.model, config, task.schedule_of)
         self._meter = LossMeter(self._device, config.batch_size)
+        self._tensorboard = TensorBoardLog(run.path)
         self._train_state = TrainState()
         self._loss_and_speed = ""  # for the progress bar, from the last row of the log
         self._last_report_seconds = 0.0
 
     def train(self) -> TrainState:
         """Start or resume the run, and train until its schedule or its time limit ends."""
-        self._start()
-        try:
-            self._take_steps()
-        except (TrainingError, KeyboardInterrupt):
-            if self._dist_ctx.is_main:
-                self._task.write_report(self._train_state)
-            raise
+        with closing(self._tensorboard):
+            self._start()
+            try:
+                self._take_steps()
+            except (TrainingError, KeyboardInterrupt):
+                if self._dist_ctx.is_main:
+                    self._task.write_report(self._train_state)
+                raise
         return self._train_state
 
     def _take_steps(self) -> None:
@@ -156,15 +159,23 @@ class Trainer(Generic[Batch]):
         if checkpoint := self._run.load_checkpoint(self._observer):
             state, self._train_state = checkpoint
             self._restore(state)
-            self._run.rewind_log(self._train_state.step)
+            self._rewind_logs(self._train_state.step)
             self._observer.note(f"Resuming {self._run.path} from step {self._train_state.step}.")
             # The last command may have been killed between saving the checkpoint and the weights.
             self._save_weights_and_record()
         else:
-            self._run.rewind_log(-1)
+            self._rewind_logs(-1)
             self._train_state.first_scores = self._validate()
-            self._run.log({"step": 0, "seconds": 0, **self._train_state.scores})
+            self._log({"step": 0, "seconds": 0, **self._train_state.scores})
             self._save()
+
+    def _rewind_logs(self, step: int) -> None:
+        self._run.rewind_log(step)
+        self._tensorboard.resume(step, self._run.log_rows())
+
+    def _log(self, row: Mapping[str, Any]) -> None:
+        self._run.log(row)
+        self._tensorboard.add(row)
 
     def _restore(self, state: dict[str, Any]) -> None:
         self._task.model.load_state_dict(state["model"])
@@ -233,7 +244,7 @@ class Trainer(Generic[Batch]):
             )
         train_state.skipped_steps += skipped
         rate = self._config.learning_rate * rate_factor(self._progress(), self._config.warmup)
-        self._run.log(
+        self._log(
             {
                 "step": train_state.step,
                 "seconds": round(train_state.seconds, 2),

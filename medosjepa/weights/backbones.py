@@ -2,6 +2,7 @@
 
 import difflib
 import hashlib
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,9 @@ from medosjepa.core.observer import Observer
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.weights import from_timm, from_transformers, hub
 from medosjepa.weights.store import (
+    START_FILE,
     STARTER_FILES,
+    WEIGHTS_FILE,
     ModelCard,
     is_our_file,
     load,
@@ -42,6 +45,17 @@ class Backbone:
     network: MCJEPA
     card: ModelCard  # for a public model it lists no videos, since they are unknown
     is_starter: bool = False  # a model in the package, however it was named
+    name: str = ""  # what reports and tables call it
+
+    @property
+    def description(self) -> str:
+        """The name, the ViT's size and where its weights come from, in a few words."""
+        config = self.network.config
+        history = [f"from {self.card.started_from}"] if self.card.started_from else []
+        if self.card.steps or not history:
+            history.append(f"{self.card.steps} steps of training here")
+        size = f"width {config.width}, depth {config.depth}, {config.image_size} px"
+        return f"{self.name} ({size}; {', '.join(history)})"
 
     @property
     def is_untrained(self) -> bool:
@@ -77,11 +91,21 @@ def open_backbone(model: StrPath, observer: Observer) -> Backbone:
     if (path / hub.CONFIG_FILE).is_file() or (is_weights and not is_our_file(path)):
         network = _load_public(path, name, observer)
         origin = hub_name or "a public model's files"
-        return Backbone(network, ModelCard(model=network.config, started_from=origin))
+        card = ModelCard(model=network.config, started_from=origin)
+        return Backbone(network, card, name=backbone_name(model))
     loaded = load(path)
     network = loaded if isinstance(loaded, MCJEPA) else loaded.backbone
     is_starter = any(path.resolve() == file.resolve() for file in STARTER_FILES.values())
-    return Backbone(network, read_card(path), is_starter)
+    return Backbone(network, read_card(path), is_starter, backbone_name(model))
+
+
+def backbone_name(model: StrPath) -> str:
+    """A hub model's name, or else that of its folder or weights file, without the path to it."""
+    path, hub_name = locate(model)
+    path = Path(os.path.normpath(path.absolute()))
+    if path.name in (WEIGHTS_FILE, START_FILE):  # every run has files of these names
+        return path.parent.name if path.name == WEIGHTS_FILE else f"{path.parent.name}-start"
+    return hub_name or (path.name if path.is_dir() else path.stem)
 
 
 def locate(model: StrPath) -> tuple[Path, str | None]:

@@ -89,10 +89,10 @@ def weights_path(model: StrPath) -> Path:
     if not path.exists():
         raise UserError(f"The model {path} does not exist. {_REMEDY}")
     if path.is_dir() and not (path / WEIGHTS_FILE).is_file():
-        fold_files = sorted(path.glob(f"folds/*/{WEIGHTS_FILE}"))
-        if fold_files:
-            fold = fold_files[0].parent
-            raise UserError(f"{path} has one model for each fold. Name one, such as {fold}.")
+        for part in ("fold", "seed"):
+            if files := sorted(path.glob(f"{part}s/**/{WEIGHTS_FILE}")):
+                first = files[0].parent
+                raise UserError(f"{path} has one model for each {part}. Name one, such as {first}.")
         raise UserError(f"The folder {path} has no {WEIGHTS_FILE}. {_REMEDY}")
     return path / WEIGHTS_FILE if path.is_dir() else path
 

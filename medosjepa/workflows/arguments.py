@@ -39,8 +39,12 @@ def default_folder(command: str, inputs: Sequence[Path]) -> Path:
     names = [path.name if path.is_dir() else path.stem for path in resolved[:2]]
     if len(inputs) > 2:
         names[1] = f"and-{len(inputs) - 1}-more"
-    safe_names = [re.sub(r"[^\w.-]+", "_", name)[:40] for name in names]
-    return Path("runs", "-".join([command, *safe_names]))
+    return Path("runs", "-".join([command, *map(safe_name, names)]))
+
+
+def safe_name(name: str) -> str:
+    """`name` as a short part of a folder's name, which needs no quoting in a shell."""
+    return re.sub(r"[^\w.-]+", "_", name)[:40]
 
 
 def cache_folder(kind: str, otherwise: Path) -> Path:

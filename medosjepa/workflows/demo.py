@@ -8,7 +8,7 @@ from medosjepa.compute.devices import choose_device
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath, is_occupied, write_atomically
 from medosjepa.core.observer import Observer
-from medosjepa.finetuning.cross_validation import FinetuneResult
+from medosjepa.finetuning.results import FinetuneResult
 from medosjepa.optical_flow.files import write_flow
 from medosjepa.synthetic.episodes import GeneratedEpisode
 from medosjepa.synthetic.scenes import Scene

@@ -8,28 +8,27 @@ from medosjepa.compute.devices import choose_device, default_preset, device_name
 from medosjepa.compute.distributed import init_distributed
 from medosjepa.core.config import FinetuneConfig
 from medosjepa.core.config_loader import build_config, read_finetune_preset
+from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath
 from medosjepa.core.observer import Observer, Silent, WarningRecorder
 from medosjepa.datasets.readers.detect import read_dataset
-from medosjepa.datasets.splits import make_folds
+from medosjepa.datasets.splits import draw_training_videos, make_folds
 from medosjepa.evaluation.leakage import warn_of_leaks
-from medosjepa.finetuning.cross_validation import (
-    FinetuneResult,
-    FoldPlan,
-    labelled_videos,
-    run_folds,
-)
+from medosjepa.finetuning.cross_validation import FoldPlan, labelled_videos, run_folder, run_plan
+from medosjepa.finetuning.results import FinetuneResult
 from medosjepa.inference.feature_cache import FeatureCache
-from medosjepa.training.run_folder import RunFolder
-from medosjepa.weights.backbones import open_backbone
+from medosjepa.weights.backbones import backbone_name, open_backbone
 from medosjepa.workflows.arguments import (
     default_folder,
     feature_cache_folder,
     fit_batch_to_world_size,
+    safe_name,
     split_names,
     training_overrides,
     user_set_keys,
 )
+
+_MAX_SEEDS = 100
 
 
 def finetune(
@@ -41,6 +40,7 @@ def finetune(
     split: str | None = None,
     test: str | Sequence[str] = (),
     val: str | Sequence[str] = (),
+    train_videos: int | None = None,
     label_fraction: float | None = None,
     without: str | Sequence[str] = (),
     preset: StrPath | None = None,
@@ -50,13 +50,17 @@ def finetune(
     batch_size: int | None = None,
     workers: int | None = None,
     seed: int | None = None,
+    seeds: int = 1,
     device: str | None = None,
     observer: Observer | None = None,
 ) -> FinetuneResult:
     """Train MedOS on a labelled dataset, and score it. The same call resumes its run."""
+    if not 1 <= seeds <= _MAX_SEEDS:
+        raise UserError(f"--seeds is {seeds}. Give a number of runs from 1 to {_MAX_SEEDS}.")
     overrides = training_overrides(
         settings,
         freeze=freeze,
+        train_videos=train_videos,
         label_fraction=label_fraction,
         without=sorted(split_names(without)) or None,
         steps=steps,
@@ -65,7 +69,6 @@ def finetune(
         workers=workers,
         seed=seed,
     )
-    out = Path(out or default_folder("finetune", [Path(dataset)]))
     with init_distributed(choose_device(device)) as (dist_ctx, torch_device):
         recorder = WarningRecorder(observer if dist_ctx.is_main else Silent())
         # The ranks' cards may differ, and all must train the same model.
@@ -73,10 +76,17 @@ def finetune(
         defaults = read_finetune_preset(preset)
         user_keys = user_set_keys(preset, defaults, overrides)
         fresh_config = build_config(FinetuneConfig, defaults, overrides)
+        count = fresh_config.train_videos
+        out = Path(out or _default_out(Path(dataset), model, count, seeds))
         with dist_ctx.main_process_first():
             data = read_dataset(Path(dataset), recorder.warn)
             folds = make_folds(data, split, split_names(test), split_names(val), recorder.warn)
-            run = RunFolder(out, "cross-validation" if len(folds) > 1 else "finetune")
+            run = run_folder(out, len(folds), seeds)
+        folds_by_seed = {
+            each: [draw_training_videos(data, fold, count, each) for fold in folds]
+            for each in _seeds_from(fresh_config.seed, seeds)
+        }
+        all_folds = [fold for drawn in folds_by_seed.values() for fold in drawn]
         stored = dist_ctx.broadcast(run.stored_settings(user_keys))
         # A resumed run keeps its stored settings. Only those that differ are set explicitly,
         # because a fold derives some settings if they are left unset.
@@ -94,18 +104,35 @@ def finetune(
             backbone.network.to(torch_device)
             recorder.note(
                 f"Preset {preset} on {device_name(torch_device)}. {data.kind}: "
-                f"{len(data.episodes)} videos, {len(folds)} fold(s), the backbone "
+                f"{len(data.episodes)} videos, {len(folds)} fold(s), the backbone {backbone.name} "
                 f"{'frozen' if config.freeze else 'trained too'}."
             )
-            warn_of_leaks(data, folds, {"The backbone": backbone.card}, recorder)
+            warn_of_leaks(data, all_folds, {"The backbone": backbone.card}, recorder)
             size = backbone.network.config.image_size
             cache = FeatureCache(
                 feature_cache_folder(), size, backbone.network, recorder, config.precision
             )
-            videos = labelled_videos(data, folds, cache, config, recorder)
+            videos = labelled_videos(data, all_folds, cache, config, recorder)
 
         def config_of(fold_settings: Mapping[str, Any]) -> FinetuneConfig:
             return build_config(FinetuneConfig, defaults, resumed, fold_settings, overrides)
 
-        plan = FoldPlan(data, folds, videos, backbone, config, config_of, user_keys)
-        return run_folds(plan, run, recorder)
+        plan = FoldPlan(data, folds_by_seed, videos, backbone, config, config_of, user_keys)
+        return run_plan(plan, run, recorder)
+
+
+def _seeds_from(first: int, count: int) -> list[int]:
+    return [(first + number) % 2**32 for number in range(count)]  # NumPy's seeds have 32 bits
+
+
+def _default_out(dataset: Path, model: StrPath, train_videos: int | None, seeds: int) -> Path:
+    """The default run folder. Runs that are made to be compared get one each."""
+    folder = default_folder("finetune", [dataset])
+    if not train_videos and seeds == 1:
+        return folder
+    parts = [folder.name, safe_name(backbone_name(model))]
+    if train_videos:
+        parts.append(f"{train_videos}-videos")
+    if seeds > 1:
+        parts.append("seeds")
+    return folder.with_name("-".join(parts))

@@ -1,38 +1,50 @@
-"""`predict`: a fine-tuned model's outputs over a video."""
+"""`predict`: a fine-tuned model's outputs over a video, or over every video in a folder."""
 
-import itertools
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from medosjepa.compute.devices import choose_device
 from medosjepa.core.config import Vocabulary
+from medosjepa.core.csv_files import csv_bytes
+from medosjepa.core.editable_files import file_hash
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath, check_outputs
 from medosjepa.core.observer import Observer, WarningRecorder
+from medosjepa.core.text import printable
 from medosjepa.datasets.episode import Signals
-from medosjepa.datasets.inputs import warn_of_late_inputs, warn_of_unmatched_inputs
+from medosjepa.datasets.inputs import warn_of_unmatched_inputs
 from medosjepa.datasets.readers.episode_csv import read_signals
-from medosjepa.inference.extraction import extract_features
-from medosjepa.inference.online import predict_online
-from medosjepa.inference.overlay import Overlay, overlay_size
-from medosjepa.inference.predictions import Predictions, predictions_csv, refuse_to_replace_labels
+from medosjepa.inference.predictions import refuse_to_replace_labels
 from medosjepa.medos.model import MedOS
-from medosjepa.video.discovery import one_source
-from medosjepa.video.frames import Pixels, Source
-from medosjepa.video.writer import refuse_to_replace_recording, write_drawn_video
-from medosjepa.weights.store import load, read_card
+from medosjepa.video.discovery import discover
+from medosjepa.video.frames import Source, UnreadableSource
+from medosjepa.video.reader import VideoFile
+from medosjepa.video.writer import refuse_to_replace_recording
+from medosjepa.weights.store import load, read_card, weights_path
 from medosjepa.workflows.arguments import default_folder
+from medosjepa.workflows.predict_video import (
+    PREDICTIONS_FILE,
+    Case,
+    PredictedVideo,
+    VideoPredictor,
+    refuse_to_replace_corrections,
+    write_unless_edited,
+)
 
 
 @dataclass(frozen=True)
 class PredictResult:
-    out: Path
-    overlay: Path | None
-    rows: int
+    out: Path  # one video's CSV, or the folder that holds a folder for each video
+    overlay: Path | None  # of a single video
+    rows: int  # of all videos
     sample_rate: float  # rows a second
     heads: list[str]  # the heads whose outputs were written
     warnings: list[str]
+    videos: list[PredictedVideo]
+    skipped: dict[str, str]  # the reason, by source name
+    summary: Path | None  # for a folder: each video's minutes in each step
 
 
 def predict(
@@ -46,55 +58,121 @@ def predict(
     device: str | None = None,
     observer: Observer | None = None,
 ) -> PredictResult:
-    """Write a CSV of predictions over time. `episode` is a CSV with vitals and robot state."""
+    """Write a CSV of predictions over time. `episode` is a CSV with vitals and robot state.
+
+    For a folder of videos, `out` and `episode` are folders, and the same call resumes.
+    """
     recorder = WarningRecorder(observer)
     torch_device = choose_device(device, recorder.warn)
     video = Path(video)
-    out = Path(out or default_folder("predict", [video]) / "predictions.csv")
     overlay = Path(overlay) if overlay else None
     episode = Path(episode) if episode else None
-    for path, suffix in ((out, ".csv"), (overlay, ".mp4")):
-        if path and path.suffix.lower() != suffix:
-            raise UserError(f"The name {path} must end in {suffix}. Choose another.")
-    inputs = [video, video.with_suffix(".csv"), episode or video]
-    guards = refuse_to_replace_labels, refuse_to_replace_recording
-    check_outputs([out, overlay], inputs, recorder.note, *guards)
-    source = one_source(video, folder_fps)
+    _check_suffix(overlay, ".mp4")
+    folder = Path(out or default_folder("predict", [video]))
+    sources, skipped = _find_videos(video, folder, folder_fps)
+    # A folder that holds just one video counts as that video, unless `out` is a folder too.
+    names_a_csv = not out or folder.suffix.lower() == ".csv"
+    is_single = len(sources) == 1 and (names_a_csv or sources[0].name == str(video))
+    if is_single:
+        out = folder if out else folder / PREDICTIONS_FILE
+        _check_suffix(out, ".csv")
+        cases = [Case(_relative_name(sources[0], video).name, sources[0], episode, out, overlay)]
+        _check_outputs(cases[0], recorder.note)
+    else:
+        out = folder
+        cases = _cases_of_folder(video, sources, out, overlay, episode)
     network = _load_finetuned(model).to(torch_device)
-    vocabulary = network.config.vocabulary
-    size = (network.config.backbone.image_size,) * 2
-    signals = read_signals(source, episode, recorder.warn) if episode else Signals()
-    remedy = f"Add that to {episode}" if episode else "Give a CSV with --episode"
-    warn_of_unmatched_inputs(signals, vocabulary, remedy, recorder.warn)
-    expected_frames = source.expected_frames()
-    rows = 0
-    last_second = 0.0
+    predictor = VideoPredictor(network, file_hash(weights_path(model)), recorder)
+    vocabulary = predictor.vocabulary
+    summary = None
+    if is_single:
+        videos = [
+            predictor.predict(cases[0], _signals(cases[0], vocabulary, recorder), "Predicting")
+        ]
+    else:
+        videos = _predict_all(predictor, cases, skipped, recorder)
+        summary = out / "summary.csv"
+        write_unless_edited(summary, _summary_csv(videos), recorder.warn)
+    return PredictResult(
+        out=out,
+        overlay=overlay if is_single else None,
+        rows=sum(each.rows for each in videos),
+        sample_rate=vocabulary.sample_rate,
+        heads=[head for head in vocabulary.heads if head != "world"],
+        warnings=recorder.warnings,
+        videos=videos,
+        skipped={} if is_single else skipped,
+        summary=summary,
+    )
 
-    with predictions_csv(out, vocabulary) as write_rows:
 
-        def predict_and_write() -> Iterator[Predictions]:
-            nonlocal rows, last_second
-            frames = source.sampled(vocabulary.sample_rate, recorder.warn)
-            samples = ((frame.number, frame.time, frame.pixels(size)) for frame in frames)
-            features = extract_features(network.backbone, samples, vocabulary.sample_rate)
-            for chunk in predict_online(network, features, signals):
-                write_rows(chunk, {})
-                rows += len(chunk["frame"])
-                last_second = signals.clock(chunk["frame"], chunk["time"])[-1]
-                done = min(chunk["frame"][-1], expected_frames or 0)
-                recorder.progress("Predicting", done, expected_frames, f"{rows} samples")
-                yield chunk
+def _check_suffix(path: Path | None, suffix: str) -> None:
+    if path and path.suffix.lower() != suffix:
+        raise UserError(f"The name {path} must end in {suffix}. Choose another.")
 
-        predictions = predict_and_write()
-        if overlay:
-            overlaid = _overlaid_frames(source, predictions, vocabulary)
-            write_drawn_video(overlay, overlaid, source.frame_rate())
-        # The generator writes the CSV as it runs, so exhaust whatever the overlay did not consume.
-        for _ in predictions:
-            pass
-    warn_of_late_inputs(signals, source.name, last_second, recorder.warn)
-    heads = [head for head in vocabulary.heads if head != "world"]
-    return PredictResult(out, overlay, rows, vocabulary.sample_rate, list(heads), recorder.warnings)
+
+def _find_videos(root: Path, out: Path, folder_fps: float) -> tuple[list[Source], dict[str, str]]:
+    """The videos under `root` but for overlays in `out`, and why any others cannot be used."""
+    if root.is_dir() and root.resolve().is_relative_to(out.resolve()):
+        raise UserError(f"{out} holds the videos. Give the results a folder of their own.")
+    found = discover([root], folder_fps)
+    sources = [
+        source
+        for source in found.footage
+        if not (root.is_dir() and source.files[0].resolve().is_relative_to(out.resolve()))
+    ]
+    if not sources:
+        raise UserError(f"{root} holds 0 videos. Give a video, its frames, or a folder of either.")
+    return sources, found.skipped
+
+
+def _relative_name(source: Source, root: Path) -> Path:
+    """A video's path below `root`, without its suffix. `root` itself goes by its own name."""
+    path = Path(source.name).relative_to(root)
+    if not path.name:
+        path = Path(root.resolve().name if root.is_dir() else root.name)
+    # One of several series of frames in a folder is named by a pattern, such as `left_*`.
+    return path.with_name(
+        path.stem if isinstance(source, VideoFile) else path.name.replace("*", "N")
+    )
+
+
+def _cases_of_folder(
+    root: Path, sources: list[Source], out: Path, overlay: Path | None, episodes: Path | None
+) -> list[Case]:
+    """A case for each video, with a folder under `out` that is named as it is under `root`."""
+    many = f"{root} holds {len(sources)} videos, so"
+    if out.suffix.lower() == ".csv" or out.is_file():
+        raise UserError(f"{many} --out must be a folder, not {out}.")
+    if overlay and overlay != Path(overlay.name):
+        raise UserError(f"{many} --overlay must be a bare name, which goes into each one's folder.")
+    if episodes and not episodes.is_dir():
+        raise UserError(f"{many} --episode must be a folder with a CSV named after each.")
+    names = [_relative_name(source, root).as_posix() for source in sources]
+    counts = Counter(name.casefold() for name in names)
+    taken: set[str] = set()
+    cases = []
+    for source, name in zip(sources, names, strict=True):
+        episode = episodes / f"{name}.csv" if episodes else None
+        if counts[name.casefold()] > 1 and isinstance(source, VideoFile):
+            name += source.files[0].suffix  # such as case1.mp4 beside case1.avi
+        while name.casefold() in taken:  # many disks do not tell A from a
+            name += "_"
+        taken.add(name.casefold())
+        folder = out / name
+        episode = episode if episode and episode.is_file() else None
+        cases.append(
+            Case(name, source, episode, folder / PREDICTIONS_FILE, overlay and folder / overlay)
+        )
+    return cases
+
+
+def _check_outputs(case: Case, note: Callable[[str], None]) -> None:
+    video = Path(case.source.name)
+    inputs = [video, video.absolute().with_suffix(".csv"), case.episode or video]
+    guards = refuse_to_replace_labels, refuse_to_replace_recording
+    refuse_to_replace_corrections(case)
+    check_outputs([case.predictions, case.overlay], inputs, note, *guards)
 
 
 def _load_finetuned(model: StrPath) -> MedOS:
@@ -108,25 +186,51 @@ def _load_finetuned(model: StrPath) -> MedOS:
     return network
 
 
-def _overlaid_frames(
-    source: Source, predictions: Iterator[Predictions], vocabulary: Vocabulary
-) -> Iterator[tuple[float, Pixels]]:
-    """Every frame of the video with its time, overlaid with the latest prediction.
+def _signals(case: Case, vocabulary: Vocabulary, observer: Observer) -> Signals:
+    signals = read_signals(case.source, case.episode, observer.warn) if case.episode else Signals()
+    remedy = f"Add that to {case.episode}" if case.episode else "Give a CSV with --episode"
+    warn_of_unmatched_inputs(signals, vocabulary, remedy, observer.warn)
+    return signals
 
-    The video is decoded a second time, alongside the predictions, because holding a chunk's frames
-    would take gigabytes.
-    """
-    samples = ((chunk, row) for chunk in predictions for row in range(len(chunk["frame"])))
-    frames = source.frames(lambda _: None)  # the first decoder gives the warnings
-    upcoming = next(samples, None)
-    first = next(frames)
-    size = overlay_size(first.size)
-    overlay = None
-    for frame in itertools.chain([first], frames):
-        if upcoming:
-            chunk, row = upcoming
-            if chunk["frame"][row] <= frame.number:
-                overlay = Overlay(size, chunk, row, vocabulary)
-                upcoming = next(samples, None)
-        pixels = frame.pixels(size)
-        yield frame.time, overlay.on(pixels) if overlay else pixels
+
+def _predict_all(
+    predictor: VideoPredictor, cases: list[Case], skipped: dict[str, str], observer: Observer
+) -> list[PredictedVideo]:
+    """Predict the cases that are not done yet. One that has a fault is added to `skipped`."""
+
+    def skip(source: str, reason: str) -> None:
+        skipped[source] = reason
+        observer.warn(printable(f"Skipped {source}: {reason.rstrip('.')}."))
+
+    for source, reason in list(skipped.items()):
+        skip(source, reason)
+    videos = []
+    for number, case in enumerate(cases, 1):
+        try:
+            signals = _signals(case, predictor.vocabulary, observer)
+            if finished := predictor.finished(case):
+                videos.append(finished)
+                continue
+            _check_outputs(case, observer.note)
+        except UserError as error:
+            skip(case.source.name, getattr(error, "reason", str(error)))
+            continue
+        try:
+            videos.append(predictor.predict(case, signals, f"Predicting {number} of {len(cases)}"))
+        except UnreadableSource as error:  # any other error, such as a full disk, stops them all
+            skip(case.source.name, error.reason)
+    if not videos:
+        raise UserError("Every video was skipped. The warnings give each one's reason.")
+    return videos
+
+
+def _summary_csv(videos: list[PredictedVideo]) -> bytes:
+    columns: dict[str, list] = {
+        "video": [printable(each.name) for each in videos],
+        "rows": [each.rows for each in videos],
+    }
+    if videos[0].minutes:
+        columns["minutes"] = [round(sum(each.minutes.values()), 4) for each in videos]
+    for step in videos[0].minutes:
+        columns[f"minutes:{step}"] = [each.minutes[step] for each in videos]
+    return csv_bytes(columns)

@@ -43,6 +43,8 @@ def test_only_the_challenge_leaves_the_null_triplets_out(cholect50, run, choice,
     for result in (tuned, probed):
         assert result.baselines["majority"]["ap_ivt"] == pytest.approx(expected)
         assert result.baselines["majority"]["ap_v"] == pytest.approx(75)
+    assert tuned.classes["ap_ivt"]["t93"] == pytest.approx(100)
+    assert ("t94" in tuned.classes["ap_ivt"]) == (expected != 100)
     probe_scores = probed.models[0].metrics
     for score in (tuned.metrics["ap_ivt"], probe_scores["ap_ivt"], probe_scores["knn_ap_ivt"]):
         assert (score == pytest.approx(100)) == (expected == 100)

@@ -1,6 +1,7 @@
 import csv
 import shutil
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -216,6 +217,17 @@ def test_cross_validation_reports_mean_and_spread(command, episodes, run):
     assert [fold["test"] for fold in result["folds"]] == [[f"op{n}"] for n in range(5)]
     assert result["metrics"]["step_accuracy"] == pytest.approx(np.mean(accuracies))
     assert result["spread"]["step_accuracy"] == pytest.approx(np.std(accuracies, ddof=1))
+    assert result["videos"]["op1"] == result["folds"][1]["metrics"]
+    recalls = [fold["videos"][fold["name"]]["phase_recall"] for fold in result["folds"]]
+    clip = np.mean([recall["clip"] for recall in recalls if "clip" in recall])
+    assert result["classes"]["phase_recall"]["clip"] == pytest.approx(clip)
+    saved = {
+        (row["video"], row["predictor"], row["score"], row["class"]): float(row["value"])
+        for row in read_rows(Path("cv/scores.csv"))
+    }
+    assert saved["op1", "model", "step_accuracy", ""] == pytest.approx(accuracies[1])
+    assert saved["op1", "model", "phase_recall", "clip"] == pytest.approx(recalls[1]["clip"])
+    assert ("op1", "clock", "step_edit", "") in saved
     assert "cv/folds/op0" in command.refusal("predict", episodes / "op0.mp4", "--model", "cv")
     assert "cross-validation" in command.refusal(*arguments, "--test", "op0")
 
@@ -234,6 +246,38 @@ def test_a_backbone_that_saw_a_test_video_is_warned_of(
         tune(dataset=copied, model=backbone, test="op4,op1,VID06")
 
 
+def test_seeds_draw_their_own_videos_and_share_the_features(tune, monkeypatch, run, command):
+    options = {"out": None, "steps": 2, "train_videos": 2, "without": "robot"}
+    alone = tune(**options, seed=2)
+    tune("all", steps=0)  # this caches the videos that were not drawn
+    monkeypatch.setattr(feature_cache, "extract_features", None)
+    first = tune(**options, seed=1, seeds=2)
+    saved = first.folds[0].model.stat().st_mtime_ns
+    # The length is not repeated, so the third seed takes that of the stored run.
+    result = tune(**options | {"steps": None}, seed=1, seeds=3)
+    assert result.out == first.out != alone.out and result.model is None
+    assert [(fold.seed, fold.steps) for fold in result.folds] == [(1, 2), (2, 2), (3, 2)]
+    assert result.folds[0].model.stat().st_mtime_ns == saved
+    assert same_weights(result.folds[1].model, alone.model)
+    draws = {tuple(fold.train) for fold in result.folds}
+    assert len(draws) > 1 and {len(draw) for draw in draws} == {2}
+    assert len(read_card(alone.model).video_hashes) == len(read_card(run).video_hashes) + 2
+    errors = [fold.metrics["phase_ap"] for fold in result.folds]
+    assert result.metrics["phase_ap"] == pytest.approx(np.mean(errors))
+    assert result.spread["phase_ap"] == pytest.approx(np.std(errors, ddof=1))
+    assert np.sum(result.confusion["step"].counts) == 3 * 48
+    assert f"Backbone: {run.name} (width 32" in result.report.read_text(encoding="utf-8")
+
+    (row,) = medosjepa.table(result.out, scores="phase_ap").rows
+    assert (row.backbone, row.train_videos, row.spread_over) == (run.name, 2, "3 seeds")
+    assert row.spread["phase_ap"] == pytest.approx(result.spread["phase_ap"])
+    assert "seeds/1" in command.refusal("export", result.out)
+    with pytest.raises(medosjepa.UserError, match="train_videos is 2 there and 3 here"):
+        tune(**options | {"out": result.out, "train_videos": 3}, seed=1, seeds=3)
+    with pytest.raises(medosjepa.UserError, match="is 5, and the split custom leaves 4"):
+        tune(train_videos=5)
+
+
 def test_predict_repeats_the_test_predictions_and_draws_them(tune, episodes, command, tmp_path):
     result = tune(steps=10)
     video = episodes / "op4.mp4"
@@ -246,8 +290,8 @@ def test_predict_repeats_the_test_predictions_and_draws_them(tune, episodes, com
     risks = [[float(row["risk"]) for row in table] for table in (rows, saved)]
     assert risks[0] == pytest.approx(risks[1], abs=1e-3)
     overlay = medosjepa.open_video("o.mp4")
-    assert len(overlay) == 96 and overlay[50].shape == (360, 450, 3)
-    assert overlay[50][10:26, 10:60].max() > 200  # a caption, on the scope's black surround
+    assert len(overlay) == 96 and overlay[50].shape == (432, 450, 3)
+    assert overlay[50][365:385, 30:90].max() > 200  # the step's name, below the picture
     assert "vital_heart_rate" in command("predict", video, "--model", result.out).stderr
 
 
@@ -258,7 +302,7 @@ def test_only_trained_heads_are_shown_and_class_names_stay_text(tune, copied, ru
     rows = read_rows(medosjepa.predict(copied / "op4.mp4", model=result.model).out)
     assert list(rows[0]) == ["frame", "time", "step", "step:=SUM(A1)", "step:@x, y"]
     assert len(rows) == 16 and {row["step"] for row in rows} <= {"'=SUM(A1)", "'@x, y"}
-    assert set(result.metrics) == {"step_accuracy", "step_jaccard"}
+    assert {key.partition("_")[0] for key in result.metrics} == {"step", "phase"}
     assert "only pretrained" in command.refusal("predict", copied / "op4.mp4", "--model", run)
     over_labels = ["--model", result.out, "--out", copied / "op4.csv"]
     assert "one of the inputs" in command.refusal("predict", copied / "op4.mp4", *over_labels)

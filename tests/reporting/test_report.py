@@ -50,13 +50,14 @@ def test_a_fine_tunes_report_has_ribbons_and_classes_stay_text(episodes, run, tm
     report = Report(result.report)
     report.check_stands_alone()
     assert {"Steps over time", "Loss"} <= set(report.texts) and ("alt", "op0") in report.attributes
-    last = len(report.texts) - 1 - report.texts[::-1].index("$\\late$")
+    last = report.texts.index("$\\late$")
     rows = csv.DictReader((result.out / "predictions/op0.csv").read_text().splitlines())
     right = [row["true_step"] == row["step"] for row in rows if row["step"] != NAME]
     labelled, precision, recall = map(float, report.texts[last + 1 : last + 4])
     expected = [12, 100 * sum(right) / len(right), 100 * sum(right) / 12]
     assert [labelled, precision, recall] == pytest.approx(expected, abs=0.06)
-    assert NAME in report.texts
+    assert NAME in report.texts and f"2. {NAME}" in report.texts  # in the confusion matrix too
+    assert any(text.startswith(f"Backbone: {run.name} (") for text in report.texts)
 
 
 def test_neighbours_come_from_other_videos():

@@ -1,0 +1,61 @@
+"""`medosjepa table`: its options, and its tables in the terminal."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from rich.console import Console
+from typer import Argument, Option
+
+import medosjepa
+
+from .. import options
+from ..running import run
+from ..tables import new_table
+
+if TYPE_CHECKING:
+    from medosjepa.workflows.table import TableResult
+
+
+def table(
+    runs: Annotated[list[Path], Argument(help="Folders that finetune wrote, the reference first.")],
+    out: Annotated[
+        Path | None,
+        Option(help="A folder (runs/table), or one .csv, .md, .tex, .png or .pdf file."),
+    ] = None,
+    scores: Annotated[
+        list[str] | None, Option(metavar="KEY,KEY", help="The columns. By default the main scores.")
+    ] = None,
+    spread: Annotated[
+        str | None,
+        Option(help="seeds, folds or videos. By default the first that a run has several of."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Set fine-tuning runs side by side, as CSV, Markdown and LaTeX, and plot label efficiency."""
+    run(
+        lambda display: medosjepa.table(
+            runs, out=out, scores=scores or (), spread=spread, observer=display
+        ),
+        _show,
+        as_json,
+    )
+
+
+def _show(result: "TableResult", console: Console) -> None:
+    from medosjepa.reporting.tables import grids
+
+    for grid in grids(result.rows, result.scores):
+        console.print(grid.caption)
+        widths = [max(map(len, column)) + 2 for column in zip(*grid.rows, strict=True)]
+        count = grid.text_columns
+        # The scores are split over as many tables as the terminal's width needs.
+        at_once = max((console.width - sum(widths[:count])) // max(widths[count:]), 1)
+        for start in range(count, len(widths), at_once):
+            headings, *rows = (row[:count] + row[start : start + at_once] for row in grid.rows)
+            shown = new_table(*headings)
+            for column in shown.columns[count:]:
+                column.no_wrap = True
+            for row in rows:
+                shown.add_row(*row)
+            console.print(shown)
+    console.print(f"Wrote {', '.join(map(str, result.files))}")

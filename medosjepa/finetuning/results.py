@@ -1,0 +1,185 @@
+"""What `finetune` returns and saves: the scores over all folds and seeds, and of every video."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from medosjepa.core.constants import SCORES_FILE
+from medosjepa.core.csv_files import csv_file
+from medosjepa.core.files import write_atomically
+from medosjepa.core.json_values import json_value
+from medosjepa.core.text import printable
+from medosjepa.datasets.splits import Fold
+from medosjepa.evaluation.by_class import (
+    Confusion,
+    NamedScores,
+    confusions,
+    named_scores,
+    scores_by_class,
+)
+from medosjepa.evaluation.phase_metrics import ByClass
+from medosjepa.evaluation.scoring import (
+    MODEL,
+    ScoredVideo,
+    Scores,
+    average,
+    average_folds,
+    baselines_in,
+    scores_of,
+    spread,
+)
+from medosjepa.reporting import score_sections
+from medosjepa.reporting.page import REPORT_FILE, Page
+from medosjepa.weights.backbones import Backbone
+
+
+@dataclass(frozen=True)
+class ScoredFold:
+    """One trained model, with its scored test videos."""
+
+    fold: Fold
+    seed: int
+    model: Path  # the weights file
+    steps: int
+    finished: bool
+    tested: list[ScoredVideo]
+
+
+@dataclass(frozen=True)
+class FoldResult:
+    """One fold's videos, weights and test scores, for one seed."""
+
+    name: str
+    model: Path  # the weights file
+    train: list[str]  # the videos' names, as in `val` and `test`
+    val: list[str]
+    test: list[str]
+    steps: int
+    finished: bool  # false if the time limit came before the end of the schedule
+    metrics: Scores
+    seed: int
+    videos: dict[str, NamedScores]  # by test video
+
+
+@dataclass(frozen=True)
+class FinetuneResult:
+    """What `finetune` returns, and writes to `scores.json`."""
+
+    out: Path
+    model: Path | None  # None with several folds or seeds, each of which has its own
+    report: Path
+    dataset: str
+    metrics: Scores
+    spread: Scores  # the standard deviation over seeds or, with one seed, over folds
+    baselines: dict[str, Scores]
+    folds: list[FoldResult]  # every fold of the first seed, then of the next
+    warnings: list[str]
+    backbone: str
+    seeds: list[int]
+    videos: dict[str, Scores]  # by test video, averaged over seeds
+    classes: dict[str, ByClass]  # by score, for those that have a value for each class
+    confusion: dict[str, Confusion]  # by head, summed over test videos and seeds
+
+
+def summarise(
+    out: Path, dataset: str, backbone: Backbone, scored: list[ScoredFold], warnings: list[str]
+) -> FinetuneResult:
+    """Average the scores over folds and then seeds, and save them in `out`."""
+    tested = [video for each in scored for video in each.tested]
+    seeds = list(dict.fromkeys(each.seed for each in scored))
+
+    def by_seed(predictor: str) -> list[Scores]:
+        return [
+            average_folds(
+                [
+                    [video.scores.get(predictor, {}) for video in each.tested]
+                    for each in scored
+                    if each.seed == seed
+                ]
+            )
+            for seed in seeds
+        ]
+
+    named = iter(named_scores(tested))
+    folds = [
+        FoldResult(
+            name=each.fold.name,
+            model=each.model,
+            train=each.fold.train,
+            val=each.fold.val,
+            test=each.fold.test,
+            steps=each.steps,
+            finished=each.finished,
+            metrics=scores_of(MODEL, each.tested),
+            seed=each.seed,
+            videos={video.name: next(named) for video in each.tested},
+        )
+        for each in scored
+    ]
+    baselines = {name: average(by_seed(name)) for name in baselines_in(tested)}
+    result = FinetuneResult(
+        out=out,
+        model=folds[0].model if len(folds) == 1 else None,
+        report=out / REPORT_FILE,
+        dataset=dataset,
+        metrics=average(by_seed(MODEL)),
+        spread=spread(by_seed(MODEL) if len(seeds) > 1 else [fold.metrics for fold in folds]),
+        baselines={name: scores for name, scores in baselines.items() if scores},
+        folds=folds,
+        warnings=warnings,
+        backbone=backbone.name,
+        seeds=seeds,
+        videos=score_sections.scores_by_video(tested),
+        classes=scores_by_class(tested),
+        confusion=confusions(tested),
+    )
+    write_atomically(out / SCORES_FILE, json.dumps(json_value(result), indent=1).encode())
+    _write_scores_csv(out / "scores.csv", scored, tested)
+    if len(folds) > 1:
+        _write_report(result, backbone, tested)
+    return result
+
+
+def _write_scores_csv(path: Path, scored: list[ScoredFold], tested: list[ScoredVideo]) -> None:
+    """Every score of every test video, one value a row, for the model and for each baseline."""
+    places = [(each.seed, each.fold.name, video.name) for each in scored for video in each.tested]
+    headings = ("seed", "fold", "video", "predictor", "score", "class", "value")
+    rows = []
+    for predictor in (MODEL, *baselines_in(tested)):
+        for (seed, fold, video), scores in zip(
+            places, named_scores(tested, predictor), strict=True
+        ):
+            place = (seed, printable(fold), printable(video), predictor)
+            for key, value in average([scores]).items():
+                # A waypoint's error has one value for each horizon, numbered from 1.
+                parts: dict = dict(enumerate(value, 1)) if isinstance(value, list) else {"": value}
+                by_class = scores[key]
+                parts |= by_class if isinstance(by_class, dict) else {}
+                rows += [(*place, key, part, round(score, 6)) for part, score in parts.items()]
+    with csv_file(path) as add_rows:
+        add_rows({name: [row[i] for row in rows] for i, name in enumerate(headings)})
+
+
+def _write_report(result: FinetuneResult, backbone: Backbone, tested: list[ScoredVideo]) -> None:
+    seeds = len(result.seeds)
+    folds = len(result.folds) // seeds
+    kind = "Cross-validation" if folds > 1 else "Fine-tuning"
+    over = "seeds" if seeds > 1 else "folds"
+    page = Page(f"{kind} on {result.dataset}", result.warnings)
+    page.text(f"Backbone: {backbone.description}. Research use only.")
+    page.section(
+        "Test scores",
+        f"Over {folds} fold(s) and {seeds} seed(s), beside answers that need no picture. Each "
+        f"model's curves are in its own report, under {over}/.",
+    )
+    page.scores(
+        {MODEL: result.metrics, f"deviation over {over}": result.spread, **result.baselines}
+    )
+    labels = [f"{fold.name}, seed {fold.seed}" for fold in result.folds]
+    page.scores(
+        {label: fold.metrics for label, fold in zip(labels, result.folds, strict=True)}, "By fold"
+    )
+    trained_on = zip(labels, (", ".join(fold.train) for fold in result.folds), strict=True)
+    page.table(["fold", "training videos"], trained_on, "Training videos")
+    score_sections.add_test_videos(page, tested)
+    page.save(result.out)

@@ -1,0 +1,146 @@
+"""A table of runs as text: its cells, and those as Markdown, LaTeX or CSV."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from medosjepa.core.csv_files import csv_bytes
+from medosjepa.core.text import printable
+from medosjepa.evaluation.run_scores import Difference
+from medosjepa.evaluation.run_table import TableRow
+
+TRIVIAL = "best trivial answer"
+_FRACTIONS = ("risk_auroc", "rollout_error", "state_deviation")  # scores that lie around 1
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+    # At a row's start, these two would be taken for an option of the line break before them.
+    "[": "{[}",
+    "*": "{*}",
+}
+
+
+@dataclass(frozen=True)
+class Grid:
+    """One table's cells. The first row has the headings."""
+
+    caption: str
+    text_columns: int  # the columns after these hold numbers, one column a score
+    rows: list[list[str]]
+
+
+def grids(rows: Sequence[TableRow], keys: Sequence[str]) -> list[Grid]:
+    """The table of scores and, if any runs are paired, that of their differences."""
+    scores = [["backbone", "videos", "± over", *keys]]
+    for size, group in itertools.groupby(rows, lambda row: row.train_videos):
+        first, *others = group
+        for row in (first, *others):
+            cells = [_score(key, row.metrics.get(key), row.spread.get(key)) for key in keys]
+            scores.append([row.name, str(size), row.spread_over, *cells])
+        scores.append([TRIVIAL, str(size), "", *(_score(k, first.best_baseline(k)) for k in keys)])
+    tables = [Grid("Mean ± standard deviation, by the number of training videos.", 3, scores)]
+    by_run = {row.run: row for row in rows}
+    differences = [["backbone", "videos", "minus", "interval over", *keys]]
+    for row in rows:
+        if row.against and row.differences:
+            other = by_run[row.against]
+            size_note = f", {other.train_videos} video(s)" * (
+                other.train_videos != row.train_videos
+            )
+            overs = dict.fromkeys(each.over for each in row.differences.values() if each.over)
+            cells = [_difference(key, row.differences.get(key)) for key in keys]
+            text = [row.name, str(row.train_videos), other.name + size_note, " or ".join(overs)]
+            differences.append(text + cells)
+    if len(differences) > 1:
+        tables.append(Grid("Paired difference, with its 95% interval.", 4, differences))
+    return tables
+
+
+def _number(key: str, value: float, sign: str = "") -> str:
+    decimals = 3 if key in _FRACTIONS else 2 if key == "waypoint_mm" else 1
+    return f"{value:{sign}z.{decimals}f}"
+
+
+def _score(key: str, mean: float | None, spread: float | None = None) -> str:
+    return " ± ".join(_number(key, value) for value in (mean, spread) if value is not None)
+
+
+def _difference(key: str, difference: Difference | None) -> str:
+    if difference is None:
+        return ""
+    text = _number(key, difference.value, "+")
+    if difference.low is None or difference.high is None:
+        return text
+    return f"{text} [{_number(key, difference.low)}, {_number(key, difference.high)}]"
+
+
+def markdown(rows: Sequence[TableRow], keys: Sequence[str]) -> bytes:
+    def escaped(text: str) -> str:  # an underscore inside a word means nothing to Markdown
+        return re.sub(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+
+    lines = []
+    for grid in grids(rows, keys):
+        count = grid.text_columns
+        cells = [[*map(escaped, row[:count]), *row[count:]] for row in grid.rows]
+        cells.insert(1, ["---"] * count + ["---:"] * len(keys))
+        lines += [grid.caption, "", *(f"| {' | '.join(row)} |" for row in cells), ""]
+    return "\n".join(lines).encode()
+
+
+def latex(rows: Sequence[TableRow], keys: Sequence[str]) -> bytes:
+    """A `tabular` for each table, which needs no package."""
+
+    def escaped(text: str) -> str:  # TeX would also join two hyphens into a dash
+        return re.sub("-(?=-)", "-{}", text.translate(str.maketrans(_LATEX)))
+
+    def formula(text: str) -> str:
+        return text and "$" + text.replace("±", r"\pm").replace(" [", r"\ [") + "$"
+
+    lines = []
+    for grid in grids(rows, keys):
+        count = grid.text_columns
+        headings, *body = grid.rows
+        cells = [[*map(escaped, row[:count]), *map(formula, row[count:])] for row in body]
+        lines += [
+            f"% {grid.caption}",
+            rf"\begin{{tabular}}{{{'l' * count}{'r' * len(keys)}}}",
+            r"\hline",
+            " & ".join(map(escaped, headings)) + r" \\",
+            r"\hline",
+            *(" & ".join(row) + r" \\" for row in cells),
+            r"\hline",
+            r"\end{tabular}",
+            "",
+        ]
+    return "\n".join(lines).encode()
+
+
+def csv(rows: Sequence[TableRow], keys: Sequence[str]) -> bytes:
+    """A row for each run, with every number in a cell of its own."""
+    columns: dict[str, list] = {
+        "run": [printable(str(row.run)) for row in rows],
+        "name": [row.name for row in rows],
+        "backbone": [row.backbone for row in rows],
+        "train_videos": [row.train_videos for row in rows],
+        "spread_over": [row.spread_over for row in rows],
+        "against": [printable(str(row.against or "")) for row in rows],
+    }
+    for key in keys:
+        differences = [row.differences.get(key) for row in rows]
+        numbers: dict[str, list] = {
+            key: [row.metrics.get(key) for row in rows],
+            f"{key}_spread": [row.spread.get(key) for row in rows],
+            f"{key}_trivial": [row.best_baseline(key) for row in rows],
+            f"{key}_difference": [each and each.value for each in differences],
+            f"{key}_low": [each and each.low for each in differences],
+            f"{key}_high": [each and each.high for each in differences],
+        }
+        for heading, values in numbers.items():
+            columns[heading] = [round(v, 6) if isinstance(v, float) else None for v in values]
+    return csv_bytes(columns)

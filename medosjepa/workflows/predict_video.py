@@ -1,0 +1,265 @@
+"""`predict`'s work on one video: its CSV, segments, timeline, ELAN file and overlay."""
+
+import hashlib
+import itertools
+import pickle
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from pydantic import BaseModel
+
+from medosjepa.core.editable_files import file_hash, is_replaceable, write_editable
+from medosjepa.core.errors import UserError
+from medosjepa.core.files import make_folder, write_atomically
+from medosjepa.core.observer import Observer, WarningRecorder
+from medosjepa.datasets.episode import Signals
+from medosjepa.datasets.inputs import warn_of_late_inputs
+from medosjepa.inference.elan import elan_document
+from medosjepa.inference.extraction import extract_features
+from medosjepa.inference.online import predict_online
+from medosjepa.inference.overlay import Overlay, overlay_size
+from medosjepa.inference.predictions import Predictions, predictions_csv
+from medosjepa.inference.segments import Segment, seconds_by_step, segments_csv, step_segments
+from medosjepa.medos.model import MedOS
+from medosjepa.reporting.charts import class_colours
+from medosjepa.reporting.figures import timeline
+from medosjepa.video.fingerprint import fingerprint
+from medosjepa.video.frames import Pixels, Source
+from medosjepa.video.reader import VideoFile
+from medosjepa.video.writer import write_drawn_video
+
+PREDICTIONS_FILE = "predictions.csv"
+
+
+@dataclass(frozen=True)
+class PredictedVideo:
+    """One video's files. The three that show steps are None for a model without that head."""
+
+    name: str
+    source: str
+    predictions: Path
+    segments: Path | None
+    timeline: Path | None
+    elan: Path | None
+    overlay: Path | None
+    rows: int
+    minutes: dict[str, float]  # in each step
+    cached: bool  # whether an earlier command had done it
+
+
+@dataclass(frozen=True)
+class Case:
+    """A video to predict, with its inputs and the places of its results."""
+
+    name: str
+    source: Source
+    episode: Path | None  # the CSV of its vitals, context and robot poses
+    predictions: Path
+    overlay: Path | None
+
+    @property
+    def step_files(self) -> tuple[Path, Path, Path]:
+        """The segments, the timeline and the ELAN file. A CSV of another name lends them that."""
+        beside = self.predictions.with_name
+        stem = self.predictions.stem
+        if self.predictions.name != PREDICTIONS_FILE:
+            return (
+                beside(f"{stem}-segments.csv"),
+                beside(f"{stem}-timeline.png"),
+                beside(f"{stem}.eaf"),
+            )
+        return beside("segments.csv"), beside("timeline.png"), beside(f"{Path(self.name).name}.eaf")
+
+    @property
+    def record_file(self) -> Path:
+        return self.predictions.with_name(f".{self.predictions.stem}.json")
+
+
+class _Record(BaseModel):
+    """What is kept of a video's prediction, so that a later command need not repeat it."""
+
+    inputs: str = ""  # a hash of the model, the video and its episode, once all files are written
+    csv_hash: str = ""
+    overlay: str = ""  # its file's name
+    rows: int = 0
+    minutes: dict[str, float] = {}
+    warnings: list[str] = []
+
+
+def _read_record(case: Case) -> _Record:
+    with suppress(OSError, ValueError):
+        return _Record.model_validate_json(case.record_file.read_bytes())
+    return _Record()
+
+
+def refuse_to_replace_corrections(case: Case) -> None:
+    """Refuse to overwrite a CSV of predictions that has changed since it was written."""
+    written = _read_record(case).csv_hash
+    if written and case.predictions.is_file() and file_hash(case.predictions) != written:
+        raise UserError(f"{case.predictions} was edited. Move it away, or choose another --out.")
+
+
+def write_unless_edited(path: Path, content: bytes, warn: Callable[[str], None]) -> None:
+    if is_replaceable(path):
+        write_editable(path, content)
+    elif not (path.is_file() and file_hash(path) == hashlib.sha256(content).hexdigest()):
+        warn(
+            f"{path} was edited, or predict did not write it, so it is kept as it is. Move it away "
+            "to get a new one."
+        )
+
+
+class VideoPredictor:
+    """A fine-tuned model that writes one video's results at a time.
+
+    Args:
+        model_hash: Identifies its weights.
+    """
+
+    def __init__(self, network: MedOS, model_hash: str, observer: Observer) -> None:
+        self.vocabulary = network.config.vocabulary
+        self._network = network
+        self._model_hash = model_hash
+        self._observer = observer
+
+    def finished(self, case: Case) -> PredictedVideo | None:
+        """An earlier command's results, if they are from the same inputs and all still there."""
+        record = _read_record(case)
+        result = self._result(case, record, cached=True)
+        files = [result.predictions, result.segments, result.timeline, result.elan, result.overlay]
+        if record.inputs != self._inputs(case) or not all(f.is_file() for f in files if f):
+            return None
+        if case.overlay and case.overlay.name != record.overlay:  # it is an earlier model's
+            return None
+        for warning in record.warnings:
+            self._observer.warn(warning)
+        return result
+
+    def predict(self, case: Case, signals: Signals, task: str) -> PredictedVideo:
+        """Write the video's results. `task` is the label of the progress bar."""
+        vocabulary = self.vocabulary
+        source = case.source
+        recorder = WarningRecorder(self._observer)
+        inputs = self._inputs(case)
+        duration = (source.expected_frames() or 0) / source.frame_rate()
+        make_folder(case.predictions.parent)
+        # The overlay's timeline needs the whole video first. Its heatmaps wait on the disk.
+        with tempfile.TemporaryFile(dir=case.predictions.parent) as spool:
+            times, *likeliest = self._write_csv(case, signals, spool, recorder, task)
+            record = _Record(csv_hash=file_hash(case.predictions), rows=len(times))
+            write_atomically(case.record_file, record.model_dump_json().encode())
+            record.warnings = [text.encode(errors="replace").decode() for text in recorder.warnings]
+            segments = []
+            if likeliest:
+                steps = vocabulary.steps
+                rate = vocabulary.sample_rate
+                segments = step_segments(times, likeliest[0], likeliest[1], steps, rate, duration)
+                seconds = seconds_by_step(segments, steps)
+                record.minutes = {step: round(each / 60, 4) for step, each in seconds.items()}
+                self._write_step_files(case, segments)
+            if case.overlay:
+                end = segments[-1].end if segments else max(duration, times[-1])
+                frames = self._overlaid_frames(source, _unspooled(spool), segments, (times[0], end))
+                write_drawn_video(case.overlay, frames, source.frame_rate())
+                record.overlay = case.overlay.name.encode(errors="replace").decode()
+        record.inputs = inputs
+        write_atomically(case.record_file, record.model_dump_json().encode())
+        return self._result(case, record, cached=False)
+
+    def _inputs(self, case: Case) -> str:
+        source = case.source
+        fps = None if isinstance(source, VideoFile) else source.frame_rate()
+        episode = case.episode and file_hash(case.episode)
+        return f"{self._model_hash} {fingerprint(source)} {fps} {episode}"
+
+    def _result(self, case: Case, record: _Record, cached: bool) -> PredictedVideo:
+        segments, picture, elan = case.step_files if "step" in self.vocabulary.heads else [None] * 3
+        return PredictedVideo(
+            name=case.name,
+            source=case.source.name,
+            predictions=case.predictions,
+            segments=segments,
+            timeline=picture,
+            elan=elan,
+            overlay=case.overlay,
+            rows=record.rows,
+            minutes=record.minutes,
+            cached=cached,
+        )
+
+    def _write_csv(
+        self, case: Case, signals: Signals, spool: IO[bytes], observer: Observer, task: str
+    ) -> list[np.ndarray]:
+        """Predict the video into its CSV and, for an overlay, into `spool`.
+
+        Returns:
+            (N,) seconds and, with a step head, the (N,) likeliest steps and their probabilities.
+        """
+        network = self._network
+        rate = self.vocabulary.sample_rate
+        size = (network.config.backbone.image_size,) * 2
+        expected_frames = case.source.expected_frames()
+        frames = case.source.sampled(rate, observer.warn)
+        samples = ((frame.number, frame.time, frame.pixels(size)) for frame in frames)
+        features = extract_features(network.backbone, samples, rate)
+        kept = []
+        with predictions_csv(case.predictions, self.vocabulary) as write_rows:
+            for chunk in predict_online(network, features, signals):
+                write_rows(chunk, {})
+                if case.overlay:
+                    pickle.dump(chunk, spool)
+                step = [chunk["step"].argmax(1), chunk["step"].max(1)] if "step" in chunk else []
+                kept.append([chunk["time"], *step])
+                done = min(chunk["frame"][-1], expected_frames or 0)
+                observer.progress(task, done, expected_frames, f"{chunk['time'][-1]:.0f} s")
+            # From here on, no record may describe the CSV that is about to be replaced.
+            case.record_file.unlink(missing_ok=True)
+        last_second = signals.clock(chunk["frame"], chunk["time"])[-1]
+        warn_of_late_inputs(signals, case.source.name, last_second, observer.warn)
+        return [np.concatenate(parts) for parts in zip(*kept, strict=True)]
+
+    def _write_step_files(self, case: Case, segments: list[Segment]) -> None:
+        steps = self.vocabulary.steps
+        table, picture, elan = case.step_files
+        video = case.source.files[0] if isinstance(case.source, VideoFile) else None
+        write = partial(write_unless_edited, warn=self._observer.warn)
+        write(table, segments_csv(segments))
+        write(picture, timeline(case.name, segments, steps))
+        write(elan, elan_document(segments, steps, video, elan.parent))
+
+    def _overlaid_frames(
+        self,
+        source: Source,
+        predictions: Iterator[Predictions],
+        segments: list[Segment],
+        span: tuple[float, float],
+    ) -> Iterator[tuple[float, Pixels]]:
+        """Every frame of the video with its time, overlaid with the latest prediction."""
+        samples = ((chunk, row) for chunk in predictions for row in range(len(chunk["frame"])))
+        frames = source.frames(lambda _: None)  # the first decoding gave the warnings
+        expected_frames = source.expected_frames()
+        upcoming = next(samples, None)
+        first = next(frames)
+        size = overlay_size(first.size)
+        colours = class_colours(len(self.vocabulary.steps))
+        overlay = Overlay(size, self.vocabulary, segments, colours, span)
+        for count, frame in enumerate(itertools.chain([first], frames)):
+            while upcoming and upcoming[0]["frame"][upcoming[1]] <= frame.number:
+                overlay.show(*upcoming)
+                upcoming = next(samples, None)
+                self._observer.progress("Drawing", count, expected_frames, f"{frame.time:.0f} s")
+            yield frame.time, overlay.on(frame.pixels(size), frame.time)
+
+
+def _unspooled(spool: IO[bytes]) -> Iterator[Predictions]:
+    """The chunks that this process has just written to its unnamed file."""
+    end = spool.tell()
+    spool.seek(0)
+    while spool.tell() < end:
+        yield pickle.load(spool)

@@ -1,0 +1,170 @@
+"""What `predict` writes beside its CSV, and `predict` on a folder."""
+
+import csv
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import medosjepa
+from medosjepa.core.config import Vocabulary
+from medosjepa.inference.elan import elan_document
+from medosjepa.inference.overlay import Overlay, overlay_size
+from medosjepa.inference.segments import Segment, step_segments
+from medosjepa.reporting import figures
+from medosjepa.workflows import predict_video
+
+from ..samples import Killed, save_image, save_video, scene_frames, texture
+
+NAME = "=<a> & $\\b$ 剪"
+
+
+@pytest.fixture(scope="module")
+def model(episodes, run, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("steps")
+    for name in ("op0", "op1"):
+        shutil.copy(episodes / f"{name}.mp4", folder)
+        (folder / f"{name}.csv").write_text(f"time,step\n0,{NAME}\n2,late\n", encoding="utf-8")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MEDOSJEPA_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+        options = {"steps": 20, "batch_size": 16, "test": "op1", "device": "cpu"}
+        return medosjepa.finetune(folder, model=run, out=folder / "tuned", **options).model
+
+
+@pytest.fixture
+def archive(tmp_path, monkeypatch):
+    """Two videos of one name, a folder of frames, and a file that is no video."""
+    monkeypatch.setattr(predict_video, "timeline", lambda *_: b"drawing is slow")
+    save_video(tmp_path / "archive/=a.mp4", scene_frames(0, 5, (48, 32)), fps=2)
+    shutil.copy("archive/=a.mp4", "archive/=a.mov")
+    (tmp_path / "archive/bad.mp4").write_text("not a video")
+    for number in range(3):
+        save_image(tmp_path / f"archive/z/frames/{number}.png", texture(32, 32, number))
+    return tmp_path / "archive"
+
+
+def read_rows(path):
+    return list(csv.DictReader(Path(path).read_text(encoding="utf-8").splitlines()))
+
+
+def read_elan(content):
+    root = ElementTree.fromstring(content)
+    times = {
+        slot.get("TIME_SLOT_ID"): int(slot.get("TIME_VALUE")) for slot in root.iter("TIME_SLOT")
+    }
+    return [
+        (times[each.get("TIME_SLOT_REF1")], times[each.get("TIME_SLOT_REF2")], each[0].text)
+        for each in root.findall("TIER[@TIER_ID='step']/ANNOTATION/ALIGNABLE_ANNOTATION")
+    ]
+
+
+def test_segments_hold_until_the_next_sample_but_not_over_a_gap_or_past_the_end():
+    times = np.array([0, 1, 2, 4, 5, 20, 21.0])
+    steps = np.array([0, 0, 1, 1, 0, 0, 0])
+    confidence = np.array([0.5, 0.7, 1, 0.8, 0.6, 0.9, 0.7])
+    assert step_segments(times, steps, confidence, "ab", rate=1, duration=21.4) == [
+        Segment(0, 2, "a", 0.6),
+        Segment(2, 5, "b", 0.9),
+        Segment(5, 6, "a", 0.6),
+        Segment(20, 21.4, "a", 0.8),
+    ]
+    # Frames that lie 4 s apart leave no gaps, and their count says nothing of the video's length.
+    sparse = step_segments(4.0 * np.arange(3), steps[:3], confidence[:3], "ab", 1, duration=3)
+    assert [(each.start, each.end) for each in sparse] == [(0, 8), (8, 12)]
+
+
+def test_the_segments_and_the_elan_file_say_what_the_csv_says(model, episodes):
+    (video,) = medosjepa.predict(episodes / "op2.mp4", model=model, device="cpu").videos
+    names = [path.name for path in (video.segments, video.timeline, video.elan)]
+    assert names == ["segments.csv", "timeline.png", "op2.eaf"]
+    assert video.timeline.read_bytes().startswith(b"\x89PNG")
+    segments = read_rows(video.segments)
+    assert list(segments[0]) == ["start", "end", "step", "confidence"]
+    spans = [(float(each["start"]), float(each["end"]), each["step"]) for each in segments]
+    by_second = [step for start, end, step in spans for _ in range(int(start), int(end))]
+    assert by_second == [row["step"] for row in read_rows(video.predictions)]
+    assert set(by_second) == {f"'{NAME}", "late"}
+    assert read_elan(video.elan.read_bytes()) == [
+        (1000 * start, 1000 * end, step.removeprefix("'")) for start, end, step in spans
+    ]
+    assert video.minutes["late"] == pytest.approx(by_second.count("late") / 60, abs=1e-4)
+    media = ElementTree.parse(video.elan).find("HEADER/MEDIA_DESCRIPTOR")
+    assert (video.elan.parent / media.get("RELATIVE_MEDIA_URL")).samefile(episodes / "op2.mp4")
+
+
+def test_characters_that_xml_and_fonts_lack_break_no_file(tmp_path):
+    segments = [Segment(0, 1.5, "a\x1b\nb", 1)]
+    document = elan_document(segments, ["a\x1b\nb"], tmp_path / "\udcff.mp4", tmp_path)
+    assert read_elan(document) == [(0, 1500, "a\ufffd b")]
+    assert figures.timeline("\udcff $\\x$", segments, ["a\x1b\nb"]).startswith(b"\x89PNG")
+
+
+def test_a_folder_skips_a_bad_video_resumes_and_sums_up(model, archive, command, monkeypatch):
+    arguments = ["predict", archive, "-m", model, "--out", archive / "out", "--overlay", "o.mp4"]
+    draw = predict_video.write_drawn_video
+
+    def killed_at_the_second(path, *rest):
+        if path.parent.name == "=a.mp4":
+            raise Killed
+        draw(path, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(predict_video, "write_drawn_video", killed_at_the_second)
+        command(*arguments)
+    result = command.json(*arguments)
+    done = {video["name"]: video["cached"] for video in result["videos"]}
+    assert done == {"=a.mov": True, "=a.mp4": False, "z/frames": False}
+    assert list(result["skipped"]) == [str(archive / "bad.mp4")]
+    assert len(result["warnings"]) == 1 and "bad.mp4: it is not a video" in result["warnings"][0]
+    summary = read_rows(archive / "out/summary.csv")
+    assert [row["video"] for row in summary] == ["'=a.mov", "'=a.mp4", "z/frames"]
+    for row, seconds in zip(summary, (2.5, 2.5, 3), strict=True):
+        parts = float(row[f"minutes:{NAME}"]) + float(row["minutes:late"])
+        assert [parts, float(row["minutes"])] == pytest.approx([seconds / 60] * 2, abs=2e-4)
+    assert len(medosjepa.open_video(archive / "out/z/frames/o.mp4")) == 3
+
+    (archive / "out/=a.mov/segments.csv").unlink()
+    save_image(archive / "z/frames/3.png", texture(32, 32))
+    again = command.json(*arguments[:-2])
+    assert [video["cached"] for video in again["videos"]] == [False, True, False]
+    assert "must be a folder" in command.refusal(*arguments[:4], "--out", "one.csv")
+    assert "a folder of their own" in command.refusal(*arguments[:4], "--out", archive)
+    assert "a bare name" in command.refusal(*arguments[:4], "--overlay", "x/o.mp4")
+
+
+def test_corrected_files_are_never_replaced(model, archive, command):
+    arguments = ["predict", archive / "z/frames", "-m", model, "--out", "p.csv"]
+    command.json(*arguments)
+    corrected = {name: Path(name).read_bytes() + b"\n" for name in ("p.eaf", "p-segments.csv")}
+    assert not command.json(*arguments, "--folder-fps", 0.5)["warnings"]
+    assert read_elan(Path("p.eaf").read_bytes())[-1][1] == 6000
+    for name, content in corrected.items():
+        Path(name).write_bytes(content)
+    warnings = command.json(*arguments, "--folder-fps", 2)["warnings"]
+    assert len(warnings) == 2 and "p.eaf was edited" in warnings[1]
+    assert {name: Path(name).read_bytes() for name in corrected} == corrected
+    Path("p.csv").write_bytes(Path("p.csv").read_bytes() + b"\n")
+    assert "p.csv was edited" in command.refusal(*arguments)
+
+
+@pytest.mark.parametrize("size", [(1920, 1080), (256, 256), (90, 400)])
+def test_the_overlay_keeps_the_scene_clear_and_its_timeline_follows_the_time(size):
+    size = width, height = overlay_size(size)
+    vocabulary = Vocabulary(steps=("long " * 50, "b"))
+    segments = [Segment(0, 5, vocabulary.steps[0], 1), Segment(5, 20, "b", 1)]
+    overlay = Overlay(size, vocabulary, segments, ["#ff0000", "#0000ff"], (0, 20))
+    sample = {"time": [0], "step": np.eye(2), "action": np.eye(2), "risk": [0.9]}
+    frame = np.full((height, width, 3), 90, np.uint8)
+    overlay.show(sample, 0)
+    picture = overlay.on(frame, 10)
+    assert (picture[:height] == frame).all() and len(picture) < 1.25 * height
+    # In the bar's top row, the first quarter is red, and the second is blue up to the present.
+    red, blue = ((picture == colour).all(2).sum(1).max() for colour in ((255, 0, 0), (0, 0, 255)))
+    assert [red / width, blue / width] == pytest.approx([0.24, 0.24], abs=0.03)
+    heat = np.pad(np.ones((1, 4, 4), np.float32), [(0, 0), (2, 2), (2, 2)])
+    overlay.show(sample | {"heatmap": heat, "peak": np.array([[0.4, 0.4]])}, 0)
+    changed = (overlay.on(frame, 10)[:height] != frame).any(2)
+    assert 0 < changed.mean() < 0.2 and not changed[height // 2, width // 2]
+    assert changed[height // 2, : width // 2].any()  # the outline of the square
