@@ -35,6 +35,10 @@ class TableRow:
     against: Path | None  # the run that is subtracted in `differences`
     differences: dict[str, Difference]
 
+    @property
+    def interval_over(self) -> str:
+        return " or ".join(dict.fromkeys(d.over for d in self.differences.values() if d.over))
+
     def best_baseline(self, key: str) -> float | None:
         values = (scores[key] for scores in self.baselines.values() if key in scores)
         return min(values, default=None) if key in ERRORS else max(values, default=None)

@@ -240,11 +240,13 @@ class FinetuneTask:
         by_predictor = {MODEL: predictions, **self._baselines(video)}
         scores = {}
         for name, predicted in by_predictor.items():
-            scores[name] = score_video(predicted, labels, self._vocabulary)
+            each = score_video(predicted, labels, self._vocabulary)
             if in_full:
-                scores[name] |= score_classes_and_segments(
-                    predicted, labels, self._vocabulary, video.features.times
-                )
+                times = video.features.times
+                each |= score_classes_and_segments(predicted, labels, self._vocabulary, times)
+            # Tables keep this order, in which the step's scores stand together.
+            keys = sorted(each, key=lambda key: not key.startswith(("step", "phase")))
+            scores[name] = {key: each[key] for key in keys}
         if "state" in predictions and labels.known("world").any():
             for name, shuffled in ((MODEL, False), ("shuffled_actions", True)):
                 rollouts = score_rollouts(model, predictions["state"], labels.moves, shuffled)

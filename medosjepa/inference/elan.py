@@ -1,10 +1,12 @@
 """Predicted steps as an ELAN annotation file (EAF 2.8), in which a person can correct them."""
 
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from urllib.parse import quote
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from medosjepa.core.text import printable
@@ -73,5 +75,7 @@ def _media(video: Path, folder: Path) -> dict[str, str]:
     with suppress(ValueError):  # Windows has no relative path to another drive
         relative = Path(os.path.relpath(video.resolve(), folder.resolve())).as_posix()
         start = "" if relative.startswith("../") else "./"
-        media["RELATIVE_MEDIA_URL"] = printable(start + relative)
+        # Only the characters that would make it an invalid URI are escaped.
+        escaped = re.sub(r"[%#?\[\]]", lambda match: quote(match[0]), relative)
+        media["RELATIVE_MEDIA_URL"] = printable(start + escaped)
     return media

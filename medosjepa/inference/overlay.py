@@ -15,10 +15,10 @@ from medosjepa.inference.predictions import Predictions, active_actions
 from medosjepa.inference.segments import Segment, clock_text
 from medosjepa.video.frames import Pixels, Size
 
-_MIN_HEIGHT = 360  # pixels, so that the text can be read
+_MIN_HEIGHT = 540  # pixels, so that the text can be read
 _MAX_HEIGHT = 1080
 _HEAT_LEVELS = (0.3, 0.5, 0.7)  # the probabilities that are outlined, each bolder than the last
-# Colours are RGB. Tissue is never green.
+# Colours are RGB. Green stands out against red and yellow tissue.
 _HEAT = (60, 255, 120)
 _BACKGROUND = (18, 20, 24)
 _TRACK = (58, 62, 70)  # of a bar, where it is empty
@@ -65,7 +65,7 @@ class Overlay:
         self._colours = dict(zip(vocabulary.steps, colours, strict=True))
         self._span = span
         # Every length is a multiple of this line height, in pixels.
-        self._line = line = max(round(min(size[1] / 16, size[0] / 16)), 8)
+        self._line = line = max(round(min(size) / 16), 8)
         self._margin = line // 2
         self._has_second_line = bool({"action", "risk"} & set(vocabulary.heads))
         self._bar_top = round(line * (2.3 if self._has_second_line else 1.4))

@@ -1,4 +1,4 @@
-"""A video's predictions, as arrays and as a CSV file. docs/finetuning.md lists the columns."""
+"""A video's predictions, as arrays and as a CSV file. docs/predicting.md lists the columns."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager

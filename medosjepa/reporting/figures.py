@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from medosjepa.core.text import printable
 from medosjepa.evaluation.run_table import TableRow
 from medosjepa.inference.segments import Segment, clock_text, seconds_by_step
@@ -88,12 +90,18 @@ def label_efficiency(rows: Sequence[TableRow], keys: Sequence[str], kind: str) -
 
 def _draw_score(axes: "Axes", rows: Sequence[TableRow], names: list[str], key: str) -> list:
     """One panel of `label_efficiency`. It gives each name's line, and then the trivial answer's."""
+    trivial = {row.train_videos: row.best_baseline(key) for row in reversed(rows)}
+    sizes = sorted(trivial)
+    logarithmic = sizes[-1] >= 8 * sizes[0]
     lines: list = []
     for number, (name, colour) in enumerate(zip(names, class_colours(len(names)), strict=True)):
         own = [row for row in rows if row.name == name and key in row.metrics]
+        # The lines are moved a little apart, so that no error bar hides another.
+        shift = 0.04 * (number - (len(names) - 1) / 2) / len(names)
+        counts = np.array([row.train_videos for row in own])
         lines.append(
             axes.errorbar(
-                [row.train_videos for row in own],
+                counts * (1 + 3 * shift) if logarithmic else counts + shift * np.ptp(sizes),
                 [row.metrics[key] for row in own],
                 [row.spread.get(key, math.nan) for row in own],
                 color=colour,
@@ -102,11 +110,9 @@ def _draw_score(axes: "Axes", rows: Sequence[TableRow], names: list[str], key: s
                 capsize=3,
             )
         )
-    trivial = {row.train_videos: row.best_baseline(key) for row in reversed(rows)}
-    sizes = sorted(trivial)
     values = [math.nan if (value := trivial[size]) is None else value for size in sizes]
     lines += axes.plot(sizes, values, "--", color="grey")
-    if sizes[-1] >= 8 * sizes[0]:
+    if logarithmic:
         axes.set_xscale("log")
     axes.set_xticks(sizes, map(str, sizes))
     axes.minorticks_off()

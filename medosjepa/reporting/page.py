@@ -95,7 +95,7 @@ class Page:
         lines = ["<th></th>" + "".join(f"<th>{n}</th>" for n in range(1, len(names) + 1))]
         for number, (name, row) in enumerate(zip(names, percents, strict=True), 1):
             cells = (
-                f'<td style="background: rgb(31 119 180 / {0.7 * value:.0f}%)">{value:.0f}</td>'
+                f'<td style="background: rgba(31,119,180,{value / 150:.2f})">{value:.0f}</td>'
                 for value in row
             )
             lines.append(f"<td>{number}. {escape(name)}</td>{''.join(cells)}")

@@ -19,7 +19,6 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
-    "±": r"$\pm$",
     # At a row's start, these two would be taken for an option of the line break before them.
     "[": "{[}",
     "*": "{*}",
@@ -37,29 +36,38 @@ class Grid:
 
 def grids(rows: Sequence[TableRow], keys: Sequence[str]) -> list[Grid]:
     """The table of scores and, if any runs are paired, that of their differences."""
-    scores = [["backbone", "videos", "± over", *keys]]
+    scores = [["backbone", "videos", "over", *keys]]
     for size, group in itertools.groupby(rows, lambda row: row.train_videos):
         first, *others = group
         for row in (first, *others):
             cells = [_score(key, row.metrics.get(key), row.spread.get(key)) for key in keys]
             scores.append([row.name, str(size), row.spread_over, *cells])
         scores.append([TRIVIAL, str(size), "", *(_score(k, first.best_baseline(k)) for k in keys)])
-    tables = [Grid("Mean ± standard deviation, by the number of training videos.", 3, scores)]
+    tables = [
+        _grid("Test scores, by the number of training videos", "± their standard deviation", scores)
+    ]
     by_run = {row.run: row for row in rows}
-    differences = [["backbone", "videos", "minus", "interval over", *keys]]
+    differences = [["backbone", "videos", "minus", "over", *keys]]
     for row in rows:
         if row.against and row.differences:
             other = by_run[row.against]
-            size_note = f", {other.train_videos} video(s)" * (
-                other.train_videos != row.train_videos
-            )
-            overs = dict.fromkeys(each.over for each in row.differences.values() if each.over)
+            same_size = other.train_videos == row.train_videos
+            minus = other.name if same_size else f"{other.name}, {other.train_videos} video(s)"
             cells = [_difference(key, row.differences.get(key)) for key in keys]
-            text = [row.name, str(row.train_videos), other.name + size_note, " or ".join(overs)]
-            differences.append(text + cells)
+            differences.append([row.name, str(row.train_videos), minus, row.interval_over, *cells])
     if len(differences) > 1:
-        tables.append(Grid("Paired difference, with its 95% interval.", 4, differences))
+        tables.append(_grid("Paired differences", "with their 95% interval", differences))
     return tables
+
+
+def _grid(caption: str, noise: str, rows: list[list[str]]) -> Grid:
+    """A table whose column "over" moves into the caption, unless the rows differ in it."""
+    column = rows[0].index("over")
+    overs = {row[column] for row in rows[1:]} - {""}
+    if len(overs) > 1:
+        return Grid(f"{caption}, {noise}.", column + 1, rows)
+    caption += f", {noise} over {overs.pop()}." if overs else "."
+    return Grid(caption, column, [row[:column] + row[column + 1 :] for row in rows])
 
 
 def _number(key: str, value: float, sign: str = "") -> str:
@@ -130,6 +138,7 @@ def csv(rows: Sequence[TableRow], keys: Sequence[str]) -> bytes:
         "train_videos": [row.train_videos for row in rows],
         "spread_over": [row.spread_over for row in rows],
         "against": [printable(str(row.against or "")) for row in rows],
+        "interval_over": [row.interval_over for row in rows],
     }
     for key in keys:
         differences = [row.differences.get(key) for row in rows]

@@ -21,6 +21,8 @@ _USUAL_SCORES = (
     *("step_accuracy", "phase_f1", "phase_jaccard", "step_edit"),
     *("action_accuracy", "ap_i", "ap_ivt", "risk_auroc", "heatmap_hit", "waypoint_mm"),
 )
+_TABLES = ("table.csv", "table.md", "table.tex")
+_CURVES = ("label-efficiency.png", "label-efficiency.pdf")
 _WRITERS: dict[str, Callable[[Sequence[TableRow], Sequence[str]], bytes]] = {
     ".csv": tables.csv,
     ".md": tables.markdown,
@@ -60,6 +62,9 @@ def table(
     check_outputs([*files], [], lambda _: None, _refuse_to_replace_edits)
     for path in files:
         write_editable(path, _WRITERS[path.suffix.lower()](rows, keys))
+    for path in {out / name for name in _CURVES} - {*files}:
+        if path.is_file() and is_replaceable(path):  # an earlier table's, of other runs
+            path.unlink()
     return TableResult(out, files, keys, rows, recorder.warnings)
 
 
@@ -79,8 +84,7 @@ def _files(out: Path, has_curve: bool) -> list[Path]:
         return [out]
     if out.suffix[1:].isalpha() and not out.is_dir():
         raise UserError(f"Cannot write {out}. Name a folder, or a {', '.join(_WRITERS)} file.")
-    curves = ["label-efficiency.png", "label-efficiency.pdf"] if has_curve else []
-    return [out / name for name in ("table.csv", "table.md", "table.tex", *curves)]
+    return [out / name for name in (*_TABLES, *(_CURVES if has_curve else ()))]
 
 
 def _refuse_to_replace_edits(path: Path) -> None:

@@ -290,8 +290,8 @@ def test_predict_repeats_the_test_predictions_and_draws_them(tune, episodes, com
     risks = [[float(row["risk"]) for row in table] for table in (rows, saved)]
     assert risks[0] == pytest.approx(risks[1], abs=1e-3)
     overlay = medosjepa.open_video("o.mp4")
-    assert len(overlay) == 96 and overlay[50].shape == (432, 450, 3)
-    assert overlay[50][365:385, 30:90].max() > 200  # the step's name, below the picture
+    assert len(overlay) == 96 and overlay[50].shape == (652, 676, 3)
+    assert overlay[50][548:576, 46:120].max() > 200  # the step's name, below the picture
     assert "vital_heart_rate" in command("predict", video, "--model", result.out).stderr
 
 

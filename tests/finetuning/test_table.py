@@ -93,12 +93,15 @@ def test_backbones_are_compared_at_each_number_of_videos_and_names_stay_text(com
     assert [row["against"] for row in rows] == ["", "0-1", "", "0-8"]
     assert [row[f"{KEY}_difference"] for row in rows] == ["", "5.0", "", "10.0"]
     markdown = (out / "table.md").read_text("utf-8")
-    assert r"| =a_b \& \[50%\] \$\\x\$ \<i\>\|#-- | 8 | \_one | 2 videos and 2 seeds |" in markdown
-    assert "| best trivial answer | 8 |  | 35.0 |" in markdown
+    assert r"| =a_b \& \[50%\] \$\\x\$ \<i\>\|#-- | 8 | \_one | +10.0 [10.0, 10.0] |" in markdown
+    assert "| best trivial answer | 8 | 35.0 |" in markdown and "2 videos and 2 seeds." in markdown
     latex = (out / "table.tex").read_text("utf-8")
     name = r"=a\_b \& {[}50\%] \$\textbackslash{}x\$ \textless{}i\textgreater{}\textbar{}\#-{}-"
-    assert rf"{name} & 1 & 2 seeds & $51.0 \pm 1.4$ \\" in latex and r"$+5.0\ [5.0, 5.0]$" in latex
+    assert rf"{name} & 1 & $51.0 \pm 1.4$ \\" in latex and r"$+5.0\ [5.0, 5.0]$" in latex
     assert (out / "label-efficiency.png").read_bytes().startswith(b"\x89PNG")
+    command.json("table", runs[0], made_up("single", [[1, 2, 3]], train=1))
+    assert "| one | 1 | 3 videos | 2.0 ± 1.0 |" in (out / "table.md").read_text("utf-8")
+    assert not list(out.glob("label-efficiency.*"))  # they showed other runs
 
 
 def test_other_splits_are_warned_of_and_other_settings_are_named(command):

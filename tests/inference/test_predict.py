@@ -96,8 +96,9 @@ def test_the_segments_and_the_elan_file_say_what_the_csv_says(model, episodes):
 
 def test_characters_that_xml_and_fonts_lack_break_no_file(tmp_path):
     segments = [Segment(0, 1.5, "a\x1b\nb", 1)]
-    document = elan_document(segments, ["a\x1b\nb"], tmp_path / "\udcff.mp4", tmp_path)
+    document = elan_document(segments, ["a\x1b\nb"], tmp_path / "\udcff 5%#.mp4", tmp_path)
     assert read_elan(document) == [(0, 1500, "a\ufffd b")]
+    assert '"./\ufffd 5%25%23.mp4"' in document.decode()
     assert figures.timeline("\udcff $\\x$", segments, ["a\x1b\nb"]).startswith(b"\x89PNG")
 
 
