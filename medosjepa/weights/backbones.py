@@ -52,10 +52,10 @@ class Backbone:
         """The name, the ViT's size and where its weights come from, in a few words."""
         config = self.network.config
         history = [f"from {self.card.started_from}"] if self.card.started_from else []
-        if self.card.steps or not history:
-            history.append(f"{self.card.steps} steps of training here")
+        if self.card.steps:
+            history.append(f"trained for {self.card.steps} steps")
         size = f"width {config.width}, depth {config.depth}, {config.image_size} px"
-        return f"{self.name} ({size}; {', '.join(history)})"
+        return f"{self.name} ({size}; {', '.join(history) or 'untrained'})"
 
     @property
     def is_untrained(self) -> bool:

@@ -81,6 +81,8 @@ def predict(
     else:
         out = folder
         cases = _cases_of_folder(video, sources, out, overlay, episode)
+        if episode and (alone := [case.name for case in cases if not case.episode]):
+            recorder.warn(printable(f"{episode} has no CSV for {', '.join(alone)}."))
     network = _load_finetuned(model).to(torch_device)
     predictor = VideoPredictor(network, file_hash(weights_path(model)), recorder)
     vocabulary = predictor.vocabulary

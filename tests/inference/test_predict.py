@@ -135,6 +135,15 @@ def test_a_folder_skips_a_bad_video_resumes_and_sums_up(model, archive, command,
     assert "a bare name" in command.refusal(*arguments[:4], "--overlay", "x/o.mp4")
 
 
+def test_each_video_of_a_folder_takes_its_own_episode(model, archive, command):
+    Path("signals/z").mkdir(parents=True)
+    Path("signals/z/frames.csv").write_text("no header")
+    result = command.json("predict", archive, "-m", model, "--episode", "signals")
+    assert result["warnings"][0] == "signals has no CSV for =a.mov, =a.mp4, bad."
+    assert "frames.csv" in result["skipped"][str(archive / "z/frames")]
+    assert [video["name"] for video in result["videos"]] == ["=a.mov", "=a.mp4"]
+
+
 def test_corrected_files_are_never_replaced(model, archive, command):
     arguments = ["predict", archive / "z/frames", "-m", model, "--out", "p.csv"]
     command.json(*arguments)
