@@ -13,6 +13,7 @@ from medosjepa.core.files import write_atomically
 from medosjepa.video.frames import Pixels
 
 REPORT_FILE = "report.html"
+_SHADE = (1.5, 0.9, 0.5)  # how far red, green and blue fall from white with each percent
 Cell = str | float | list[float] | None
 
 _HEAD = """<!doctype html>
@@ -94,9 +95,10 @@ class Page:
         """A square table of percentages, shaded by value. Its columns go by their rows' numbers."""
         lines = ["<th></th>" + "".join(f"<th>{n}</th>" for n in range(1, len(names) + 1))]
         for number, (name, row) in enumerate(zip(names, percents, strict=True), 1):
+            shades = (bytes(round(255 - value * fall) for fall in _SHADE).hex() for value in row)
             cells = (
-                f'<td style="background: rgba(31,119,180,{value / 150:.2f})">{value:.0f}</td>'
-                for value in row
+                f'<td style="background: #{shade}">{value:.0f}</td>'
+                for shade, value in zip(shades, row, strict=True)
             )
             lines.append(f"<td>{number}. {escape(name)}</td>{''.join(cells)}")
         self._parts.append(_table_html(lines))
