@@ -1,10 +1,11 @@
 """Every setting, with its default and its limits. docs/training.md explains them."""
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Annotated, ClassVar, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -15,11 +16,29 @@ Quality = Literal["fast", "standard", "best"]
 QUALITIES: tuple[Quality, ...] = get_args(Quality)
 
 
+def _is_int(annotation: object) -> bool:
+    return annotation is int or any(map(_is_int, get_args(annotation)))
+
+
 class Settings(BaseModel):
     """Base class of all settings: immutable, and unknown keys are an error."""
 
     # Validation is not strict, because values from YAML arrive as text.
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_counts(cls, value: object, info: ValidationInfo) -> object:
+        """Reads a count such as 1e5, and refuses 100.000, which pydantic would take for 100."""
+        if not isinstance(value, str) or not _is_int(
+            cls.model_fields[info.field_name or ""].annotation
+        ):
+            return value
+        if re.fullmatch(r"[0-9]+([.,][0-9]{3})+", value):
+            raise ValueError("A count has no decimal mark, and none for thousands")
+        if re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})?[eE]\+?0?[0-9]", value):
+            return float(value)  # pydantic takes it if it is whole
+        return value
 
 
 class ModelConfig(Settings):

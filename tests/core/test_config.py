@@ -18,10 +18,17 @@ def test_a_preset_file_is_read_as_it_was_meant(tmp_path, encoding):
     assert (config.learning_rate, config.batch_size, config.model.depth) == (3e-4, 10, 2)
 
 
+def test_a_count_may_have_an_exponent(tmp_path):
+    config = from_file(tmp_path, b"steps: 2.5e4\nlog_every: 1E+2\nmax_minutes: 1.500")
+    assert (config.steps, config.log_every, config.max_minutes) == (25_000, 100, 1.5)
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
         (b"steps: 1\nsteps: 2", "line 2: steps is set twice"),
+        (b"steps: 20.000", "steps cannot be 20.000. A count has no decimal mark"),
+        (b"model: {depth: 1.25e1}", "model.depth cannot be 12.5"),
         (b"Batch_Size: 4", "Did you mean batch_size"),
         (b"depth: 4", "Did you mean model.depth"),
         (b"max_minutes: 1:30", "max_minutes cannot be 1:30"),
