@@ -14,6 +14,7 @@ from .commands import (
     export,
     finetune,
     flow,
+    labels,
     predict,
     prepare,
     pretrain,
@@ -32,6 +33,7 @@ app = typer.Typer(
 )
 for command in (
     pretrain.pretrain,
+    labels.labels,
     probe.probe,
     finetune.finetune,
     predict.predict,

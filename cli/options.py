@@ -13,7 +13,22 @@ ANY_ENCODER = f"{ANY_MODEL} Any other timm model serves as a baseline."
 Encoder = Annotated[str, Option("--model", "-m", help=ANY_ENCODER)]
 Backbone = Annotated[str, Option("--model", "-m", help=ANY_MODEL)]
 Dataset = Annotated[
-    Path, Argument(help="CholecT50, CholecT45, Cholec80, JIGSAWS, or videos with CSVs.")
+    Path, Argument(help="A public dataset as it is shipped, or videos with label files.")
+]
+Labels = Annotated[
+    Path | None, Option(help="A label file, folder or pattern, if not the dataset's own.")
+]
+Columns = Annotated[
+    str | None, Option(metavar="ROLE=HEADING,...", help="As in step=Behavior,start=Onset.")
+]
+TimeUnit = Annotated[
+    str | None, Option(help="Of the labels' times: s, ms, min, h, days, frames, h:mm and more.")
+]
+LabelFps = Annotated[
+    float | None, Option(help="The rate at which the labels count frames. By default the video's.")
+]
+PictureFps = Annotated[
+    float | None, Option(help="The rate at which pictures' names count frames. By default 1.")
 ]
 Test = Annotated[list[str] | None, Option(metavar="ID,ID", help="Videos to score on.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. By default the best one present.")]

@@ -30,6 +30,7 @@ _PUBLIC_MODULES = {
     "export": "workflows.export",
     "finetune": "workflows.finetune",
     "flow": "workflows.flow",
+    "labels": "workflows.labels",
     "load": "weights.store",
     "open_video": "video.random_access",
     "predict": "workflows.predict",
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from medosjepa.workflows.export import export as export
     from medosjepa.workflows.finetune import finetune as finetune
     from medosjepa.workflows.flow import flow as flow
+    from medosjepa.workflows.labels import labels as labels
     from medosjepa.workflows.predict import predict as predict
     from medosjepa.workflows.prepare import prepare as prepare
     from medosjepa.workflows.pretrain import pretrain as pretrain

@@ -10,7 +10,7 @@ from PIL import Image
 import medosjepa
 from medosjepa.core.config_loader import read_preset
 from medosjepa.datasets.episode import read_label_text
-from medosjepa.datasets.readers.csv_table import CsvTable
+from medosjepa.datasets.readers.csv_table import read_csv
 from medosjepa.datasets.readers.detect import read_dataset
 from medosjepa.video.images import read_image
 
@@ -63,7 +63,7 @@ def test_label_files(tmp_path):
         read_label_text(tmp_path / "long.csv")
     (tmp_path / "wide.csv").write_text("time" + "," * 9000 + "\n1" * 9000)
     with refused("over 50,000,000 cells"):
-        CsvTable(tmp_path / "wide.csv", lambda names: "time" in names, "time")
+        read_csv(tmp_path / "wide.csv", lambda names: "time" in names, "time")
     root = cholect50(tmp_path / "set", {"2": [vector(1, 1)] * 101})
     with refused("frame 2: it has over 100 labels"):
         read_dataset(root, pytest.fail)

@@ -18,7 +18,10 @@ from medosjepa.datasets.readers.episode_csv import read_episode
 from medosjepa.optical_flow.files import read_flow, write_flow
 from medosjepa.video.images import ImageSequence
 
+from .datasets.test_annotation_tools import eaf
 from .datasets.test_datasets import cholect50, frames, vector, write
+from .datasets.test_public_sets import PHASES
+from .label_samples import put, video
 
 hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies
@@ -112,6 +115,35 @@ def test_a_damaged_episode_is_read_or_refused(axis, edits):
     with suppress(UserError):
         step = episode_of(edited(rows.encode(), edits)).step
         assert step is None or (np.isfinite(step.start).all() and (step.start < step.end).all())
+
+
+def label_files():
+    """A table of events, one without a header, and the exports of two tools."""
+    return {
+        "op1.csv": "video,time,step,tool,status\nop1,1,a,b,start\nop1,0:07,a,b,stop\n",
+        "op1.txt": "phase\t\t1.5\t4.5\t3\ta\ntool\t\t2\t9\t7\tb | c\n",
+        "op1.eaf": eaf(),
+        "op1.json": json.dumps({"phases": PHASES, "steps": PHASES[:1]}),
+    }
+
+
+@pytest.mark.parametrize("name", label_files())
+def test_damaged_labels_of_any_format_are_read_or_refused(name):
+    video()
+
+    @hypothesis.settings(seeded, max_examples=100)
+    @given(EDITS)
+    def check(edits):
+        put(f"set/{name}", edited(label_files()[name].encode(), edits))
+        try:
+            episodes = read_dataset(Path("set"), lambda _: None).episodes
+        except UserError as error:
+            assert name in str(error)
+            return
+        for series in episodes[0].label_series().values():
+            assert (series.start < series.end).all() and (series.end[:-1] <= series.start[1:]).all()
+
+    check()
 
 
 def cholect45(root):

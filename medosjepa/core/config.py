@@ -12,6 +12,8 @@ Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Side = Annotated[int, Field(ge=32, le=1024)]  # of a square image, in pixels
+Rate = Annotated[float, Field(ge=0.001, le=1000)]  # frames a second
+TimeUnit = Literal["s", "ms", "min", "h", "days", "mm:ss", "h:mm", "mm:ss:00", "m.ss", "frames"]
 Quality = Literal["fast", "standard", "best"]
 QUALITIES: tuple[Quality, ...] = get_args(Quality)
 
@@ -353,8 +355,26 @@ class HeadsConfig(Settings):
     relative_appearance: bool | None = None
 
 
+class ReadingConfig(Settings):
+    """How a dataset's label files are found and read. docs/datasets.md explains each setting."""
+
+    labels: str | None = None  # a file, folder or pattern; None is the dataset's own folder
+    columns: str | None = None  # such as "step=Behavior,start=Onset"
+    time_unit: TimeUnit | None = None  # of times whose heading names none
+    label_fps: Rate | None = None  # at which the labels count frames; None is the video's rate
+    folder_fps: Rate | None = None  # at which the names of pictures count frames; None is 1
+    # Whether labels are also read under other headings than ours, and a doubtful unit is refused.
+    # A run that was stored without these settings resumes with false.
+    infer: bool = True
+
+
 class FinetuneConfig(TrainingConfig):
     """Settings of phase 2: supervised training of MedOS on labelled episodes."""
+
+    # A resumed run compares the labels themselves, so their files may move.
+    FREE_ON_RESUME: ClassVar[frozenset[str]] = TrainingConfig.FREE_ON_RESUME | {
+        f"reading.{name}" for name in ReadingConfig.model_fields
+    }
 
     steps: Annotated[int, Field(ge=0)] | None = None
     batch_size: Annotated[int, Field(ge=2, le=65536)] = 64
@@ -372,6 +392,7 @@ class FinetuneConfig(TrainingConfig):
     beta: Weight = 1.0  # weight of the world model's L_repr, as in the paper
     inverse_dynamics: Weight = 2.0  # weight of predicting the action from the change of state
     heads: HeadsConfig = HeadsConfig()
+    reading: ReadingConfig = ReadingConfig()
 
 
 class Vocabulary(Settings):

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,18 +17,37 @@ MAX_LABEL_BYTES = 200_000_000
 MAX_LABEL_LINES = 2_000_000  # 18 hours at 30 Hz
 # A label may start this long after its video ends: public datasets overrun by a few frames.
 _OVERRUN_SECONDS = 1.0
+LABEL_FIELDS = ("step", "action", "risk", "boxes")  # of an `Episode`
+# Several classes at once are written with this between them, and no class at all as NO_CLASS.
+CLASS_SEPARATOR = " | "
+NO_CLASS = "none"
+
+Warn = Callable[[str], None]
+
+
+class Unparsable(UserError):
+    """A file that is not text, XML or JSON, so that nothing shows whether it holds labels."""
+
+
+class NotLabels(UserError):
+    """A file in no format that we know. It may be a list or a README that lies among the labels."""
+
+
+def check_label_file(path: Path, max_bytes: int = MAX_LABEL_BYTES) -> None:
+    """Refuses a label file that is missing or too large."""
+    if not path.is_file():
+        raise UserError(f"The label file {path} is missing. Restore it, or remove its video.")
+    if path.stat().st_size > max_bytes:
+        raise UserError(f"{path} is over {max_bytes // 10**6} MB. Thin out its rows.")
 
 
 def read_label_text(path: Path) -> str:
     """A label file's text. One that is missing, too large or not UTF-8 is a `UserError`."""
-    if not path.is_file():
-        raise UserError(f"The label file {path} is missing. Restore it, or remove its video.")
-    if path.stat().st_size > MAX_LABEL_BYTES:
-        raise UserError(f"{path} is over {MAX_LABEL_BYTES // 10**6} MB. Thin out its rows.")
+    check_label_file(path)
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8 (CSV UTF-8).") from error
+        raise Unparsable(f"{path} is not UTF-8 text. Save it as UTF-8 (CSV UTF-8).") from error
     if text.count("\n") > MAX_LABEL_LINES:
         raise UserError(f"{path} has over {MAX_LABEL_LINES:,} lines. Thin out its rows.")
     return text
@@ -56,10 +75,14 @@ def is_count(cell: str) -> bool:
     return cell.isdecimal() and len(cell) < 10
 
 
+def place_name(row: int | str) -> str:
+    """A place in a file, given as a row number or as words such as "frame 7"."""
+    return f"row {row}" if isinstance(row, int) else row
+
+
 def row_error(path: Path, row: int | str, problem: str) -> UserError:
-    """An error that names a file and a place in it: a row number, or words such as "frame 7"."""
-    location = f"row {row}" if isinstance(row, int) else row
-    return UserError(f"{path}, {location}: {problem}")
+    """An error that names a file and a place in it."""
+    return UserError(f"{path}, {place_name(row)}: {problem}")
 
 
 def class_key(name: str) -> str:
@@ -106,6 +129,13 @@ class TimeSeries:
         values = self.values[index]
         values[(index < 0) | (times + TIME_TOLERANCE >= self.end[index])] = absent
         return values
+
+    def where(self, kept: np.ndarray) -> "TimeSeries | None":
+        """The values that a (K,) mask keeps, or None if it keeps none."""
+        if not kept.any():
+            return None
+        rows = [self.rows[index] for index in np.flatnonzero(kept).tolist()]
+        return TimeSeries(self.file, rows, self.start[kept], self.end[kept], self.values[kept])
 
 
 def per_frame(
@@ -172,11 +202,15 @@ class Episode:
     # (K, max_boxes, 4): left, top, width and height as fractions of the image, padded with NaN.
     boxes: TimeSeries | None = None
 
+    def label_series(self) -> dict[str, TimeSeries]:
+        """The kinds of label that the episode has, by their fields' names."""
+        return {name: series for name in LABEL_FIELDS if (series := getattr(self, name))}
+
     def check_length(self, last_second: float) -> None:
         """Refuses labels that start well after `last_second`, the time of the last frame."""
         latest_start = last_second + _OVERRUN_SECONDS
-        for series in (self.step, self.action, self.risk, self.boxes):
-            if series is not None and series.start[-1] > latest_start:
+        for series in self.label_series().values():
+            if series.start[-1] > latest_start:
                 first = int(np.argmax(series.start > latest_start))
                 raise row_error(
                     series.file,
@@ -199,3 +233,5 @@ class Dataset:
     action_classes: list[str] | None = None  # set only for multi-label actions
     # For each average precision (AP) score, such as "ap_i", the group of each action class.
     action_groups: dict[str, list[int]] = field(default_factory=dict)
+    # For tables: the headings under which each role, such as "start" or "step", was found.
+    columns: dict[str, list[str]] = field(default_factory=dict)

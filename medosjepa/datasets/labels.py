@@ -127,10 +127,14 @@ def make_vocabulary(
 
 
 def _classes(column: Iterable[TimeSeries | None]) -> list[str]:
-    """The classes of one label column, sorted by key, each in its most common spelling."""
+    """The classes of one label column."""
+    return spelled_classes(name for series in column if series for name in series.values)
+
+
+def spelled_classes(names: Iterable[str]) -> list[str]:
+    """The classes among `names`, sorted by key, each in its most common spelling."""
     spellings: dict[str, str] = {}
-    counts = Counter(name for series in column if series for name in series.values)
-    for name, _ in counts.most_common():
+    for name, _ in Counter(names).most_common():
         spellings.setdefault(class_key(name), name)
     if len(spellings) > _MAX_CLASSES:
         raise UserError(

@@ -57,6 +57,7 @@ _OFFICIAL: dict[str, dict[str, Parts]] = {
         "40-40": (range(1, 41), (), range(41, 81)),
         "32-8-40": (range(1, 33), range(33, 41), range(41, 81)),
     },
+    "AutoLaparo": {"10-4-7": (range(1, 11), range(11, 15), range(15, 22))},
 }
 # These suit any dataset. "loo" leaves one video out, and "louo" one user, who is the surgeon.
 _GENERAL = ("holdout", "crossval", "loo", "louo")
@@ -94,7 +95,9 @@ def make_folds(
     if split and test:
         raise UserError("--split and --test both choose the test videos. Give one of them.")
     official = _OFFICIAL.get(dataset.kind, {})
-    split = (split or next(iter(official), "holdout")).lower()
+    # AutoLaparo is known only by its files' names, which a lab's own few videos may have too.
+    is_lookalike = dataset.kind == "AutoLaparo" and len(names) != 21
+    split = (split or next(iter(() if is_lookalike else official), "holdout")).lower()
     chosen = [
         name
         for name in official

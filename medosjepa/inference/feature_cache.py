@@ -23,6 +23,7 @@ from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.features import FrameFeatures
 from medosjepa.video.fingerprint import fingerprint
 from medosjepa.video.frames import subsample
+from medosjepa.video.images import ImageSequence
 from medosjepa.weights.backbones import weights_hash
 
 # This is part of every key. Raise it when the same input would give other features.
@@ -116,6 +117,9 @@ class FeatureCache:
         """
         video_hash = fingerprint(episode.source)
         key = f"{_CACHE_VERSION} {self._extractor_key} {video_hash} {rate:g} {extra}"
+        # The same pictures give other samples at another --folder-fps.
+        if isinstance(episode.source, ImageSequence) and episode.source.fps != 1:
+            key += f" {episode.source.fps:g} fps"
         folder = self._root / hashlib.sha256(key.encode()).hexdigest()[:24]
         ensure_folder(
             folder,

@@ -9,7 +9,8 @@ import numpy as np
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import require_file
 from medosjepa.datasets.episode import class_key, row_error
-from medosjepa.datasets.readers.csv_table import CsvTable
+from medosjepa.datasets.readers.csv_table import read_csv
+from medosjepa.datasets.readers.table import Table
 from medosjepa.video.frames import Size
 
 MAX_POINTS = 10_000
@@ -71,7 +72,7 @@ def read_marks(path: Path, size: Size, first_frame: int) -> Marks:
     A row whose x and y are empty, or whose `visible` is 0, says that its point is hidden.
     """
     require_file(path, "a CSV file of points")
-    table = CsvTable(path, _is_header, "the columns frame, point, x and y")
+    table = read_csv(path, _is_header, "the columns frame, point, x and y")
     columns = _columns(table)
     places = np.stack([table.numbers(columns[axis]) for axis in "xy"], 1)
     frames = np.full(len(places), float(first_frame))
@@ -88,7 +89,7 @@ def read_marks(path: Path, size: Size, first_frame: int) -> Marks:
     # Names that differ only in letter case or spacing are one point, under its first spelling.
     spellings: dict[str, str] = {}
     names = [spellings.setdefault(class_key(name), name) for name in names]
-    rows_by_mark: dict[tuple[float, str], int] = {}
+    rows_by_mark: dict[tuple[float, str], int | str] = {}
     for row, frame, name, place, seen in zip(
         table.rows, frames, names, places, is_seen, strict=True
     ):
@@ -117,7 +118,7 @@ def _is_header(names: list[str]) -> bool:
     return all(set(names) & set(_HEADINGS[axis].split()) for axis in "xy")
 
 
-def _columns(table: CsvTable) -> dict[str, str]:
+def _columns(table: Table) -> dict[str, str]:
     """The table's name for each column that it has."""
     columns = {}
     for role, headings in _HEADINGS.items():

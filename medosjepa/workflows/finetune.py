@@ -30,6 +30,7 @@ from medosjepa.workflows.arguments import (
     training_overrides,
     user_set_keys,
 )
+from medosjepa.workflows.reading_flags import Columns, reading_from_flags, reading_of_run
 
 
 def finetune(
@@ -51,6 +52,11 @@ def finetune(
     workers: int | None = None,
     seed: int | None = None,
     device: str | None = None,
+    labels: StrPath | None = None,
+    columns: Columns = None,
+    time_unit: str | None = None,
+    label_fps: float | None = None,
+    folder_fps: float | None = None,
     observer: Observer | None = None,
 ) -> FinetuneResult:
     """Train MedOS on a labelled dataset, and score it. The same call resumes its run."""
@@ -73,8 +79,11 @@ def finetune(
         defaults = read_finetune_preset(preset)
         user_keys = user_set_keys(preset, defaults, overrides)
         fresh_config = build_config(FinetuneConfig, defaults, overrides)
+        flags = reading_from_flags(labels, columns, time_unit, label_fps, folder_fps)
+        overrides |= reading_of_run(out, fresh_config.reading, flags, recorder.note)
+        reading = build_config(FinetuneConfig, defaults, overrides).reading
         with dist_ctx.main_process_first():
-            data = read_dataset(Path(dataset), recorder.warn)
+            data = read_dataset(Path(dataset), recorder.warn, reading)
             folds = make_folds(data, split, split_names(test), split_names(val), recorder.warn)
             run = RunFolder(out, "cross-validation" if len(folds) > 1 else "finetune")
         stored = dist_ctx.broadcast(run.stored_settings(user_keys))

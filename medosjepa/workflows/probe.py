@@ -39,6 +39,7 @@ from medosjepa.weights.encoders import open_encoder
 from medosjepa.weights.frozen import FrozenEncoder, FrozenViT
 from medosjepa.weights.store import START_FILE, WEIGHTS_FILE
 from medosjepa.workflows.arguments import feature_cache_folder, split_names
+from medosjepa.workflows.reading_flags import Columns, reading_from_flags
 
 UNTRAINED = "untrained"
 
@@ -63,6 +64,11 @@ def probe(
     max_frames: int = MAX_FRAMES,
     out: StrPath | None = None,
     device: str | None = None,
+    labels: StrPath | None = None,
+    columns: Columns = None,
+    time_unit: str | None = None,
+    label_fps: float | None = None,
+    folder_fps: float | None = None,
     observer: Observer | None = None,
 ) -> ProbeResult:
     """Score the frozen features of one or more models, and save the scores in `out` if given.
@@ -77,8 +83,9 @@ def probe(
     if max_frames < 1:
         raise UserError(f"--max-frames is {max_frames}. Give 1 or more.")
     root = Path(dataset)
-    masks = read_masks(root, max_frames, recorder) if holds_masks(root) else None
-    data = masks.as_videos() if masks else read_dataset(root, recorder.warn)
+    reading = reading_from_flags(labels, columns, time_unit, label_fps, folder_fps)
+    masks = read_masks(root, max_frames, recorder) if not labels and holds_masks(root) else None
+    data = masks.as_videos() if masks else read_dataset(root, recorder.warn, reading)
     folds = probe_folds(data, recorder, split, split_names(test))
     candidates = _candidates(models, recorder)
     cards = {each.name: each.backbone.card for each in candidates if each.backbone}

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from medosjepa import UserError
+from medosjepa.core.config import ReadingConfig
 from medosjepa.datasets.episode import Dataset, Episode, Signals
 from medosjepa.datasets.kinematics import Kinematics, rotation_matrices, rotation_vectors
 from medosjepa.datasets.readers.detect import read_dataset
@@ -142,6 +143,11 @@ def test_jigsaws_with_two_tasks(tmp_path):
     assert gestures.tolist() == [None, "G1", "G1", "G11", "G11", None]
     ahead = episodes[0].signals.robot.waypoints(np.array([0, 0.5]))[..., 0]
     np.testing.assert_allclose(ahead, [[10, 20, 30], [10, 20, np.nan]])
+
+    write(tmp_path / "own.csv", "trial,start,end,step\nSuturing_B001,0,1,pull")
+    reading = ReadingConfig(labels=str(tmp_path / "own.csv"))
+    (own,) = read_dataset(tmp_path, lambda _: None, reading).episodes
+    assert (own.step.values.tolist(), own.surgeon, own.signals.robot.tools) == (["pull"], "B", 2)
 
     (tmp_path / "Suturing/transcriptions/Suturing_B001.txt").unlink()
     warnings = []

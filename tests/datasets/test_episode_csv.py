@@ -3,7 +3,8 @@ import pytest
 
 from medosjepa import UserError
 from medosjepa.datasets.episode import class_key
-from medosjepa.datasets.readers.episode_csv import read_episode, read_episodes
+from medosjepa.datasets.readers.episode_csv import read_episode
+from medosjepa.datasets.readers.episodes import read_episodes
 from medosjepa.video.images import ImageSequence
 
 CLEAN = "time,step,risk,vital_heart_rate\n0,expose,0,71.5\n61.5,,1,\n90,clip,0.25,80\n"
@@ -65,7 +66,7 @@ def test_a_log_that_stops_early_labels_nothing_after_it(tmp_path):
         ('time,step\n"1,250",a', "row 2: .* decimal or thousands"),
         ("time;step\n1.250;a", "row 2: .* decimal or thousands"),
         ("frame,step\n1.250,a", "row 2: .* whole number"),
-        ("time (ms),step\n0,a", "time in ms"),
+        ("time (ticks),step\n0,a", "time in ticks"),
         ("time,x,y\n0,1,2", "lacks z"),
         ("time,step,Step\n0,a,b", "two columns are called step"),
         ('time,step\n0,"a\n1,b\n2,c', "quote"),

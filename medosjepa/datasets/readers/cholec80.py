@@ -1,6 +1,6 @@
 """The reader for Cholec80 (Twinanda et al., IEEE TMI 2017).
 
-It has phases at 25 fps and instrument presence at 1 fps, for videos or for frames at 1 fps.
+It has phases at 25 fps and instrument presence at 1 fps, for videos or for extracted frames.
 """
 
 from dataclasses import replace
@@ -8,17 +8,20 @@ from pathlib import Path
 
 import numpy as np
 
+from medosjepa.core.config import ReadingConfig
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import (
     Dataset,
     Episode,
     Signals,
     TimeSeries,
+    Warn,
     is_count,
     per_frame,
     read_label_cells,
     row_error,
 )
+from medosjepa.datasets.spans import Span, check_spans
 from medosjepa.video.discovery import discover
 from medosjepa.video.frames import Source
 from medosjepa.video.images import ImageSequence
@@ -36,27 +39,36 @@ PHASES = [
 TOOLS = ["Grasper", "Bipolar", "Hook", "Scissors", "Clipper", "Irrigator", "SpecimenBag"]
 
 
-def read_cholec80(root: Path) -> Dataset:
-    """Reads the dataset's top folder. Instruments are read if it has tool_annotations/."""
+def read_cholec80(root: Path, top: Path, reading: ReadingConfig, warn: Warn) -> Dataset:
+    """Reads the videos in `root`, and the labels in `top`, which is mostly the same folder.
+
+    Instruments are read if it has tool_annotations/.
+    """
     sources: dict[str, Source] = {}
     # Extracted frames come last and replace their video, because they are quicker to read.
-    for folder in (root / "videos", root / "frames"):
-        if not folder.is_dir():
-            continue
-        for source in discover([folder]).footage:
-            sources[Path(source.name).stem.lower()] = _at_video_rate(source)
-    for path in sorted((root / "phase_annotations").glob("video*-phase.txt")):
-        if path.name.removesuffix("-phase.txt") not in sources:
-            raise UserError(
-                f"{path} has no video in {root / 'videos'} or {root / 'frames'}. "
-                "Restore the video, or remove its labels."
-            )
+    folders = [folder for folder in (root / "videos", root / "frames") if folder.is_dir()]
+    for source in discover(folders or [root]).footage:
+        sources[Path(source.name).stem.lower()] = source
+    if root.is_dir():
+        for path in sorted((top / "phase_annotations").glob("video*-phase.txt")):
+            if path.name.removesuffix("-phase.txt") not in sources:
+                raise UserError(
+                    f"{path} has no video in {root / 'videos'} or {root / 'frames'}. "
+                    "Restore the video, or remove its labels."
+                )
+    fps = reading.label_fps or _FPS
     episodes = []
     for name, source in sorted(sources.items()):
-        episode = Episode(name, source, Signals(frame_rate=_FPS))
-        episode.step = _phases(root / "phase_annotations" / f"{name}-phase.txt")
-        if (root / "tool_annotations").is_dir():
-            episode.action = _tools(root / "tool_annotations" / f"{name}-tool.txt")
+        steps = _phases(top / "phase_annotations" / f"{name}-phase.txt", fps)
+        if isinstance(source, ImageSequence):
+            source = replace(source, fps=reading.folder_fps or _picture_rate(source, steps))
+        if steps:
+            check_spans([_span(source, steps, fps)], reading, warn)
+        source = _at_video_rate(source)
+        # At another rate than the video's own, the labels are matched to it by time.
+        episode = Episode(name, source, Signals(None if reading.label_fps else _FPS), step=steps)
+        if (top / "tool_annotations").is_dir():
+            episode.action = _tools(top / "tool_annotations" / f"{name}-tool.txt", fps)
         episodes.append(episode)
     return Dataset(
         "Cholec80",
@@ -68,16 +80,33 @@ def read_cholec80(root: Path) -> Dataset:
     )
 
 
+def _picture_rate(source: ImageSequence, steps: TimeSeries | None) -> float:
+    """The rate at which the pictures' names count: 1 for seconds, as shipped, or 25 for frames."""
+    if not (np.diff(source.numbers) % _FPS).any():
+        return _FPS
+    # Only the labels tell a picture for each frame from a picture for each second.
+    last = source.numbers[-1]
+    return _FPS if steps and last > _FPS and abs(steps.end[-1] * _FPS / last - 1) < 0.1 else 1
+
+
 def _at_video_rate(source: Source) -> Source:
     """Renumbers extracted frames as the labels count them: from 0, at 25 fps."""
     if not isinstance(source, ImageSequence):
         return source
     numbers = np.array(source.numbers)
-    if (np.diff(numbers) % _FPS).any():  # the names count seconds, from 1 as shipped or from 0
-        numbers = _FPS * (numbers - min(numbers[0], 1))
-    else:  # the names already count the video's frames
+    if source.fps == _FPS and not (np.diff(numbers) % _FPS).any():
         numbers -= numbers[0] % _FPS
+    else:  # the names count from 1, as shipped, or from 0
+        numbers = np.rint((numbers - min(numbers[0], 1)) * _FPS / source.fps).astype(int)
     return replace(source, numbers=numbers.tolist(), fps=_FPS)
+
+
+def _span(source: Source, steps: TimeSeries, fps: float) -> Span:
+    first, last = steps.start[[0, -1]]
+    span = Span(steps.file, steps.rows[-1], source, first, last, last, "frames", fps, "log")
+    if isinstance(source, ImageSequence):  # it is the pictures' rate that is in doubt
+        return replace(span, written="exact", fps=None, shape="intervals")
+    return span
 
 
 def _table(path: Path, columns: list[str]) -> tuple[list[int | str], list[int], list[list[str]]]:
@@ -107,19 +136,19 @@ def _table(path: Path, columns: list[str]) -> tuple[list[int | str], list[int], 
     return rows, frames, table
 
 
-def _phases(path: Path) -> TimeSeries | None:
+def _phases(path: Path, fps: float) -> TimeSeries | None:
     rows, frames, table = _table(path, ["Phase"])
     known = {name.lower(): name for name in PHASES}
     for row, (name,) in zip(rows, table, strict=True):
         if name.lower() not in known:
             raise row_error(path, row, f"unknown phase '{name}'. Use one of {', '.join(PHASES)}.")
     names = np.array([known[name.lower()] for (name,) in table], object)
-    return per_frame(path, rows, frames, _FPS, names)
+    return per_frame(path, rows, frames, fps, names)
 
 
-def _tools(path: Path) -> TimeSeries | None:
+def _tools(path: Path, fps: float) -> TimeSeries | None:
     rows, frames, table = _table(path, TOOLS)
     for row, cells in zip(rows, table, strict=True):
         if not set(cells) <= {"0", "1"}:
             raise row_error(path, row, "an instrument's label must be 0 or 1.")
-    return per_frame(path, rows, frames, _FPS, np.array(table, np.float32))
+    return per_frame(path, rows, frames, fps, np.array(table, np.float32))

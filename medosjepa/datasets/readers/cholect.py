@@ -36,12 +36,12 @@ _BOX = slice(3, 7)  # left, top, width and height
 _PHASE = 14
 
 
-def read_cholect50(root: Path) -> Dataset:
-    """Reads phases, triplets and boxes from the JSON file of each video."""
+def read_cholect50(root: Path, top: Path) -> Dataset:
+    """Reads phases, triplets and boxes from the JSON file of each video, in `top`/labels."""
     episodes = []
     categories = None
-    for name, source in _frame_folders(root / "videos", root / "labels"):
-        path = root / "labels" / f"{name}.json"
+    for name, source in _frame_folders(root / "videos", top / "labels"):
+        path = top / "labels" / f"{name}.json"
         try:
             labels = json.loads(read_label_text(path))
             phases = _class_names(labels["categories"]["phase"])
@@ -66,15 +66,15 @@ def read_cholect50(root: Path) -> Dataset:
         sample_rate=1,
         step_classes=phases,
         action_classes=triplets,
-        action_groups=_triplet_groups(root / "label_mapping.txt", len(triplets)),
+        action_groups=_triplet_groups(top / "label_mapping.txt", len(triplets)),
     )
 
 
-def read_cholect45(root: Path) -> Dataset:
-    """Reads triplets from each video's table: a frame number, then a 0 or 1 for each triplet."""
+def read_cholect45(root: Path, top: Path) -> Dataset:
+    """Reads each video's table in `top`/triplet: a frame number, then 0 or 1 for each triplet."""
     episodes = []
-    for name, source in _frame_folders(root / "data", root / "triplet"):
-        path = root / "triplet" / f"{name}.txt"
+    for name, source in _frame_folders(root / "data", top / "triplet"):
+        path = top / "triplet" / f"{name}.txt"
         rows, table = _integer_table(path, 1 + _TRIPLETS)
         frames = table[:, 0].tolist()
         present = table[:, 1:]
@@ -84,11 +84,11 @@ def read_cholect45(root: Path) -> Dataset:
         _require_images(source, path, rows, frames)
         action = per_frame(path, rows, frames, 1, present.astype(np.float32))
         episodes.append(Episode(name, source, Signals(frame_rate=1), action=action))
-    dictionary = read_label_text(root / "dict/triplet.txt")
+    dictionary = read_label_text(top / "dict/triplet.txt")
     listed = re.findall(r"(?m)^[ \t]*([0-9]{1,9})[ \t]*:(.+)$", dictionary)
     names = {int(number): name.strip() for number, name in listed}
     triplets = [names.get(number, f"triplet {number}") for number in range(_TRIPLETS)]
-    groups = _triplet_groups(root / "dict/maps.txt", _TRIPLETS)
+    groups = _triplet_groups(top / "dict/maps.txt", _TRIPLETS)
     return Dataset(
         "CholecT45", episodes, sample_rate=1, action_classes=triplets, action_groups=groups
     )

@@ -1,0 +1,71 @@
+"""`medosjepa labels`: its options, and the tables of videos and of classes."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from rich.console import Console
+from typer import Argument, Option
+
+import medosjepa
+
+from .. import options
+from ..running import run
+from ..tables import new_table
+
+if TYPE_CHECKING:
+    from medosjepa.workflows.labels import LabelsResult
+
+
+def labels(
+    dataset: Annotated[Path, Argument(help="A dataset as for finetune, or one video.")],
+    out: Annotated[Path | None, Option(help="A CSV file, to get one row for each sample.")] = None,
+    labels: options.Labels = None,
+    columns: options.Columns = None,
+    time_unit: options.TimeUnit = None,
+    label_fps: options.LabelFps = None,
+    folder_fps: options.PictureFps = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show the labels as training would read them: their format, coverage and classes."""
+    run(
+        lambda display: medosjepa.labels(
+            dataset,
+            out=out,
+            labels=labels,
+            columns=columns,
+            time_unit=time_unit,
+            label_fps=label_fps,
+            folder_fps=folder_fps,
+            observer=display,
+        ),
+        _show,
+        as_json,
+    )
+
+
+def _show(result: "LabelsResult", console: Console) -> None:
+    console.print(f"Format: {result.format}")
+    if result.columns:
+        roles = (f"{role}={'+'.join(names)}" for role, names in result.columns.items())
+        console.print(f"Columns: {', '.join(roles)}")
+    console.print(
+        f"{len(result.videos)} video(s), {result.hours:.3g} hours, {result.samples} samples at "
+        f"{result.sample_rate:g} a second"
+    )
+    kinds = (
+        f"{kind} {share:.0%}" for kind, share in result.coverage.items() if share or kind == "any"
+    )
+    console.print(f"Coverage, as the share of samples with a label: {', '.join(kinds)}")
+    videos = new_table("video", "minutes", "samples", "coverage")
+    for video in result.videos:
+        minutes = f"{video.seconds / 60:.1f}"
+        videos.add_row(video.name, minutes, str(video.samples), f"{video.coverage:.0%}")
+    console.print(videos)
+    for head, classes in result.classes.items():
+        table = new_table(head, "share", "videos")
+        for each in classes:
+            table.add_row(each.name, f"{each.share:.1%}", str(each.videos))
+        if classes:
+            console.print(table)
+    if result.out:
+        console.print(f"Labels: {result.out}")

@@ -1,0 +1,93 @@
+"""The boxes and tags in CVAT's XML 1.1, for video or for images. Its times are frames from 0."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from medosjepa.core.errors import UserError
+from medosjepa.datasets.episode import MAX_LABEL_LINES, Warn, row_error
+from medosjepa.datasets.readers.headings import BOX
+from medosjepa.datasets.readers.tiers import Annotation
+
+_CORNERS = ("xtl", "ytl", "xbr", "ybr")  # in pixels
+BOX_CLASS = "box class"  # the tier of the boxes' own labels, which is read only on request
+
+
+def cvat(path: Path, root: Element, warn: Warn) -> Iterator[Annotation]:
+    """Annotations whose first and last frame both belong to them. Tags are steps."""
+    if len(root.findall("meta/project/tasks/task")) > 1:
+        raise UserError(f"{path} counts its frames through several tasks. Export each on its own.")
+    video = root.findtext("meta//source") or root.findtext("meta/task/name", "")
+    # A task may take every fifth frame, say. A label then holds for the frames left out too.
+    every = re.search("step=([0-9]+)", root.findtext("meta//frame_filter") or "")
+    held = int(every[1]) - 1 if every else 0
+    shapes = {each.tag for each in (*root.iterfind("track/*"), *root.iterfind("image/*"))}
+    if unread := sorted(shapes - {"box", "tag", "attribute"}):
+        warn(f"The {', '.join(unread)} shapes of {path} are not read. Boxes and tags are.")
+
+    # Two boxes far apart stand for one in each frame between them.
+    tracks = root.findall("track[box]")
+    frames = ([int(box.attrib["frame"]) for box in track.iterfind("box")] for track in tracks)
+    if sum(max(each) - min(each) for each in frames) > MAX_LABEL_LINES:
+        raise UserError(f"{path} has over {MAX_LABEL_LINES:,} boxes. Export a part of it.")
+
+    for tag in root.iterfind("tag"):
+        frame = int(tag.attrib["frame"])
+        yield Annotation(
+            f"frame {frame}", video, frame, frame + held, {"step": tag.attrib["label"]}
+        )
+    for image in root.iterfind("image"):
+        numbers = re.findall("[0-9]+", Path(image.get("name", "")).stem) or [image.attrib["id"]]
+        frame = int(numbers[-1])
+        size = [float(image.attrib[side]) for side in ("width", "height")]
+        cells = [{"step": tag.attrib["label"]} for tag in image.iterfind("tag")]
+        for box in image.iterfind("box"):
+            cells.append(_cells(_corners(box), size, box.attrib["label"]))
+        yield from (Annotation(f"frame {frame}", video, frame, frame + held, c) for c in cells)
+    for track in tracks:
+        sides = (root.findtext(f"meta//original_size/{side}", "") for side in ("width", "height"))
+        size = list(map(float, sides))
+        stop = int(root.findtext("meta//stop_frame") or 0)
+        for first, last, corners in _track_boxes(path, track, stop):
+            place = f"track {track.get('id')}, frame {first}"
+            yield Annotation(
+                place, video, first, last, _cells(corners, size, track.attrib["label"])
+            )
+
+
+def _track_boxes(path: Path, track: Element, stop: int) -> Iterator[tuple[int, int, np.ndarray]]:
+    """The first frame, the last frame and the (4,) corners of each of a track's positions.
+
+    As in CVAT, a box moves evenly to the next that is listed, and the last stays until `stop`.
+    """
+    boxes = sorted(track.iterfind("box"), key=lambda box: int(box.attrib["frame"]))
+    for box, following in zip(boxes, [*boxes[1:], None], strict=True):
+        if box.get("outside") == "1":
+            continue
+        first = int(box.attrib["frame"])
+        end = max(stop, first) + 1 if following is None else int(following.attrib["frame"])
+        if end == first:
+            raise row_error(path, f"track {track.get('id')}", f"frame {first} has two boxes.")
+        corners = _corners(box)
+        movement = np.zeros(4) if following is None else _corners(following) - corners
+        if not movement.any():
+            yield first, end - 1, corners
+            continue
+        for frame in range(first, end):
+            yield frame, frame, corners + movement * (frame - first) / (end - first)
+
+
+def _corners(box: Element) -> np.ndarray:
+    return np.array([float(box.attrib[corner]) for corner in _CORNERS])
+
+
+def _cells(corners: np.ndarray, size: list[float], label: str) -> dict[str, str]:
+    """A box in pixels as the fractions of our own columns. CVAT lets a box leave the picture."""
+    left, top, right, bottom = (
+        min(max(float(corner) / side, 0), 1) for corner, side in zip(corners, size * 2, strict=True)
+    )
+    fractions = (f"{value:.6f}" for value in (left, top, right - left, bottom - top))
+    return dict(zip(BOX, fractions, strict=True)) | {BOX_CLASS: label}

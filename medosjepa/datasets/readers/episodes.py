@@ -1,0 +1,212 @@
+"""The reader for videos with tables or annotation files: our own episodes, and most public sets."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from medosjepa.core.config import ReadingConfig
+from medosjepa.core.errors import UserError
+from medosjepa.datasets.episode import (
+    Dataset,
+    Episode,
+    Signals,
+    Warn,
+    check_label_file,
+)
+from medosjepa.datasets.overlaps import with_multi_label_actions
+from medosjepa.datasets.readers.label_files import EPISODES, LABEL_SUFFIXES
+from medosjepa.datasets.readers.layout import Layout
+from medosjepa.datasets.readers.pairing import (
+    find_label_files,
+    relative_names,
+    short_names,
+    stem_of,
+)
+from medosjepa.datasets.readers.parts import GENERAL_SUFFIXES, Part, PartReader
+from medosjepa.datasets.readers.public_sets import recognise
+from medosjepa.video.discovery import discover
+from medosjepa.video.frames import Source
+from medosjepa.video.images import ImageSequence
+
+_SAMPLE_RATE = 1  # samples a second
+_SAMPLE_RATE_WITH_ROBOT = 3
+_HOW_TO_CONVERT = (
+    "Save the labels as a CSV with the columns video, start, end and step, or point to them with "
+    "--labels. docs/datasets.md lists the formats that are read."
+)
+
+
+def read_episodes(
+    root: Path, warn: Warn, reading: ReadingConfig | None = None, known: Dataset | None = None
+) -> Dataset:
+    """Reads the videos and frame folders under `root`, or that one video, with their labels.
+
+    Args:
+        known: If `root` has a layout of its own, the dataset in it. It gives the videos, their
+            surgeons and the robot's poses.
+    """
+    reading = reading or ReadingConfig()
+    if known:
+        sources = [episode.source for episode in known.episodes]
+    else:
+        sources = discover([root], reading.folder_fps or 1).footage
+    all_files = find_label_files(root, reading.labels)
+    public, files = recognise(all_files)
+    beside = {} if reading.labels else _csvs_beside(sources, all_files)
+    if public and len(beside) == len(sources) and {*beside.values()}.isdisjoint(files):
+        public, files = None, all_files  # someone has converted the set, and perhaps corrected it
+    if public:  # if it has videos, its folders of pictures are extracted frames or masks
+        sources = [each for each in sources if not isinstance(each, ImageSequence)] or sources
+        beside = {}
+    names = [episode.name for episode in known.episodes] if known else short_names(root, sources)
+    reader = PartReader(sources, names, reading, public.layout if public else Layout())
+    _read_files(reader, len(sources), beside, files)
+    if not reader.parts:
+        raise _nothing_found(root, sources, reader.left_out)
+
+    parts = [part for video in sorted(reader.parts) for part in reader.parts[video]]
+    unlabelled = [source for video, source in enumerate(sources) if video not in reader.parts]
+    if {part.file for part in parts} <= {*beside.values()}:  # our own layout
+        names = relative_names(root, sources)
+        for source in unlabelled:
+            check_label_file(Path(f"{stem_of(source)}.csv"))
+    if root.is_dir():  # the files beside a single video are mostly those of others
+        _warn_of_left_out(reader.left_out, unlabelled, warn)
+    reader.pass_on_warnings(warn)
+    episodes = [_merged(names[video], reader.parts[video], warn) for video in sorted(reader.parts)]
+    if public and public.complete:
+        public.complete(files[0].parent, episodes)
+    if known:
+        for episode, video in zip(episodes, sorted(reader.parts), strict=True):
+            episode.signals.robot = episode.signals.robot or known.episodes[video].signals.robot
+            episode.surgeon = episode.surgeon or known.episodes[video].surgeon
+    return _dataset(episodes, parts, public.kind if public else None, warn)
+
+
+def _read_files(
+    reader: PartReader, videos: int, beside: dict[int, Path], files: list[Path]
+) -> None:
+    """Reads the videos' own CSVs and, unless those label every video, the other files too."""
+    for video, path in beside.items():
+        reader.read(path, video)
+    is_complete = beside and all(map(reader.has_labels, range(videos)))
+    own = set(beside.values())
+    for path in (path for path in files if path not in own):
+        if is_complete:
+            reader.left_out[path] = f"{path} is not read, since each video has a CSV of its name."
+        else:
+            reader.read(path)
+
+
+def _csvs_beside(sources: list[Source], files: list[Path]) -> dict[int, Path]:
+    """The CSV of each video that has one of its own name beside it, by the video's index."""
+    by_name = {str(path).casefold(): path for path in files}
+    paths = [Path(f"{stem_of(source)}.csv") for source in sources]
+    paths = [by_name.get(str(path).casefold(), path) for path in paths]
+    return {video: path for video, path in enumerate(paths) if path.is_file()}
+
+
+def _nothing_found(root: Path, sources: list[Source], left_out: dict[Path, str]) -> UserError:
+    if not left_out:
+        return UserError(
+            f"No labels were found in {root}. Give the top folder of a public dataset, or of "
+            "videos with label files. probe also takes a folder with images/ and masks/. "
+            f"{_HOW_TO_CONVERT}"
+        )
+    # Tables come first, as they are likelier to be the labels than a README is.
+    paths = sorted(
+        left_out, key=lambda path: ("readme" in path.name.lower(), path.suffix != ".csv")
+    )
+    more = f" and {len(paths) - 5} more" if len(paths) > 5 else ""
+    cause = left_out[paths[0]] if sources else "It has no video, nor a folder of numbered frames."
+    seen = ", ".join(path.name for path in paths[:5]) + more
+    return UserError(f"No labels were found in {root}, among {seen}. {cause} {_HOW_TO_CONVERT}")
+
+
+def _warn_of_left_out(files: dict[Path, str], videos: list[Source], warn: Warn) -> None:
+    # Most datasets have a README and lists of their own, which matter only if labels are missing.
+    likely = {*LABEL_SUFFIXES} - {*GENERAL_SUFFIXES}
+    paths = [path for path in files if videos or path.suffix.lower() in likely]
+    if paths:
+        warn(f"Left out {len(paths)} file(s). {' '.join(files[path] for path in paths[:3])}")
+    if videos:
+        names = ", ".join(source.name for source in videos[:3])
+        warn(f"Left out {len(videos)} video(s) without labels, such as {names}.")
+
+
+def _merged(name: str, parts: list[Part], warn: Warn) -> Episode:
+    """One episode from all tables of a video. One that is named after it comes before a sheet."""
+    parts = sorted(parts, key=lambda part: not part.is_named)
+    episode = Episode(name, parts[0].episode.source, Signals())
+    givers: dict[str, Part] = {}
+    for part in parts:
+        signals = part.episode.signals
+        given: dict[str, object] = {**part.episode.label_series()}
+        if signals.vitals or signals.context or signals.robot:
+            given["signals"] = signals
+        for field, value in given.items():
+            first = givers.setdefault(field, part)
+            if first is part:
+                setattr(episode, field, value)
+                continue
+            places = [" ".join(filter(None, [str(p.file), p.sheet.title])) for p in (first, part)]
+            problem = f"{places[0]} and {places[1]} both give the {field} of {name}."
+            if first.is_named == part.is_named:
+                raise UserError(
+                    f"{problem} Remove one, or choose with --labels, as in 'DIR/**/*.eaf'."
+                )
+            warn(f"{problem} The first is read.")
+        episode.surgeon = episode.surgeon or part.episode.surgeon
+    # Frame numbers are the clock only if every table counts them.
+    rates = {part.episode.signals.frame_rate for part in givers.values()}
+    episode.signals.frame_rate = rates.pop() if len(rates) == 1 else None
+    return episode
+
+
+def _dataset(episodes: list[Episode], parts: list[Part], kind: str | None, warn: Warn) -> Dataset:
+    _check_units_agree(parts)
+    _warn_of_mixed_context(episodes, warn)
+    columns: dict[str, dict[str, None]] = defaultdict(dict)
+    for part in parts:
+        for role, headings in part.sheet.labels.origins.items():
+            columns[role] |= dict.fromkeys(headings)
+    kinds = {part.sheet.kind for part in parts}
+    has_robot = any(episode.signals.robot for episode in episodes)
+    dataset = Dataset(
+        kind or (kinds.pop() if len(kinds) == 1 else EPISODES),
+        episodes,
+        _SAMPLE_RATE_WITH_ROBOT if has_robot else _SAMPLE_RATE,
+        columns={role: list(headings) for role, headings in columns.items()},
+    )
+    is_multi_label = any(part.sheet.labels.is_multi_label for part in parts)
+    return with_multi_label_actions(dataset, is_multi_label, warn)
+
+
+def _check_units_agree(parts: list[Part]) -> None:
+    """Refuses a column that two files give in different units, spaces and degree signs aside."""
+    first_units: dict[str, tuple[Path, str]] = {}
+    for part in parts:
+        path = part.file
+        for column, unit in part.episode.signals.units.items():
+            first_path, first_unit = first_units.setdefault(column, (path, unit))
+            if re.sub("[ °]", "", unit) != re.sub("[ °]", "", first_unit):
+                raise UserError(
+                    f"{path} gives {column} in {unit}, and {first_path} in {first_unit}. "
+                    "Use one unit, spelled one way."
+                )
+
+
+def _warn_of_mixed_context(episodes: list[Episode], warn: Warn) -> None:
+    """Warns once of each context column that is numeric in some episodes and text in others.
+
+    One age written as ">89" is enough to turn every age into a category.
+    """
+    columns = [item for episode in episodes for item in episode.signals.context.items()]
+    numeric = {name for name, series in columns if series.values.dtype != object}
+    for name, series in columns:
+        if name in numeric and series.values.dtype == object:
+            numeric.remove(name)
+            warn(
+                f"context_{name} has text in {series.file} and numbers elsewhere, so each value is "
+                "read as a category. If it is a quantity, write only numbers."
+            )

@@ -1,0 +1,195 @@
+"""Opening a label file of any format as tables whose columns have roles."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from medosjepa.core.config import ReadingConfig
+from medosjepa.core.errors import UserError
+from medosjepa.datasets.episode import (
+    NotLabels,
+    Unparsable,
+    Warn,
+    place_name,
+    read_label_text,
+    row_error,
+)
+from medosjepa.datasets.readers import annotation_tools, headings
+from medosjepa.datasets.readers.columns import LabelTable, interpret
+from medosjepa.datasets.readers.csv_table import find_header, parse_csv
+from medosjepa.datasets.readers.cvat import cvat
+from medosjepa.datasets.readers.headerless import read_headerless
+from medosjepa.datasets.readers.layout import TIME_ROLES, Layout
+from medosjepa.datasets.readers.table import Table, column_name
+from medosjepa.datasets.readers.tiers import read_xml, tier_table
+from medosjepa.datasets.readers.workbook import read_sheets
+
+EPISODES = "episodes"  # the kind of dataset that plain tables make
+_WORKBOOKS = (".xlsx", ".xlsm")
+_XML = (".eaf", ".anvil", ".xml")
+LABEL_SUFFIXES = (".csv", ".tsv", ".txt", ".json", *_WORKBOOKS, *_XML)
+# Files that may well hold labels, but that are not read, and what to do with each.
+CONVERSIONS = {
+    **dict.fromkeys([".xls", ".ods", ".numbers"], "Save it as .xlsx or CSV"),
+    **dict.fromkeys([".zip", ".gz", ".tar", ".7z"], "Unpack it"),
+    ".boris": "In BORIS, export its aggregated events as CSV",
+    **dict.fromkeys(
+        ".pkl .pickle .mat .npy .h5 .parquet .jsonl .yaml .srt .vtt .textgrid .docx".split(),
+        "Convert it to CSV",
+    ),
+}
+_BORIS_OFFSET = re.compile(r"(?i)time offset \(s\)[\s,;\"]+(-?[0-9]+(?:[.][0-9]+|,[0-9]+)?)")
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """One table of a label file."""
+
+    labels: LabelTable
+    kind: str  # the format, as `Dataset.kind`
+    title: str = ""  # in a workbook
+
+
+def open_label_file(
+    path: Path, warn: Warn, reading: ReadingConfig | None = None, layout: Layout | None = None
+) -> list[Sheet]:
+    """The file's table or, for a workbook, those of its sheets that hold labels.
+
+    Args:
+        reading: The user's flags.
+        layout: What the dataset's format says of its tables.
+
+    Raises:
+        NotLabels: if the file is in no format that we know.
+    """
+    reading = reading or ReadingConfig()
+    layout = (layout or Layout()).overridden(reading)
+    suffix = path.suffix.lower()
+    if suffix in CONVERSIONS:
+        raise NotLabels(f"{path} is not read. {CONVERSIONS[suffix]}.")
+    if suffix in (*_XML, ".json"):
+        kind, table, layout = _exported_table(path, reading.label_fps, warn)
+        return [Sheet(interpret(table, layout.overridden(reading), warn), kind)]
+    if suffix not in _WORKBOOKS:
+        return [_sheet(_parse(path, read_label_text(path), layout), layout, warn)]
+    sheets = []
+    refusals = {}
+    for title, text in read_sheets(path).items():
+        try:
+            table = _parse(path, text, layout)
+            table.rows = [f"sheet {title}, {place_name(row)}" for row in table.rows]
+            sheets.append(replace(_sheet(table, layout, warn), title=title))
+        except NotLabels as refusal:
+            if text.strip(",\n"):
+                refusals[title] = refusal
+    if not sheets:
+        raise next(iter(refusals.values()), NotLabels(f"{path} is empty."))
+    if refusals:
+        warn(f"No labels were found in the sheet(s) {', '.join(refusals)} of {path}.")
+    return sheets
+
+
+def _parse(path: Path, text: str, layout: Layout) -> Table:
+    """The table in a text. Of the lines that could be its header, one with labels comes first."""
+    asked = {name for name in layout.asked_names() if not name.isdecimal()}
+    asked_times = {column_name(layout.columns.get(role, "")) for role in TIME_ROLES} & asked
+
+    def has_times(names: list[str]) -> bool:
+        if {"time", "frame", *asked_times} & {*names}:
+            return sum(map(bool, names)) > 1
+        # A row of data may have a label such as "start", but it also has a number.
+        if sum(map(bool, names)) < 2 or any(re.fullmatch("[0-9_]+", name) for name in names):
+            return False
+        bounds = {heading.bound for heading in headings.time_headings(names).values()}
+        return bool(bounds & {"", "start"} or {*names} & {*headings.PICTURE})
+
+    def has_labels(names: list[str]) -> bool:
+        labels = (n for n in names if headings.is_own(n) or headings.is_label_heading(n))
+        return has_times(names) and (any(labels) or bool({*names} & asked - asked_times))
+
+    header = find_header(text, has_labels) or find_header(text, has_times)
+    if not header and not re.search("[,;\t|]", text):
+        header = find_header(text, has_labels, " ")
+    table = parse_csv(path, text, *header) if header else read_headerless(path, text, layout)
+    if not table.rows:
+        raise NotLabels(f"{path} has no rows under its header. Add them, or remove its video.")
+    return table
+
+
+def _sheet(table: Table, layout: Layout, warn: Warn) -> Sheet:
+    """Interprets a table, which its headings may show to be a tool's export."""
+    kind = EPISODES
+    names = table.columns.keys()
+    media = [name for name in names if name.startswith("media_file")]
+    if "behavior" in names and (media or "observation_id" in names):
+        kind = "BORIS"
+        _prepare_boris(table, media)
+    elif any(headings.is_elans(name) and " - " in table.headings[name] for name in names):
+        kind = "ELAN"
+    if kind != EPISODES:
+        layout = replace(layout, unit="s", is_exact=True)
+    return Sheet(interpret(table, layout, warn), kind)
+
+
+def _prepare_boris(table: Table, media: list[str]) -> None:
+    """Makes the time offset of an older export a column, as in newer ones, and checks the media."""
+    if offset := _BORIS_OFFSET.search(table.title):
+        table.columns["time_offset"] = [offset[1].replace(",", ".")] * len(table.rows)
+    observations = table.columns.get("observation_id", [""] * len(table.rows))
+    videos: dict[str, str] = {}
+    for column in media[:1]:
+        for row, observation, video in zip(
+            table.rows, observations, table.columns[column], strict=True
+        ):
+            if video and videos.setdefault(observation, video) != video:
+                problem = (
+                    "BORIS counts this observation's time through several videos. Join them into "
+                    "one, or make an observation for each."
+                )
+                raise row_error(table.path, row, problem)
+
+
+def _exported_table(path: Path, fps: float | None, warn: Warn) -> tuple[str, Table, Layout]:
+    """The tool that wrote an XML or JSON file, the table of its annotations, and their layout."""
+    kind = "its tool"
+    annotations: Iterator
+    try:
+        if path.suffix.lower() == ".json":
+            content = json.loads(read_label_text(path))
+            tasks = content if isinstance(content, list) else [content]
+            keys = tasks[0].keys() if tasks and isinstance(tasks[0], dict) else set()
+            if keys >= {"data", "annotations"}:
+                kind = "Label Studio"
+                annotations = annotation_tools.label_studio(path, tasks, fps, warn)
+            elif keys >= {"phases", "steps"}:
+                kind = "MultiBypass140"
+                annotations = annotation_tools.multibypass(content)
+            else:
+                raise NotLabels(f"{path} is not Label Studio's full JSON, nor MultiBypass140's.")
+        else:
+            root = read_xml(path)
+            tools = {
+                "ANNOTATION_DOCUMENT": ("ELAN", annotation_tools.elan),
+                "annotation": ("Anvil", annotation_tools.anvil),
+                "annotations": ("CVAT", cvat),
+            }
+            if root.tag not in tools:
+                raise NotLabels(f"{path} is not the XML of ELAN, Anvil or CVAT.")
+            kind, reader = tools[root.tag]
+            annotations = reader(path, root, warn)
+        return kind, *tier_table(path, annotations, "frames" if kind == "CVAT" else "s")
+    except json.JSONDecodeError as error:
+        raise Unparsable(f"{path}, row {error.lineno}: {error.msg}. Export it again.") from error
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
+        raise UserError(
+            f"{path} is not as {kind} writes it ({str(error)[:100]}). Export it again."
+        ) from error

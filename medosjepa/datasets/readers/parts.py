@@ -1,0 +1,165 @@
+"""Sorting the rows of label files by the video that they belong to."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from medosjepa.core.config import ReadingConfig
+from medosjepa.core.errors import UserError
+from medosjepa.datasets.episode import Episode, NotLabels, Unparsable, Warn, row_error
+from medosjepa.datasets.readers.columns import LabelTable
+from medosjepa.datasets.readers.episode_csv import episode_of
+from medosjepa.datasets.readers.label_files import Sheet, open_label_file
+from medosjepa.datasets.readers.layout import Layout
+from medosjepa.datasets.readers.pairing import VideoIndex, names_no_video
+from medosjepa.datasets.spans import check_spans
+from medosjepa.video.frames import Source
+
+# A README or a recorder's own file has one of these. If it cannot be read, that is no fault.
+GENERAL_SUFFIXES = (".txt", ".xml", ".json")
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one table says of one video."""
+
+    episode: Episode
+    sheet: Sheet
+    is_named: bool  # whether the file is named after the video
+
+    @property
+    def file(self) -> Path:
+        return self.sheet.labels.table.path
+
+
+class PartReader:
+    """Reads label files, and keeps what each says of each video.
+
+    Attributes:
+        parts: What has been read, by the video's index in `sources`.
+        left_out: The files that gave nothing, each with a sentence that says why.
+    """
+
+    def __init__(
+        self, sources: list[Source], names: list[str], reading: ReadingConfig, layout: Layout
+    ) -> None:
+        self._sources = sources
+        self._names = names
+        self._index = VideoIndex(sources, names)
+        self._reading = reading
+        self._layout = replace(layout, is_video=self._index.has)
+        self._warnings: dict[str, list[str]] = defaultdict(list)  # by their text without the file
+        self.parts: dict[int, list[Part]] = defaultdict(list)
+        self.left_out: dict[Path, str] = {}
+
+    def has_labels(self, video: int) -> bool:
+        return any(part.episode.label_series() for part in self.parts.get(video, []))
+
+    def read(self, path: Path, beside: int | None = None) -> None:
+        """Reads one file. `beside` is the video whose own CSV it is, if any."""
+        is_asked = beside is not None or self._reading.labels == str(path)
+        warnings: list[str] = []
+        try:
+            sheets = open_label_file(path, warnings.append, self._reading, self._layout)
+        except UserError as error:
+            is_other = isinstance(error, NotLabels) or (
+                isinstance(error, Unparsable)
+                and path.suffix.lower() in GENERAL_SUFFIXES
+                and not self._index.may_name(path)
+            )
+            if is_asked or not is_other:
+                raise
+            self.left_out[path] = str(error)
+            return
+        named = beside
+        if named is None:
+            named = self._index.find(str(path.absolute()), path, by_number=False)
+        self.left_out[path] = f"No video is named like {path}, or like a cell of its video column."
+        for sheet in sheets:
+            spans = []
+            for video, labels in self._split(sheet, named, is_asked, warnings.append):
+                name = self._names[video]
+                episode, span = episode_of(name, self._sources[video], labels, warnings.append)
+                if span or video == named:
+                    self.parts[video].append(Part(episode, sheet, video == named))
+                    self.left_out.pop(path, None)
+                elif path in self.left_out:
+                    self.left_out[path] = " ".join([f"No row of {path} has a label.", *warnings])
+                spans += [span] if span else []
+            check_spans(spans, self._reading, warnings.append)
+        if path not in self.left_out:
+            for message in dict.fromkeys(warnings):
+                self._warnings[message.replace(str(path), "")].append(message)
+
+    def pass_on_warnings(self, warn: Warn) -> None:
+        """Gives each warning once, however many files it holds for."""
+        for first, *more in self._warnings.values():
+            warn(f"{first} The same holds for {len(more)} more file(s)." if more else first)
+
+    def _split(
+        self, sheet: Sheet, named: int | None, is_asked: bool, warn: Warn
+    ) -> Iterator[tuple[int, LabelTable]]:
+        """Each video that a table labels, with its rows.
+
+        Args:
+            named: The video in the file's name. A file is often copied or renamed with its video,
+                so that wins over the one name that the file may hold.
+            is_asked: Whether the user named this very file.
+        """
+        labels = sheet.labels
+        path = labels.table.path
+        cells, videos = self._video_column(labels)
+        matched = set(videos.values()) - {None}
+        if matched and (named is None or len(videos) > 1):
+            yield from _by_video(labels, cells, videos, warn)
+            return
+        video = named
+        if video is None and len(videos) < 2:
+            video = self._index.find(sheet.title, path)
+        if video is None and not videos:
+            video = self._index.find(str(path.absolute()), path)
+        is_only_pair = len(self._sources) == 1 and len(videos) < 2
+        if video is None and is_only_pair and (is_asked or (names_no_video(path) and not videos)):
+            video = 0
+        if video is None:
+            warn(f"Left out the sheet {sheet.title} of {path}: it names no video that is here.")
+            return
+        if matched - {video} or (videos and named is None):
+            warn(f"{path} is read for {self._names[video]}, though it names {next(iter(videos))}.")
+        yield video, labels
+
+    def _video_column(self, labels: LabelTable) -> tuple[list[str], dict[str, int | None]]:
+        """The cells of the column that names videos, and the video of each; or nothing."""
+        table = labels.table
+        columns = []
+        for name in labels.video_columns:
+            cells = table.columns[name]
+            names = filter(None, dict.fromkeys(cells))
+            videos = {each: self._index.find(each, table.path) for each in names}
+            # A column that names no video, as a patient's number may, gives way to the next.
+            if set(videos.values()) - {None}:
+                return cells, videos
+            columns += [(cells, videos)] if videos else []
+        return next(iter(columns), ([], {}))
+
+
+def _by_video(
+    labels: LabelTable, cells: list[str], videos: dict[str, int | None], warn: Warn
+) -> Iterator[tuple[int, LabelTable]]:
+    """The rows of each video, given the video column's `cells` and the video that each names."""
+    table = labels.table
+    if lost := [cell for cell, video in videos.items() if video is None]:
+        warn(
+            f"Left out the rows of {table.path} for {', '.join(lost[:10])}: no such video is here."
+        )
+    rows: dict[int | None, list[int]] = defaultdict(list)
+    name = ""
+    for index, cell in enumerate(cells):
+        name = cell or name  # people name a video only in its first row, or merge the cells
+        if not name:
+            raise row_error(table.path, table.rows[index], "it names no video. Fill that in.")
+        rows[videos[name]].append(index)
+    for video, indices in rows.items():
+        if video is not None:
+            yield video, labels.select(indices)

@@ -1,0 +1,105 @@
+"""Public datasets whose labels are plain tables, each described by its files and their layout."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from medosjepa.datasets.episode import Episode, class_key, read_label_text
+from medosjepa.datasets.readers.csv_table import read_csv
+from medosjepa.datasets.readers.layout import Layout
+
+
+@dataclass(frozen=True)
+class PublicSet:
+    kind: str
+    files: str  # a pattern for the names of its label files, in lower case
+    layout: Layout
+    content: bytes = b""  # a pattern for their first lines, where the names are common ones
+    # It adds what the files in the labels' folder say of an episode.
+    complete: Callable[[Path, list[Episode]], None] | None = None
+
+    def has(self, path: Path) -> bool:
+        """Whether this is one of the dataset's label files."""
+        if not re.fullmatch(self.files, path.name.lower()):
+            return False
+        with path.open("rb") as file:
+            return bool(re.search(self.content, file.read(2000).lower(), re.MULTILINE))
+
+
+def _name_steps(episodes: list[Episode], names: dict[str, str]) -> None:
+    """Replaces the steps' numbers by their names."""
+    names = {class_key(number): name for number, name in names.items() if name}
+    for episode in episodes:
+        if episode.step:
+            named = [names.get(class_key(number), number) for number in episode.step.values]
+            episode.step = replace(episode.step, values=np.array(named, object))
+
+
+def _complete_autolaparo(folder: Path, episodes: list[Episode]) -> None:
+    """The README lists the phases, each as its number and its name on a line."""
+    for path in filter(Path.is_file, [folder.parent / "README.txt", folder / "README.txt"]):
+        names = dict(re.findall(r"(?m)^([1-7])[ \t]+(\w[\w ]*\w)[ \t]*$", read_label_text(path)))
+        if len(names) == 7:
+            _name_steps(episodes, names)
+
+
+def _complete_cataract101(folder: Path, episodes: list[Episode]) -> None:
+    """phases.csv names the phases, and videos.csv gives each video's surgeon."""
+    _name_steps(episodes, _lookup(folder / "phases.csv", "phase", "meaning"))
+    surgeons = _lookup(folder / "videos.csv", "videoid", "surgeon")
+    for episode in episodes:
+        episode.surgeon = surgeons.get(episode.name.rpartition("_")[2]) or None
+
+
+def _lookup(path: Path, key: str, value: str) -> dict[str, str]:
+    """One column of a table by another, or nothing if the file is absent."""
+    if not path.is_file():
+        return {}
+    table = read_csv(path, lambda names: {key, value} <= {*names}, f"{key} and {value}")
+    return dict(zip(map(class_key, table.columns[key]), table.columns[value], strict=True))
+
+
+_BY_FRAME = ("frame", "step")
+# The first set that has any of a folder's files is the folder's.
+PUBLIC_SETS = [
+    PublicSet(
+        "AutoLaparo",
+        r"label_[0-9]+\.txt",
+        Layout(headings=_BY_FRAME, fps=1, first_frame=1),
+        content=rb"^\W*[0-9]+\W+[1-7]\W*$|[\r\n]\W*2\b[^\r\n]*[\r\n]+\W*3\b",
+        complete=_complete_autolaparo,
+    ),
+    PublicSet("M2CAI16", r"(test_)?workflow_video_[0-9]+\.txt", Layout(headings=_BY_FRAME)),
+    PublicSet("HeiChole", r"hei-chole[0-9]+_annotation_phase\.csv", Layout(headings=_BY_FRAME)),
+    PublicSet(
+        "CATARACTS",
+        r"(train|dev|test)[0-9]+\.csv",
+        Layout(first_frame=1),
+        rb"frame\W+steps|steps\W+frame",
+    ),
+    PublicSet(
+        "Cataract-101",
+        r"annotations\.csv",
+        Layout(lists_changes=True),
+        content=rb"frame.?no",
+        complete=_complete_cataract101,
+    ),
+    PublicSet("Cataract-1K", r"case_[0-9]+_annotations_phases\.csv", Layout({"step": "comment"})),
+    PublicSet(
+        "SAR-RARP50",
+        r"action_continuous\.txt",
+        Layout(headings=("start", "end", "step"), unit="frames", inclusive=True),
+    ),
+    PublicSet("SAR-RARP50", r"action_discrete\.txt", Layout(headings=_BY_FRAME)),
+]
+
+
+def recognise(files: list[Path]) -> tuple[PublicSet | None, list[Path]]:
+    """The public set that these files belong to, and its label files; or None, and all of them."""
+    for public in PUBLIC_SETS:
+        if own := list(filter(public.has, files)):
+            return public, own
+    return None, files

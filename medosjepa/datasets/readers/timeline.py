@@ -1,0 +1,252 @@
+"""When each row of a label table holds: until the next row, over an interval, or between events."""
+
+from collections import defaultdict
+from typing import get_args
+
+import numpy as np
+
+from medosjepa.core.config import TimeUnit
+from medosjepa.core.errors import UserError
+from medosjepa.datasets.episode import TimeSeries, Warn, class_key, place_name, row_error
+from medosjepa.datasets.readers.columns import LabelTable
+from medosjepa.datasets.readers.headings import STATUSES
+from medosjepa.datasets.readers.layout import HEADS
+from medosjepa.datasets.readers.table import CLOCK
+from medosjepa.datasets.spans import Span
+from medosjepa.video.frames import Source
+from medosjepa.video.images import ImageSequence
+
+_HOUR = 3600
+_DENSE_ROWS = 20  # a log with so many rows was made by a program, which would not stop early
+
+
+class Timeline:
+    """The times of one video's rows, which may stand in any order. It turns columns into series.
+
+    Attributes:
+        frame_rate: The video's, if the table counts the video's own frames; otherwise None.
+        order: (K,) indices of the rows that begin a label or an input, sorted by time.
+        times: (K,) seconds at which they begin.
+    """
+
+    def __init__(self, labels: LabelTable, source: Source, warn: Warn) -> None:
+        self._labels = labels
+        self._table = labels.table
+        self._source = source
+        self._units = {role: self._unit(role) for role in labels.times}
+        self._rate = None
+        self.frame_rate = None
+        if "frames" in self._units.values():
+            own_rate = source.frame_rate()
+            names_pictures = labels.times["start"].unit == "pictures"
+            is_own = names_pictures and isinstance(source, ImageSequence)
+            self._rate = own_rate if is_own else labels.layout.fps or own_rate
+            if self._rate == own_rate and self._units["start"] == "frames":
+                self.frame_rate = own_rate
+        self._first_frame = self._find_first_frame()
+        self._starts = self._seconds("start")
+        self._is_dense = False
+
+        ends = self._ends()
+        self._has_ends = ends is not None
+        kept = np.arange(len(self._starts))
+        if ends is not None:
+            kept = np.flatnonzero(ends > self._starts)
+            self._warn_of_points(ends == self._starts, warn)
+        self.order = kept[self._starts[kept].argsort(kind="stable")]
+        self.times = self._starts[self.order]
+        self._rows = [self._table.rows[index] for index in self.order]
+        self._label_ends = self._nexts() if ends is None else ends[self.order]
+
+    def label_series(self, values: np.ndarray) -> TimeSeries | None:
+        """A label column. Its intervals may overlap, and an empty cell gives none."""
+        return self._series(values, self._label_ends)
+
+    def input_series(self, values: np.ndarray, hold_seconds: float) -> TimeSeries | None:
+        """An input column, whose values hold until the next one, for at most `hold_seconds`."""
+        return self._series(values, self.times + hold_seconds)
+
+    def span(self, labels: list[TimeSeries]) -> Span:
+        """How far these labels of the table reach, and in what unit that was read."""
+        lasts = [series.end if self._has_ends else series.start for series in labels]
+        series, times = max(zip(labels, lasts, strict=True), key=lambda pair: pair[1].max())
+        written = self._written()
+        return Span(
+            file=self._table.path,
+            row=series.rows[int(times.argmax())],
+            source=self._source,
+            first=self.times[0],
+            last=times.max(),
+            reach=max(times.max(), self.times[-1]),
+            written=written,
+            fps=self._rate,
+            shape="intervals" if self._has_ends else "log" if self._is_dense else "changes",
+            wrap=self._wrap() if written in ("clock", "mm:ss") else None,
+        )
+
+    def _written(self) -> str:
+        """How the times are written, as `Span.written`."""
+        unit = self._units["start"]
+        if self._labels.layout.is_exact:
+            return "exact"
+        if unit not in ("", "s", "mm:ss"):
+            return unit
+        names = [column.name for role, column in self._labels.times.items() if role != "duration"]
+        cells = {cell for name in names for cell in self._table.columns[name]}
+        clocks = list(filter(None, map(CLOCK.fullmatch, cells)))
+        if with_hours := [clock for clock in clocks if clock[1]]:
+            return "hh:mm:ss" if any(clock[3].strip("0.,") for clock in with_hours) else "h:mm:00"
+        if clocks:
+            return "mm:ss" if unit or not all(clock[3].isdecimal() for clock in clocks) else "clock"
+        decimals = {cell.replace(",", ".").partition(".")[2].rstrip("0") for cell in cells} - {""}
+        could_be_seconds = decimals and all(len(each) <= 2 and each < "6" for each in decimals)
+        return unit or ("decimal" if could_be_seconds else "number")
+
+    def _unit(self, role: str) -> str:
+        """A column's unit. Its heading wins over the layout, unless it only says seconds."""
+        name, unit = self._labels.times[role]
+        if unit == "pictures":
+            return "frames"
+        if unit in ("", "s", "mm:ss") or unit not in get_args(TimeUnit):
+            unit = self._labels.layout.unit or unit
+        if unit and unit not in get_args(TimeUnit):
+            raise UserError(
+                f"{self._table.path} gives {name} in {unit}. Convert it to seconds, or name its "
+                "unit with --time-unit."
+            )
+        return unit
+
+    def _find_first_frame(self) -> int:
+        """The number that the table gives the video's first frame: 0 or 1."""
+        if self._units["start"] != "frames":
+            return 0
+        source = self._source
+        if self.frame_rate and isinstance(source, ImageSequence) and min(source.numbers, default=0):
+            return 0  # the rows name pictures, which have their own numbers
+        first = self._labels.layout.first_frame
+        if not first and self.frame_rate:
+            return 0
+        frames = np.sort(self._table.whole_numbers(self._labels.times["start"].name))
+        # Rows 1, 2, 3... at a rate of their own are the video's first, second and third samples.
+        counts_rows = len(frames) > 2 and np.array_equal(frames, np.arange(len(frames)) + 1)
+        return int(frames[0] >= 1 and (first or counts_rows))
+
+    def _seconds(self, role: str) -> np.ndarray:
+        """(rows,) seconds of the video, or for "duration" (rows,) lengths."""
+        name = self._labels.times[role].name
+        if self._units[role] == "frames":
+            assert self._rate
+            first = 0 if role == "duration" else self._first_frame
+            times = (self._table.whole_numbers(name) - first) / self._rate
+        else:
+            times = self._table.seconds(name, self._units[role])
+        is_shifted = self._labels.layout.is_exact and "time_offset" in self._table.columns
+        if is_shifted and role != "duration":  # BORIS adds it to the video's own time
+            times -= np.nan_to_num(self._table.numbers("time_offset"))
+        if role != "start" and self._labels.status:  # a point's end is often left empty
+            at_once = self._starts if role == "end" else 0
+            times = np.where(self._statuses() == "point", at_once, times)
+        invalid = np.flatnonzero(np.isnan(times) | (times < 0))
+        if invalid.size:
+            raise self._error(invalid[0], f"give a time or frame of 0 or more under {name}.")
+        return times
+
+    def _statuses(self) -> np.ndarray:
+        """(rows,) of "start", "stop", "point" and "state"."""
+        assert self._labels.status
+        cells = self._table.columns[self._labels.status]
+        for index, cell in enumerate(cells):
+            if cell.casefold() not in STATUSES:
+                raise self._error(index, f"{self._labels.status} is '{cell}'. Write start or stop.")
+        return np.array([STATUSES[cell.casefold()] for cell in cells])
+
+    def _ends(self) -> np.ndarray | None:
+        """(rows,) seconds at which each row's labels end, or None if the table does not say."""
+        if self._labels.layout.columns.get("end") == "":
+            return None
+        if "duration" in self._units:
+            return self._starts + self._seconds("duration")
+        if "end" not in self._units:
+            return self._ends_of_events() if self._labels.status else None
+        ends = self._seconds("end")
+        early = np.flatnonzero(ends < self._starts)
+        if early.size:
+            problem = "it ends before it starts. Check its times, and that they have their hours."
+            raise self._error(early[0], problem)
+        if self._units["end"] == "frames" and self._rate:
+            # Whether the last frame belongs to an interval shows in how the next one begins.
+            starts, lasts = (np.rint(times * self._rate) for times in (self._starts, ends))
+            touches = np.isin(lasts[lasts > starts], starts).any()
+            follows = np.isin(lasts + 1, starts).any()
+            is_named = self._labels.times["end"].unit == "pictures"
+            if self._labels.layout.inclusive or ((follows or is_named) and not touches):
+                return (lasts + 1) / self._rate
+        return ends
+
+    def _ends_of_events(self) -> np.ndarray:
+        """(rows,) seconds: for a start, its stop; for a point, its own time; and NaN for a stop."""
+        statuses = self._statuses()
+        names = [name for name in (*HEADS, "subject") if name in self._table.columns]
+        events: dict[tuple[str, ...], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for index in self._starts.argsort(kind="stable"):
+            label = tuple(class_key(self._table.columns[name][index]) for name in names)
+            events[label][statuses[index]].append(index)
+        ends = np.where(statuses == "stop", np.nan, self._starts)
+        remedy = "Give each start one stop with the same label."
+        for by_status in events.values():
+            starts = by_status["start"]
+            stops = by_status["stop"]
+            for number in range(max(len(starts), len(stops))):
+                start, following = [*self._starts[starts[number : number + 2]], np.inf, np.inf][:2]
+                stop = self._starts[stops[number]] if number < len(stops) else np.inf
+                if stop < start:
+                    raise self._error(stops[number], f"this stop has no start. {remedy}")
+                if stop > following or stop == np.inf:
+                    raise self._error(starts[number], f"this start has no stop. {remedy}")
+                ends[starts[number]] = stop
+        return ends
+
+    def _warn_of_points(self, is_point: np.ndarray, warn: Warn) -> None:
+        if is_point.any():
+            first = place_name(self._table.rows[is_point.argmax()])
+            remedy = " If each holds until the next, give --columns end=." * bool(is_point.all())
+            warn(
+                f"{is_point.sum()} event(s) of {self._table.path}, from {first} on, have no length "
+                f"and are left out.{remedy}"
+            )
+
+    def _nexts(self) -> np.ndarray:
+        """(K,) seconds: the ends of rows that each hold until the next."""
+        gaps = np.diff(self.times)
+        duplicates = np.flatnonzero(gaps == 0)
+        if duplicates.size:
+            index = duplicates[0]
+            problem = (
+                f"{place_name(self._rows[index])} has the same {self._labels.times['start'].name}. "
+                "Merge them, with several actions as 'a | b', or add decimals."
+            )
+            raise self._error(self.order[index + 1], problem)
+        # Dense rows are a log, which says nothing of what follows it, so its last labels hold for
+        # one more gap. Sparse rows are a list of changes, whose last labels hold to the end.
+        is_log = len(gaps) >= 4 and np.median(gaps) <= 2 and not self._labels.layout.lists_changes
+        self._is_dense = bool(is_log) and len(self.times) >= _DENSE_ROWS
+        return np.append(self.times[1:], self.times[-1] + np.median(gaps) if is_log else np.inf)
+
+    def _wrap(self) -> tuple[int | str, float] | None:
+        """If mm:ss times may have lost their hours: the first such row, and the true last time."""
+        drops = np.flatnonzero(np.diff(self._starts) < 0)
+        if not drops.size or self._starts.max() >= _HOUR:
+            return None
+        return self._table.rows[drops[0] + 1], self._starts[-1] + _HOUR * drops.size
+
+    def _series(self, values: np.ndarray, ends: np.ndarray) -> TimeSeries | None:
+        """The rows that have a value, or None. `values` is in file order, `ends` in time order."""
+        values = values[self.order]
+        if values.dtype == object:
+            filled = values.astype(bool)
+        else:
+            filled = ~np.isnan(values).all(tuple(range(1, values.ndim)))
+        return TimeSeries(self._table.path, self._rows, self.times, ends, values).where(filled)
+
+    def _error(self, index: int | np.integer, problem: str) -> UserError:
+        return row_error(self._table.path, self._table.rows[index], problem)

@@ -1,0 +1,79 @@
+"""Excel workbooks, whose sheets are turned into CSV text so that one parser reads all tables."""
+
+import csv
+import datetime
+import io
+import warnings
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from medosjepa.core.errors import UserError
+from medosjepa.datasets.episode import MAX_LABEL_LINES, check_label_file
+
+MAX_WORKBOOK_BYTES = 50_000_000  # packed or unpacked
+_MAX_CELLS = 5_000_000  # with the empty ones before the last of a row
+
+
+def read_sheets(path: Path) -> dict[str, str]:
+    """Each visible sheet as CSV text, by its title. A line of the text is a row of the sheet."""
+    import openpyxl
+
+    check_label_file(path, MAX_WORKBOOK_BYTES)
+    try:
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            # zipfile never unpacks more of a member than the size that the archive states.
+            unpacked = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
+            if unpacked > MAX_WORKBOOK_BYTES:
+                raise UserError(
+                    f"{path} unpacks to over {MAX_WORKBOOK_BYTES // 10**6} MB. Save it as CSV."
+                )
+            # With defusedxml installed, openpyxl refuses entities, which could fill the memory.
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+            sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+            for sheet in sheets:
+                sheet.reset_dimensions()  # some programs state a wrong size
+            return _as_csv(path, {sheet.title: sheet.values for sheet in sheets})
+    except (UserError, PermissionError):
+        raise
+    except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise
+        raise UserError(
+            f"{path} cannot be read as a workbook ({type(error).__name__}). Save it again as .xlsx "
+            "without a password, or as CSV."
+        ) from error
+
+
+def _as_csv(path: Path, sheets: dict[str, Iterable[tuple]]) -> dict[str, str]:
+    texts = {}
+    lines = 0
+    cells = 0
+    characters = 0
+    for title, rows in sheets.items():
+        text = io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
+        for row in rows:
+            # A row's number or a shared text costs the file nothing, so we count as we go.
+            lines += 1
+            cells += len(row)
+            characters += sum(len(value) for value in row if isinstance(value, str))
+            if lines > MAX_LABEL_LINES or cells > _MAX_CELLS or characters > MAX_WORKBOOK_BYTES:
+                raise UserError(
+                    f"{path} has over {MAX_LABEL_LINES:,} rows, {_MAX_CELLS:,} cells or "
+                    f"{MAX_WORKBOOK_BYTES // 10**6} MB of text. Remove some, or save it as CSV."
+                )
+            writer.writerow([None if value is None else _cell_text(value) for value in row])
+        texts[title] = text.getvalue()
+    return texts
+
+
+def _cell_text(value: Any) -> str:
+    """A cell on one line. A time is written as h:mm:ss, whatever format the sheet shows it in."""
+    from openpyxl.utils.datetime import to_excel
+
+    # A time of a day or more comes as a date in 1900.
+    is_long_time = isinstance(value, datetime.datetime) and value.year <= 1900
+    if is_long_time or isinstance(value, datetime.time | datetime.timedelta):
+        minutes, seconds = divmod(round(to_excel(value) * 86_400, 3), 60)
+        return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:06.3f}"
+    return " ".join(str(value).split())

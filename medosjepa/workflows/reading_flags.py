@@ -1,0 +1,54 @@
+"""The flags that say how labels are read, which `labels`, `probe` and `finetune` share."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from medosjepa.core.config import ReadingConfig
+from medosjepa.core.config_loader import build_config
+from medosjepa.core.constants import RUN_MARKER
+from medosjepa.core.files import StrPath
+
+Columns = str | Mapping[str, str] | None
+
+
+def reading_from_flags(
+    labels: StrPath | None,
+    columns: Columns,
+    time_unit: str | None,
+    label_fps: float | None,
+    folder_fps: float | None,
+) -> ReadingConfig:
+    """The flags as settings, of which only those that were given count as set."""
+    if isinstance(columns, Mapping):  # punctuation does not matter in a heading
+        columns = ",".join(
+            f"{role}={str(name).replace(',', ' ')}" for role, name in columns.items()
+        )
+    flags = {
+        "labels": None if labels is None else str(Path(labels).absolute()),
+        "columns": columns,
+        "time_unit": time_unit and time_unit.lower(),
+        "label_fps": label_fps,
+        "folder_fps": folder_fps,
+    }
+    return build_config(ReadingConfig, {k: v for k, v in flags.items() if v is not None})
+
+
+def reading_of_run(
+    out: Path, settings: ReadingConfig, flags: ReadingConfig, note: Callable[[str], None]
+) -> dict[str, Any]:
+    """A fine-tuning run's `reading.` settings, by dotted keys.
+
+    The flags come first, then a preset's or --set's `settings`, then what the run in `out` stored.
+    """
+    given = settings.model_dump(exclude_unset=True) | flags.model_dump(exclude_unset=True)
+    try:
+        record = json.loads((out / RUN_MARKER).read_bytes())
+        stored = dict(record["settings"].get("reading", {"infer": False}))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        stored = {}  # it is a new run, or a damaged one, which `RunFolder` reports
+    kept = {key: value for key, value in stored.items() if key not in given}
+    if listed := [f"--{k.replace('_', '-')} {v}" for k, v in kept.items() if v and k != "infer"]:
+        note(f"The labels are read as the run in {out} read them: {' '.join(listed)}.")
+    return {f"reading.{key}": value for key, value in (kept | given).items()}
