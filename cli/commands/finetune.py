@@ -54,6 +54,11 @@ def finetune(
     seeds: Annotated[
         int, Option(metavar="N", help="Repeat the run with N seeds, counting up from --seed.")
     ] = 1,
+    labels: options.Labels = None,
+    columns: options.Columns = None,
+    time_unit: options.TimeUnit = None,
+    label_fps: options.LabelFps = None,
+    folder_fps: options.PictureFps = None,
     device: options.Device = None,
     devices: options.Devices = 1,
     as_json: options.Json = False,
@@ -79,6 +84,11 @@ def finetune(
             workers=workers,
             seed=seed,
             seeds=seeds,
+            labels=labels,
+            columns=columns,
+            time_unit=time_unit,
+            label_fps=label_fps,
+            folder_fps=folder_fps,
             device=device,
             observer=display,
         ),

@@ -27,6 +27,7 @@ from medosjepa.workflows.arguments import (
     training_overrides,
     user_set_keys,
 )
+from medosjepa.workflows.reading_flags import Columns, reading_from_flags, reading_of_run
 
 _MAX_SEEDS = 100
 
@@ -52,6 +53,11 @@ def finetune(
     seed: int | None = None,
     seeds: int = 1,
     device: str | None = None,
+    labels: StrPath | None = None,
+    columns: Columns = None,
+    time_unit: str | None = None,
+    label_fps: float | None = None,
+    folder_fps: float | None = None,
     observer: Observer | None = None,
 ) -> FinetuneResult:
     """Train MedOS on a labelled dataset, and score it. The same call resumes its run."""
@@ -78,8 +84,11 @@ def finetune(
         fresh_config = build_config(FinetuneConfig, defaults, overrides)
         count = fresh_config.train_videos
         out = Path(out or _default_out(Path(dataset), model, count, seeds))
+        flags = reading_from_flags(labels, columns, time_unit, label_fps, folder_fps)
+        overrides |= reading_of_run(out, fresh_config.reading, flags, recorder.note)
+        reading = build_config(FinetuneConfig, defaults, overrides).reading
         with dist_ctx.main_process_first():
-            data = read_dataset(Path(dataset), recorder.warn)
+            data = read_dataset(Path(dataset), recorder.warn, reading)
             folds = make_folds(data, split, split_names(test), split_names(val), recorder.warn)
             run = run_folder(out, len(folds), seeds)
         folds_by_seed = {
