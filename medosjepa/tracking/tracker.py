@@ -11,14 +11,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from medosjepa.compute.ops import box_blur, inside_image, magnitude, sample_at, warp
 from medosjepa.core.config import Quality
 from medosjepa.core.errors import UserError
 from medosjepa.inference.video_flow import FlowFrame
 from medosjepa.mcjepa.model import MCJEPA
-from medosjepa.optical_flow.network.refiner import normalise_contrast
+from medosjepa.tracking.links import Link, look_difference, looks
 from medosjepa.tracking.marks import Marks
 from medosjepa.video.frames import Frame, Size
 
@@ -26,12 +24,7 @@ _MAX_PIXELS = 120_000  # of the frames between which flow is estimated
 _KEYFRAME_SECONDS = 0.25
 _RECENT_KEYFRAMES = 4  # that are always kept. The oldest of them is linked to when no point is lost
 _MAX_KEYFRAMES = 24  # with those on which points start, and on which lost ones were last seen
-_WINDOW = 9  # pixels, the side of the window in which a link's two ends are compared
-# A link's doubt is 1, which makes a point hidden, at either of these errors.
-_MAX_TEXTURE_ERROR = 0.7  # the mean difference in colour and normalised contrast
-_MAX_ROUND_TRIP = 0.03  # the distance left after going there and back, over the image's mean side
-# A few good links are better than one fair link, so errors count by a high power.
-_POWER = 4
+_LOOK_SCALE = 0.032  # the change of a point's look since its start that counts as a doubt of 1
 
 
 @dataclass(frozen=True)
@@ -84,6 +77,7 @@ class _Tracker:
         self._quality = quality
         self._unstarted = Positions(np.full((count, 2), np.nan), np.full(count, np.inf))
         self._keyframes: list[_Keyframe] = []
+        self._start_looks: torch.Tensor | None = None
         self._turn = 0
 
     def step(self, frame: FlowFrame, time: float, starts: np.ndarray) -> Positions:
@@ -99,9 +93,14 @@ class _Tracker:
             latest = self._keyframes[-1]
             if time - latest.time < _KEYFRAME_SECONDS and not is_new.any():
                 # Nothing is linked to this frame later, so its errors do not add up.
-                return _follow(latest, frame, "fast")
+                return _follow(latest, frame, "fast", both_ways=False)
             links = [_follow(anchor, frame, self._quality) for anchor in self._anchors()]
-            positions = _least_doubtful(links)
+            positions = self._best(links, frame)
+        if is_new.any():
+            new_looks = looks(frame.image, _on_device(starts, frame))
+            if self._start_looks is None:
+                self._start_looks = new_looks
+            self._start_looks[is_new] = new_looks[is_new]
         positions = Positions(
             np.where(is_new[:, None], starts, positions.places),
             np.where(is_new, 0, positions.doubts),
@@ -109,6 +108,19 @@ class _Tracker:
         self._keyframes.append(_Keyframe(frame, time, positions))
         self._forget()
         return positions
+
+    def _best(self, links: list[Positions], frame: FlowFrame) -> Positions:
+        """Each point's best link. One that is hidden in them all keeps the first link's guess.
+
+        A point that has slipped onto still tissue is followed with no doubt at all. So its look
+        counts too, against the one that it started with.
+        """
+        assert self._start_looks is not None
+        now = torch.stack([looks(frame.image, _on_device(link.places, frame)) for link in links])
+        changes = look_difference(now, self._start_looks).cpu().numpy()
+        doubts = np.stack([link.doubts for link in links])
+        best = (doubts + (changes / _LOOK_SCALE) ** 2).argmin(0), np.arange(doubts.shape[1])
+        return Positions(np.stack([link.places for link in links])[best], doubts[best])
 
     def _anchors(self) -> list[_Keyframe]:
         """The keyframes to link to: the latest, one with starts, and one that may find lost points.
@@ -140,34 +152,19 @@ class _Tracker:
         self._keyframes = [each for each in self._keyframes if each in kept]
 
 
-def _follow(anchor: _Keyframe, frame: FlowFrame, quality: Quality) -> Positions:
-    """Carry a keyframe's points to `frame`."""
+def _follow(
+    anchor: _Keyframe, frame: FlowFrame, quality: Quality, both_ways: bool = True
+) -> Positions:
+    """Carry a keyframe's points to `frame`. With `both_ways`, the flow back checks each."""
     flow = anchor.frame.flow_to(frame, quality).final
-    backward = frame.flow_to(anchor.frame, "fast").final
-    height, width = flow.shape[-2:]
-    round_trip = magnitude(flow + warp(backward, flow)) / math.sqrt(height * width)
-    texture_error = _texture_error(anchor.frame.image, warp(frame.image, flow))
-    doubt = (texture_error / _MAX_TEXTURE_ERROR) ** _POWER
-    doubt = doubt + (round_trip / _MAX_ROUND_TRIP) ** _POWER
-
-    starts = torch.from_numpy(anchor.positions.places.T).float().to(flow.device)[None, :, None]
-    movement, doubt = sample_at(torch.cat([flow, doubt], 1), starts).split(2, 1)
-    ends = starts + movement
-    is_seen = (doubt < 1) & (inside_image(ends, height, width) > 0)
+    backward = frame.flow_to(anchor.frame, "fast").final if both_ways else None
+    link = Link(anchor.frame.image, frame.image, flow, backward)
+    ends, doubts = link.carry(_on_device(anchor.positions.places, frame))
+    places = np.where(np.isnan(anchor.positions.places), np.nan, ends.T.cpu().numpy())
     # No link is free of doubt: 0 marks a point's start.
-    doubts = torch.where(is_seen, doubt + 1e-6, math.inf).flatten().cpu().numpy()
-    return Positions(ends[0, :, 0].T.cpu().numpy(), anchor.positions.doubts + doubts)
+    return Positions(places, anchor.positions.doubts + doubts.cpu().numpy() + 1e-6)
 
 
-def _texture_error(first: Tensor, warped: Tensor) -> Tensor:
-    """(1, 1, H, W), how much two (1, 3, H, W) images differ around each pixel."""
-    detail = (normalise_contrast(first) - normalise_contrast(warped)).abs()
-    return box_blur((detail / 2 + 2 * (first - warped).abs()).mean(1, keepdim=True), _WINDOW)
-
-
-def _least_doubtful(links: list[Positions]) -> Positions:
-    """Each point's best link. One that is hidden in them all keeps the first link's guess."""
-    doubts = np.stack([link.doubts for link in links])
-    best = doubts.argmin(0)
-    places = np.stack([link.places for link in links])
-    return Positions(places[best, np.arange(len(best))], doubts.min(0))
+def _on_device(places: np.ndarray, frame: FlowFrame) -> torch.Tensor:
+    """(2, N), from (N, 2). A point that has not started lies at 0."""
+    return torch.from_numpy(np.nan_to_num(places.T)).float().to(frame.image.device)
