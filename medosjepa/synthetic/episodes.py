@@ -94,6 +94,11 @@ class GeneratedEpisode:
             "context_procedure": self._procedure,
         }
 
+    def intervals(self) -> dict[str, list]:
+        """The columns of a sheet of its steps, as a lab would keep it. Times are in seconds."""
+        ends = (np.ceil(1000 * self._step_ends) / 1000).clip(max=self.seconds).tolist()
+        return {"start": [0.0, *ends[:-1]], "end": ends, "step": list(_STEP_COLOURS)}
+
     def save(self, video: Path) -> None:
         """Write the video, and its CSV beside it."""
         times = np.arange(round(self.seconds * FPS)) / FPS

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from medosjepa.compute.devices import choose_device
+from medosjepa.core.csv_files import csv_file
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath, is_occupied, write_atomically
 from medosjepa.core.observer import Observer
@@ -54,6 +55,7 @@ def demo(
     write_atomically(out / _MARKER, b"")
     common: dict[str, Any] = {"device": device, "observer": observer}
     videos = _generate_episodes(out / "episodes", observer)
+    _write_intervals(out / "steps.csv", videos)
     train_videos = videos[:-HELD_OUT]
     test_videos = videos[-HELD_OUT:]
 
@@ -97,6 +99,14 @@ def _generate_episodes(folder: Path, observer: Observer) -> list[Path]:
         if not video.exists():
             GeneratedEpisode(seed, SECONDS).save(video)
     return videos
+
+
+def _write_intervals(path: Path, videos: list[Path]) -> None:
+    """One sheet with the steps of all episodes, for trying `--labels`."""
+    with csv_file(path) as add_rows:
+        for seed, video in enumerate(videos):
+            intervals = GeneratedEpisode(seed, SECONDS).intervals()
+            add_rows({"case": [video.stem] * len(intervals["step"]), **intervals})
 
 
 def _generate_pair(folder: Path) -> tuple[Path, Path, Path]:

@@ -89,6 +89,9 @@ def test_the_segments_and_the_elan_file_say_what_the_csv_says(model, episodes):
     assert read_elan(video.elan.read_bytes()) == [
         (1000 * start, 1000 * end, step.removeprefix("'")) for start, end, step in spans
     ]
+    for corrected in (video.elan, video.segments):
+        medosjepa.labels(episodes / "op2.mp4", labels=corrected, out="read.csv")
+        assert [row["step"] for row in read_rows(Path("read.csv"))] == by_second
     assert video.minutes["late"] == pytest.approx(by_second.count("late") / 60, abs=1e-4)
     media = ElementTree.parse(video.elan).find("HEADER/MEDIA_DESCRIPTOR")
     assert (video.elan.parent / media.get("RELATIVE_MEDIA_URL")).samefile(episodes / "op2.mp4")

@@ -1,3 +1,4 @@
+import csv
 from functools import partial
 
 import numpy as np
@@ -14,6 +15,15 @@ def test_the_demo_leaves_flow_embeddings_and_predictions(command, tmp_path, devi
     assert read_image(tmp_path / "runs/demo/flow.png").shape == (240, 320, 3)
     assert np.load("runs/demo/embeddings.npz")["embedding"].shape == (16, 192)
     assert result["predict"]["heads"] == ["step", "action", "risk", "heatmap", "waypoints"]
+
+    def steps(**flags):
+        medosjepa.labels("runs/demo/episodes", out="read.csv", **flags)
+        with (tmp_path / "read.csv").open(newline="") as file:
+            return [(row["video"], row["frame"], row["step"]) for row in csv.DictReader(file)]
+
+    # The episodes' own files have robot poses, and so more samples.
+    from_sheet = steps(labels="runs/demo/steps.csv")
+    assert len(from_sheet) == 6 * 4 and set(from_sheet) < set(steps())
 
 
 def test_the_demo_keeps_out_of_a_folder_of_the_users(command, tmp_path):
