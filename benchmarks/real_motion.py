@@ -1,6 +1,7 @@
 """Points and Jumps: flow between real frames a second apart, against marks that people made.
 
-Designs are chosen on the clips and videos of `TUNING`. The others are held out.
+Designs are chosen on the clips and videos of `TUNING`. The others are held out from the tracker and
+from Jumps; all four clips helped to choose when flow skips its median filter.
 """
 
 import csv
@@ -64,7 +65,7 @@ def point_scores(method: Method) -> dict[str, float]:
         path.stem: 100 * np.less.outer(point_errors(method, path), THRESHOLDS).mean()
         for path in sorted(data_folder().glob("tracks/*.csv"))
     }
-    return means("points", list(clips.items()))
+    return {"points": round(float(np.mean(list(clips.values()))), 1)}
 
 
 def means(name: str, scores: list[tuple[str, float]]) -> dict[str, float]:

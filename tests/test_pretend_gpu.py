@@ -141,7 +141,7 @@ def less_work(shared_files, monkeypatch):
     for name, value in changes.items():
         monkeypatch.setattr(f"medosjepa.{name}", value)
     monkeypatch.setitem(
-        QUALITY_PRESETS, "best", replace(QUALITY_PRESETS["best"], max_iterations=1, max_rounds=1)
+        QUALITY_PRESETS, "best", replace(QUALITY_PRESETS["best"], max_iterations=1, rounds=1)
     )
 
 

@@ -184,8 +184,13 @@ def box_blur(values: Tensor, size: int) -> Tensor:
     height, width = values.shape[-2:]
     padded = _replicate_pad(values.float(), size // 2)
     # Sums of slices are several times faster than avg_pool2d on a CPU.
-    rows = reduce(torch.add, (padded[..., i : i + height, :] for i in range(size)))
-    return reduce(torch.add, (rows[..., i : i + width] for i in range(size))) / size**2
+    rows = _sum([padded[..., i : i + height, :] for i in range(size)])
+    return _sum([rows[..., i : i + width] for i in range(size)]) / size**2
+
+
+def _sum(terms: list[Tensor]) -> Tensor:
+    """Their sum, in one new tensor. On large images, new memory costs as much as the additions."""
+    return reduce(Tensor.add_, terms[2:], terms[0] + terms[1]) if terms[1:] else terms[0]
 
 
 def cost_volume(first: Tensor, second: Tensor, radius: int) -> Tensor:

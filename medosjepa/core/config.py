@@ -100,8 +100,8 @@ class LossConfig(Settings):
     """Weights of the pretraining terms. Those of the flow are multiplied by `flow`."""
 
     flow: Weight = 1.0  # the whole motion objective; the paper's w_f
-    content: Weight = 0.03  # VICReg; the paper's w_ssl
-    salience: Weight = 30.0  # predicting each patch's own motion. It needs `flow` above 0
+    content: Weight = 0.12  # VICReg; the paper's w_ssl
+    salience: Weight = 100.0  # predicting each patch's own motion. It needs `flow` above 0
     # The next two need a teacher, and `--init` or `--teacher` sets them.
     focus: Weight = 0.0  # the CLS token's distance to the teacher's salient patch tokens
     distil: Weight = 0.0  # the patch tokens' distance to the teacher's

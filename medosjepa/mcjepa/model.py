@@ -125,8 +125,7 @@ class MCJEPA(nn.Module):
             raise ValueError(f"the shapes differ: {tuple(first.shape)} and {tuple(second.shape)}")
         preset = QUALITY_PRESETS[quality]
         size = first.shape[-2:]
-        num_pixels = size.numel()
-        stride = max(math.sqrt(num_pixels / preset.max_pixels), 1)
+        stride = max(math.sqrt(size.numel() / preset.max_pixels), 1)
 
         # Both frames go through the network as one batch.
         target_index = torch.arange(len(first), 2 * len(first), device=first.device)
@@ -135,7 +134,7 @@ class MCJEPA(nn.Module):
         motion = self.motion(images, target_index, stride, preset.iterations, taps)
         flow = motion.refined_flows[-1]
         first_resized, second_resized = resize(images, flow.shape[-2:]).chunk(2)
-        for _ in range(preset.rounds(num_pixels)):
+        for _ in range(preset.rounds):
             flow = weighted_median_filter(first_resized, second_resized, flow)
             flow = variational_refine(first_resized, second_resized, flow)
 

@@ -24,7 +24,8 @@ _HEADINGS = {
     "visible": "visible visibility is_visible",
     "hidden": "hidden occluded is_occluded",
 }
-# Without a frame column all points start in the first frame, unless the file seems to say more.
+# Without a frame column all points start in the first frame, unless the file seems to say more:
+# under one of these words, or in any other column of numbers.
 _OTHER_CLOCKS = ("time", "second", "sec", "frame", "slice", "image", "picture")
 _PIXEL_UNITS = ("", "px", "pixel", "pixels")
 
@@ -130,12 +131,15 @@ def _columns(table: Table) -> dict[str, str]:
         if found:
             columns[role] = found[0]
     clocks = [
-        name for name in table.columns if name == "t" or any(c in name for c in _OTHER_CLOCKS)
+        name
+        for name in table.columns
+        if any(clock in name for clock in _OTHER_CLOCKS)
+        or (name not in columns.values() and table.values(name) and table.is_numeric(name))
     ]
     if clocks and "frame" not in columns:
         raise UserError(
             f"{table.path} has the column {clocks[0]}, but none called frame. Give each row's "
-            "frame number in one, counted from 0."
+            "frame in one: counted from 0 in a video, or else the number in its picture's name."
         )
     for axis in "xy":
         if (unit := table.units[columns[axis]]) not in _PIXEL_UNITS:

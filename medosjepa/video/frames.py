@@ -93,3 +93,18 @@ def subsample(frames: Iterable[Frame], fps: float | None) -> Iterator[Frame]:
         if interval > last_interval:
             last_interval = interval
             yield frame
+
+
+def warn_of_other_size(frames: Iterable[Frame], warn: Callable[[str], None]) -> Iterator[Frame]:
+    """The same frames. Motion is measured at the first one's size, so any other gets a warning."""
+    sizes: list[Size] = []
+    for frame in frames:
+        if len(sizes) < 2 and frame.size not in sizes:
+            sizes.append(frame.size)
+            if len(sizes) == 2:
+                first, other = (f"{width}x{height}" for width, height in sizes)
+                warn(
+                    f"Frame {frame.number} is {other}, and the first is {first}. Frames are "
+                    "stretched to the first one's size, which may look like motion."
+                )
+        yield frame

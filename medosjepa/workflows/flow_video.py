@@ -20,7 +20,13 @@ from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.optical_flow.colour_wheel import colour_scale, flow_colours
 from medosjepa.optical_flow.files import FLOW_SUFFIXES, write_flow
 from medosjepa.optical_flow.own_motion import motion_summary
-from medosjepa.video.frames import Pixels, Source, UnreadableSource, resize_pixels
+from medosjepa.video.frames import (
+    Pixels,
+    Source,
+    UnreadableSource,
+    resize_pixels,
+    warn_of_other_size,
+)
 from medosjepa.video.images import ImageSequence, read_image
 from medosjepa.video.random_access import open_video
 from medosjepa.video.tensors import to_array
@@ -63,7 +69,8 @@ class VideoFlow:
     observer: Observer
 
     def __post_init__(self) -> None:
-        frames = self.source.sampled(self.fps, self.observer.warn)
+        warn = self.observer.warn
+        frames = warn_of_other_size(self.source.sampled(self.fps, warn), warn)
         head = list(itertools.islice(frames, 2))
         if len(head) < 2:
             sampling = f" at --fps {self.fps:g}" if self.fps else ""
@@ -71,6 +78,11 @@ class VideoFlow:
         self._frames = itertools.chain(head, frames)
         self.size = head[0].size
         rate = self.source.frame_rate()
+        if self.fps and self.fps > 1.01 * rate:
+            remedy = " Give its true rate as --folder-fps." * isinstance(self.source, ImageSequence)
+            warn(
+                f"{self.source.name} has only {rate:g} frame(s) a second, and all are used.{remedy}"
+            )
         self._stride = max(rate / (self.fps or rate), 1)  # frames from one sample to the next
         expected = self.source.expected_frames()
         self._expected_pairs = max(int((expected - 1) / self._stride), 1) if expected else None

@@ -17,7 +17,7 @@ from medosjepa.tracking.scores import TruthScorer
 from medosjepa.tracking.tracker import Positions, follow_marks
 from medosjepa.tracking.trails import Trails
 from medosjepa.video.discovery import one_source
-from medosjepa.video.frames import Frame, Pixels, Source
+from medosjepa.video.frames import Frame, Pixels, Source, warn_of_other_size
 from medosjepa.video.images import ImageSequence
 from medosjepa.video.random_access import open_video
 from medosjepa.video.writer import refuse_to_replace_recording, write_drawn_video
@@ -84,7 +84,7 @@ def track(
 
         def followed() -> Iterator[tuple[Frame, Positions]]:
             nonlocal count
-            frames = source.frames(recorder.warn)
+            frames = warn_of_other_size(source.frames(recorder.warn), recorder.warn)
             for frame, positions in follow_marks(
                 network, known_quality, frames, starts, first.size
             ):
@@ -125,9 +125,11 @@ def _read_marks(path: Path, source: Source, first: Frame) -> Marks:
         with open_video(source.files[0]) as video:
             numbers = np.arange(len(video))
     if len(absent := np.setdiff1d(marks.marked_frames, numbers)):
+        gaps = ", with gaps" * bool(numbers[-1] - numbers[0] >= len(numbers))
         raise UserError(
             f"{path} names frame {absent[0]}, which {source.name} lacks: its {len(numbers)} frames "
-            f"are numbered from {numbers[0]} to {numbers[-1]}. Check that the two belong together."
+            f"are numbered from {numbers[0]} to {numbers[-1]}{gaps}. "
+            "Check that the two belong together."
         )
     return marks
 

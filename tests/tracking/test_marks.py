@@ -45,6 +45,7 @@ def test_bare_coordinates_start_in_the_first_frame(read):
     ("text", "cause"),
     [
         ("0,a,1,2", "no header row"),
+        ("img_no,point,x,y\n1,a,5,5", "has the column img_no, but none called frame"),
         ("frame,point,x,y\n0,a,10,300", "row 2: a at x 10, y 300 lies outside the 512x256"),
         ("frame,point,x,y\n0,a,-3,3", "lies outside"),
         ("frame,point,x,y\n0,a,0.3,0.4", "between 0 and 1"),

@@ -60,6 +60,18 @@ def test_a_large_frame_folder_is_tracked_in_its_own_pixels_and_numbers(tmp_path,
     assert np.median(last - first, 0) == pytest.approx([-4, 0], abs=0.3)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_frames_of_another_size_and_too_high_a_rate_are_warned_of(run, tmp_path):
+    for number, width in enumerate((32, 40, 48)):
+        save_image(tmp_path / "frames" / f"{number}.png", texture(32, width))
+    options = {"model": run, "quality": "fast"}
+    tracked = medosjepa.track("frames", **options).warnings
+    flowed = medosjepa.flow("frames", fps=5, **options).warnings
+    for warnings in (tracked, flowed):
+        assert sum("Frame 1 is 40x32, and the first is 32x32" in each for each in warnings) == 1
+    assert any("--folder-fps" in each for each in flowed)
+
+
 def test_the_frames_that_are_kept_do_not_grow_with_the_video(run, monkeypatch):
     monkeypatch.setattr("medosjepa.tracking.tracker._MAX_KEYFRAMES", 6)
     # Every frame is another scene, so points are lost all the time.

@@ -37,5 +37,6 @@ class Decoder(nn.Module):
         hidden = self.mix(joined.contiguous(memory_format=torch.channels_last))
         hidden = F.leaky_relu_(hidden, 0.1)
         for convolution in self.context:
-            hidden = hidden + F.leaky_relu_(convolution(hidden), 0.1)
+            update = F.leaky_relu_(convolution(hidden), 0.1)
+            hidden = hidden + update if update.requires_grad else update.add_(hidden)
         return self.out(hidden).contiguous().float()

@@ -16,8 +16,7 @@ class QualityPreset:
     max_pixels: int  # of the pyramid's finest level, which bounds the memory
     iteration_budget: int  # pixels times refiner iterations, on each level
     max_iterations: int  # on each level
-    round_budget: int  # pixels times rounds of post-processing
-    max_rounds: int
+    rounds: int  # of post-processing, on the finest level
 
     def iterations(self, pixels: int) -> int:
         """The refiner's iterations on a pyramid level of this many pixels.
@@ -26,34 +25,15 @@ class QualityPreset:
         """
         return min(max(self.iteration_budget // pixels, 1), self.max_iterations)
 
-    def rounds(self, pixels: int) -> int:
-        """The rounds of post-processing for an image of this many pixels."""
-        return min(max(self.round_budget // pixels, 1), self.max_rounds)
-
 
 QUALITY_PRESETS: dict[Quality, QualityPreset] = {
     "fast": QualityPreset(
-        max_patches=200,
-        max_pixels=30_000,
-        iteration_budget=8_000,
-        max_iterations=2,
-        round_budget=0,
-        max_rounds=0,
+        max_patches=160, max_pixels=18_000, iteration_budget=10_000, max_iterations=2, rounds=0
     ),
     "standard": QualityPreset(
-        max_patches=560,
-        max_pixels=2_400_000,
-        iteration_budget=90_000,
-        max_iterations=6,
-        round_budget=700_000,
-        max_rounds=2,
+        max_patches=700, max_pixels=120_000, iteration_budget=62_000, max_iterations=6, rounds=2
     ),
     "best": QualityPreset(
-        max_patches=1000,
-        max_pixels=2_400_000,
-        iteration_budget=900_000,
-        max_iterations=6,
-        round_budget=10**9,
-        max_rounds=3,
+        max_patches=1000, max_pixels=2_400_000, iteration_budget=700_000, max_iterations=6, rounds=3
     ),
 }

@@ -35,6 +35,8 @@ _WINDOW = [(dx, dy) for dy in (-1, 0, 1) for dx in (-1, 0, 1)]
 _NEIGHBOURS = [(0, 0), (2, 0), (-2, 0), (0, 2), (0, -2), (5, 5), (-5, 5), (5, -5), (-5, -5)]
 _NUM_CUES = 5  # terms of a candidate's score whose weights the chooser predicts, without a guide
 _SUPPORT_WEIGHT = 20  # of the tokens' support in a candidate's score, before any training
+# On a guided pyramid's coarsest level, an instrument is a few pixels that iterations wear away.
+_MAX_FIRST_ITERATIONS = 2
 _DAMPING = 0.02  # weight of ||flow - local mean flow||^2 in the Lucas-Kanade step
 
 
@@ -330,11 +332,13 @@ class Refiner(nn.Module):
             first = features[: len(target_index)]
             second = features.index_select(0, target_index)
             guide = matches.on_level(size) if matches else None
+            count = iterations(size.numel())
             if guide and not flows:
+                count = min(count, _MAX_FIRST_ITERATIONS)
                 flow = enlarged(flow, size) / guide.patches_per_pixel
             else:
                 flow = resize_flow(flow.detach(), size)
-            for _ in range(iterations(size.numel())):
+            for _ in range(count):
                 # Only the two finest levels are large enough to repay the time of compiling.
                 with compile_only_if(level < 2):
                     flow = self.unit(first, second, flow.detach(), guide)

@@ -1,8 +1,10 @@
 """Weighted median filtering of flow, after Sun, Roth and Black (CVPR 2010).
 
 It sharpens motion boundaries, where pixels are occluded and no match can decide. The least
-confident pixels take the median flow of confident neighbours that have a similar colour. The
-constants were chosen on generated pairs.
+confident pixels take the median flow of confident neighbours that have a similar colour.
+
+That takes a bad match for an occlusion. Over a long gap, what moves also turns and so matches
+badly, and the filter would wear it away. Such pairs are left as they are.
 """
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from medosjepa.compute.ops import box_blur, in_bounds_mask, magnitude, pixel_grid, shifted, warp
 
+_MIN_MOVING_CONFIDENCE = 0.5  # a pair's mean confidence, weighted by motion, for any filtering
 _MAX_FILTERED_FRACTION = 0.15  # of an image's pixels, which bounds the time
 _CONFIDENCE_THRESHOLD = 0.5  # only pixels below it are filtered
 _RESIDUAL_SCALE = 0.015  # colour difference after warping that halves the confidence
@@ -33,7 +36,12 @@ def weighted_median_filter(first: Tensor, second: Tensor, flow: Tensor) -> Tenso
         (B, 2, H, W), the flow with those pixels replaced.
     """
     confidence = _confidence(first, second, flow)
-    filtered = [_filter_one(first[i], flow[i], confidence[i]) for i in range(len(flow))]
+    lengths = magnitude(flow)
+    matches_well = ((confidence - _MIN_MOVING_CONFIDENCE) * lengths).sum((1, 2, 3)) > 0
+    filtered = [
+        _filter_one(first[i], flow[i], confidence[i]) if is_filtered else flow[i]
+        for i, is_filtered in enumerate(matches_well.tolist())
+    ]
     return torch.stack(filtered)
 
 
