@@ -1,6 +1,7 @@
 """Labels that hold at the same time: several actions or boxes, and steps that contradict."""
 
 import heapq
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -125,10 +126,14 @@ def with_multi_label_actions(dataset: Dataset, is_forced: bool, warn: Warn) -> D
 
 
 def _warn_of_other_separators(names: set[str], warn: Warn) -> None:
-    """Warns of a class such as "hook, grasper" if one of its parts is a class too."""
+    """Warns of classes such as "hook;grasper", and of "hook, grasper" if a part is a class too."""
     keys = set(map(class_key, names))
-    for name in sorted(names):
-        for separator in ",;+&/":
-            if separator in name and keys & set(map(class_key, name.split(separator))):
-                warn(f"The action '{name}' is read as one class. Write several as 'a | b'.")
-                return
+    parts = {name: re.split("[,;+&/]| and ", name) for name in sorted(names)}
+    joined = [
+        f"'{name}'"
+        for name, each in parts.items()
+        if len(each) > 1 and (re.search("[;+].", name) or keys & set(map(class_key, each)))
+    ]
+    if joined:
+        more = f" So are {', '.join(joined[1:10])}." * (len(joined) > 1)
+        warn(f"The action {joined[0]} is read as one class.{more} Write several as 'a | b'.")

@@ -52,6 +52,7 @@ class Span:
     # If the rows are in order but for times that drop: the first such row, and the last row's
     # time if each drop is a lost hour.
     wrap: tuple[int | str, float] | None = None
+    units: frozenset[str] = frozenset()  # those that had a bearing on its times
 
 
 @dataclass(frozen=True)

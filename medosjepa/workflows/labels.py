@@ -11,6 +11,7 @@ from medosjepa.core.csv_files import csv_file, refuse_to_replace_other_table
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath, check_outputs
 from medosjepa.core.observer import Observer, WarningRecorder
+from medosjepa.datasets.episode import Dataset, Warn
 from medosjepa.datasets.inputs import warn_of_late_inputs
 from medosjepa.datasets.readers.detect import read_dataset
 from medosjepa.datasets.survey import SampledLabels, class_names, sample_labels
@@ -79,6 +80,8 @@ def labels(
         warn_of_late_inputs(episode.signals, episode.name, videos[-1].seconds, recorder.warn)
     if empty := [video.name for video in videos if not video.labels.annotated().any()]:
         recorder.warn(f"No sample of {', '.join(empty[:10])} has a step, action, risk or box.")
+    summaries = {head: _class_summaries(videos, head, names) for head, names in classes.items()}
+    _warn_of_classes(data, summaries, recorder.warn)
     if out:
         max_boxes = max(1, *(video.max_boxes() for video in videos))
         with csv_file(out) as add_rows:
@@ -95,10 +98,27 @@ def labels(
         sample_rate=data.sample_rate,
         samples=sum(len(video.frames) for video in videos),
         coverage=_coverage(videos),
-        classes={head: _class_summaries(videos, head, names) for head, names in classes.items()},
+        classes=summaries,
         out=out,
         warnings=recorder.warnings,
     )
+
+
+def _warn_of_classes(data: Dataset, summaries: dict[str, list[ClassSummary]], warn: Warn) -> None:
+    """Warns of a lone class, and of those in the files that no sample has."""
+    for head, fixed in (("step", data.step_classes), ("action", data.action_classes)):
+        classes = summaries[head]
+        # A public set's list has classes that these videos need not show.
+        if (not fixed or data.columns) and (lost := [c.name for c in classes if not c.videos]):
+            warn(
+                f"No sample has the {head}(s) {', '.join(lost[:10])}, whose labels fall between "
+                f"the samples, at {data.sample_rate:g} a second. Check their ends."
+            )
+        if len(classes) == 1 and not fixed and (head == "step" or not summaries["step"]):
+            warn(
+                f"The only {head} is '{classes[0].name}', so there is nothing to tell apart. If "
+                f"another column has the classes, give --columns {head}=HEADING."
+            )
 
 
 def _coverage(videos: list[SampledLabels]) -> dict[str, float]:

@@ -182,7 +182,7 @@ def test_a_cvat_track_of_endless_frames_is_refused_before_it_is_unrolled():
 def test_cvat_tags_of_images_are_steps():
     image = '<image id="0" name="frame_{:06d}" width="200" height="100">{}</image>'
     cvat(image.format(40, '<tag label="cut"/><polygon/>') + image.format(160, box(0, 20)))
-    read = Read(warns="polygon shapes")
+    read = Read(warns=["polygon shapes", "The only step"])
     assert (read.runs(), read.runs("box_left")) == ("2, 1 cut, 7", "8, 1 0.1, 1")
 
 

@@ -173,7 +173,7 @@ def test_labels_may_lie_apart_and_in_a_file_for_each_kind():
     put("notes/op1.csv", "time,step\n0,other")
     with pytest.raises(UserError, match=r"op01_phases\.txt both give the step of op1"):
         Read(labels="notes")
-    assert Read(labels="notes/*.csv").runs() == "10 other"
+    assert Read(labels="notes/*.csv", warns="The only step").runs() == "10 other"
 
 
 def test_a_file_is_never_paired_with_a_video_of_a_similar_name():

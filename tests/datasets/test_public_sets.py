@@ -83,7 +83,7 @@ def test_sar_rarp50s_masks_are_no_videos_and_its_discrete_file_serves_too():
         "set/video_03/action_discrete.txt",
         "".join(f"{n:09d},{n // 99}\n" for n in range(0, 199, 2)),
     )
-    assert Read().runs(video="video_03") == "5 0, 5 1"
+    assert Read(warns="No sample has the step(s) 2").runs(video="video_03") == "5 0, 5 1"
 
 
 def test_cataract101_names_its_phases_and_surgeons(tmp_path):
@@ -94,7 +94,7 @@ def test_cataract101_names_its_phases_and_surgeons(tmp_path):
     )
     put("set/phases.csv", "Phase;Meaning\n2;Rinse\n4;Close")
     put("set/videos.csv", "VideoID;Frames;FPS;Surgeon;Experience\n33;200;20;4;1")
-    assert Read().runs() == "1 0, 1 Rinse, 8 Close"
+    assert Read(warns="No sample has the step(s) 1, 3").runs() == "1 0, 1 Rinse, 8 Close"
     assert read_dataset(tmp_path / "set", pytest.fail).episodes[0].surgeon == "4"
 
 
@@ -112,4 +112,4 @@ def test_autolaparo_names_its_phases_in_its_readme_and_has_a_split():
 def test_a_set_that_was_converted_by_hand_is_read_from_the_conversion():
     make("AutoLaparo")
     put("set/videos/03.csv", "time,step\n0,corrected")
-    assert Read().runs(video="videos/03") == "10 corrected"
+    assert Read(warns="The only step").runs(video="videos/03") == "10 corrected"

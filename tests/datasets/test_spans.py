@@ -46,7 +46,7 @@ def test_intervals_in_minutes_and_a_heading_that_says_so():
     put("set/op1.csv", "start,end,step\n0,20,a\n30,80,b")
     assert first_advice() == {"time_unit": "min"}
     put("set/op1.csv", "start (minutes),end,step\n0,20,a\n30,80,b")
-    assert Read(time_unit="s").runs() == "60 a, 30, 150 b"
+    assert Read(time_unit="s", warns="--time-unit s is not used").runs() == "60 a, 30, 150 b"
 
 
 @pytest.mark.parametrize("first", [0, 1])
@@ -105,15 +105,15 @@ def test_times_of_day():
 def test_labels_of_a_part_of_a_video_stay_usable():
     video(seconds=30)
     put("set/op1.csv", "frame,step\n" + "".join(f"{n},a\n" for n in range(100)))
-    assert Read(warns="stop at 4.95 s").runs() == "5 a, 25"
+    assert Read(warns=["stop at 4.95 s", "only step"]).runs() == "5 a, 25"
     put("set/op1.csv", "start,end,step\n20,22,a")
-    assert Read().runs() == "20, 2 a, 8"
+    assert Read(warns="only step").runs() == "20, 2 a, 8"
     long_video(80)
     put("set/op1.csv", "start,end,step\n0,200,a")
-    assert Read(warns="stop at 200 s").runs() == "10 a, 230"
+    assert Read(warns=["stop at 200 s", "only step"]).runs() == "10 a, 230"
     put("set/op1.csv", "start,end,step\n0,60,a")  # this could be an hour
     assert "If they really stop there, give --time-unit s" in refusal()
-    assert Read(time_unit="s", warns="stop at 60 s").runs() == "3 a, 237"
+    assert Read(time_unit="s", warns=["stop at 60 s", "only step"]).runs() == "3 a, 237"
 
 
 def test_a_sheets_other_videos_rule_a_unit_out():

@@ -48,7 +48,8 @@ def test_one_video_or_frame_folder_is_read_without_torch():
     pictures("set/b", range(3))
     put("set/a.txt", "0\t10\tcut")
     put("set/b.csv", "frame,step\n0,sew")
-    assert (Read("set/a.mp4").runs(), Read("set/b").runs()) == ("10 cut", "3 sew")
+    runs = [Read(path, warns="The only step").runs() for path in ("set/a.mp4", "set/b")]
+    assert runs == ["10 cut", "3 sew"]
     script = "import sys, medosjepa; medosjepa.labels('set'); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass, replace
 
 from medosjepa.datasets.episode import NO_CLASS, NotLabels, Warn
-from medosjepa.datasets.readers import headings, reshaping
+from medosjepa.datasets.readers import events, headings, marks, reshaping
 from medosjepa.datasets.readers.headings import METADATA, STATUSES, is_own, label_headings
 from medosjepa.datasets.readers.layout import HEADS, OTHER_ROLES, TIME_ROLES, Layout
-from medosjepa.datasets.readers.table import Table, column_name
+from medosjepa.datasets.readers.table import Table, column_name, is_time
 from medosjepa.datasets.readers.time_columns import TimeColumn, choose_times, time_candidates
 
 
@@ -38,6 +38,10 @@ def interpret(table: Table, layout: Layout, warn: Warn) -> LabelTable:
     roles.take_asked([*TIME_ROLES, *OTHER_ROLES])
     roles.take_status()
     times = roles.take_times()
+    # With "end=", the user says that each row holds until the next.
+    may_be_events = layout.infer and len(times) == 1 and "end" not in layout.columns
+    if may_be_events:
+        roles.take_worded_status()
     roles.take_tiers()
     roles.take_asked(list(filter(is_own, layout.columns)))
     for name in list(filter(is_own, roles.free)):
@@ -45,11 +49,19 @@ def interpret(table: Table, layout: Layout, warn: Warn) -> LabelTable:
     roles.take_videos()
     if layout.infer:
         roles.take_other_labels()
-    roles.check_what_is_left()
+    roles.check_what_is_left(may_be_events and not roles.first("status"))
 
     own = {role: names for role, names in roles.sources.items() if is_own(role) and names}
     shown = {role: [column.name] for role, column in times.items()} | own
     origins = {role: [table.headings[name] for name in names] for role, names in shown.items()}
+    if layout.infer:
+        marks.refuse_unsaved(table, [name for names in roles.sources.values() for name in names])
+        marks.refuse_unsaved(table, [column.name for column in times.values()])
+        for name in roles.sources["video"]:
+            marks.repeat_dittos(table, name)
+        for name in (name for head in HEADS for name in own.get(head, [])):
+            marks.repeat_dittos(table, name)
+            marks.empty_errors(table, name, warn)
     is_multi_label = any(_stands_for_a_class(table, name) for name in own.get("action", []))
     _rename(table, own)
     video_columns = list(roles.sources["video"])
@@ -58,8 +70,8 @@ def interpret(table: Table, layout: Layout, warn: Warn) -> LabelTable:
             video_columns.append(reshaping.split_pictures(table, column.name))
     status = roles.first("status") or None
     heads = [head for head in HEADS if head in own]
-    if layout.infer and not status and len(times) == len(heads) == 1:
-        status = reshaping.split_events(table, heads[0])
+    for head in heads if may_be_events and not status else []:
+        status = events.split_events(table, head, len(heads) == 1, warn)
     # A row with nothing but a remark or a video's name says nothing about any time.
     used = [table.columns[name] for name in (*own, *(column.name for column in times.values()))]
     filled = [index for index, cells in enumerate(zip(*used, strict=True)) if any(cells)]
@@ -82,6 +94,7 @@ class _Roles:
         self._layout = layout
         self._warn = warn
         self._missing: list[str] = []
+        self._alternating: list[str] = []  # columns that may be a status
         self.sources: dict[str, list[str]] = {}
         self.free = list(table.columns)
 
@@ -128,6 +141,24 @@ class _Roles:
                 self.take("status", [name])
                 return
 
+    def take_worded_status(self) -> None:
+        """Takes a status in other words, such as in and out, if the rows come in pairs by it."""
+        asked = self._layout.asked_names()
+        unknown = [name for name in self._unknown() if name not in headings.VIDEO]
+        named = [name for head in HEADS for name in label_headings(unknown, head)]
+        ranked = [*filter(asked.__contains__, unknown), *named, *unknown]
+        for name in unknown:
+            labels = next((other for other in ranked if other != name), None)
+            if not labels or name in asked or "status" in self.sources:
+                continue
+            words = events.alternating_words(self._table, name, labels)
+            is_plain = len(self._table.values(name) & headings.PLAIN_EDGES.keys()) > 1
+            is_switch = name in headings.SWITCH and labels in (*named, *asked)
+            if words == ("start", "stop") and (is_plain or is_switch):
+                self.take("status", [name])
+            elif words:
+                self._alternating.append(name)
+
     def take_videos(self) -> None:
         """Takes the columns that may name videos, by their heading or by their cells."""
         names = [name for name in headings.VIDEO if name in self.free]
@@ -142,6 +173,10 @@ class _Roles:
         candidates = {
             n: heading for n, heading in time_candidates(self._table).items() if n in free
         }
+        if self._layout.infer and all(each.bound in ("", "start") for each in candidates.values()):
+            for name in filter(free.__contains__, self._unknown()):
+                if (heading := headings.worded_end(name)) and self._holds_times(name):
+                    candidates[name] = heading
         self.free = [name for name in self.free if name not in candidates]
         asked = {role: self.first(role) for role in TIME_ROLES if role in self.sources}
         status = self.first("status")
@@ -189,7 +224,7 @@ class _Roles:
                 f"{table.headings[likely[0]]}. If that is wrong, give --columns."
             )
 
-    def check_what_is_left(self) -> None:
+    def check_what_is_left(self, lists_changes: bool) -> None:
         """Refuses a table without labels or inputs, and warns of the columns that are not read."""
         table = self._table
         if not self._has_content():
@@ -202,10 +237,28 @@ class _Roles:
             self._warn(problem)
         if unread := [table.headings[name] for name in self._unknown()]:
             self._warn(
-                f"The column(s) {', '.join(unread[:20])} of {table.path} are not read. For labels, "
+                f"The column(s) {', '.join(unread[:20])} of {table.path} are not read. "
+                f"{self._advice_on_ends() * lists_changes}For labels, "
                 f"give --columns 'action={unread[0]}'. A vital sign's name starts with vital_, and "
                 "a fact about the case with context_."
             )
+
+    def _advice_on_ends(self) -> str:
+        """Sentences on an unread column that may say when labels stop, or ""."""
+        effect = "So each label holds until the next row, and fills any gap."
+        for name in filter(self._alternating.__contains__, self._unknown()):
+            heading = self._table.headings[name]
+            is_known = self._table.values(name) <= headings.EDGES.keys()
+            cure = f"give --columns 'status={heading}'" if is_known else "write start and stop"
+            return f"{effect} If {heading} starts and stops the labels, {cure}. "
+        for name in filter(self._holds_times, self._unknown()):
+            heading = self._table.headings[name]
+            return f"{effect} If {heading} holds their ends, give --columns 'end={heading}'. "
+        return ""
+
+    def _holds_times(self, name: str) -> bool:
+        values = self._table.values(name)
+        return all(map(is_time, values)) and not values <= {"0", "1"}
 
     def _has_content(self) -> bool:
         return any(names for role, names in self.sources.items() if is_own(role))

@@ -9,14 +9,16 @@ import numpy as np
 
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import MAX_LABEL_LINES, Warn, row_error
-from medosjepa.datasets.readers.headings import BOX
+from medosjepa.datasets.readers.headings import BOX, is_label_heading, label_headings
+from medosjepa.datasets.readers.layout import Layout
+from medosjepa.datasets.readers.table import column_name
 from medosjepa.datasets.readers.tiers import Annotation
 
 _CORNERS = ("xtl", "ytl", "xbr", "ybr")  # in pixels
 BOX_CLASS = "box class"  # the tier of the boxes' own labels, which is read only on request
 
 
-def cvat(path: Path, root: Element, warn: Warn) -> Iterator[Annotation]:
+def cvat(path: Path, root: Element, warn: Warn, layout: Layout) -> Iterator[Annotation]:
     """Annotations whose first and last frame both belong to them. Tags are steps."""
     if len(root.findall("meta/project/tasks/task")) > 1:
         raise UserError(f"{path} counts its frames through several tasks. Export each on its own.")
@@ -27,6 +29,9 @@ def cvat(path: Path, root: Element, warn: Warn) -> Iterator[Annotation]:
     shapes = {each.tag for each in (*root.iterfind("track/*"), *root.iterfind("image/*"))}
     if unread := sorted(shapes - {"box", "tag", "attribute"}):
         warn(f"The {', '.join(unread)} shapes of {path} are not read. Boxes and tags are.")
+    if unread := sorted({each.attrib["name"] for each in root.iterfind(".//box/attribute")}):
+        warn(f"The boxes' attribute(s) {', '.join(unread[:20])} of {path} are not read.")
+    tags = _tag_cells([*root.iterfind("tag"), *root.iterfind("image/tag")], layout)
 
     # Two boxes far apart stand for one in each frame between them.
     tracks = root.findall("track[box]")
@@ -36,14 +41,12 @@ def cvat(path: Path, root: Element, warn: Warn) -> Iterator[Annotation]:
 
     for tag in root.iterfind("tag"):
         frame = int(tag.attrib["frame"])
-        yield Annotation(
-            f"frame {frame}", video, frame, frame + held, {"step": tag.attrib["label"]}
-        )
+        yield Annotation(f"frame {frame}", video, frame, frame + held, tags[tag])
     for image in root.iterfind("image"):
         numbers = re.findall("[0-9]+", Path(image.get("name", "")).stem) or [image.attrib["id"]]
         frame = int(numbers[-1])
         size = [float(image.attrib[side]) for side in ("width", "height")]
-        cells = [{"step": tag.attrib["label"]} for tag in image.iterfind("tag")]
+        cells = [tags[tag] for tag in image.iterfind("tag")]
         for box in image.iterfind("box"):
             cells.append(_cells(_corners(box), size, box.attrib["label"]))
         yield from (Annotation(f"frame {frame}", video, frame, frame + held, c) for c in cells)
@@ -56,6 +59,29 @@ def cvat(path: Path, root: Element, warn: Warn) -> Iterator[Annotation]:
             yield Annotation(
                 place, video, first, last, _cells(corners, size, track.attrib["label"])
             )
+
+
+def _tag_cells(tags: list[Element], layout: Layout) -> dict[Element, dict[str, str]]:
+    """Each tag's tiers: its attributes, and its label unless that is only a word like "phase"."""
+    asked = layout.asked_names()
+    tiers = {}
+    for tag in tags:
+        attributes = tag.findall("attribute") if layout.infer else []
+        cells = {column_name(each.attrib["name"]): each.text or "" for each in attributes}
+        kind = column_name(tag.attrib["label"])
+        texts = [name for name, value in cells.items() if value not in ("true", "false")]
+        names = [name for name in texts if name in ("name", "value", "type", kind)] or texts
+        if not (is_label_heading(kind) and names):
+            cells["tag"] = tag.attrib["label"]
+        elif len(names) == 1 and names[0] not in asked:
+            cells[kind] = cells.pop(names[0])
+        tiers[tag] = cells
+    names = list({name for cells in tiers.values() for name in cells})
+    if not label_headings(names, "step") and "tag" not in asked:
+        for cells in tiers.values():
+            if "tag" in cells:
+                cells["step"] = cells.pop("tag")
+    return tiers
 
 
 def _track_boxes(path: Path, track: Element, stop: int) -> Iterator[tuple[int, int, np.ndarray]]:

@@ -52,8 +52,21 @@ def episode_of(
         episode.boxes = series(boxes, joined_boxes)
     found = list(episode.label_series().values())
     if episode.step:
+        if "end" in labels.times:
+            _warn_of_marked_changes(episode.step, warn)
         episode.step = single_steps(episode.step, "+".join(labels.origins["step"]), warn)
     return episode, timeline.span(found) if found else None
+
+
+def _warn_of_marked_changes(steps: TimeSeries, warn: Warn) -> None:
+    """Warns if the steps are moments far apart, as where each is tagged only in its first frame."""
+    longest = (steps.end - steps.start).max()
+    gaps = np.diff(steps.start)
+    if longest <= 1 and gaps.size and np.median(gaps) > max(2, 5 * longest):
+        warn(
+            f"The steps of {steps.file} last a second at most, and the time between them has no "
+            "label. If each holds until the next, give --columns end=."
+        )
 
 
 def read_episode(name: str, source: Source, path: Path, warn: Warn) -> Episode:

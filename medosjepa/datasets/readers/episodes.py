@@ -15,7 +15,7 @@ from medosjepa.datasets.episode import (
 )
 from medosjepa.datasets.overlaps import with_multi_label_actions
 from medosjepa.datasets.readers.label_files import EPISODES, LABEL_SUFFIXES
-from medosjepa.datasets.readers.layout import Layout
+from medosjepa.datasets.readers.layout import Layout, parse_columns
 from medosjepa.datasets.readers.pairing import (
     find_label_files,
     relative_names,
@@ -73,6 +73,7 @@ def read_episodes(
     if root.is_dir():  # the files beside a single video are mostly those of others
         _warn_of_left_out(reader.left_out, unlabelled, warn)
     reader.pass_on_warnings(warn)
+    _warn_of_idle_flags(reading, reader.units, parts, sources, warn)
     episodes = [_merged(names[video], reader.parts[video], warn) for video in sorted(reader.parts)]
     if public and public.complete:
         public.complete(files[0].parent, episodes)
@@ -132,6 +133,28 @@ def _warn_of_left_out(files: dict[Path, str], videos: list[Source], warn: Warn) 
     if videos:
         names = ", ".join(source.name for source in videos[:3])
         warn(f"Left out {len(videos)} video(s) without labels, such as {names}.")
+
+
+def _warn_of_idle_flags(
+    reading: ReadingConfig, units: set[str], parts: list[Part], sources: list[Source], warn: Warn
+) -> None:
+    """Warns of each flag that changed nothing. `units` are those in which times were read."""
+    if reading.time_unit and reading.time_unit not in units:
+        warn(
+            f"--time-unit {reading.time_unit} is not used: the labels' headings, cells or format "
+            "give their unit. If a heading's is wrong, remove it there."
+        )
+    counts_frames = "frames" in units or any(part.sheet.kind == "Label Studio" for part in parts)
+    if reading.label_fps and not counts_frames:
+        warn(
+            "--label-fps is not used: no labels are read as frames. If they count frames, give "
+            "--time-unit frames too."
+        )
+    if reading.folder_fps and not any(isinstance(each, ImageSequence) for each in sources):
+        warn("--folder-fps is not used: no video is a folder of pictures.")
+    for role, heading in parse_columns(reading.columns).items():
+        if heading and all(part.sheet.labels.layout.columns.get(role) != heading for part in parts):
+            warn(f"--columns {role}={heading} is not used: the labels' format fixes that role.")
 
 
 def _merged(name: str, parts: list[Part], warn: Warn) -> Episode:

@@ -4,12 +4,19 @@ from pathlib import Path
 
 import numpy as np
 
+from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import NotLabels
 from medosjepa.datasets.readers.csv_table import SEPARATORS, first_lines, parse_csv, split_line
-from medosjepa.datasets.readers.headings import STATUSES, is_label_heading
+from medosjepa.datasets.readers.headings import (
+    EDGES,
+    PLAIN_EDGES,
+    STATUSES,
+    VIDEO,
+    is_label_heading,
+)
 from medosjepa.datasets.readers.layout import TIME_ROLES, Layout
 from medosjepa.datasets.readers.reshaping import is_picture
-from medosjepa.datasets.readers.table import CLOCK, NUMBER, Table, column_name
+from medosjepa.datasets.readers.table import Table, column_name, is_time
 
 
 def read_headerless(path: Path, text: str, layout: Layout) -> Table:
@@ -43,15 +50,57 @@ def read_headerless(path: Path, text: str, layout: Layout) -> Table:
         # A full line above the data is a header in words that we do not know, not a title.
         for cells in lines[:above]:
             if sum(map(bool, cells)) >= sum(map(bool, lines[above])):
+                if _is_wide(cells, lines[above], layout):
+                    refusal = (
+                        f"{path} seems to have a row for each video and a column for each step's "
+                        "time. Give each step a row, under video, start, step and perhaps end."
+                    )
                 raise NotLabels(f"{refusal} Its columns are: {', '.join(cells[:30])}.")
-        if not (guessed := _guess_headings(parse_csv(path, text, separator, above, names))):
+        table = parse_csv(path, text, separator, above, names)
+        if not (guessed := _guess_headings(table)):
             raise NotLabels(refusal)
+        if layout.infer and _holds_durations(table, guessed):
+            guessed[guessed.index("end")] = "duration"
         names = guessed
     return parse_csv(path, text, separator, above, names)
 
 
 def _is_time(cell: str) -> bool:
-    return bool(NUMBER.fullmatch(cell) or CLOCK.fullmatch(cell) or is_picture(cell))
+    return is_time(cell) or is_picture(cell)
+
+
+def _is_status(values: set[str]) -> bool:
+    has_both = len(set(map(EDGES.get, values))) == 2
+    return values <= STATUSES.keys() or (values <= PLAIN_EDGES.keys() and has_both)
+
+
+def _is_wide(header: list[str], row: list[str], layout: Layout) -> bool:
+    """Whether a row is a video's name and then several times."""
+    names_video = column_name(header[0]) in VIDEO or layout.is_video(row[0])
+    times = sum(map(is_time, row[1:]))
+    return names_video and times > 1 and (times > 3 or times == sum(map(bool, row[1:])))
+
+
+def _holds_durations(table: Table, names: list[str]) -> bool:
+    """Whether the second of two columns of times, guessed to be "end", leads to the next start."""
+    if not {"start", "end"} <= {*names} or "duration" in names:
+        return False
+    place = {name: number for number, name in enumerate(names, 1)}
+    start, second = (table.seconds(table.positions[str(place[n])]) for n in ("start", "end"))
+    as_ends, as_durations = (
+        np.isin(ends[ends > start].round(2), start.round(2)).sum()
+        for ends in (second, start + second)
+    )
+    if as_durations <= max(as_ends, 1) or 2 * as_durations < len(start) or (start == second).all():
+        return False
+    if (second <= start).any():  # they cannot be ends
+        return True
+    video = f",video={place['video']}" if "video" in place else ""
+    flag = f"--columns start={place['start']},duration={place['end']},step={place['label']}{video}"
+    raise UserError(
+        f"{table.path} has no header, and its column {place['end']} may hold durations or ends. "
+        f"Add a header, or give {flag}, or the same with end for duration."
+    )
 
 
 def _guess_headings(table: Table) -> list[str] | None:
@@ -62,7 +111,7 @@ def _guess_headings(table: Table) -> list[str] | None:
     texts = [name for name in filled if name not in times]
     if not texts:  # the classes are numbers
         texts = [times.pop()]
-    statuses = [name for name in texts[1:] if table.values(name) <= STATUSES.keys()][:1]
+    statuses = [name for name in texts[1:] if _is_status(table.values(name))][:1]
     texts = [name for name in texts if name not in statuses]
     # ELAN can write each time in two ways, side by side.
     times = [name for name in times if (":" in firsts[name]) == (":" in firsts[times[0]])]

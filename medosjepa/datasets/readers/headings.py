@@ -27,6 +27,19 @@ STATUSES = {
     **dict.fromkeys(["stop", "end", "off"], "stop"),
     **{word: word for word in ("point", "state")},
 }
+PLAIN_EDGES = {
+    **dict.fromkeys("start starts started begin begins began beginning onset".split(), "start"),
+    **dict.fromkeys("stop stops stopped end ends ended finish finishes finished".split(), "stop"),
+    **dict.fromkeys("offset done complete completed".split(), "stop"),
+}
+# These further words often mean other things, so the rows must show that they start and stop.
+EDGES = {
+    **STATUSES,
+    **PLAIN_EDGES,
+    **dict.fromkeys("in enter inserted 1 1.0 true yes".split(), "start"),
+    **dict.fromkeys("out exit removed 0 0.0 false no".split(), "stop"),
+}
+SWITCH = [*STATUS, *"active present visible value in_out on_off".split()]
 # What tools write beside the labels. It is of no use to us, so no warning names it.
 METADATA = re.compile(
     r"(observation|media|comment|modifier|image|unnamed)s?(_.*)?|description|source|subject|fps"
@@ -103,6 +116,14 @@ def time_headings(names: list[str]) -> dict[str, TimeHeading]:
     elan = [match for name in names if not is_own(name) and (match := _ELAN_TIME.fullmatch(name))]
     bounds = dict(zip(dict.fromkeys(match[1] for match in elan), _BOUNDS, strict=False))
     return {m[0]: TimeHeading(bounds[m[1]], unit_named(m[2])) for m in elan if m[1] in bounds}
+
+
+def worded_end(name: str) -> TimeHeading | None:
+    """What a name says if it gives an end in other words, as "time_finished" and "time_out" do."""
+    words = [w for w in name.split("_") if w != "at"]
+    ends = ["end" if w.isalpha() and EDGES.get(w) == "stop" and w != "no" else w for w in words]
+    heading = time_heading("_".join(ends))
+    return heading if heading and heading.bound == "end" and "offset" not in name else None
 
 
 def is_elans(name: str) -> bool:

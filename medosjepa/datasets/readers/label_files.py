@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from medosjepa.core.config import ReadingConfig
@@ -14,9 +15,9 @@ from medosjepa.datasets.episode import (
     Warn,
     place_name,
     read_label_text,
-    row_error,
 )
 from medosjepa.datasets.readers import annotation_tools, headings
+from medosjepa.datasets.readers.boris import prepare_boris, read_modifiers
 from medosjepa.datasets.readers.columns import LabelTable, interpret
 from medosjepa.datasets.readers.csv_table import find_header, parse_csv
 from medosjepa.datasets.readers.cvat import cvat
@@ -40,7 +41,6 @@ CONVERSIONS = {
         "Convert it to CSV",
     ),
 }
-_BORIS_OFFSET = re.compile(r"(?i)time offset \(s\)[\s,;\"]+(-?[0-9]+(?:[.][0-9]+|,[0-9]+)?)")
 
 
 @dataclass(frozen=True)
@@ -70,13 +70,13 @@ def open_label_file(
     if suffix in CONVERSIONS:
         raise NotLabels(f"{path} is not read. {CONVERSIONS[suffix]}.")
     if suffix in (*_XML, ".json"):
-        kind, table, layout = _exported_table(path, reading.label_fps, warn)
+        kind, table, layout = _exported_table(path, layout, reading.label_fps, warn)
         return [Sheet(interpret(table, layout.overridden(reading), warn), kind)]
     if suffix not in _WORKBOOKS:
         return [_sheet(_parse(path, read_label_text(path), layout), layout, warn)]
     sheets = []
     refusals = {}
-    for title, text in read_sheets(path).items():
+    for title, text in read_sheets(path, layout.infer).items():
         try:
             table = _parse(path, text, layout)
             table.rows = [f"sheet {title}, {place_name(row)}" for row in table.rows]
@@ -125,7 +125,9 @@ def _sheet(table: Table, layout: Layout, warn: Warn) -> Sheet:
     media = [name for name in names if name.startswith("media_file")]
     if "behavior" in names and (media or "observation_id" in names):
         kind = "BORIS"
-        _prepare_boris(table, media)
+        prepare_boris(table, media)
+        if layout.infer:
+            read_modifiers(table, layout, warn)
     elif any(headings.is_elans(name) and " - " in table.headings[name] for name in names):
         kind = "ELAN"
     if kind != EPISODES:
@@ -133,25 +135,9 @@ def _sheet(table: Table, layout: Layout, warn: Warn) -> Sheet:
     return Sheet(interpret(table, layout, warn), kind)
 
 
-def _prepare_boris(table: Table, media: list[str]) -> None:
-    """Makes the time offset of an older export a column, as in newer ones, and checks the media."""
-    if offset := _BORIS_OFFSET.search(table.title):
-        table.columns["time_offset"] = [offset[1].replace(",", ".")] * len(table.rows)
-    observations = table.columns.get("observation_id", [""] * len(table.rows))
-    videos: dict[str, str] = {}
-    for column in media[:1]:
-        for row, observation, video in zip(
-            table.rows, observations, table.columns[column], strict=True
-        ):
-            if video and videos.setdefault(observation, video) != video:
-                problem = (
-                    "BORIS counts this observation's time through several videos. Join them into "
-                    "one, or make an observation for each."
-                )
-                raise row_error(table.path, row, problem)
-
-
-def _exported_table(path: Path, fps: float | None, warn: Warn) -> tuple[str, Table, Layout]:
+def _exported_table(
+    path: Path, layout: Layout, fps: float | None, warn: Warn
+) -> tuple[str, Table, Layout]:
     """The tool that wrote an XML or JSON file, the table of its annotations, and their layout."""
     kind = "its tool"
     annotations: Iterator
@@ -170,10 +156,10 @@ def _exported_table(path: Path, fps: float | None, warn: Warn) -> tuple[str, Tab
                 raise NotLabels(f"{path} is not Label Studio's full JSON, nor MultiBypass140's.")
         else:
             root = read_xml(path)
-            tools = {
+            tools: dict[str, tuple[str, Callable[..., Iterator]]] = {
                 "ANNOTATION_DOCUMENT": ("ELAN", annotation_tools.elan),
                 "annotation": ("Anvil", annotation_tools.anvil),
-                "annotations": ("CVAT", cvat),
+                "annotations": ("CVAT", partial(cvat, layout=layout)),
             }
             if root.tag not in tools:
                 raise NotLabels(f"{path} is not the XML of ELAN, Anvil or CVAT.")

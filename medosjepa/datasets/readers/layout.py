@@ -31,8 +31,9 @@ class Layout:
     def overridden(self, reading: ReadingConfig) -> "Layout":
         """This layout with what the user's flags say."""
         asked = parse_columns(reading.columns)
-        if self.is_exact:  # only the meaning of a tool's tiers is open
-            asked = {role: heading for role, heading in asked.items() if is_own(role)}
+        if self.is_exact:  # only the meaning of a tool's tiers is open, and whether they end
+            ends = {"end": ""} if reading.infer and asked.get("end") == "" else {}
+            asked = {role: heading for role, heading in asked.items() if is_own(role)} | ends
         kept = {
             role: heading for role, heading in self.columns.items() if heading not in asked.values()
         }

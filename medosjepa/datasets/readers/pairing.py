@@ -82,6 +82,11 @@ def short_names(root: Path, sources: list[Source]) -> list[str]:
         names.append(stem.name if _key(stem.name) else stem.parent.name or stem.name)
     counts = Counter(map(str.casefold, names))
     longer = relative_names(root, sources)
+    twins = Counter(map(str.casefold, longer))  # as x.mov beside x.mp4
+    longer = [
+        name + Path(source.name).suffix * (twins[name.casefold()] > 1)
+        for name, source in zip(longer, sources, strict=True)
+    ]
     return [a if counts[a.casefold()] == 1 else b for a, b in zip(names, longer, strict=True)]
 
 
@@ -119,9 +124,9 @@ class VideoIndex:
         if by_number and len(key) == 1:
             stages.append(("number", key))
         videos = next((self._videos[stage] for stage in stages if self._videos.get(stage)), [])
-        # Among videos of one name, the folders decide.
-        shared = {video: len({*parts} & {*self._parts[video]}) for video in videos}
-        most = max(shared.values(), default=0)
+        # Among videos of one name, the folders decide, and then the suffix.
+        shared = {video: self._likeness(video, text, parts) for video in videos}
+        most = max(shared.values(), default=None)
         best = [video for video in videos if shared[video] == most]
         if len(best) > 1:
             first, second = (self._sources[video].name for video in best[:2])
@@ -130,6 +135,13 @@ class VideoIndex:
                 "only one of them, and the labels with --labels."
             )
         return best[0] if best else None
+
+    def _likeness(self, video: int, text: str, parts: list[str]) -> tuple[int, bool, bool]:
+        """How many parts a path shares with a video's, and whether its suffix and its folder."""
+        own = self._parts[video]
+        suffix = Path(self._sources[video].name).suffix.casefold()
+        has_suffix = suffix in Path(text.strip().casefold()).suffixes
+        return len({*parts} & {*own}), has_suffix, parts[-2:] == own[-2:]
 
     def has(self, text: str) -> bool:
         """Whether a name or a path is that of a video, but for its letter case and suffix."""

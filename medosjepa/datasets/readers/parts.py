@@ -39,6 +39,7 @@ class PartReader:
     Attributes:
         parts: What has been read, by the video's index in `sources`.
         left_out: The files that gave nothing, each with a sentence that says why.
+        units: The units of time that had a bearing on any labels.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class PartReader:
         self._warnings: dict[str, list[str]] = defaultdict(list)  # by their text without the file
         self.parts: dict[int, list[Part]] = defaultdict(list)
         self.left_out: dict[Path, str] = {}
+        self.units: set[str] = set()
 
     def has_labels(self, video: int) -> bool:
         return any(part.episode.label_series() for part in self.parts.get(video, []))
@@ -72,9 +74,7 @@ class PartReader:
                 raise
             self.left_out[path] = str(error)
             return
-        named = beside
-        if named is None:
-            named = self._index.find(str(path.absolute()), path, by_number=False)
+        named = self._named_video(path, sheets) if beside is None else beside
         self.left_out[path] = f"No video is named like {path}, or like a cell of its video column."
         for sheet in sheets:
             spans = []
@@ -87,10 +87,20 @@ class PartReader:
                 elif path in self.left_out:
                     self.left_out[path] = " ".join([f"No row of {path} has a label.", *warnings])
                 spans += [span] if span else []
+            self.units.update(*(span.units for span in spans))
             check_spans(spans, self._reading, warnings.append)
         if path not in self.left_out:
             for message in dict.fromkeys(warnings):
                 self._warnings[message.replace(str(path), "")].append(message)
+
+    def _named_video(self, path: Path, sheets: list[Sheet]) -> int | None:
+        """The video in a file's name. If that fits several, the file's cells may decide."""
+        try:
+            return self._index.find(str(path.absolute()), path, by_number=False)
+        except UserError:
+            if all(any(self._video_column(sheet.labels)[1]) for sheet in sheets):
+                return None
+            raise
 
     def pass_on_warnings(self, warn: Warn) -> None:
         """Gives each warning once, however many files it holds for."""

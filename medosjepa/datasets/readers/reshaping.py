@@ -4,21 +4,18 @@ import re
 
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import CLASS_SEPARATOR, NO_CLASS, row_error
-from medosjepa.datasets.readers.headings import STATUSES
 from medosjepa.datasets.readers.table import Table, column_name, refuse_too_many_cells
 from medosjepa.video.images import IMAGE_SUFFIXES
 
 # The cells of a column that stands for one class.
 _PRESENT = {"1", "1.0", "1,0", "true", "yes", "y", "x"}
 _ABSENT = {"0", "0.0", "0,0", "false", "no", "n"}
-_EDGE = "(start|begin|stop|end)"
-_EVENT = re.compile(rf"{_EDGE}[ _:-]+(.+)|(.*[^ _:-])[ _:-]+{_EDGE}", re.IGNORECASE)
 # The words before the last number in a picture's name, and that number.
 _PICTURE = re.compile(
     rf"(.*[^0-9]|)([0-9]{{1,15}})[^0-9]*(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})",
     re.IGNORECASE,
 )
-_MAX_NAME = 500  # characters; a longer cell is neither a picture's path nor an event
+_MAX_NAME = 500  # characters; a longer cell is no picture's path
 
 
 def is_picture(cell: str) -> bool:
@@ -88,16 +85,3 @@ def merged_classes(table: Table, names: list[str], when_absent: str) -> list[str
         present = [cell for cell in row_cells if cell not in ("", NO_CLASS)]
         merged.append(CLASS_SEPARATOR.join(present) or when_absent * (marks_only or any(row_cells)))
     return merged
-
-
-def split_events(table: Table, name: str) -> str | None:
-    """Splits labels such as "dissect start", if all are such. Returns a new column of statuses."""
-    cells = table.columns[name]
-    matches = {cell: _EVENT.fullmatch(cell[:_MAX_NAME]) for cell in set(cells)}
-    events = {cell: (m[2] or m[3], m[1] or m[4]) for cell, m in matches.items() if m}
-    edges = {STATUSES.get(edge.casefold()) for _, edge in events.values()}
-    if len(events) < len(matches) or len(edges) < 2:
-        return None
-    table.columns[name] = [events[cell][0] for cell in cells]
-    table.columns[f"status of {name}"] = [events[cell][1] for cell in cells]
-    return f"status of {name}"

@@ -29,6 +29,10 @@ def column_name(heading: str) -> str:
     return re.sub(r"[\W_]+", "_", _UNIT.sub("", heading.strip()).casefold()).strip("_")
 
 
+def is_time(cell: str) -> bool:
+    return bool(NUMBER.fullmatch(cell) or CLOCK.fullmatch(cell))
+
+
 def refuse_too_many_cells(path: Path, count: int) -> None:
     if count > _MAX_CELLS:
         raise UserError(f"{path} has over {_MAX_CELLS:,} cells. Remove rows, or unused columns.")

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import NotLabels
 from medosjepa.datasets.readers import headings
@@ -51,6 +53,11 @@ def choose_times(
         best = [name for name, rank in ranks.items() if rank == min(ranks.values())]
         if len(best) > 1 and not headings.is_elans(best[0]):
             first, second = (table.headings[name] for name in best[:2])
+            if _are_parts(table, {_unit(table, name, filled[name]): name for name in best}):
+                raise UserError(
+                    f"{table.path} has both {first} and {second}, which are parts of one time. "
+                    "Join them in one column, as 1:10 or as 70 seconds."
+                )
             raise UserError(
                 f"{table.path} has both {first} and {second}. Merge them, or say which to read, as "
                 f"in --columns '{roles[0]}={first}'."
@@ -79,6 +86,14 @@ def choose_times(
         for role, name in names.items()
         if name
     }
+
+
+def _are_parts(table: Table, by_unit: dict[str, str]) -> bool:
+    """Whether columns of minutes and of seconds add up to a time, and do not each give it."""
+    if not {"min", "s"} <= by_unit.keys():
+        return False
+    minutes, seconds = (np.nan_to_num(table.seconds(by_unit[unit])) for unit in ("min", "s"))
+    return bool((seconds < 60).all() and not (minutes % 1).any())
 
 
 def _unit(table: Table, name: str, heading: TimeHeading | None) -> str:

@@ -1,5 +1,6 @@
 """When each row of a label table holds: until the next row, over an interval, or between events."""
 
+import re
 from collections import defaultdict
 from typing import get_args
 
@@ -9,7 +10,7 @@ from medosjepa.core.config import TimeUnit
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import TimeSeries, Warn, class_key, place_name, row_error
 from medosjepa.datasets.readers.columns import LabelTable
-from medosjepa.datasets.readers.headings import STATUSES
+from medosjepa.datasets.readers.headings import EDGES
 from medosjepa.datasets.readers.layout import HEADS
 from medosjepa.datasets.readers.table import CLOCK
 from medosjepa.datasets.spans import Span
@@ -18,6 +19,7 @@ from medosjepa.video.images import ImageSequence
 
 _HOUR = 3600
 _DENSE_ROWS = 20  # a log with so many rows was made by a program, which would not stop early
+_DOTTED = re.compile(r"(?i)(?<![a-z:.])(mm?|min(ute)?s?)[.,](ss?|sec(ond)?s?)\W*$")  # as in mm.ss
 
 
 class Timeline:
@@ -46,6 +48,7 @@ class Timeline:
         self._first_frame = self._find_first_frame()
         self._starts = self._seconds("start")
         self._is_dense = False
+        self._warn_of_dotted_minutes(warn)
 
         ends = self._ends()
         self._has_ends = ends is not None
@@ -82,6 +85,7 @@ class Timeline:
             fps=self._rate,
             shape="intervals" if self._has_ends else "log" if self._is_dense else "changes",
             wrap=self._wrap() if written in ("clock", "mm:ss") else None,
+            units=frozenset(self._units_read()),
         )
 
     def _written(self) -> str:
@@ -91,24 +95,56 @@ class Timeline:
             return "exact"
         if unit not in ("", "s", "mm:ss"):
             return unit
-        names = [column.name for role, column in self._labels.times.items() if role != "duration"]
-        cells = {cell for name in names for cell in self._table.columns[name]}
+        cells = self._time_cells()
         clocks = list(filter(None, map(CLOCK.fullmatch, cells)))
         if with_hours := [clock for clock in clocks if clock[1]]:
             return "hh:mm:ss" if any(clock[3].strip("0.,") for clock in with_hours) else "h:mm:00"
         if clocks:
             return "mm:ss" if unit or not all(clock[3].isdecimal() for clock in clocks) else "clock"
+        # A heading may say mm:ss over cells such as 1.30.
+        return "s" if unit == "s" else "decimal" if self._dotted_seconds() else unit or "number"
+
+    def _time_cells(self) -> set[str]:
+        names = [column.name for role, column in self._labels.times.items() if role != "duration"]
+        return {cell for name in names for cell in self._table.columns[name]}
+
+    def _dotted_seconds(self) -> set[str]:
+        """The times' different decimals, if all of them could be seconds."""
+        cells = self._time_cells()
         decimals = {cell.replace(",", ".").partition(".")[2].rstrip("0") for cell in cells} - {""}
-        could_be_seconds = decimals and all(len(each) <= 2 and each < "6" for each in decimals)
-        return unit or ("decimal" if could_be_seconds else "number")
+        return decimals if all(len(each) <= 2 and each < "6" for each in decimals) else set()
+
+    def _warn_of_dotted_minutes(self, warn: Warn) -> None:
+        is_open = self._units["start"] == "min" and not self._labels.layout.unit
+        if is_open and len(self._dotted_seconds() - {"25", "5"}) > 1:
+            warn(
+                f"The times of {self._table.path} are read as minutes, so 1.30 is 78 s. If it is "
+                "90 s, give --time-unit m.ss, and otherwise --time-unit min."
+            )
+
+    def _units_read(self) -> set[str]:
+        """The units that had a bearing on the times. A time such as 1:15 overrules several."""
+        units = set(self._units.values())
+        if all(map(CLOCK.fullmatch, self._time_cells())) and "duration" not in self._units:
+            units -= {"ms", "min", "days", "m.ss"}
+        return units
 
     def _unit(self, role: str) -> str:
         """A column's unit. Its heading wins over the layout, unless it only says seconds."""
         name, unit = self._labels.times[role]
         if unit == "pictures":
             return "frames"
+        layout = self._labels.layout
+        if layout.infer:
+            start = self._labels.times["start"]
+            # A heading without a unit has the start's.
+            source = start.name if unit == start.unit and not self._table.units[name] else name
+            if any(_DOTTED.search(self._table.headings[each]) for each in (name, source)):
+                return "m.ss"
+            if unit == start.unit == "min" and layout.unit == "m.ss":  # a way to write minutes
+                return "m.ss"
         if unit in ("", "s", "mm:ss") or unit not in get_args(TimeUnit):
-            unit = self._labels.layout.unit or unit
+            unit = layout.unit or unit
         if unit and unit not in get_args(TimeUnit):
             raise UserError(
                 f"{self._table.path} gives {name} in {unit}. Convert it to seconds, or name its "
@@ -140,6 +176,7 @@ class Timeline:
             times = (self._table.whole_numbers(name) - first) / self._rate
         else:
             times = self._table.seconds(name, self._units[role])
+            self._refuse_other_notation(name, self._units[role])
         is_shifted = self._labels.layout.is_exact and "time_offset" in self._table.columns
         if is_shifted and role != "duration":  # BORIS adds it to the video's own time
             times -= np.nan_to_num(self._table.numbers("time_offset"))
@@ -151,14 +188,22 @@ class Timeline:
             raise self._error(invalid[0], f"give a time or frame of 0 or more under {name}.")
         return times
 
+    def _refuse_other_notation(self, name: str, unit: str) -> None:
+        """Refuses 1.75 as m.ss, and 1.30 as h:mm."""
+        pattern = {"m.ss": r"[0-9]*[.,][6-9][0-9]*", "h:mm": r"[0-9]*[.,]0*[1-9][0-9]*"}.get(unit)
+        for index, cell in enumerate(self._table.columns[name] if pattern else []):
+            if self._labels.layout.infer and re.fullmatch(pattern or "", cell):
+                problem = f"{name} is '{cell}', which is not {unit}. Write it as h:mm:ss."
+                raise self._error(index, problem)
+
     def _statuses(self) -> np.ndarray:
         """(rows,) of "start", "stop", "point" and "state"."""
         assert self._labels.status
         cells = self._table.columns[self._labels.status]
         for index, cell in enumerate(cells):
-            if cell.casefold() not in STATUSES:
+            if cell.casefold() not in EDGES:
                 raise self._error(index, f"{self._labels.status} is '{cell}'. Write start or stop.")
-        return np.array([STATUSES[cell.casefold()] for cell in cells])
+        return np.array([EDGES[cell.casefold()] for cell in cells])
 
     def _ends(self) -> np.ndarray | None:
         """(rows,) seconds at which each row's labels end, or None if the table does not say."""
@@ -171,7 +216,10 @@ class Timeline:
         ends = self._seconds("end")
         early = np.flatnonzero(ends < self._starts)
         if early.size:
-            problem = "it ends before it starts. Check its times, and that they have their hours."
+            problem = (
+                "it ends before it starts. Check its times, and that they have their hours. A "
+                "column of lengths needs the heading duration."
+            )
             raise self._error(early[0], problem)
         if self._units["end"] == "frames" and self._rate:
             # Whether the last frame belongs to an interval shows in how the next one begins.
@@ -181,7 +229,17 @@ class Timeline:
             is_named = self._labels.times["end"].unit == "pictures"
             if self._labels.layout.inclusive or ((follows or is_named) and not touches):
                 return (lasts + 1) / self._rate
+        elif self._labels.layout.infer and not self._labels.layout.is_exact:
+            return ends + self._includes_last_second(ends)
         return ends
+
+    def _includes_last_second(self, ends: np.ndarray) -> np.ndarray:
+        """(rows,) bool: where whole seconds mostly run as 0:00 to 0:29, 0:30 to 0:59 and so on."""
+        starts = self._starts
+        touches = np.isin(ends, starts) & (ends > starts)
+        follows = np.isin(ends + 1, starts) & ~touches
+        is_whole = not (np.append(starts, ends) % 1).any()
+        return ~touches & (is_whole and 2 * follows.sum() > (ends < ends.max()).sum())
 
     def _ends_of_events(self) -> np.ndarray:
         """(rows,) seconds: for a start, its stop; for a point, its own time; and NaN for a stop."""

@@ -5,19 +5,24 @@ import datetime
 import io
 import warnings
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import MAX_LABEL_LINES, check_label_file
+from medosjepa.datasets.readers.marks import UNSAVED
 
 MAX_WORKBOOK_BYTES = 50_000_000  # packed or unpacked
 _MAX_CELLS = 5_000_000  # with the empty ones before the last of a row
 
 
-def read_sheets(path: Path) -> dict[str, str]:
-    """Each visible sheet as CSV text, by its title. A line of the text is a row of the sheet."""
+def read_sheets(path: Path, as_shown: bool = True) -> dict[str, str]:
+    """Each visible sheet as CSV text, by its title. A line of the text is a row of the sheet.
+
+    Args:
+        as_shown: Whether a merged cell fills its rows, and a formula without a value is marked.
+    """
     import openpyxl
 
     check_label_file(path, MAX_WORKBOOK_BYTES)
@@ -34,7 +39,9 @@ def read_sheets(path: Path) -> dict[str, str]:
             sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
             for sheet in sheets:
                 sheet.reset_dimensions()  # some programs state a wrong size
-            return _as_csv(path, {sheet.title: sheet.values for sheet in sheets})
+            return _as_csv(
+                path, {s.title: _shown_rows(s) if as_shown else s.values for s in sheets}
+            )
     except (UserError, PermissionError):
         raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise
@@ -42,6 +49,45 @@ def read_sheets(path: Path) -> dict[str, str]:
             f"{path} cannot be read as a workbook ({type(error).__name__}). Save it again as .xlsx "
             "without a password, or as CSV."
         ) from error
+
+
+def _shown_rows(sheet: Any) -> Iterator[tuple]:
+    """A sheet's rows, with each merged cell repeated downwards. Titles are merged sideways."""
+    merged, unsaved = _merged_and_unsaved(sheet)
+    held: dict[int, tuple[int, Any]] = {}  # by column: a merged cell's last row, and its value
+    for number, row in enumerate(sheet.values, 1):
+        if number not in unsaved and all(value is None for value in row):
+            yield row
+            continue
+        cells = dict(enumerate(row, 1)) | dict.fromkeys(unsaved.get(number, []), UNSAVED)
+        held = {column: each for column, each in held.items() if each[0] >= number}
+        cells |= {column: value for column, (_, value) in held.items()}
+        held |= {column: (last, cells.get(column)) for column, last in merged.get(number, [])}
+        yield tuple(map(cells.get, range(1, max(cells) + 1)))
+
+
+def _merged_and_unsaved(sheet: Any) -> tuple[dict[int, list[tuple]], dict[int, list[int]]]:
+    """By row: each merged cell's column and last row, and the columns of valueless formulas."""
+    from defusedxml.ElementTree import iterparse
+    from openpyxl.utils.cell import coordinate_to_tuple
+
+    merged: dict[int, list[tuple]] = {}
+    unsaved: dict[int, list[int]] = {}
+    # openpyxl tells of neither unless it loads a sheet whole, which no limit would bound.
+    with sheet._get_source() as source:
+        for _, element in iterparse(source):
+            tag = element.tag.rpartition("}")[2]
+            if tag == "mergeCell":
+                corners = [coordinate_to_tuple(each) for each in element.get("ref").split(":")]
+                merged.setdefault(corners[0][0], []).append((corners[0][1], corners[-1][0]))
+            elif tag == "c" and element.find("{*}f") is not None and element.get("r"):
+                # A formula that gave an empty text has the type "str".
+                if not element.findtext("{*}v") and element.get("t") != "str":
+                    row, column = coordinate_to_tuple(element.get("r"))
+                    unsaved.setdefault(row, []).append(column)
+            elif tag == "row":
+                element.clear()
+    return merged, unsaved
 
 
 def _as_csv(path: Path, sheets: dict[str, Iterable[tuple]]) -> dict[str, str]:

@@ -1,0 +1,55 @@
+"""What BORIS' tables need before they are read like any other."""
+
+import re
+
+from medosjepa.datasets.episode import Warn, row_error
+from medosjepa.datasets.readers.headings import is_label_heading
+from medosjepa.datasets.readers.layout import Layout
+from medosjepa.datasets.readers.table import Table, column_name
+
+_OFFSET = re.compile(r"(?i)time offset \(s\)[\s,;\"]+(-?[0-9]+(?:[.][0-9]+|,[0-9]+)?)")
+
+
+def prepare_boris(table: Table, media: list[str]) -> None:
+    """Makes the time offset of an older export a column, as in newer ones, and checks the media."""
+    if offset := _OFFSET.search(table.title):
+        table.columns["time_offset"] = [offset[1].replace(",", ".")] * len(table.rows)
+    observations = table.columns.get("observation_id", [""] * len(table.rows))
+    videos: dict[str, str] = {}
+    for column in media[:1]:
+        for row, observation, video in zip(
+            table.rows, observations, table.columns[column], strict=True
+        ):
+            if video and videos.setdefault(observation, video) != video:
+                problem = (
+                    "BORIS counts this observation's time through several videos. Join them into "
+                    "one, or make an observation for each."
+                )
+                raise row_error(table.path, row, problem)
+
+
+def read_modifiers(table: Table, layout: Layout, warn: Warn) -> None:
+    """Makes a behaviour such as "Phase" the category of its modifier, and warns of the others."""
+    asked = {table.find(part) for each in layout.columns.values() for part in each.split("+")}
+    names = [name for name in table.columns if name.startswith("modifier")]
+    for name in names:
+        table.columns[name] = [cell * (cell != "None") for cell in table.columns[name]]
+    unread = [name for name in names if name not in asked]
+    if names and asked.isdisjoint([*names, "behavior"]):
+        behaviors = table.columns["behavior"]
+        kinds = {cell for cell in set(behaviors) if is_label_heading(column_name(cell))}
+        categories = table.columns.get("behavioral_category", [""] * len(behaviors))
+        for index, behavior in enumerate(behaviors):
+            name = next((each for each in names if table.columns[each][index]), "")
+            if name and behavior in kinds:
+                categories[index] = behavior
+                behaviors[index] = table.columns[name][index]
+                table.columns[name][index] = ""
+                table.columns["behavioral_category"] = categories
+    for name in unread:
+        if any(table.columns[name]):
+            heading = table.headings[name]
+            warn(
+                f"The column {heading} of {table.path} is not read. For labels, give --columns "
+                f"'action={heading}' or 'step={heading}'."
+            )
