@@ -10,7 +10,7 @@ from medosjepa.optical_flow.colour_wheel import colour_scale, flow_colours
 from medosjepa.video.images import titled_grid, write_image
 from medosjepa.video.tensors import to_array, to_pixels
 
-SCENE = 27  # it looks the most like surgery
+SCENE = 21  # it looks the most like surgery
 TITLES = ["First frame", "Second frame", "medosjepa flow", "True flow"]
 
 

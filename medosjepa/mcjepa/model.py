@@ -16,8 +16,9 @@ from medosjepa.mcjepa.encoder import SharedEncoder
 from medosjepa.mcjepa.projector import content_head
 from medosjepa.mcjepa.salience import SalienceHead
 from medosjepa.optical_flow.network.head import PyramidalFlowHead
+from medosjepa.optical_flow.network.local_search import blend_by_matching_cost
 from medosjepa.optical_flow.network.matching import matched_flow, token_similarity
-from medosjepa.optical_flow.network.quality import QUALITY_PRESETS
+from medosjepa.optical_flow.network.quality import QUALITY_PRESETS, UNGUIDED_PRESETS
 from medosjepa.optical_flow.network.refiner import Refiner
 from medosjepa.optical_flow.network.variational import variational_refine
 from medosjepa.optical_flow.network.weighted_median import weighted_median_filter
@@ -123,7 +124,7 @@ class MCJEPA(nn.Module):
         """
         if first.shape != second.shape:
             raise ValueError(f"the shapes differ: {tuple(first.shape)} and {tuple(second.shape)}")
-        preset = QUALITY_PRESETS[quality]
+        preset = (QUALITY_PRESETS if self.config.global_matching else UNGUIDED_PRESETS)[quality]
         size = first.shape[-2:]
         stride = max(math.sqrt(size.numel() / preset.max_pixels), 1)
 
@@ -134,8 +135,14 @@ class MCJEPA(nn.Module):
         motion = self.motion(images, target_index, stride, preset.iterations, taps)
         flow = motion.refined_flows[-1]
         first_resized, second_resized = resize(images, flow.shape[-2:]).chunk(2)
+        if size.numel() <= preset.max_flipped_pixels:
+            # The network makes other mistakes on the pair upside down, so a blend mends some.
+            flipped = self.motion(images.flip(2, 3), target_index, stride, preset.iterations)
+            unflipped_flow = -flipped.refined_flows[-1].flip(2, 3)
+            flow = blend_by_matching_cost(first_resized, second_resized, flow, unflipped_flow)
+        is_unguided = not self.config.global_matching
         for _ in range(preset.rounds):
-            flow = weighted_median_filter(first_resized, second_resized, flow)
+            flow = weighted_median_filter(first_resized, second_resized, flow, always=is_unguided)
             flow = variational_refine(first_resized, second_resized, flow)
 
         # Identical frames have no motion, but the network cannot tell so in their flat regions.

@@ -1,6 +1,7 @@
 """The compute budgets of flow inference, one for each value of `--quality`."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from medosjepa.core.config import Quality
 
@@ -17,6 +18,7 @@ class QualityPreset:
     iteration_budget: int  # pixels times refiner iterations, on each level
     max_iterations: int  # on each level
     rounds: int  # of post-processing, on the finest level
+    max_flipped_pixels: float = 0  # up to which the pair is also solved upside down
 
     def iterations(self, pixels: int) -> int:
         """The refiner's iterations on a pyramid level of this many pixels.
@@ -28,12 +30,20 @@ class QualityPreset:
 
 QUALITY_PRESETS: dict[Quality, QualityPreset] = {
     "fast": QualityPreset(
-        max_patches=160, max_pixels=18_000, iteration_budget=10_000, max_iterations=2, rounds=0
+        max_patches=120, max_pixels=12_000, iteration_budget=2_000, max_iterations=2, rounds=0
     ),
     "standard": QualityPreset(
-        max_patches=700, max_pixels=120_000, iteration_budget=62_000, max_iterations=6, rounds=2
+        max_patches=700, max_pixels=120_000, iteration_budget=62_000, max_iterations=4, rounds=1
     ),
     "best": QualityPreset(
         max_patches=1000, max_pixels=2_400_000, iteration_budget=700_000, max_iterations=6, rounds=3
     ),
+}
+# Without global matching the refiner must find long motion by itself, so it runs for longer.
+UNGUIDED_PRESETS: dict[Quality, QualityPreset] = {
+    "fast": replace(QUALITY_PRESETS["fast"], max_pixels=30_000, iteration_budget=8_000),
+    "standard": replace(
+        QUALITY_PRESETS["best"], iteration_budget=90_000, rounds=2, max_flipped_pixels=250_000
+    ),
+    "best": replace(QUALITY_PRESETS["best"], iteration_budget=900_000, max_flipped_pixels=math.inf),
 }

@@ -23,6 +23,7 @@ from medosjepa.compute.ops import (
     warp,
 )
 from medosjepa.optical_flow.network.decoder import Decoder
+from medosjepa.optical_flow.network.local_search import local_search
 from medosjepa.optical_flow.network.matching import Guide, enlarged
 from medosjepa.optical_flow.network.structure_tensor import structure_tensor
 
@@ -338,7 +339,12 @@ class Refiner(nn.Module):
                 flow = enlarged(flow, size) / guide.patches_per_pixel
             else:
                 flow = resize_flow(flow.detach(), size)
-            for _ in range(count):
+            for iteration in range(count):
+                # The search comes halfway, so that it starts from a settled flow and leaves
+                # iterations to bring its whole-pixel shifts to sub-pixel accuracy.
+                if not guide and count > 2 and iteration == count // 2:
+                    fixed = slice(_FIXED_CHANNELS)
+                    flow = local_search(first[:, fixed], second[:, fixed], flow)
                 # Only the two finest levels are large enough to repay the time of compiling.
                 with compile_only_if(level < 2):
                     flow = self.unit(first, second, flow.detach(), guide)

@@ -24,13 +24,16 @@ _MEDIAN_ITERATIONS = 4  # of Weiszfeld's algorithm
 _CHUNK_PIXELS = 2048  # pixels that are filtered at a time
 
 
-def weighted_median_filter(first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
+def weighted_median_filter(
+    first: Tensor, second: Tensor, flow: Tensor, always: bool = False
+) -> Tensor:
     """Weighted median filter on the pixels of a flow that match badly or lie on a motion boundary.
 
     Args:
         first: (B, 3, H, W), the first image, RGB in [0, 1].
         second: (B, 3, H, W), the second image.
         flow: (B, 2, H, W), in pixels.
+        always: filter even a pair whose moving parts match badly.
 
     Returns:
         (B, 2, H, W), the flow with those pixels replaced.
@@ -39,7 +42,7 @@ def weighted_median_filter(first: Tensor, second: Tensor, flow: Tensor) -> Tenso
     lengths = magnitude(flow)
     matches_well = ((confidence - _MIN_MOVING_CONFIDENCE) * lengths).sum((1, 2, 3)) > 0
     filtered = [
-        _filter_one(first[i], flow[i], confidence[i]) if is_filtered else flow[i]
+        _filter_one(first[i], flow[i], confidence[i]) if is_filtered or always else flow[i]
         for i, is_filtered in enumerate(matches_well.tolist())
     ]
     return torch.stack(filtered)
