@@ -164,6 +164,12 @@ def require_file(path: Path, kind: str) -> None:
         raise UserError(f"{path} does not exist. Check the path.")
 
 
+def require_suffix(path: Path | None, suffix: str) -> None:
+    """Refuse an output whose name has another suffix. None is one that was not asked for."""
+    if path and path.suffix.lower() != suffix:
+        raise UserError(f"The name {path} must end in {suffix}. Choose another.")
+
+
 def check_format_version(path: Path, version: int, supported: int) -> None:
     """Refuse a file or folder that was written in a newer format."""
     if version > supported:

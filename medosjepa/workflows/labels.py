@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from medosjepa.core.csv_files import csv_file, refuse_to_replace_other_table
-from medosjepa.core.errors import UserError
-from medosjepa.core.files import StrPath, check_outputs
+from medosjepa.core.files import StrPath, check_outputs, require_suffix
 from medosjepa.core.observer import Observer, WarningRecorder
 from medosjepa.datasets.episode import Dataset, Warn
 from medosjepa.datasets.inputs import warn_of_late_inputs
@@ -65,8 +64,7 @@ def labels(
     recorder = WarningRecorder(observer)
     reading = reading_from_flags(labels, columns, time_unit, label_fps, folder_fps)
     out = None if out is None else Path(out)
-    if out and out.suffix.lower() != ".csv":
-        raise UserError(f"The name {out} must end in .csv. Choose another.")
+    require_suffix(out, ".csv")
     data = read_dataset(Path(dataset), recorder.warn, reading)
     files = {series.file for each in data.episodes for series in each.label_series().values()}
     guard = partial(refuse_to_replace_other_table, header=_OUR_HEADER, content="sampled labels")

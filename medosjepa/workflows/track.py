@@ -10,7 +10,7 @@ import numpy as np
 from medosjepa.compute.devices import choose_device
 from medosjepa.core.csv_files import AddRows, csv_file, refuse_to_replace_other_table
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import StrPath, check_outputs
+from medosjepa.core.files import StrPath, check_outputs, require_suffix
 from medosjepa.core.observer import Observer, WarningRecorder
 from medosjepa.tracking.marks import Marks, grid_marks, read_marks
 from medosjepa.tracking.scores import TruthScorer
@@ -62,9 +62,8 @@ def track(
     video = Path(video)
     out = Path(out or default_folder("track", [video]) / "tracks.csv")
     overlay = Path(overlay) if overlay else None
-    for path, suffix in ((out, ".csv"), (overlay, ".mp4")):
-        if path and path.suffix.lower() != suffix:
-            raise UserError(f"The name {path} must end in {suffix}. Choose another.")
+    require_suffix(out, ".csv")
+    require_suffix(overlay, ".mp4")
     inputs = [video, model_path(model), *(Path(path) for path in (points, truth) if path)]
     guards = _refuse_to_replace_marks, refuse_to_replace_recording
     check_outputs([out, overlay], inputs, recorder.note, *guards)
