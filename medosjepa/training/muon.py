@@ -44,7 +44,9 @@ class Muon(torch.optim.Optimizer):
             for shape, weights in by_shape.items():
                 directions = []
                 for weight in weights:
-                    momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+                    if "momentum" not in self.state[weight]:
+                        self.state[weight]["momentum"] = torch.zeros_like(weight)
+                    momentum = self.state[weight]["momentum"]
                     gradient = torch.where(is_finite, weight.grad, momentum)
                     momentum.lerp_(gradient, 1 - _MOMENTUM)
                     directions.append(gradient.lerp_(momentum, _MOMENTUM))
