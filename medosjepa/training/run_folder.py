@@ -85,6 +85,17 @@ class RunFolder:
         # Another rank could find the folder half written, so rank 0 reads it for all of them.
         self.record = self._read_record() if current_dist_context().is_main else None
 
+    @staticmethod
+    def settings_at(path: Path) -> dict[str, Any] | None:
+        """The settings that the run in `path` stored, whatever its command. Any rank may ask.
+
+        It is None if there is no run, or a damaged one, which opening the folder reports.
+        """
+        try:
+            return RunRecord.model_validate(json.loads((path / RUN_MARKER).read_bytes())).settings
+        except (OSError, ValueError):
+            return None
+
     @contextmanager
     def locked(self, config: TrainingConfig, inputs: list[str]) -> Iterator[None]:
         """Lock the folder for a new run, or for resuming the one that is here.

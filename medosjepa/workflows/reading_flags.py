@@ -1,14 +1,13 @@
 """The flags that say how labels are read, which `labels`, `probe` and `finetune` share."""
 
-import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from medosjepa.core.config import ReadingConfig
 from medosjepa.core.config_loader import build_config
-from medosjepa.core.constants import RUN_MARKER
 from medosjepa.core.files import StrPath
+from medosjepa.training.run_folder import RunFolder
 
 Columns = str | Mapping[str, str] | None
 
@@ -43,11 +42,8 @@ def reading_of_run(
     The flags come first, then a preset's or --set's `settings`, then what the run in `out` stored.
     """
     given = settings.model_dump(exclude_unset=True) | flags.model_dump(exclude_unset=True)
-    try:
-        record = json.loads((out / RUN_MARKER).read_bytes())
-        stored = dict(record["settings"].get("reading", {"infer": False}))
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        stored = {}  # it is a new run, or a damaged one, which `RunFolder` reports
+    run_settings = RunFolder.settings_at(out)
+    stored = run_settings.get("reading", {"infer": False}) if run_settings else {}
     kept = {key: value for key, value in stored.items() if key not in given}
     if listed := [f"--{k.replace('_', '-')} {v}" for k, v in kept.items() if v and k != "infer"]:
         note(f"The labels are read as the run in {out} read them: {' '.join(listed)}.")
