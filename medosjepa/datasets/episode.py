@@ -18,6 +18,7 @@ MAX_LABEL_LINES = 2_000_000  # 18 hours at 30 Hz
 # A label may start this long after its video ends: public datasets overrun by a few frames.
 _OVERRUN_SECONDS = 1.0
 LABEL_FIELDS = ("step", "action", "risk", "boxes")  # of an `Episode`
+BOX = ("box_left", "box_top", "box_width", "box_height")  # the headings of a row's first box
 # Several classes at once are written with this between them, and no class at all as NO_CLASS.
 CLASS_SEPARATOR = " | "
 NO_CLASS = "none"

@@ -139,11 +139,7 @@ def draw_training_videos(dataset: Dataset, fold: Fold, count: int | None, seed: 
     """
     if count is None:
         return fold
-    labelled = {
-        each.name
-        for each in dataset.episodes
-        if each.step or each.action or each.risk or each.boxes or each.signals.robot
-    }
+    labelled = {each.name for each in dataset.episodes if each.label_series() or each.signals.robot}
     candidates = [name for name in fold.train if name in labelled]
     if count > len(candidates):
         raise UserError(

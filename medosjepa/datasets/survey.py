@@ -5,14 +5,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from medosjepa.datasets.episode import CLASS_SEPARATOR, NO_CLASS, Dataset, Episode, Warn, class_key
+from medosjepa.datasets.episode import (
+    BOX,
+    CLASS_SEPARATOR,
+    NO_CLASS,
+    Dataset,
+    Episode,
+    Warn,
+    class_key,
+)
 from medosjepa.datasets.kinematics import TIME_TOLERANCE
 from medosjepa.datasets.labels import Labels, labels_at, spelled_classes
 from medosjepa.datasets.spans import video_seconds
 from medosjepa.video.frames import sample_interval
 from medosjepa.video.images import ImageSequence
-
-_BOX_PARTS = ("left", "top", "width", "height")
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ class SampledLabels:
         boxes = np.take_along_axis(boxes, order, 1).clip(0, 1)
         boxes = np.pad(boxes, [(0, 0), (0, max_boxes), (0, 0)], constant_values=np.nan)
         for number, part in np.ndindex(max_boxes, 4):
-            heading = f"box{number + 1 if number else ''}_{_BOX_PARTS[part]}"
+            heading = BOX[part].replace("_", f"{number + 1 if number else ''}_")
             columns[heading] = boxes[:, number, part]
         return columns
 

@@ -8,8 +8,8 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from medosjepa.core.errors import UserError
-from medosjepa.datasets.episode import MAX_LABEL_LINES, Warn, row_error
-from medosjepa.datasets.readers.headings import BOX, is_label_heading, label_headings
+from medosjepa.datasets.episode import BOX, MAX_LABEL_LINES, Warn, row_error
+from medosjepa.datasets.readers.headings import is_label_heading, label_headings
 from medosjepa.datasets.readers.layout import Layout
 from medosjepa.datasets.readers.table import column_name
 from medosjepa.datasets.readers.tiers import Annotation

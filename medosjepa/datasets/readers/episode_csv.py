@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from medosjepa.core.errors import UserError
-from medosjepa.datasets.episode import Episode, Signals, TimeSeries, Warn, class_key, row_error
+from medosjepa.datasets.episode import BOX, Episode, Signals, TimeSeries, Warn, class_key, row_error
 from medosjepa.datasets.kinematics import Kinematics, rotation_matrices
 from medosjepa.datasets.overlaps import (
     Combine,
@@ -16,7 +16,6 @@ from medosjepa.datasets.overlaps import (
     without_overlaps,
 )
 from medosjepa.datasets.readers.columns import LabelTable
-from medosjepa.datasets.readers.headings import BOX
 from medosjepa.datasets.readers.label_files import open_label_file
 from medosjepa.datasets.readers.table import Table
 from medosjepa.datasets.readers.timeline import Timeline

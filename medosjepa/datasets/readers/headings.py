@@ -3,7 +3,6 @@
 import re
 from typing import NamedTuple
 
-BOX = ("box_left", "box_top", "box_width", "box_height")
 _OWN = re.compile(
     r"step|action|risk|surgeon|box([2-9]|[1-9][0-9]|100)?_(left|top|width|height)"
     r"|(vital|context)_.+|(r?[xyz]|gripper)2?"
