@@ -140,9 +140,8 @@ class MCJEPA(nn.Module):
             flipped = self.motion(images.flip(2, 3), target_index, stride, preset.iterations)
             unflipped_flow = -flipped.refined_flows[-1].flip(2, 3)
             flow = blend_by_matching_cost(first_resized, second_resized, flow, unflipped_flow)
-        is_unguided = not self.config.global_matching
-        for _ in range(preset.rounds):
-            flow = weighted_median_filter(first_resized, second_resized, flow, always=is_unguided)
+        for _ in range(preset.rounds(size.numel())):
+            flow = weighted_median_filter(first_resized, second_resized, flow, preset.always_filter)
             flow = variational_refine(first_resized, second_resized, flow)
 
         # Identical frames have no motion, but the network cannot tell so in their flat regions.

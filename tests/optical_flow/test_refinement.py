@@ -3,9 +3,12 @@
 import pytest
 import torch
 
+import medosjepa
 from medosjepa.compute.ops import box_blur, magnitude
+from medosjepa.optical_flow.network.quality import UNGUIDED_PRESETS
 from medosjepa.optical_flow.network.variational import variational_refine
 from medosjepa.optical_flow.network.weighted_median import weighted_median_filter
+from medosjepa.synthetic.scenes import Scene
 
 from ..samples import as_tensor, texture
 
@@ -55,3 +58,20 @@ def test_each_pair_of_a_batch_is_refined_as_if_alone(scene):
         torch.testing.assert_close(
             step(*batch)[:1], step(*(t[:1] for t in batch)), atol=1e-4, rtol=0
         )
+
+
+@pytest.mark.parametrize(
+    ("quality", "rounds"), [("fast", [0, 0, 0]), ("standard", [2, 1, 1]), ("best", [3, 3, 3])]
+)
+def test_format_1_keeps_its_rounds_at_every_size(quality, rounds):
+    sizes = (350_000, 350_001, 8_000_000)
+    assert [UNGUIDED_PRESETS[quality].rounds(pixels) for pixels in sizes] == rounds
+
+
+@torch.no_grad()
+def test_format_1_gives_its_own_releases_flow_on_a_large_pair():
+    scene = Scene(7, (704, 512))
+    first, second = (as_tensor(scene.image(seconds), "cpu") for seconds in (1.0, 1.2))
+    flow = medosjepa.load("starter-1").flow(first, second)
+    # The release of format 1 gave this roughness. A second round would smooth it to 0.0405.
+    assert flow.diff(dim=3).abs().mean().item() == pytest.approx(0.04159, rel=0.01)
