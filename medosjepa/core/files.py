@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from medosjepa.core.errors import UserError
+from medosjepa.core.shared_cache import share, sharing_group
 
 StrPath = str | os.PathLike[str]
 PARTIAL_PREFIX = ".partial-"  # starts the name of a file or folder that is still being written
@@ -27,6 +28,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
         yield partial
         with partial.open("r+b") as written:
             os.fsync(written.fileno())
+        share(partial)
         partial.replace(path)
     except OSError as error:
         raise cannot_write(path, error) from error
@@ -70,6 +72,11 @@ def ensure_folder(
     return True
 
 
+def file_lock(path: Path) -> BaseFileLock:
+    """A lock that is not yet acquired. In a shared cache, the whole group can take it."""
+    return FileLock(path) if sharing_group(path) is None else FileLock(path, mode=0o660)
+
+
 def _wait_for_lock(
     folder: Path, note: Callable[[str], None], stopped: threading.Event | None
 ) -> AbstractContextManager[object]:
@@ -77,7 +84,7 @@ def _wait_for_lock(
 
     There is no time limit, because a long video takes hours. A killed process releases its lock.
     """
-    lock = FileLock(folder.with_name(f".{folder.name}.lock"))
+    lock = file_lock(folder.with_name(f".{folder.name}.lock"))
     announced = False
     while not (stopped and stopped.is_set()):
         with suppress(Timeout):
@@ -94,7 +101,10 @@ def write_folder(folder: Path, fill: Callable[[Path], None]) -> None:
     try:
         shutil.rmtree(partial, ignore_errors=True)  # a killed command may have left one
         partial.mkdir(parents=True)
+        share(partial)  # at once, so that anyone can clear it away after a kill
         fill(partial)
+        for path in partial.rglob("*") if sharing_group(partial) is not None else ():
+            share(path)
         partial.rename(folder)
     except OSError as error:
         raise cannot_write(folder, error) from error
@@ -107,6 +117,8 @@ def make_folder(path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise cannot_write(path, error) from error
+    for folder in (path, *path.parents):
+        share(folder)
 
 
 def is_occupied(path: Path) -> bool:

@@ -4,6 +4,7 @@ import hashlib
 import io
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -179,7 +180,8 @@ class Probe:
         if model_hash:
             buffer = io.BytesIO()
             np.save(buffer, features)
-            write_atomically(path, buffer.getvalue())
+            with suppress(UserError):  # the entry may be another user's, and this only saves time
+                write_atomically(path, buffer.getvalue())
         return torch.from_numpy(features)
 
 

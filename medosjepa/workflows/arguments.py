@@ -10,6 +10,7 @@ from medosjepa.core.config import TrainingConfig
 from medosjepa.core.config_loader import PRESETS, flatten
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath
+from medosjepa.core.shared_cache import cache_root
 
 Paths = StrPath | Sequence[StrPath]
 Config = TypeVar("Config", bound=TrainingConfig)
@@ -49,8 +50,8 @@ def safe_name(name: str) -> str:
 
 def cache_folder(kind: str, otherwise: Path) -> Path:
     """The folder `$MEDOSJEPA_CACHE/kind`, or `otherwise` if that variable is not set."""
-    root = os.environ.get("MEDOSJEPA_CACHE")
-    return Path(root, kind) if root else otherwise
+    root = cache_root()
+    return root / kind if root else otherwise
 
 
 def user_set_keys(
