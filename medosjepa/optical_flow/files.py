@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import require_file, write_atomically
+from medosjepa.video.drawings import marked_as_drawn
 from medosjepa.video.frames import refuse_oversize
 from medosjepa.video.images import decode_image
 
@@ -62,7 +63,7 @@ def write_flow(path: Path, flow: FlowField) -> None:
         # KITTI holds at most 512 px. Longer flow is marked unknown, since clipping falsifies it.
         known &= ((stored >= 0) & (stored <= 65535)).all(-1, keepdims=True)
         bgr = np.concatenate([known, stored[..., ::-1].clip(0, 65535)], -1).astype(np.uint16)
-        content = cv2.imencode(".png", bgr)[1].tobytes()
+        content = marked_as_drawn(cv2.imencode(".png", bgr)[1].tobytes())
     else:
         buffer = io.BytesIO()
         np.save(buffer, flow)

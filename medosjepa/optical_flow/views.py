@@ -40,7 +40,7 @@ class FlowViews:
 
     def write(self, folder: Path) -> None:
         for name, path in self.paths(folder).items():
-            write_image(path, getattr(self, name))
+            write_image(path, getattr(self, name), drawn=True)
 
 
 def draw_views(first: Pixels, second: Pixels, forward: Tensor, backward: Tensor) -> FlowViews:

@@ -14,6 +14,7 @@ from medosjepa.evaluation.run_table import TableRow
 from medosjepa.inference.segments import Segment, clock_text, seconds_by_step
 from medosjepa.reporting.charts import class_colours
 from medosjepa.reporting.tables import TRIVIAL
+from medosjepa.video.drawings import marked_as_drawn
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -36,7 +37,7 @@ def _render(draw: Callable[["Figure"], None], inches: tuple[float, float], kind:
         figure = Figure(inches, dpi=150, layout="constrained")
         draw(figure)
         figure.savefig(content, format=kind)
-    return content.getvalue()
+    return marked_as_drawn(content.getvalue())
 
 
 def _shortened(name: str, length: int) -> str:

@@ -9,11 +9,13 @@ from pathlib import Path
 
 from medosjepa.core.constants import PREPARED_MARKER, RUN_MARKER
 from medosjepa.core.errors import UserError
+from medosjepa.video.drawings import is_drawn
 from medosjepa.video.frames import Source
 from medosjepa.video.images import IMAGE_SUFFIXES, ImageSequence
 from medosjepa.video.reader import VIDEO_SUFFIXES, VideoFile
 
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,15})([^0-9]*)")  # prefix, last number, rest
+DRAWN = "medosjepa drew it"  # the reason for skipping an overlay, or a drawing of flow
 
 
 @dataclass
@@ -35,8 +37,8 @@ def natural_order(name: str) -> list[tuple[str, int]]:
 def discover(paths: Sequence[Path], folder_fps: float = 1.0) -> DiscoveredSources:
     """Find the sources under `paths`, at any depth and in a fixed order.
 
-    Hidden files are ignored. A file that is named in `paths` counts as a video whatever its suffix,
-    unless that is an image's.
+    Hidden files are ignored, and so is what medosjepa drew, unless it is the only path. A file that
+    is named in `paths` counts as a video whatever its suffix, unless that is an image's.
 
     Args:
         folder_fps: the frame rate to assume for frame folders, in frames a second.
@@ -52,6 +54,8 @@ def discover(paths: Sequence[Path], folder_fps: float = 1.0) -> DiscoveredSource
             sources.prepared.append(path)
         elif path.is_dir():
             _search(path, folder_fps, sources, visited)
+        elif len(paths) > 1 and is_drawn(path):  # a shell's *.mp4 names those too
+            sources.skipped[str(path)] = DRAWN
         elif path.suffix.lower() in IMAGE_SUFFIXES:
             sources.stills.append(_still(path))
         else:
@@ -94,14 +98,15 @@ def _search(folder: Path, fps: float, sources: DiscoveredSources, visited: set[P
         elif suffix in VIDEO_SUFFIXES | IMAGE_SUFFIXES and not path.is_file():
             sources.skipped[str(path)] = "it is a broken link, or not a regular file"
         elif suffix in VIDEO_SUFFIXES:
-            videos.append(path)
+            if not is_drawn(path):
+                videos.append(path)
         elif suffix in IMAGE_SUFFIXES:
             images.append(path)
         else:
             sources.others[suffix] += 1
     sources.footage += map(VideoFile, videos)
     if videos:  # numbered images beside videos are thumbnails or snapshots, not footage
-        sources.stills += map(_still, images)
+        sources.stills += (_still(path) for path in images if not is_drawn(path))
     else:
         _add_sequences(folder, images, fps, sources)
     for child in folders:
@@ -120,6 +125,10 @@ def _add_sequences(
             groups[f"{match[1]}*{match[3]}"].append((int(match[2]), path))
         else:
             groups[path.name].append((0, path))
+    # Opening every frame would be slow, so a series whose ends are footage is taken to be footage.
+    for group in groups.values():
+        if is_drawn(group[0][1]) or is_drawn(group[-1][1]):
+            group[:] = [(number, path) for number, path in group if not is_drawn(path)]
     sequences = {pattern: group for pattern, group in groups.items() if len(group) > 1}
     sources.stills += (_still(group[0][1]) for group in groups.values() if len(group) == 1)
     for pattern, group in sequences.items():

@@ -12,6 +12,7 @@ from PIL import Image
 
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import require_file, write_atomically
+from medosjepa.video.drawings import marked_as_drawn
 from medosjepa.video.frames import (
     MAX_PIXELS,
     Frame,
@@ -134,7 +135,11 @@ def image_suffix(path: Path) -> str:
     return path.suffix.lower()
 
 
-def write_image(path: Path, pixels: Pixels) -> None:
-    """Write (H, W, 3) uint8 RGB atomically, in the format that the suffix names."""
+def write_image(path: Path, pixels: Pixels, drawn: bool = False) -> None:
+    """Write (H, W, 3) uint8 RGB atomically, in the format that the suffix names.
+
+    Args:
+        drawn: mark it as a visualisation, so that it is never taken for footage.
+    """
     encoded = cv2.imencode(image_suffix(path), cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1]
-    write_atomically(path, encoded.tobytes())
+    write_atomically(path, marked_as_drawn(encoded.tobytes()) if drawn else encoded.tobytes())

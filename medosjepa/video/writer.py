@@ -8,10 +8,10 @@ from pathlib import Path
 
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import atomic_path
+from medosjepa.video.drawings import DRAWN_COMMENT, is_drawn
 from medosjepa.video.frames import Pixels
 
 _DEFAULT_OPTIONS = {"crf": "18", "preset": "veryfast"}  # for videos that people watch
-_DRAWN_COMMENT = "Drawn by medosjepa"  # marks a file as ours, and so as safe to replace
 _TIME_BASE = Fraction(1, 90_000)  # seconds a unit of pts, where frames bring their own times
 _BT601 = 6  # FFmpeg's tag for the colour matrix that it uses by default from RGB to YUV
 
@@ -78,7 +78,7 @@ def write_video(
 def write_drawn_video(path: Path, timed: Iterable[tuple[float, Pixels]], fps: float) -> None:
     """Write a visualisation atomically, with the frame times of its source.
 
-    The file is marked as drawn by medosjepa, so that a later result may replace it.
+    The file is marked as drawn by medosjepa, so it is never footage, and a result may replace it.
 
     Args:
         timed: for each frame, its time in seconds and its (H, W, 3) uint8 RGB pixels.
@@ -92,21 +92,11 @@ def write_drawn_video(path: Path, timed: Iterable[tuple[float, Pixels]], fps: fl
             yield pixels
 
     with atomic_path(path) as partial:
-        write_video(partial, frames(), fps, comment=_DRAWN_COMMENT, times=iter(times.popleft, None))
+        write_video(partial, frames(), fps, comment=DRAWN_COMMENT, times=iter(times.popleft, None))
 
 
 def refuse_to_replace_recording(path: Path) -> None:
     """Raise `UserError` if `path` is an MP4 that `write_drawn_video` did not write."""
     is_video = path.suffix.lower() == ".mp4" and path.is_file() and path.stat().st_size > 0
-    if is_video and not _is_drawn(path):
+    if is_video and not is_drawn(path):
         raise UserError(f"{path} exists, and medosjepa did not draw it. Choose another name.")
-
-
-def _is_drawn(path: Path) -> bool:
-    import av
-
-    try:
-        with av.open(str(path.absolute()), format="mp4", metadata_errors="ignore") as container:
-            return container.metadata.get("comment") == _DRAWN_COMMENT
-    except av.FFmpegError:
-        return False

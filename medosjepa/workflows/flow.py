@@ -143,7 +143,7 @@ def _pair_flow(
     final = to_array(estimate.final)[0]
     height, width = final.shape[:2]
     scale = colour_scale(final)
-    write_image(out, flow_colours(final, scale))
+    write_image(out, flow_colours(final, scale), drawn=True)
     if save:
         write_flow(save, final)
     if views:
