@@ -1,5 +1,6 @@
 """Linear and k-NN probes of a frozen encoder's embedding, scored on held-out videos."""
 
+import bisect
 import hashlib
 import io
 import math
@@ -28,6 +29,8 @@ from medosjepa.inference.extraction import CHUNK_SIZE
 from medosjepa.inference.feature_cache import FeatureCache
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.layers import Standardise
+from medosjepa.video.frames import sample_interval
+from medosjepa.video.images import ImageSequence
 from medosjepa.video.tensors import to_tensor
 from medosjepa.weights.frozen import FrozenEncoder, FrozenViT
 
@@ -138,8 +141,17 @@ class Probe:
         """
         source = episode.source
         rate = self._data.sample_rate
-        samples = (source.expected_frames() or 1) * min(rate / source.frame_rate(), 1)
-        return rate / math.ceil(samples / self._max_frames)
+        if not isinstance(source, ImageSequence):
+            samples = (source.expected_frames() or 1) * min(rate / source.frame_rate(), 1)
+            return rate / math.ceil(samples / self._max_frames)
+        # A folder's numbers may have gaps, so the count of its files says little of its samples.
+        intervals = np.unique([sample_interval(n / source.fps, rate) for n in source.numbers])
+
+        def fits(divisor: int) -> bool:
+            return len(np.unique(intervals // divisor)) <= self._max_frames
+
+        divisors = range(1, intervals[-1] + 2)
+        return rate / divisors[bisect.bisect_left(divisors, True, key=fits)]
 
     def _progress(self, task: str, index: int, fraction: float) -> None:
         total = len(self._episodes)

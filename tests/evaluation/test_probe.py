@@ -5,10 +5,12 @@ from scipy import stats
 from sklearn.linear_model import LogisticRegression
 
 import medosjepa
+from medosjepa.datasets.readers.detect import read_dataset
 from medosjepa.evaluation import classifiers
+from medosjepa.evaluation.frozen_probe import Probe, probe_folds
 from medosjepa.evaluation.significance import compare
 
-from ..samples import log_rows
+from ..samples import log_rows, save_image, texture
 
 pytestmark = pytest.mark.usefixtures("shared_features")
 
@@ -93,3 +95,26 @@ def test_a_baseline_that_beats_every_model_is_warned_of(command, episodes, run):
     best = max(model["metrics"]["step_accuracy"] for model in result["models"])
     assert result["baselines"]["clock"]["step_accuracy"] > best
     assert "No linear probe reaches the clock baseline in step_accuracy." in result["warnings"]
+
+
+@pytest.mark.parametrize(
+    ("numbers", "max_frames", "seconds"),
+    [
+        (range(1, 41), 5, [0, 8, 16, 24, 32]),  # Cholec80's frames as they are shipped
+        (range(0, 1000, 25), 5, [0, 8, 16, 24, 32]),
+        (range(0, 4000, 100), 5, [0, 32, 64, 96, 128]),  # a picture every four seconds
+        ([1, 2, 3, 4, 38, 39, 40], 7, [0, 1, 2, 3, 37, 38, 39]),
+    ],
+)
+def test_a_folder_of_frames_is_thinned_to_max_frames(numbers, max_frames, seconds, tmp_path):
+    (tmp_path / "phase_annotations").mkdir()
+    length = max(numbers[-1] + 1, 1000)
+    for name in ("video01", "video02"):
+        for number in numbers:
+            save_image(tmp_path / f"frames/{name}/{number}.png", texture(8, 8, number))
+        rows = "".join(f"{frame}\tPreparation\n" for frame in range(length))
+        (tmp_path / f"phase_annotations/{name}-phase.txt").write_text(f"Frame\tPhase\n{rows}")
+    data = read_dataset(tmp_path, pytest.fail)
+    observer = medosjepa.Observer()
+    probe = Probe(data, probe_folds(data, observer), max_frames, tmp_path / "cache", observer)
+    assert probe.videos(8)["video01"].features.times.tolist() == seconds
