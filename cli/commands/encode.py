@@ -32,7 +32,10 @@ def encode(
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write an embedding for each frame, with its source, frame number and time."""
+    """Write an embedding for each frame, with its source, frame number and time.
+
+    The same command resumes after a kill, and later encodes only new videos.
+    """
     run(
         lambda display: medosjepa.encode(
             inputs,
@@ -50,6 +53,8 @@ def encode(
 
 
 def _show(result: "EncodeResult", console: Console) -> None:
+    for name, original in result.duplicates.items():
+        console.print(f"Left out {name}, a duplicate of {original}.")
     if result.features == "salience" and result.grid:
         rows, columns = result.grid
         console.print(f"{result.rows} salience map(s) of {rows} x {columns} patches: {result.out}")
