@@ -37,6 +37,7 @@ _PUBLIC_MODULES = {
     "prepare": "workflows.prepare",
     "pretrain": "workflows.pretrain",
     "probe": "workflows.probe",
+    "search": "workflows.search",
     "table": "workflows.table",
     "track": "workflows.track",
     "verify": "workflows.verify",
@@ -62,6 +63,7 @@ if TYPE_CHECKING:
     from medosjepa.workflows.prepare import prepare as prepare
     from medosjepa.workflows.pretrain import pretrain as pretrain
     from medosjepa.workflows.probe import probe as probe
+    from medosjepa.workflows.search import search as search
     from medosjepa.workflows.table import table as table
     from medosjepa.workflows.track import track as track
     from medosjepa.workflows.verify import verify as verify

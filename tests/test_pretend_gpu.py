@@ -75,6 +75,7 @@ RUNS = {
     "encode-salience": "encode {video} --model {run} --features salience",
     "encode-timm": "encode {video} --model {resnet}",
     "encode-fused": "encode {video} --model {tuned} --features fused",
+    "search": "search {first} --in {embeddings}",
     "flow": "flow {first} {second} --model {run} --truth {truth} --views views --quality best",
     "flow-video": "flow {video} --model {run} --quality fast --save flows",
     "track": "track {video} --model {run} --quality fast --overlay trails.mp4",
@@ -101,14 +102,16 @@ def shared_files(tmp_path_factory, prepared, run):
     frames = panning(2, 32, 48)
     write_flow(folder / "truth.flo", np.full((32, 48, 2), (-2, 0), np.float32))
     baseline_folder("test_resnet", folder / "resnet")
+    video = save_video(folder / "video.mp4", frames)
     return {
+        "embeddings": medosjepa.encode(video, model=run, out=folder / "all.npz", device="cpu").out,
         "resnet": folder / "resnet",
         "prepared": prepared,
         "preset": preset,
         "episodes": episodes,
         "tuned": tuned,
         "masks": save_masks(folder / "segmented"),
-        "video": save_video(folder / "video.mp4", frames),
+        "video": video,
         "first": save_image(folder / "first.png", frames[0]),
         "second": save_image(folder / "second.png", frames[1]),
         "truth": folder / "truth.flo",
@@ -141,7 +144,7 @@ def less_work(shared_files, monkeypatch):
     for name, value in changes.items():
         monkeypatch.setattr(f"medosjepa.{name}", value)
     monkeypatch.setitem(
-        QUALITY_PRESETS, "best", replace(QUALITY_PRESETS["best"], max_iterations=1, rounds=1)
+        QUALITY_PRESETS, "best", replace(QUALITY_PRESETS["best"], max_iterations=1, max_rounds=1)
     )
 
 
