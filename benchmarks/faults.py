@@ -1,4 +1,4 @@
-"""Signal `prepare`, `pretrain` and `finetune` at seeded random moments, and count what is lost.
+"""Signal the long commands at seeded random moments, and count what is lost.
 
 `kills` compares each broken and resumed job with an unbroken one, byte for byte. `endurance`
 watches the memory and open files of one long run. Both use generated video.
@@ -22,7 +22,8 @@ from measuring import report
 
 from medosjepa.synthetic.episodes import GeneratedEpisode
 
-SMALL = ["--preset", "mini", "--device", "cpu"]
+ON_CPU = ["--device", "cpu"]
+SMALL = ["--preset", "mini", *ON_CPU]
 SAVING = ["--set", "checkpoint_every=2", "--out", "out"]
 PRETRAIN = ["pretrain", "prepared", *SMALL, "--batch-size", "2", "--set", "model.depth=1"]
 JOBS = {  # the command, a file that appears once it has started, and a glob of its results
@@ -32,6 +33,16 @@ JOBS = {  # the command, a file that appears once it has started, and a glob of 
         ["finetune", "episodes", "--model", "start", *SMALL, "--steps", "80", *SAVING],
         "config.yaml",
         "model.safetensors",
+    ),
+    "encode": (
+        ["encode", "episodes", "--model", "start", *ON_CPU, "--out", "out/embeddings.npz"],
+        ".embeddings.npz.parts",
+        "*",  # with hidden files, so that nothing may be left behind
+    ),
+    "predict": (
+        ["predict", "episodes", "--model", "tuned", *ON_CPU, "--out", "out", "--overlay", "o.mp4"],
+        "case0",
+        "**/[!.]*.*",
     ),
 }
 SIGNALS = [signal.SIGKILL] * 4 + [signal.SIGTERM, signal.SIGINT]
@@ -53,7 +64,8 @@ def start_job(arguments: list[str], marker: str) -> subprocess.Popen:
 
 def results(pattern: str) -> dict[Path, bytes]:
     paths = Path("out").glob(pattern)
-    return {path: path.read_bytes() for path in paths if not path.parent.name.startswith(".")}
+    visible = (path for path in paths if not path.parent.name.startswith("."))
+    return {path: path.read_bytes() if path.is_file() else b"" for path in visible}
 
 
 def survivors(group: int) -> int:
@@ -64,20 +76,21 @@ def survivors(group: int) -> int:
     return count
 
 
-def kills(count: int, seed: int) -> None:
+def kills(count: int, seed: int, names: list[str]) -> None:
     """Signal and resume jobs, until `count` SIGKILLs have hit one that was still running."""
     rng = random.Random(seed)
     unbroken = {}
     outcomes = Counter[str]()
     hits = 0
-    for name, (arguments, marker, pattern) in JOBS.items():
+    for name in names:
+        arguments, marker, pattern = JOBS[name]
         process = start_job(arguments, marker)
         started = time.monotonic()
         if process.wait():
             sys.exit(f"An unbroken {name} failed.")
         unbroken[name] = time.monotonic() - started, results(pattern)
     while hits < count:
-        name = rng.choice(list(JOBS))
+        name = rng.choice(names)
         signal_number = rng.choice(SIGNALS)
         arguments, marker, pattern = JOBS[name]
         seconds, expected = unbroken[name]
@@ -119,6 +132,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("check", choices=["kills", "endurance"])
     parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--jobs", nargs="+", choices=list(JOBS), default=list(JOBS))
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
@@ -129,7 +143,10 @@ def main() -> None:
         launch(["prepare", "episodes", "--out", "prepared"]).wait()
         launch([*PRETRAIN, "--steps", "1", "--out", "start"]).wait()
         if options.check == "kills":
-            kills(options.kills, options.seed)
+            if "predict" in options.jobs:
+                tuning = ["finetune", "episodes", "--model", "start", *SMALL, "--steps", "1"]
+                launch([*tuning, "--out", "tuned"]).wait()
+            kills(options.kills, options.seed, options.jobs)
         else:
             endurance(options.minutes)
 

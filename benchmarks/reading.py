@@ -126,6 +126,11 @@ def plain_encode(video: Path, vit: Callable, size: int, decode_only: bool) -> np
     return np.concatenate(rows)
 
 
+def encode_afresh(video: Path, model: Path, out: Path) -> None:
+    out.unlink(missing_ok=True)  # its rows would be reused
+    medosjepa.encode(video, model=model, out=out, fps=1, device="cpu")
+
+
 def measure_encode(scratch: Path, seconds: float, rounds: int) -> None:
     """In one process, so that neither arm pays for importing torch. Ours also loads the model."""
     clip = data_folder() / "videos/autolaparo_up.mp4"
@@ -143,7 +148,7 @@ def measure_encode(scratch: Path, seconds: float, rounds: int) -> None:
     for name, source in clips.items():
         video = looped(source, scratch / "video.mp4", seconds)
         arms: Arms = {
-            "ours": partial(medosjepa.encode, video, model=model, fps=1, device="cpu"),
+            "ours": partial(encode_afresh, video, model, scratch / "embeddings.npz"),
             "read": partial(plain_encode, video, vit, size, decode_only=False),
             "grab": partial(plain_encode, video, vit, size, decode_only=True),
         }
