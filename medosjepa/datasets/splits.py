@@ -149,7 +149,8 @@ def draw_training_videos(dataset: Dataset, fold: Fold, count: int | None, seed: 
     candidates.sort(
         key=lambda name: hashlib.sha256(ascii((seed, fold.name, name)).encode()).digest()
     )
-    return replace(fold, train=[name for name in fold.train if name in candidates[:count]])
+    drawn = set(candidates[:count])
+    return replace(fold, train=[name for name in fold.train if name in drawn])
 
 
 def _match_names(asked: Sequence[str], names: list[str], flag: str) -> list[str]:
@@ -162,12 +163,14 @@ def _match_names(asked: Sequence[str], names: list[str], flag: str) -> list[str]
             raise UserError(
                 f"{flag} names {name}, which is not in the dataset. Did you mean {close[0]}?"
             )
-    return [name for key, name in known.items() if key in map(str.casefold, asked)]
+    keys = set(map(str.casefold, asked))
+    return [name for key, name in known.items() if key in keys]
 
 
 def _holding_out(name: str, test: list[str], val: list[str], names: list[str]) -> Fold:
     """A fold that trains on every video outside `test` and `val`."""
-    return Fold(name, [video for video in names if video not in (*test, *val)], val, test)
+    held_out = {*test, *val}
+    return Fold(name, [video for video in names if video not in held_out], val, test)
 
 
 def _official_fold(name: str, parts: Parts, names: list[str], warn: Callable[[str], None]) -> Fold:
@@ -190,7 +193,8 @@ def _official_fold(name: str, parts: Parts, names: list[str], warn: Callable[[st
 
 def _test_sets(dataset: Dataset, split: str, val: list[str]) -> dict[str, list[str]]:
     """The test videos of each fold of a general split, by the fold's name."""
-    episodes = [episode for episode in dataset.episodes if episode.name not in val]
+    validating = set(val)
+    episodes = [episode for episode in dataset.episodes if episode.name not in validating]
     unattributed = [episode.name for episode in episodes if not episode.surgeon]
     if split == "louo" and unattributed:
         raise UserError(

@@ -8,6 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from medosjepa.core.constants import PREPARED_MARKER, RUN_MARKER
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.readers.label_files import CONVERSIONS, LABEL_SUFFIXES
@@ -103,6 +105,7 @@ class VideoIndex:
             numbers = tuple(filter(str.isdecimal, _key(_parts(name)[-1])))
             for key in keys | {("number", numbers)}:
                 self._videos[key].append(video)
+        self._holders: dict[tuple, dict[str, np.ndarray]] = {}
 
     def find(self, text: str, file: Path, by_number: bool = True) -> int | None:
         """The index of the video that a name or a path in `file` stands for, or None.
@@ -123,7 +126,7 @@ class VideoIndex:
             stages.append(("folder", key))
         if by_number and len(key) == 1:
             stages.append(("number", key))
-        videos = next((self._videos[stage] for stage in stages if self._videos.get(stage)), [])
+        videos = next((self._nearest(s, parts) for s in stages if self._videos.get(s)), [])
         # Among videos of one name, the folders decide, and then the suffix.
         shared = {video: self._likeness(video, text, parts) for video in videos}
         most = max(shared.values(), default=None)
@@ -136,12 +139,32 @@ class VideoIndex:
             )
         return best[0] if best else None
 
-    def _likeness(self, video: int, text: str, parts: list[str]) -> tuple[int, bool, bool]:
-        """How many parts a path shares with a video's, and whether its suffix and its folder."""
+    def _nearest(self, stage: tuple, parts: list[str]) -> list[int]:
+        """Of the videos under one key, those whose paths have the most of these parts.
+
+        An archive may have thousands of videos called video.mp4, so they are indexed by part.
+        """
+        videos = self._videos[stage]
+        if stage not in self._holders:
+            holders = defaultdict(list)
+            for position, video in enumerate(videos):
+                for part in set(self._parts[video]):
+                    holders[part].append(position)
+            # A part that all of them have decides nothing.
+            self._holders[stage] = {
+                part: np.array(each) for part, each in holders.items() if len(each) < len(videos)
+            }
+        counts = np.zeros(len(videos), np.int16)
+        for part in self._holders[stage].keys() & parts:
+            counts[self._holders[stage][part]] += 1
+        return [videos[position] for position in np.flatnonzero(counts == counts.max())]
+
+    def _likeness(self, video: int, text: str, parts: list[str]) -> tuple[bool, bool]:
+        """Whether a path has a video's suffix, and whether it has its folder."""
         own = self._parts[video]
         suffix = Path(self._sources[video].name).suffix.casefold()
         has_suffix = suffix in Path(text.strip().casefold()).suffixes
-        return len({*parts} & {*own}), has_suffix, parts[-2:] == own[-2:]
+        return has_suffix, parts[-2:] == own[-2:]
 
     def has(self, text: str) -> bool:
         """Whether a name or a path is that of a video, but for its letter case and suffix."""
