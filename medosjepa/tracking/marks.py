@@ -82,6 +82,8 @@ def read_marks(path: Path, size: Size, first_frame: int) -> Marks:
     names = [f"p{number}" for number in range(len(places))]
     if "point" in columns:
         names = table.columns[columns["point"]]
+    else:
+        _refuse_other_names(table, columns, frames)
     is_seen = ~np.isnan(places).all(1)
     for role, hidden_value in (("visible", 0), ("hidden", 1)):
         if role in columns:
@@ -94,8 +96,10 @@ def read_marks(path: Path, size: Size, first_frame: int) -> Marks:
     for row, frame, name, place, seen in zip(
         table.rows, frames, names, places, is_seen, strict=True
     ):
-        if math.isnan(frame) or not name or (seen and np.isnan(place).any()):
-            raise row_error(path, row, "its frame, point, x or y is empty. Fill it in.")
+        is_empty = [math.isnan(frame), not name, *(seen & np.isnan(place))]
+        if any(is_empty):
+            role = ("frame", "point", "x", "y")[is_empty.index(True)]
+            raise row_error(path, row, f"its {role} is empty. Fill that in, or remove the row.")
         if (earlier := rows_by_mark.setdefault((frame, name), row)) != row:
             problem = f"row {earlier} marks {name} in frame {frame:.0f} too. Keep one of them."
             raise row_error(path, row, problem)
@@ -145,6 +149,21 @@ def _columns(table: Table) -> dict[str, str]:
         if (unit := table.units[columns[axis]]) not in _PIXEL_UNITS:
             raise UserError(f"{table.path} gives {axis} in {unit}. Give pixels.")
     return columns
+
+
+def _refuse_other_names(table: Table, columns: dict[str, str], frames: np.ndarray) -> None:
+    """Refuse a column that behaves like the points' names, under a heading that is not known.
+
+    Each row would become a point of its own, and one point's marks would be followed as several.
+    """
+    for name in table.columns:
+        cells = table.columns[name]
+        recurs = len(set(cells)) < len(cells) == len(set(zip(frames, cells, strict=True)))
+        if name not in columns.values() and all(cells) and recurs:
+            raise UserError(
+                f"{table.path} has no column called point. If {table.headings[name]} names the "
+                "points, call it point. If not, remove it."
+            )
 
 
 def _check_places(path: Path, places: np.ndarray) -> None:
