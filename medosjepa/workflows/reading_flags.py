@@ -7,7 +7,6 @@ from typing import Any
 from medosjepa.core.config import ReadingConfig
 from medosjepa.core.config_loader import build_config
 from medosjepa.core.files import StrPath
-from medosjepa.training.run_folder import RunFolder
 
 Columns = str | Mapping[str, str] | None
 
@@ -41,6 +40,8 @@ def reading_of_run(
 
     The flags come first, then a preset's or --set's `settings`, then what the run in `out` stored.
     """
+    from medosjepa.training.run_folder import RunFolder  # it imports torch, which `labels` avoids
+
     given = settings.model_dump(exclude_unset=True) | flags.model_dump(exclude_unset=True)
     run_settings = RunFolder.settings_at(out)
     stored = run_settings.get("reading", {"infer": False}) if run_settings else {}
