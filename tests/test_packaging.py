@@ -23,7 +23,7 @@ MAY_IMPORT = {
     "optical_flow.network": "compute",
     "optical_flow": "compute video optical_flow.network",
     "mcjepa": "compute optical_flow.network",
-    "medos": "compute mcjepa",
+    "medos": "compute video optical_flow mcjepa",
     "weights": "mcjepa medos",
     "inference": "compute video datasets mcjepa medos weights",
     "tracking": "compute video datasets datasets.readers optical_flow.network mcjepa inference",

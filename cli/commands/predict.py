@@ -31,11 +31,22 @@ def predict(
         Path | None,
         Option(help="An episode CSV with vitals, robot state or context, or their folder."),
     ] = None,
+    starts_at: Annotated[
+        str | None,
+        Option(
+            metavar="TIME",
+            help="How far into the operation the video begins, such as 0 or 12:30. By default "
+            "nothing is assumed.",
+        ),
+    ] = None,
+    offline: Annotated[
+        bool, Option("--offline", help="Judge each step from the later frames too.")
+    ] = False,
     folder_fps: options.FolderFps = 1.0,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write a fine-tuned model's steps, actions, risk and waypoints. A folder resumes."""
+    """Write a MedOS's steps, forecasts, actions, risk and waypoints. A folder resumes."""
     run(
         lambda display: medosjepa.predict(
             video,
@@ -43,6 +54,8 @@ def predict(
             out=out,
             overlay=overlay,
             episode=episode,
+            starts_at=starts_at,
+            offline=offline,
             folder_fps=folder_fps,
             device=device,
             observer=display,

@@ -336,23 +336,37 @@ class PretrainConfig(TrainingConfig):
 
 Input = Literal["picture", "robot", "vitals", "context"]
 Head = Literal["step", "action", "risk", "heatmap", "waypoints", "world"]
+Forecast = Literal["next_step", "step_change", "remaining"]
 Width = Annotated[int, Field(ge=8, le=2048, multiple_of=4)]
 
 
 class HeadsConfig(Settings):
-    """The sizes of what MedOS adds to its backbone."""
+    """The parts that MedOS adds to its backbone, and their sizes."""
 
+    design: Annotated[int, Field(ge=1, le=2)] = 2  # 1 is that of format 1, which stored runs keep
     fast_width: Width = 128  # System 1's dimension; the paper's d1
     slow_width: Width = 128  # System 2's dimension; the paper's d2
     slow_layers: Annotated[int, Field(ge=1, le=24)] = 1  # System 2's transformer layers
     state_width: Annotated[int, Field(ge=2, le=2048)] = 16  # dimension of the belief state D_t
     world_width: Width = 64  # dimension of the world model's transformer
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.3
-    direct_share: Fraction = 0.8  # weight of the linear read-out in its blend with the deep one
-    step_memory: Fraction = 0.6  # how much of its past belief the step filter keeps; 0 is no filter
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    # The weight of the linear read-outs in their blend with the deep ones. With None, held-out
+    # videos decide it for each head.
+    direct_share: Fraction | None = None
+    step_memory: Fraction = 1.0  # how much of its past belief the step filter keeps; 0 is no filter
     # Whether the two systems and the step head see appearance minus its mean over the video so far.
     # With None, fine-tuning decides from its training videos. In a model, None acts as False.
     relative_appearance: bool | None = None
+    # The rest are for ablations, and design 1 ignores them.
+    queries: Annotated[int, Field(ge=0, le=64)] = 4  # of System 1's patch attention; 0 is none
+    motion: bool = True  # whether the heads see the flow
+    system2: bool = True  # without it there is no memory, clock or step filter
+    world_model: bool = True
+
+    @property
+    def makes_stills_alike(self) -> bool:
+        """Whether a single picture is all mean, and so has no relative appearance left."""
+        return self.design == 1 and bool(self.relative_appearance)
 
 
 class ReadingConfig(Settings):
@@ -380,7 +394,7 @@ class FinetuneConfig(TrainingConfig):
     batch_size: Annotated[int, Field(ge=2, le=65536)] = 64
     learning_rate: Positive = 5e-5  # the last ViT block's peak rate, unless it is frozen
     evaluate_every: Count = 100
-    epochs: Positive = 30  # sets the length if neither `steps` nor `max_minutes` does
+    epochs: Positive = 15  # sets the length if neither `steps` nor `max_minutes` does
     freeze: bool = True  # freeze the backbone, and train the heads on cached features
     # The learning rate is multiplied by this for each ViT block below the last.
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 0.75
@@ -410,6 +424,8 @@ class Vocabulary(Settings):
     context: dict[str, tuple[str, ...]] = {}  # each column's categories; empty if it is numeric
     tools: Annotated[int, Field(ge=0)] = 1  # robot tools whose poses are inputs
     without: tuple[Input, ...] = ()  # inputs that were hidden in training
+    forecasts: tuple[Forecast, ...] = ()  # what is anticipated of the steps
+    closing_steps: tuple[str, ...] = ()  # the class keys of the steps with which operations end
 
 
 class MedOSConfig(Settings):

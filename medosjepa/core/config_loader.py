@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath
-from medosjepa.core.stored_settings import FORMAT_1_RECIPE, is_format_1
+from medosjepa.core.stored_settings import missing_recipe
 
 PRESETS = ("mini", "tiny", "small", "base", "starter")
 _MAX_BYTES = 100_000  # of a preset file
@@ -70,15 +70,15 @@ def read_preset(preset: StrPath) -> dict[str, Any]:
 
 
 def upgraded(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Pretraining settings in today's format. Those of an older run keep its recipe."""
-    return {**FORMAT_1_RECIPE, **settings} if is_format_1(flatten(settings)) else dict(settings)
+    """Settings in today's format. Those of an older run keep its recipe."""
+    return {**missing_recipe(flatten(settings)), **settings}
 
 
 def read_finetune_preset(preset: StrPath) -> dict[str, Any]:
     """A preset's `finetune` section. A file without one is taken to be that section."""
     settings = _read_all_sections(preset)
     if "finetune" not in settings and str(preset).lower() not in PRESETS:
-        return settings
+        return upgraded(settings)
     section = settings.get("finetune") or {}
     if not isinstance(section, dict):
         raise UserError(f"finetune in {preset} must be followed by indented settings.")

@@ -1,4 +1,4 @@
-"""Pretraining settings of format 1, which keep the recipe that they were stored with."""
+"""Settings of format 1, which keep the recipe that they were stored with."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -35,6 +35,20 @@ CHANGED_DEFAULTS = frozenset(
 )
 # A run's config.yaml has every setting. A preset that was written by hand hardly has all these.
 _SIGNS_OF_A_RUN = {*CHANGED_DEFAULTS, "steps", "max_minutes", "cuda_graph"}
+
+# The same three, for fine-tuning.
+FORMAT_1_FINETUNING: dict[str, Any] = {"heads.design": 1}
+CHANGED_FINETUNING_DEFAULTS = frozenset(
+    {"epochs", "heads.dropout", "heads.direct_share", "heads.step_memory"}
+)
+_SIGNS_OF_A_FINE_TUNE = {*CHANGED_FINETUNING_DEFAULTS, "steps", "max_minutes", "cuda_graph"}
+
+
+def missing_recipe(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What the settings of a run of format 1 lack, by dotted keys. For any others it is empty."""
+    if settings.keys() >= _SIGNS_OF_A_FINE_TUNE and "heads.design" not in settings:
+        return FORMAT_1_FINETUNING
+    return FORMAT_1_RECIPE if is_format_1(settings) else {}
 
 
 def is_format_1(settings: Mapping[str, Any]) -> bool:

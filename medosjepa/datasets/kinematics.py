@@ -96,6 +96,11 @@ class Kinematics:
         known = self._is_fresh(start) & self._is_fresh(end) & within_log
         return np.where(known[:, None, None], moved, np.nan)
 
+    def logged_movement(self, start: np.ndarray, end: np.ndarray) -> np.ndarray:
+        """As `movement`, but with no interpolation, so that no row after `end` is looked at."""
+        moved = self._movement(self._row_at(start), self._row_at(end))
+        return np.where((self._is_fresh(start) & self._is_fresh(end))[:, None, None], moved, np.nan)
+
     def velocity(self, times: np.ndarray) -> np.ndarray:
         """The velocity, by a backward difference.
 

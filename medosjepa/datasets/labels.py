@@ -11,6 +11,7 @@ from medosjepa.core.constants import MOVEMENT, WAYPOINT_SECONDS
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import Dataset, Episode, TimeSeries, class_key
 from medosjepa.datasets.inputs import categories_of
+from medosjepa.video.images import ImageSequence
 
 _MAX_CLASSES = 1000  # in one label column; with more, it is unlikely to hold class names
 
@@ -94,6 +95,23 @@ def labels_at(
     )
 
 
+def sample_rate_of(dataset: Dataset, config: FinetuneConfig) -> float:
+    """The rate in Hz at which fine-tuning samples. By default it is no more than the frames have.
+
+    At a higher rate no sample would have a neighbour, so there would be no flow or world model.
+    """
+    if config.sample_rate or config.heads.design == 1:
+        return config.sample_rate or dataset.sample_rate
+    gaps = []
+    for episode in dataset.episodes:
+        if not isinstance(episode.source, ImageSequence):
+            return dataset.sample_rate
+        gaps.append(np.diff(episode.source.numbers).min(initial=2**62) / episode.source.fps)
+    return (
+        min(dataset.sample_rate, float(1 / min(gaps))) if min(gaps) < 3600 else dataset.sample_rate
+    )
+
+
 def make_vocabulary(
     dataset: Dataset, episodes: list[Episode], labels: list[Labels], config: FinetuneConfig
 ) -> Vocabulary:
@@ -115,7 +133,7 @@ def make_vocabulary(
             context.setdefault(name, []).append(series)
     return Vocabulary(
         heads=tuple(heads),
-        sample_rate=config.sample_rate or dataset.sample_rate,
+        sample_rate=sample_rate_of(dataset, config),
         steps=tuple(dataset.step_classes or _classes(episode.step for episode in episodes)),
         actions=tuple(dataset.action_classes or _classes(episode.action for episode in episodes)),
         action_groups={key: tuple(groups) for key, groups in dataset.action_groups.items()},

@@ -66,6 +66,20 @@ def auroc(scores: np.ndarray, truth: np.ndarray) -> float:
     return float(roc_auc_score(positive, scores)) if 0 < positive.sum() < len(truth) else np.nan
 
 
+def calibration_error(confidence: np.ndarray, is_right: np.ndarray, bins: int = 10) -> float:
+    """The expected calibration error (Naeini et al., AAAI 2015), over bins of equal width.
+
+    Args:
+        confidence: (N,), the probability that was given to each answer.
+        is_right: (N,) bool.
+
+    Returns:
+        The mean distance between a bin's confidence and its accuracy, from 0 to 1.
+    """
+    index = (confidence * bins).astype(int).clip(0, bins - 1)
+    return float(abs(np.bincount(index, is_right - confidence)).sum() / len(confidence))
+
+
 def inside_a_box(points: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     """Whether each point lies in at least one of its boxes, edges included.
 

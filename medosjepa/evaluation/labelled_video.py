@@ -6,8 +6,8 @@ import numpy as np
 
 from medosjepa.datasets.episode import Dataset, Episode
 from medosjepa.datasets.labels import Labels, labels_at
-from medosjepa.inference.extraction import are_adjacent
 from medosjepa.inference.feature_cache import Features
+from medosjepa.medos.operation import are_adjacent
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import torch
 
 from medosjepa.core.config import Vocabulary
 from medosjepa.datasets.episode import class_key
+from medosjepa.datasets.forecasts import END, ForecastTargets
 from medosjepa.datasets.labels import Labels
 from medosjepa.evaluation import label_metrics, phase_metrics
 from medosjepa.evaluation.label_metrics import mean_of_known
@@ -18,7 +19,8 @@ from medosjepa.medos.model import MedOS
 
 ROLLOUT_STEPS = 3  # how many samples ahead the world model is scored
 MODEL = "model"  # the model's name, where its scores stand beside the baselines'
-ERRORS = ("waypoint_mm", "rollout_error")  # lower is better for these scores
+_MOTION_ERRORS = ("waypoint_mm", "rollout_error")
+ERRORS = (*_MOTION_ERRORS, "step_ece", "step_change_mae", "remaining_mae")  # lower is better
 # For each single-label head, the first word of its scores that have one value a class.
 CLASS_SCORE_PREFIXES = {"step": "phase", "action": "action"}
 _OVERLAPS = (10, 25, 50)  # percent, the k of each F1@k
@@ -134,7 +136,7 @@ def score_classes_and_segments(
     """The scores that papers report besides `score_video`'s, in percent.
 
     They are those of each class of a single-label head and, for steps, those with relaxed
-    boundaries and those of whole segments.
+    boundaries, those of whole segments, and the calibration error from 0 to 1.
 
     Args:
         times: (N,) seconds. The others are as in `score_video`.
@@ -151,6 +153,8 @@ def score_classes_and_segments(
         by_class["ap"] = phase_metrics.class_average_precisions(votes, keys, truth)
         scores |= {f"{CLASS_SCORE_PREFIXES[head]}_{key}": each for key, each in by_class.items()}
         if head == "step":
+            confidence = votes.max(1) / votes.sum(1).clip(min=1e-12)
+            scores["step_ece"] = label_metrics.calibration_error(confidence, predicted == truth)
             scores["step_edit"] = phase_metrics.edit_score(predicted, truth)
             for k in _OVERLAPS:
                 scores[f"step_f1_{k}"] = phase_metrics.segmental_f1(predicted, truth, k / 100)
@@ -158,6 +162,23 @@ def score_classes_and_segments(
             scores["step_accuracy_relaxed"] = 100 * (relaxed == truth).mean()
             by_class = phase_metrics.class_scores(relaxed, truth)
             scores |= {f"phase_{key}_relaxed": each for key, each in by_class.items()}
+    return scores
+
+
+def score_forecasts(
+    predictions: Predictions, truth: ForecastTargets, vocabulary: Vocabulary
+) -> VideoScores:
+    """The percent of next steps that are right, and the mean absolute errors in minutes."""
+    scores: VideoScores = {}
+    if "next_step" in predictions and (known := truth.next_step != "").any():
+        keys = np.array([*map(class_key, vocabulary.steps), END])
+        is_right = keys[predictions["next_step"].argmax(1)] == truth.next_step
+        scores["next_step_accuracy"] = 100 * is_right[known].mean()
+    for name in ("step_change", "remaining"):
+        if name in predictions:
+            scores[f"{name}_mae"] = float(
+                mean_of_known(abs(predictions[name] - getattr(truth, name)))
+            )
     return scores
 
 
@@ -170,7 +191,7 @@ def score_rollouts(
     Args:
         model: A model with a world model.
         states: (N, state width), the belief state D_t at each sample.
-        moves: (N, tools * MOVEMENT), the action a_t after each sample, or NaN.
+        moves: (N, actions), the action a_t after each sample, or NaN.
         shuffled: Whether to permute the action sequences among the rollouts, as a baseline.
 
     Returns:
@@ -266,7 +287,7 @@ def selection_score(scores: Scores, hold_still: Scores) -> float:
     parts = [np.mean(scores[key]) / 100 for key in percents if key in scores]
     if "risk_auroc" in scores:
         parts.append(np.mean(scores["risk_auroc"]))
-    for key in ERRORS:
-        if key in scores:
+    for key in _MOTION_ERRORS:
+        if key in scores and key in hold_still:
             parts.append(1 - np.mean(scores[key]) / max(float(np.mean(hold_still[key])), 1e-9))
     return float(np.mean(parts)) if parts else 0.0

@@ -12,6 +12,7 @@ from medosjepa.core.config import FinetuneConfig
 from medosjepa.core.observer import Observer, WarningRecorder
 from medosjepa.datasets.episode import Dataset, Episode
 from medosjepa.datasets.inputs import warn_of_late_inputs
+from medosjepa.datasets.labels import sample_rate_of
 from medosjepa.datasets.splits import Fold
 from medosjepa.evaluation.labelled_video import LabelledVideo
 from medosjepa.finetuning.results import FinetuneResult, ScoredFold, summarise
@@ -139,11 +140,12 @@ def labelled_videos(
     """The features and labels of every video in `folds`, by name. Features are cached."""
     used = {name for fold in folds for name in (*fold.train, *fold.val, *fold.test)}
     episodes = [episode for episode in data.episodes if episode.name in used]
-    # Patch tokens are large, so they are cached only if the heatmap or the world model reads them.
+    # All patch tokens are large, so they are cached only for boxes, or to place a robot's tool.
     needs_tokens = any(_has_boxes(episode) or episode.signals.robot for episode in episodes)
     frozen_extra = "tokens" if needs_tokens else None
     extra = frozen_extra if config.freeze else "pixels"
-    sample_rate = config.sample_rate or data.sample_rate
+    sample_rate = sample_rate_of(data, config)
+    cache.announce(episodes, sample_rate, extra)
     videos = {}
     for index, episode in enumerate(episodes):
 

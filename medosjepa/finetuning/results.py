@@ -116,14 +116,15 @@ def summarise(
         )
         for each in scored
     ]
+    model_scores = by_seed(MODEL)
     baselines = {name: average(by_seed(name)) for name in baselines_in(tested)}
     result = FinetuneResult(
         out=out,
         model=folds[0].model if len(folds) == 1 else None,
         report=out / REPORT_FILE,
         dataset=dataset,
-        metrics=average(by_seed(MODEL)),
-        spread=spread(by_seed(MODEL) if len(seeds) > 1 else [fold.metrics for fold in folds]),
+        metrics=average(model_scores),
+        spread=spread(model_scores if len(seeds) > 1 else [fold.metrics for fold in folds]),
         baselines={name: scores for name, scores in baselines.items() if scores},
         folds=folds,
         warnings=warnings,

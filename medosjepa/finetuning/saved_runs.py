@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from medosjepa.core.config import FinetuneConfig
-from medosjepa.core.config_loader import build_config, flatten
+from medosjepa.core.config_loader import build_config, flatten, upgraded
 from medosjepa.core.constants import RUN_MARKER, SCORES_FILE
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import check_format_version
@@ -33,7 +33,7 @@ def read_run_scores(folder: Path) -> RunScores:
                 f"{folder} has no {SCORES_FILE}. Let its finetune command finish or, if it is one "
                 "fold, give the whole run's folder."
             )
-        config = build_config(FinetuneConfig, record.settings)
+        config = build_config(FinetuneConfig, upgraded(record.settings))
         saved = _read_json(folder / SCORES_FILE)
         (model_input,) = (entry for entry in record.inputs if entry.startswith(MODEL_INPUT))
         tested = {entry.split(":")[1] for entry in record.inputs if entry.startswith(_TEST_INPUTS)}

@@ -1,5 +1,6 @@
 """Phase 2, supervised fine-tuning of MedOS on one fold, as a task for the training loop."""
 
+import copy
 import hashlib
 import math
 from collections.abc import Iterator
@@ -11,39 +12,32 @@ import numpy as np
 import torch
 
 from medosjepa.compute.distributed import current_dist_context
-from medosjepa.core.config import FinetuneConfig, MedOSConfig, Vocabulary
+from medosjepa.core.config import FinetuneConfig, Head, MedOSConfig, Vocabulary
 from medosjepa.core.observer import WarningRecorder
 from medosjepa.datasets.episode import Dataset, class_indices, class_key, row_error
+from medosjepa.datasets.forecasts import closing_steps, forecast_targets, possible_forecasts
 from medosjepa.datasets.inputs import signals_at, warn_of_unmatched_inputs
 from medosjepa.datasets.labels import make_vocabulary
-from medosjepa.evaluation.baselines import Baselines
 from medosjepa.evaluation.by_class import class_names
 from medosjepa.evaluation.labelled_video import LabelledVideo
 from medosjepa.evaluation.scoring import (
     MODEL,
     ScoredVideo,
-    VideoScores,
     baselines_in,
-    predicted_classes_of,
-    score_classes_and_segments,
-    score_rollouts,
-    score_video,
     scores_of,
     selection_score,
     single_label_classes,
 )
 from medosjepa.finetuning.appearance import needs_absolute_appearance
-from medosjepa.finetuning.loss import FinetuneModule
+from medosjepa.finetuning.calibrating import HeldOut, calibrate
+from medosjepa.finetuning.inner_folds import held_out_answers
+from medosjepa.finetuning.module import FinetuneModule
+from medosjepa.finetuning.statistics import fit_statistics
+from medosjepa.finetuning.testing import Tester
 from medosjepa.finetuning.training_set import TrainingSet
 from medosjepa.inference.extraction import Chunk, extract_features
-from medosjepa.inference.online import predict_online
-from medosjepa.inference.predictions import (
-    Predictions,
-    active_actions,
-    concatenate_predictions,
-    predictions_csv,
-)
 from medosjepa.medos.model import MedOS
+from medosjepa.medos.operation import are_adjacent
 from medosjepa.reporting import score_sections, sections
 from medosjepa.reporting.page import Page
 from medosjepa.training.out_of_memory import explain_out_of_memory
@@ -96,8 +90,10 @@ class FinetuneTask:
         episodes = [video.episode for video in train]
         labels = [video.labels for video in train]
         self._vocabulary = make_vocabulary(fold.dataset, episodes, labels, config)
+        if config.heads.design > 1:
+            self._vocabulary = _with_anticipation(self._vocabulary, train, config)
         self._data = TrainingSet(train, self._vocabulary, self._device)
-        self._baselines = Baselines(train, self._vocabulary)
+        self._tester = Tester(train, self._vocabulary)
         self.config = _with_length(config, self._data.size)
 
     def run(self, folder: RunFolder, model_input: str) -> tuple[TrainState, list[ScoredVideo]]:
@@ -156,26 +152,26 @@ class FinetuneTask:
 
     def _build_model(self) -> MedOS:
         """A MedOS with new heads, on a copy of the pretrained backbone without its projector."""
-        network = self._backbone.network
-        backbone_config = network.config.model_copy(update={"projector_width": 0})
+        network = copy.deepcopy(self._backbone.network)
+        network.drop_projector()
+        backbone_config = network.config
         heads = self.config.heads
         if heads.relative_appearance is None and "step" in self._vocabulary.heads:
             relative = not needs_absolute_appearance(self._data, backbone_config.width)
             heads = heads.model_copy(update={"relative_appearance": relative})
-        model = MedOS(
-            MedOSConfig(backbone=backbone_config, heads=heads, vocabulary=self._vocabulary)
-        )
-        weights = network.state_dict()
-        model.backbone.load_state_dict(
-            {name: weights[name] for name in model.backbone.state_dict()}
-        )
-        return model.to(self._device)
+        config = MedOSConfig(backbone=backbone_config, heads=heads, vocabulary=self._vocabulary)
+        return MedOS(config, network).to(self._device)
 
     def _train(self, folder: RunFolder) -> TrainState:
         config = self.config
         torch.manual_seed(config.seed)
         model = self._build_model()
         depth = model.config.backbone.depth
+        fit_statistics(model, self._data)
+        # A checkpoint holds the calibration, so a resumed run does not repeat the inner folds.
+        is_new = current_dist_context().broadcast(not (folder.record and folder.record.standing))
+        if model.calibration is not None and is_new and not self._fold.val:
+            self._calibrate_on_inner_folds(model)
         module = FinetuneModule(model, self._data, config).to(self._device)
 
         def save(train_state: TrainState) -> None:
@@ -183,6 +179,12 @@ class FinetuneTask:
             save_weights(folder.path / WEIGHTS_FILE, model, card)
 
         def validate(train_state: TrainState) -> dict[str, float]:
+            if model.calibration is not None and train_state.step:
+                held_out = [
+                    HeldOut.of(model, video, self._feature_chunks(model, video))
+                    for video in self._fold.val
+                ]
+                calibrate(model.calibration, held_out)
             videos = self._score(model, self._fold.val)
             selection = selection_score(scores_of(MODEL, videos), scores_of("hold_still", videos))
             # The weights of step 0 are only a placeholder, which any trained ones replace.
@@ -211,49 +213,28 @@ class FinetuneTask:
     def _score(
         self, model: MedOS, videos: list[LabelledVideo], csv_folder: Path | None = None
     ) -> list[ScoredVideo]:
-        """Predict each video online and score it.
-
-        With `csv_folder` this is the test: the predictions are saved, and scored in full.
-        """
-        vocabulary = self._vocabulary
-        scored_videos = []
-        for video in videos:
-            name = video.episode.name
-            predictions = concatenate_predictions(
-                predict_online(model, self._feature_chunks(model, video), video.episode.signals)
+        """Score each video. With `csv_folder` this is the test, whose predictions are saved."""
+        return [
+            self._tester.score(
+                model,
+                video,
+                self._feature_chunks(model, video),
+                csv_folder and csv_folder / f"{video.episode.name}.csv",
             )
-            scores = self._scores_by_predictor(model, video, predictions, csv_folder is not None)
-            classes = predicted_classes_of(predictions, video.labels, vocabulary)
-            scored_videos.append(
-                ScoredVideo(name, vocabulary, predictions["time"], classes, scores)
-            )
-            if csv_folder is not None:
-                with predictions_csv(csv_folder / f"{name}.csv", vocabulary) as write_rows:
-                    write_rows(predictions, _truth_columns(predictions, video, vocabulary))
-        return scored_videos
+            for video in videos
+        ]
 
-    def _scores_by_predictor(
-        self, model: MedOS, video: LabelledVideo, predictions: Predictions, in_full: bool
-    ) -> dict[str, VideoScores]:
-        """One video's scores for the model's `predictions`, and for each baseline."""
-        labels = video.labels
-        by_predictor = {MODEL: predictions, **self._baselines(video)}
-        scores = {}
-        for name, predicted in by_predictor.items():
-            each = score_video(predicted, labels, self._vocabulary)
-            if in_full:
-                times = video.features.times
-                each |= score_classes_and_segments(predicted, labels, self._vocabulary, times)
-            # Tables keep this order, in which the step's scores stand together.
-            keys = sorted(each, key=lambda key: not key.startswith(("step", "phase")))
-            scores[name] = {key: each[key] for key in keys}
-        if "state" in predictions and labels.known("world").any():
-            for name, shuffled in ((MODEL, False), ("shuffled_actions", True)):
-                rollouts = score_rollouts(model, predictions["state"], labels.moves, shuffled)
-                scores[name] = scores.get(name, {}) | rollouts
-            # The rollout error is relative to holding still, so that baseline's is 1.
-            scores.setdefault("hold_still", {})["rollout_error"] = 1.0
-        return scores
+    def _calibrate_on_inner_folds(self, model: MedOS) -> None:
+        assert model.calibration is not None
+        task = f"Calibrating {self._fold.name}"
+        answers = held_out_answers(
+            model,
+            self._fold.train,
+            self.config,
+            lambda done: self._observer.progress(task, done, 1, "on inner folds"),
+        )
+        if held_out := list(answers):
+            calibrate(model.calibration, held_out)
 
     def _as_reported(self, videos: list[ScoredVideo]) -> list[ScoredVideo]:
         """The scores without the null triplets, if the split's protocol leaves those out."""
@@ -275,7 +256,8 @@ class FinetuneTask:
             for video in self._fold.train + self._fold.val
         )
         inherited = [head for head in before.trained_heads if head in MCJEPA_HEADS]
-        if steps and not self.config.freeze:  # the ViT has moved away from under that head
+        if steps and not self.config.freeze and model.is_design_1:
+            # The ViT has moved away from under that head.
             inherited = [head for head in inherited if head != "salience"]
         return ModelCard(
             kind="medos",
@@ -353,6 +335,24 @@ def _with_label_fraction(video: LabelledVideo, config: FinetuneConfig) -> Labell
     return replace(video, labels=video.labels.thinned(config.label_fraction, rng))
 
 
+def _with_anticipation(
+    vocabulary: Vocabulary, train: list[LabelledVideo], config: FinetuneConfig
+) -> Vocabulary:
+    """The vocabulary with the forecasts and the world model that these videos can teach."""
+    closing = closing_steps([video.labels.step for video in train])
+    vocabulary = vocabulary.model_copy(update={"closing_steps": closing})
+    targets = [forecast_targets(v.features.times, v.labels.step, vocabulary) for v in train]
+    heads: list[Head] = [head for head in vocabulary.heads if head != "world"]
+    gaps = np.concatenate([np.diff(video.features.times) for video in train])
+    has_pairs = are_adjacent(gaps, vocabulary.sample_rate).any()
+    can_learn = "world" in vocabulary.heads if vocabulary.tools else has_pairs
+    if can_learn and config.heads.world_model and "picture" not in config.without:
+        heads.append("world")
+    return vocabulary.model_copy(
+        update={"heads": tuple(heads), "forecasts": possible_forecasts(targets)}
+    )
+
+
 def _with_length(config: FinetuneConfig, samples: int) -> FinetuneConfig:
     """`config`, with its steps derived from the epochs if it has neither steps nor minutes."""
     if config.steps is not None or config.max_minutes is not None:
@@ -371,28 +371,3 @@ def learning_rate_of(name: str, config: FinetuneConfig, depth: int) -> float:
     if not name.startswith("backbone."):
         return config.head_learning_rate
     return config.learning_rate * layerwise_decay(name, depth, config.layer_decay)
-
-
-def _truth_columns(
-    predictions: Predictions, video: LabelledVideo, vocabulary: Vocabulary
-) -> dict[str, list]:
-    """The ground truth's columns in the predictions CSV, for the heads that were trained."""
-
-    def spelled(keys: np.ndarray, classes: tuple[str, ...]) -> list[str]:
-        numbers = class_indices(keys, classes)
-        return [classes[n] if n >= 0 else str(key) for n, key in zip(numbers, keys, strict=True)]
-
-    labels = video.labels
-    columns = {}
-    if "step" in predictions:
-        columns["true_step"] = spelled(labels.step, vocabulary.steps)
-    if "action" in predictions and vocabulary.action_groups:
-        columns["true_action"] = [
-            " | ".join(active_actions(row, vocabulary)) if known else ""
-            for row, known in zip(labels.action, labels.known("action"), strict=True)
-        ]
-    elif "action" in predictions:
-        columns["true_action"] = spelled(labels.action, vocabulary.actions)
-    if "risk" in predictions:
-        columns["true_risk"] = list(labels.risk)
-    return columns

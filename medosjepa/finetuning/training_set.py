@@ -15,10 +15,12 @@ from medosjepa.compute.distributed import DistContext, current_dist_context
 from medosjepa.compute.rng import BatchRNG
 from medosjepa.core.config import FinetuneConfig, Vocabulary
 from medosjepa.datasets.episode import class_indices
+from medosjepa.datasets.forecasts import END, forecast_targets
 from medosjepa.datasets.inputs import signals_at
 from medosjepa.evaluation.labelled_video import LabelledVideo
 from medosjepa.finetuning.read_ahead import read_ahead
-from medosjepa.inference.online import running_mean
+from medosjepa.medos.design_1 import running_mean
+from medosjepa.medos.operation import are_adjacent
 
 # The probability of hiding each of a sample's vitals, robot state and context, so that the model
 # also works without them.
@@ -30,15 +32,15 @@ _STATE_SHIFT_STD = 1.5
 
 @dataclass(frozen=True)
 class FinetuneBatch:
-    """B samples. With a world model, `spatial` has B more rows: the sample after each."""
+    """B samples. With a world model or a trained backbone, `stored` has B more: their partners."""
 
     rows: Tensor  # (B,), indices into the training set
-    next_rows: Tensor  # (B,): the sample after each, or the same one if its action a_t is unknown
+    # (B,): the sample before each, or the same one if it has none. In design 1, the one after.
+    partner_rows: Tensor
     inputs: list[Tensor]  # vitals, robot state and context, each (B, C); NaN where hidden
-    # Patch tokens (B, h, w, width), or uint8 images (B, H, W, 3) if the backbone is trained too.
-    # It is None if no head reads either.
-    spatial: Tensor | None
+    stored: dict[str, Tensor]  # the feature cache's large arrays, by name
     state_shifts: Tensor  # (B, state width)
+    rng: BatchRNG  # for the step's further draws
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,8 @@ class _HostBatch:
     """The part of a batch that needs neither torch nor the device, so a thread can read it."""
 
     step: int
-    rows: np.ndarray  # (2, B): the samples, and the one after each
-    spatial: np.ndarray | None
+    rows: np.ndarray  # (2, B): the samples, and their partners
+    stored: dict[str, np.ndarray]
     dropout_seed: int
 
 
@@ -58,7 +60,9 @@ class TrainingSet:
         lengths: the number of samples in each video.
         first_rows: (N,), the row at which each sample's video begins.
         visual: (N, C), the backbone's cached features.
+        own_motion: (N, OWN_MOTION), likewise.
         times: (N,), seconds since the video began.
+        follows: (N,) bool, whether no sample is missing before this one.
         inputs: vitals, robot state and context, each (N, C).
         step: (N,), the surgical step's class index; negative where there is no label.
         action: (N,) class indices likewise, or (N, actions) of 0, 1 and NaN for multi-label data.
@@ -66,6 +70,8 @@ class TrainingSet:
         boxes: (N, max boxes, 4): left, top, width and height, as fractions of the image.
         waypoints: (N, 18): three horizons of a position in mm and a rotation vector in radians.
         moves: (N, 7 tools): the action a_t, which is the robot's movement up to the next sample.
+        next_step: (N,) class indices, with one more class for the operation's end.
+        step_change, remaining: (N,), minutes.
         counts: the number of labelled samples for each head.
         size: the number of samples that have any label.
     """
@@ -80,11 +86,21 @@ class TrainingSet:
         self._videos = videos
         self._device = device
         self._has_world = "world" in vocabulary.heads
+        self._reads_every_patch = "heatmap" in vocabulary.heads or (
+            self._has_world and vocabulary.tools > 0
+        )
         self.lengths = [len(video.clock) for video in videos]
         self._starts = np.cumsum([0, *self.lengths[:-1]])
         self.first_rows = concatenate([np.repeat(self._starts, self.lengths)])
-        self.visual = concatenate([video.features.visual for video in videos])
+        # Each array is copied, which closes its file before the next is opened.
+        self.visual, self.own_motion = (
+            concatenate([np.array(video.features.array(name)) for video in videos])
+            for name in ("visual", "own_motion")
+        )
         self.times = concatenate([video.features.times for video in videos])
+        gaps = [np.diff(video.features.times, prepend=-np.inf) for video in videos]
+        self._follows = are_adjacent(np.concatenate(gaps), vocabulary.sample_rate)
+        self.follows = concatenate([self._follows])
         signals = [signals_at(video.episode.signals, vocabulary, video.clock) for video in videos]
         self.inputs = [concatenate(list(arrays)) for arrays in zip(*signals, strict=True)]
 
@@ -99,9 +115,22 @@ class TrainingSet:
         self.boxes = concatenate([_pad_boxes(each.boxes, max_boxes) for each in labels])
         self.waypoints = concatenate([each.waypoints for each in labels]).flatten(1)
         self.moves = concatenate([each.moves for each in labels])
+        ahead = [
+            forecast_targets(video.features.times, video.labels.step, vocabulary)
+            for video in videos
+        ]
+        next_keys = np.concatenate([each.next_step for each in ahead])
+        next_steps = class_indices(next_keys, vocabulary.steps)
+        self.next_step = concatenate(
+            [np.where(next_keys == END, len(vocabulary.steps), next_steps)]
+        )
+        self.step_change = concatenate([each.step_change for each in ahead])
+        self.remaining = concatenate([each.remaining for each in ahead])
 
+        # Without a robot, the world model learns from whichever samples the other heads draw.
+        heads = [head for head in vocabulary.heads if head != "world" or vocabulary.tools]
         is_labelled = {
-            head: np.concatenate([each.known(head) for each in labels]) for head in vocabulary.heads
+            head: np.concatenate([each.known(head) for each in labels]) for head in heads
         }
         self.counts = {head: int(mask.sum()) for head, mask in is_labelled.items()}
         self._has_move = np.concatenate([each.known("world") for each in labels])
@@ -128,16 +157,18 @@ class TrainingSet:
         torch's global generator before each step.
         """
         dist_ctx = current_dist_context()
-        threads = 1 if config.workers is None else config.workers
-        features = self._videos[0].features
-        if features.pixels is None and features.tokens is None:
-            threads = 0  # there is nothing to read from the disk
+        threads = (1 if config.workers is None else config.workers) * bool(
+            self._stored_names(config)
+        )
         read = partial(self._read, config, dist_ctx)
         with closing(read_ahead(read, itertools.count(first_step), threads)) as host_batches:
             wait_started = time.perf_counter()
             for host_batch in host_batches:
                 batch = self._on_device(host_batch, config, dist_ctx)
-                torch.manual_seed(host_batch.dropout_seed)
+                # torch.manual_seed takes milliseconds over kinds of device that are not in use.
+                torch.default_generator.manual_seed(host_batch.dropout_seed)
+                if self._device.type == "cuda":
+                    torch.cuda.manual_seed(host_batch.dropout_seed)
                 yield batch, time.perf_counter() - wait_started
                 wait_started = time.perf_counter()
 
@@ -147,35 +178,44 @@ class TrainingSet:
         heads = rng.integers(len(self._rows_by_head), size=config.batch_size)
         rows = np.array([rng.choice(self._rows_by_head[head]) for head in heads])
         rows = rows[dist_ctx.local_slice(len(rows))]
-        both_rows = np.stack([rows, rows + self._has_move[rows]])
-        spatial = self._spatial(both_rows.flatten() if self._has_world else rows)
+        is_design_1 = config.heads.design == 1
+        partners = rows + self._has_move[rows] if is_design_1 else rows - self._follows[rows]
+        both_rows = np.stack([rows, partners])
+        needs_partners = self._has_world or not (config.freeze or is_design_1)
+        read_rows = both_rows.flatten() if needs_partners else rows
+        stored = {name: self.stored(name, read_rows) for name in self._stored_names(config)}
         dropout_seed = int(rng.integers(2**63)) + dist_ctx.rank
-        return _HostBatch(step, both_rows, spatial, dropout_seed)
+        return _HostBatch(step, both_rows, stored, dropout_seed)
 
     def _on_device(
         self, batch: _HostBatch, config: FinetuneConfig, dist_ctx: DistContext
     ) -> FinetuneBatch:
-        rows, next_rows = self._to_device(batch.rows)
-        spatial = None if batch.spatial is None else self._to_device(batch.spatial)
+        rows, partner_rows = self._to_device(batch.rows)
+        stored = {name: self._to_device(values) for name, values in batch.stored.items()}
         batch_rng = BatchRNG(self._device, config.seed, batch.step, dist_ctx=dist_ctx)
         inputs = []
         for values in self.inputs:
             hidden = batch_rng.bernoulli(_INPUT_DROPOUT, len(rows), 1) > 0
             inputs.append(values[rows].masked_fill(hidden, torch.nan))
         shifts = _STATE_SHIFT_STD * batch_rng.normal(len(rows), config.heads.state_width)
-        return FinetuneBatch(rows, next_rows, inputs, spatial, shifts)
+        return FinetuneBatch(rows, partner_rows, inputs, stored, shifts, batch_rng)
 
-    def _spatial(self, rows: np.ndarray) -> np.ndarray | None:
-        """These rows' images or patch tokens, from the feature cache. None if it has neither."""
-        video_indices = np.searchsorted(self._starts, rows, "right") - 1
-        samples = []
-        for row, index in zip(rows, video_indices, strict=True):
-            features = self._videos[index].features
-            stored = features.tokens if features.pixels is None else features.pixels
-            if stored is None:
-                return None
-            samples.append(stored[row - self._starts[index]])
-        return np.stack(samples)
+    def _stored_names(self, config: FinetuneConfig) -> list[str]:
+        """The arrays that a batch reads from the feature cache."""
+        is_design_1 = config.heads.design == 1
+        if not config.freeze:
+            has_salience = self._videos[0].features.has("salience") and not is_design_1
+            return ["pixels"] + ["salience"] * has_salience
+        return ["patches"] * (not is_design_1) + ["tokens"] * self._reads_every_patch
+
+    def stored(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """These rows of one of the feature cache's arrays."""
+        videos = np.searchsorted(self._starts, rows, "right") - 1
+        parts = [
+            self._videos[video].features.array(name)[rows[videos == video] - self._starts[video]]
+            for video in np.unique(videos)
+        ]
+        return np.concatenate(parts)[videos.argsort(kind="stable").argsort()]
 
     def _to_device(self, values: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(values)

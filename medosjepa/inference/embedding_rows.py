@@ -8,8 +8,6 @@ import torch
 
 from medosjepa.inference.embeddings import Rows
 from medosjepa.inference.extraction import CHUNK_SIZE, Sample, extract_features
-from medosjepa.inference.online import running_mean
-from medosjepa.medos.features import appearance_of
 from medosjepa.medos.model import MedOS
 from medosjepa.video.tensors import to_tensor
 from medosjepa.weights.frozen import FrozenEncoder, FrozenViT
@@ -40,13 +38,9 @@ def token_batches(encoder: FrozenEncoder, features: str, samples: NamedSamples) 
 def fused_batches(medos: MedOS, rate: float, samples: NamedSamples) -> Iterator[Rows]:
     """The vector that System 1 is given for each sample, as `predict` computes it."""
     for name, group in itertools.groupby(samples, key=lambda named: named[0]):
-        mean_before: torch.Tensor | float = 0.0
-        count = 0
+        memory = medos.new_memory()
         for chunk in extract_features(medos.backbone, (sample for _, sample in group), rate):
-            visual = chunk.features.visual
-            means = running_mean(appearance_of(visual), mean_before, count)
-            mean_before = means[-1]
-            count += len(visual)
+            times = torch.tensor(chunk.times, dtype=torch.float32, device=medos.device)
             with torch.no_grad():
-                fused = medos.fused(visual, means).cpu().numpy()
+                fused = medos.fused(memory.add(chunk.features.visual, times)).cpu().numpy()
             yield Rows(fused, np.full(len(fused), name), chunk.frames, chunk.times)

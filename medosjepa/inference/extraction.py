@@ -10,6 +10,7 @@ import torch
 from medosjepa.compute.devices import uses_bfloat16
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.features import FrameFeatures, frame_features
+from medosjepa.medos.operation import are_adjacent
 from medosjepa.video.frames import Pixels
 from medosjepa.video.tensors import to_tensor
 
@@ -25,18 +26,8 @@ class Chunk:
     times: np.ndarray  # (n,), seconds
     features: FrameFeatures
 
-
-def are_adjacent(gaps: np.ndarray, rate: float) -> np.ndarray:
-    """Whether samples are neighbours, with none missing between them.
-
-    Args:
-        gaps: (n,), the seconds between two samples.
-        rate: Samples a second.
-
-    Returns:
-        (n,) bool.
-    """
-    return gaps < 1.5 / rate
+    def __getitem__(self, rows: slice) -> "Chunk":
+        return Chunk(self.frames[rows], self.times[rows], self.features[rows])
 
 
 def feature_precision(backbone: MCJEPA, precision: str) -> str:
@@ -66,11 +57,9 @@ def extract_features(
     overlap: list[Sample] = []
     while batch := list(itertools.islice(remaining, CHUNK_SIZE)):
         frames, times, pixels = zip(*overlap, *batch, strict=True)
-        follows = torch.from_numpy(are_adjacent(np.diff(times, prepend=-np.inf), rate)).to(device)
+        adjacent = are_adjacent(np.diff(times, prepend=-np.inf), rate)
+        follows = torch.from_numpy(adjacent).to(device) if adjacent.any() else None
         with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):
-            encoded = frame_features(backbone, to_tensor(pixels, device), follows)
-        assert encoded.tokens is not None
-        new = slice(len(overlap), None)
-        features = FrameFeatures(encoded.visual[new], encoded.tokens[new])
-        yield Chunk(np.array(frames[new]), np.array(times[new]), features)
+            features = frame_features(backbone, to_tensor(pixels, device), follows)
+        yield Chunk(np.array(frames), np.array(times), features)[len(overlap) :]
         overlap = batch[-1:] if backbone.config.flow_width else []

@@ -2,13 +2,19 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import fields
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
 
+from medosjepa.core.disk import check_free_space, readable_size
 from medosjepa.core.files import ensure_folder
 from medosjepa.core.observer import Observer
 from medosjepa.datasets.episode import Episode
@@ -22,59 +28,65 @@ from medosjepa.inference.extraction import (
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.features import FrameFeatures
 from medosjepa.video.fingerprint import fingerprint
-from medosjepa.video.frames import subsample
+from medosjepa.video.frames import Source, sample_interval, subsample
 from medosjepa.video.images import ImageSequence
 from medosjepa.weights.backbones import weights_hash
 
 # This is part of every key. Raise it when the same input would give other features.
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 _INDEX_FILE = "index.json"
+_HALF_PRECISION = ("patches", "tokens", "salience")
+_FOLDER_MARK, _SOURCE_MARK = "\0folder", "\0source"  # stand for the paths in a stored warning
+_MIN_SAMPLES_TO_ANNOUNCE = 2000
+_TIMED_SAMPLES = 4
 
 
 class Features:
-    """One episode's entry in the cache. Its large arrays are memory-mapped.
+    """One episode's entry in the cache.
+
+    Its large arrays are mapped from the disk anew each time they are asked for. A mapping holds a
+    file open, and a dataset may have more videos than a process may have open files.
 
     Attributes:
         frames: (n,), the frame number of each sample.
         times: (n,), seconds.
-        visual: (n, features), as in `FrameFeatures`. It has no columns if there was no backbone.
-        tokens: (n, h, w, width) float16, the patch tokens. None unless they were asked for.
-        pixels: (n, size, size, 3) uint8 RGB. None unless they were asked for.
         last_frame: The number of the video's last frame, which need not be a sample.
         last_time: That frame's time, in seconds.
     """
 
     def __init__(self, folder: Path, video_hash: str) -> None:
         index = json.loads((folder / _INDEX_FILE).read_bytes())
-        arrays = {
-            name: np.memmap(folder / name, dtype, "r").reshape(-1, *shape)
-            for name, (dtype, shape) in index["arrays"].items()
-        }
+        self._layouts = index["arrays"]
         self.folder = folder
         self.video_hash = video_hash
-        self.frames = np.array(arrays["frames"])
-        self.times = np.array(arrays["times"])
-        self.visual = arrays.get("visual", np.zeros((len(self.frames), 0), np.float32))
-        self.tokens = arrays.get("tokens")
-        self.pixels = arrays.get("pixels")
+        self.frames = np.array(self.array("frames"))
+        self.times = np.array(self.array("times"))
         self.last_frame, self.last_time = index["last"]
+        self.warnings: list[str] = index["warnings"]
+
+    def has(self, name: str) -> bool:
+        return name in self._layouts
+
+    def array(self, name: str) -> np.ndarray:
+        """A field of `FrameFeatures`, or the "pixels", (n, size, size, 3) uint8 RGB."""
+        dtype, shape = self._layouts[name]
+        return np.memmap(self.folder / name, dtype, "r").reshape(-1, *shape)
 
     def chunks(self, device: torch.device) -> Iterator[Chunk]:
         """The cached features in float32, in chunks like those of `extract_features`."""
-
-        def on_device(array: np.ndarray) -> torch.Tensor:
-            return torch.tensor(array, device=device).float()
-
+        arrays = {
+            each.name: self.array(each.name)
+            for each in fields(FrameFeatures)
+            if self.has(each.name)
+        }
         for start in range(0, len(self.frames), CHUNK_SIZE):
             rows = slice(start, start + CHUNK_SIZE)
-            tokens = None if self.tokens is None else on_device(self.tokens[rows])
-            features = FrameFeatures(on_device(self.visual[rows]), tokens)
-            yield Chunk(self.frames[rows], self.times[rows], features)
+            tensors = {k: torch.tensor(v[rows], device=device).float() for k, v in arrays.items()}
+            yield Chunk(self.frames[rows], self.times[rows], FrameFeatures(**tensors))
 
     def samples(self) -> Iterator[Sample]:
-        """The cached samples, as `extract_features` takes them. The entry must have `pixels`."""
-        assert self.pixels is not None
-        return zip(self.frames.tolist(), self.times.tolist(), self.pixels, strict=True)
+        """The cached samples, as `extract_features` takes them. The entry must have pixels."""
+        return zip(self.frames.tolist(), self.times.tolist(), self.array("pixels"), strict=True)
 
 
 class FeatureCache:
@@ -115,18 +127,51 @@ class FeatureCache:
             extra: What to keep besides the pooled features: "tokens", "pixels" or None.
             progress: Called with the fraction of the video that has been decoded.
         """
-        video_hash = fingerprint(episode.source)
-        key = f"{_CACHE_VERSION} {self._extractor_key} {video_hash} {rate:g} {extra}"
-        # The same pictures give other samples at another --folder-fps.
-        if isinstance(episode.source, ImageSequence) and episode.source.fps != 1:
-            key += f" {episode.source.fps:g} fps"
-        folder = self._root / hashlib.sha256(key.encode()).hexdigest()[:24]
+        folder, video_hash = self._place_of(episode, rate, extra)
         ensure_folder(
             folder,
             lambda partial: self._write(partial, episode, rate, extra, progress),
             self._observer.note,
         )
-        return Features(folder, video_hash)
+        features = Features(folder, video_hash)
+        for warning in features.warnings:
+            for mark, path in _paths_in_warnings(episode):
+                warning = warning.replace(mark, path)
+            self._observer.warn(warning)
+        return features
+
+    def announce(self, episodes: Sequence[Episode], rate: float, extra: str | None) -> None:
+        """Before a long job, state its time and size. Refuse one that the disk cannot hold."""
+        new = [each for each in episodes if not self._place_of(each, rate, extra)[0].exists()]
+        count = sum(_expected_samples(each.source, rate) for each in new)
+        if count < _MIN_SAMPLES_TO_ANNOUNCE:
+            return
+        pixels = np.zeros((self._size, self._size, 3), np.uint8)
+        sample_bytes = pixels.nbytes * (extra == "pixels")
+        duration = ""
+        if self._backbone is not None:
+            trial = [(row, row / rate, pixels) for row in range(_TIMED_SAMPLES)]
+            for _ in range(2):  # the first pass also warms the device up
+                started = time.perf_counter()
+                (chunk,) = extract_features(self._backbone, trial, rate, self._precision)
+                arrays = _arrays_of(chunk.features, extra)
+            minutes = (time.perf_counter() - started) / _TIMED_SAMPLES * count / 60
+            duration = f", and about {math.ceil(minutes):,} minute(s) besides decoding"
+            sample_bytes += sum(each[0].nbytes for each in arrays.values())
+        check_free_space(self._root, count * sample_bytes, "The feature cache")
+        self._observer.note(
+            f"Caching {count:,} samples of {len(new):,} video(s) takes about "
+            f"{readable_size(count * sample_bytes)} in {self._root}{duration}."
+        )
+
+    def _place_of(self, episode: Episode, rate: float, extra: str | None) -> tuple[Path, str]:
+        """An entry's folder, and its video's hash."""
+        video_hash = fingerprint(episode.source)
+        key = f"{_CACHE_VERSION} {self._extractor_key} {video_hash} {rate:g} {extra}"
+        # The same pictures give other samples at another --folder-fps.
+        if isinstance(episode.source, ImageSequence) and episode.source.fps != 1:
+            key += f" {episode.source.fps:g} fps"
+        return self._root / hashlib.sha256(key.encode()).hexdigest()[:24], video_hash
 
     def _write(
         self,
@@ -138,17 +183,23 @@ class FeatureCache:
     ) -> None:
         """Decode the video once, and append each array to a raw file that the index describes."""
         expected_frames = episode.source.expected_frames()
-        index: dict = {"arrays": {}}
+        index: dict = {"arrays": {}, "warnings": []}
         with ExitStack() as stack:
-            names = filter(None, ["frames", "times", "visual", extra])
-            files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
+            files: dict[str, IO[bytes]] = {}
 
             def append(name: str, rows: np.ndarray) -> None:
+                if name not in files:
+                    files[name] = stack.enter_context((folder / name).open("wb"))
                 index["arrays"][name] = [rows.dtype.str, rows.shape[1:]]
                 files[name].write(rows.tobytes())
 
+            def keep_warning(warning: str) -> None:
+                for mark, path in _paths_in_warnings(episode):
+                    warning = warning.replace(path, mark)
+                index["warnings"].append(warning)
+
             def every_frame() -> Iterator:
-                for count, frame in enumerate(episode.source.frames(self._observer.warn)):
+                for count, frame in enumerate(episode.source.frames(keep_warning)):
                     index["last"] = [frame.number, frame.time]
                     progress(min(count / expected_frames, 1) if expected_frames else 0)
                     yield frame
@@ -167,7 +218,29 @@ class FeatureCache:
                     pass
             else:
                 for chunk in extract_features(self._backbone, samples(), rate, self._precision):
-                    append("visual", chunk.features.visual.cpu().numpy())
-                    if extra == "tokens" and chunk.features.tokens is not None:
-                        append("tokens", chunk.features.tokens.half().cpu().numpy())
+                    for name, rows in _arrays_of(chunk.features, extra).items():
+                        append(name, rows)
         (folder / _INDEX_FILE).write_text(json.dumps(index), encoding="utf-8")
+
+
+def _arrays_of(features: FrameFeatures, extra: str | None) -> dict[str, np.ndarray]:
+    """The arrays that are stored. All patch tokens are large, and so only if `extra` names them."""
+    return {
+        name: (values.half() if name in _HALF_PRECISION else values.float()).cpu().numpy()
+        for name, values in vars(features).items()
+        if values is not None and (name != "tokens" or extra == "tokens")
+    }
+
+
+def _paths_in_warnings(episode: Episode) -> list[tuple[str, str]]:
+    """A mark for each path that a warning may hold. A name may be a patient's, so none is kept."""
+    source = episode.source
+    folder = [(_FOLDER_MARK, f"{source.files[0].parent}{os.sep}")]
+    return [(_SOURCE_MARK, source.name)] * (source.name != os.curdir) + folder
+
+
+def _expected_samples(source: Source, rate: float) -> int:
+    """An estimate, without decoding. A video of unknown length counts as none."""
+    if isinstance(source, ImageSequence):
+        return len({sample_interval(number / source.fps, rate) for number in source.numbers})
+    return round((source.expected_frames() or 0) * min(rate / source.frame_rate(), 1))

@@ -10,7 +10,9 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from medosjepa.core.config import Vocabulary
+from medosjepa.core.constants import STEP_CHANGE_CAP
 from medosjepa.core.text import printable
+from medosjepa.datasets.forecasts import END
 from medosjepa.inference.predictions import Predictions, active_actions
 from medosjepa.inference.segments import Segment, clock_text
 from medosjepa.video.frames import Pixels, Size
@@ -43,7 +45,8 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
 class Overlay:
     """Draws one video's frames. All text is in the panel, so none of it hides the scene.
 
-    The panel has a line for the step and the time, one for actions and risk, and the timeline.
+    The panel has a line for the step and the time, one for actions and risk, one for the forecasts,
+    and the timeline.
 
     Args:
         size: The frames' (width, height), from `overlay_size`.
@@ -68,7 +71,9 @@ class Overlay:
         self._line = line = max(round(min(size) / 16), 8)
         self._margin = line // 2
         self._has_second_line = bool({"action", "risk"} & set(vocabulary.heads))
-        self._bar_top = round(line * (2.3 if self._has_second_line else 1.4))
+        self._bar_top = round(line * (1.4 + 0.9 * self._has_second_line))
+        self._forecast_baseline = self._bar_top + round(0.45 * line)
+        self._bar_top += round(0.85 * line) * bool(vocabulary.forecasts)
         self._bar = self._timeline(segments, round(0.6 * line))
         self._faded_bar = cv2.addWeighted(
             self._bar, _FUTURE_OPACITY, np.full_like(self._bar, _BACKGROUND), 1 - _FUTURE_OPACITY, 0
@@ -84,9 +89,13 @@ class Overlay:
         draw = ImageDraw.Draw(panel)
         self._draw_step_and_time(draw, predictions, row)
         self._draw_actions_and_risk(draw, predictions, row)
+        forecast = _forecast_text(predictions, row, self._vocabulary)
+        room = self._size[0] - 2 * self._margin
+        origin = (self._margin, self._forecast_baseline)
+        _draw_fitted(draw, origin, forecast, round(0.5 * self._line), room)
         self._panel = np.asarray(panel)
-        if "heatmap" in predictions:
-            self._outlines = _outlines(predictions["heatmap"][row], self._size)
+        if (heat := predictions.get("heatmap", predictions.get("salience"))) is not None:
+            self._outlines = _outlines(heat[row], self._size)
             self._peak = (predictions["peak"][row] * self._size).round().astype(int)
 
     def on(self, frame: Pixels, time: float) -> Pixels:
@@ -139,14 +148,15 @@ class Overlay:
         small = _font(round(0.5 * line))
         end = clock_text(self._span[1])
         clock = f"{clock_text(predictions['time'][row])} / {end}"
-        draw.text((right, baseline), clock, _FAINT, small, "rs")
+        legend = "outlines: salience   " * ("salience" in predictions)
+        draw.text((right, baseline), legend + clock, _FAINT, small, "rs")
         if "step" not in predictions:
             return
         probs = predictions["step"][row]
         step = self._vocabulary.steps[probs.argmax()]
         draw.rectangle([left, 0.45 * line, left + 0.55 * line, line], self._colours[step])
         left += round(0.85 * line)
-        room = right - left - small.getlength(f"  100%   {end} / {end}")
+        room = right - left - small.getlength(f"  100%   {legend}{end} / {end}")
         name_width = _draw_fitted(draw, (left, baseline), step, round(0.72 * line), room)
         draw.text((left + name_width, baseline), f"  {probs.max():.0%}", _FAINT, small, "ls")
 
@@ -170,6 +180,17 @@ class Overlay:
         if "action" in predictions:
             actions = " | ".join(active_actions(predictions["action"][row], self._vocabulary))
             _draw_fitted(draw, (self._margin, baseline), actions, size, right - self._margin)
+
+
+def _forecast_text(predictions: Predictions, row: int, vocabulary: Vocabulary) -> str:
+    parts = []
+    if "next_step" in predictions:
+        name = (*vocabulary.steps, END)[predictions["next_step"][row].argmax()]
+        minutes = predictions["step_change"][row]
+        parts.append(f"next: {name} in {minutes:.1f}{'+' * (minutes > STEP_CHANGE_CAP - 0.05)} min")
+    if "remaining" in predictions:
+        parts.append(f"{predictions['remaining'][row]:.1f} min remain")
+    return "   ".join(parts)
 
 
 def _draw_fitted(

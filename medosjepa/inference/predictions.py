@@ -8,20 +8,12 @@ import numpy as np
 
 from medosjepa.core.config import Vocabulary
 from medosjepa.core.csv_files import csv_file, refuse_to_replace_other_table
+from medosjepa.datasets.forecasts import END
 
-# Arrays with one row a sample. All but the first two exist only if their head was trained.
-#   frame      (n,), frame numbers
-#   time       (n,), seconds
-#   step       (n, steps), probabilities
-#   action     (n, actions), probabilities
-#   risk       (n,), from 0 to 1
-#   waypoints  (n, 3, 6), mm and radians
-#   heatmap    (n, h, w), from 0 to 1
-#   peak       (n, 2), the heatmap's maximum, as fractions of the width and height
-#   state      (n, state_width), the belief state D_t
+# The `Answers` of medos/operation.py, with each sample's "frame" number and "time" in seconds.
 Predictions = dict[str, np.ndarray]
 _AXES = ("x", "y", "z", "rx", "ry", "rz")
-_OUR_HEADER = r"frame,time(,risk|.*(step:|action:|heatmap_x|waypoint1_x).*)"
+_OUR_HEADER = r"frame,time(,risk|.*(step:|action:|heatmap_x|salience_x|waypoint1_x|surprise).*)"
 
 
 def concatenate_predictions(parts: Iterable[Predictions]) -> Predictions:
@@ -80,7 +72,16 @@ def _columns(predictions: Predictions, vocabulary: Vocabulary) -> dict[str, Iter
     if "risk" in predictions:
         columns["risk"] = predictions["risk"]
     if "peak" in predictions:
-        columns["heatmap_x"], columns["heatmap_y"] = predictions["peak"].T
+        name = "heatmap" if "heatmap" in predictions else "salience"
+        columns[f"{name}_x"], columns[f"{name}_y"] = predictions["peak"].T
+    if "next_step" in predictions:
+        names = (*vocabulary.steps, END)
+        columns["next_step"] = [names[index] for index in predictions["next_step"].argmax(1)]
+    for name in ("step_change", "remaining"):
+        if name in predictions:
+            columns[f"{name}_minutes"] = predictions[name]
+    if "surprise" in predictions:
+        columns["surprise"] = predictions["surprise"]
     if "waypoints" in predictions:
         waypoints = predictions["waypoints"]
         for horizon, axis in np.ndindex(waypoints.shape[1:]):

@@ -73,6 +73,18 @@ class MCJEPA(nn.Module):
         self.refiner = other.refiner
         self.config = self.config.model_copy(update={"global_matching": True})
 
+    def drop_projector(self) -> None:
+        """Remove the content head, if there is one. Only pretraining uses it."""
+        if self.config.projector_width:
+            del self.content_head
+            self.config = self.config.model_copy(update={"projector_width": 0})
+
+    def drop_salience(self) -> None:
+        """Remove the salience head, if there is one. An untrained one points nowhere."""
+        if self.config.salience:
+            del self.salience_head
+            self.config = self.config.model_copy(update={"salience": False})
+
     def encode(self, pictures: Tensor) -> Tensor:
         """The content features of images.
 

@@ -1,10 +1,10 @@
-"""The action module (paper, 2.3): read-outs for labels and waypoints, and the XR heatmap."""
+"""The action module (paper, 2.3): read-outs of labels, waypoints, forecasts and the heatmap."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from medosjepa.core.constants import MOVEMENT, POSE, TOOL_STATE, WAYPOINT_SECONDS
+from medosjepa.core.constants import MOVEMENT, POSE, STEP_CHANGE_CAP, TOOL_STATE, WAYPOINT_SECONDS
 from medosjepa.medos.layers import zero_linear
 
 # Values of `Readout.emphasis` in the waypoints' direct path.
@@ -55,6 +55,12 @@ class Readout(nn.Module):
         self.direct.bias.copy_(output)
 
 
+def blend_paths(paths: Tensor, direct_share: float, slow_share: float = 1.0) -> Tensor:
+    """One answer (B, outputs) from a `Readout`'s two paths, and System 1's if that follows them."""
+    deep, direct, *fast = paths
+    return torch.lerp(torch.lerp(fast[0], deep, slow_share) if fast else deep, direct, direct_share)
+
+
 def waypoint_readout(state: int, tools: int) -> Readout:
     """The read-out of the first tool's waypoints: six coordinates for each horizon.
 
@@ -66,6 +72,37 @@ def waypoint_readout(state: int, tools: int) -> Readout:
         row[POSE + coordinate : TOOL_STATE : MOVEMENT] = _OWN_PAST_EMPHASIS
     emphasis = emphasis.repeat(len(WAYPOINT_SECONDS), 1)
     return Readout(state, emphasis.shape[1], len(emphasis), emphasis)
+
+
+class ForecastHead(nn.Module):
+    """A linear forecast of the steps from the two systems and the world model's rollout.
+
+    A second one goes without the rollout. It is the baseline that shows what the world model adds.
+    """
+
+    def __init__(self, state: int, rollout: int, steps: int) -> None:
+        super().__init__()
+        self.with_world = zero_linear(state + rollout, steps + 3)
+        self.alone = zero_linear(state, steps + 3)
+
+    def forward(self, state: Tensor, rollout: Tensor) -> Tensor:
+        """Both forecasts, (2, B, steps + 3) in float32, which `answers` reads.
+
+        Args:
+            state: (B, state), from the two systems.
+            rollout: (B, rollout), the belief state and its predicted change.
+        """
+        with_world = self.with_world(torch.cat([state, rollout], 1))
+        return torch.stack([with_world, self.alone(state)]).float()
+
+    @staticmethod
+    def answers(outputs: Tensor) -> dict[str, Tensor]:
+        """The forecasts, as `ChainInference.forecasts` gives them, from (..., steps + 3)."""
+        return {
+            "next_step": outputs[..., :-2].softmax(-1),
+            "step_change": STEP_CHANGE_CAP * outputs[..., -2].sigmoid(),
+            "remaining": outputs[..., -1].clamp(max=8).exp(),
+        }
 
 
 class HeatmapHead(nn.Module):

@@ -53,6 +53,33 @@ def transformer(width: int, layers: int, dropout: float) -> nn.TransformerEncode
     return nn.TransformerEncoder(layer, layers, nn.LayerNorm(width), enable_nested_tensor=False)
 
 
+def first_output(
+    encoder: nn.TransformerEncoder, tokens: Tensor, absent: Tensor | None = None
+) -> Tensor:
+    """A `transformer`'s output (B, width) at the first token. Its last layer computes no other.
+
+    Args:
+        tokens: (B, T, width).
+        absent: (B, T) bool, the tokens that none may attend to.
+    """
+    *layers, last = encoder.layers
+    assert isinstance(last, nn.TransformerEncoderLayer) and encoder.norm is not None
+    for layer in layers:
+        tokens = layer(tokens, src_key_padding_mask=absent)
+    normed = last.norm1(tokens)
+    found, _ = last.self_attn(normed[:, :1], normed, normed, key_padding_mask=absent)
+    first = tokens[:, 0] + last.dropout1(found[:, 0])
+    hidden = last.dropout(last.activation(last.linear1(last.norm2(first))))
+    return encoder.norm(first + last.dropout2(last.linear2(hidden)))
+
+
+class SlotDropout(nn.Dropout):
+    """Dropout of (B, K, features) that hides a feature in all K slots, or another would show it."""
+
+    def forward(self, slots: Tensor) -> Tensor:
+        return slots * super().forward(torch.ones_like(slots[:, :1])) if self.training else slots
+
+
 def zero_linear(inputs: int, outputs: int) -> nn.Linear:
     """A linear layer whose weight and bias start at zero."""
     layer = nn.Linear(inputs, outputs)

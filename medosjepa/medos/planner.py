@@ -28,7 +28,7 @@ def plan(world: WorldModel, start: Tensor, goal: Tensor, horizon: int, seed: int
         horizon: The number of actions, one a sample.
 
     Returns:
-        (B, horizon, 7 tools), the last Gaussian's mean, in the units of `WorldModel.forward`.
+        (B, horizon, actions), the last Gaussian's mean, in the units of `WorldModel.forward`.
     """
     if horizon < 1:
         raise ValueError(f"the horizon must be at least 1, not {horizon}")

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from medosjepa.core.config import HeadsConfig
-from medosjepa.medos.layers import transformer
+from medosjepa.medos.features import split_patches
+from medosjepa.medos.layers import SlotDropout, Standardise, first_output, transformer
 
 TIME_FEATURES = 20  # the width of a duration's encoding
 
@@ -23,10 +24,10 @@ def time_features(seconds: Tensor) -> Tensor:
 
 
 def fusion(inputs: int, config: HeadsConfig) -> nn.Sequential:
-    """The paper's FusionMLP (2.2), from motion and content features (..., inputs) to (..., d1)."""
+    """The paper's FusionMLP (2.2), from motion and content features (B, K, inputs) to d1."""
     width = config.fast_width
     return nn.Sequential(
-        nn.Dropout(config.dropout),
+        (nn.Dropout if config.design == 1 else SlotDropout)(config.dropout),
         nn.Linear(inputs, width),
         nn.LayerNorm(width),
         nn.SiLU(),
@@ -36,31 +37,69 @@ def fusion(inputs: int, config: HeadsConfig) -> nn.Sequential:
     )
 
 
-class System1(nn.Module):
-    """The fast system: one layer over the present frame, vitals and robot state."""
+class PatchAttention(nn.Module):
+    """Attention pooling of a frame's patch tokens. The queries start at zero, so as salience.
 
-    def __init__(self, vitals: int, robot: int, config: HeadsConfig) -> None:
+    Args:
+        width: of the tokens.
+    """
+
+    def __init__(self, width: int, config: HeadsConfig) -> None:
+        super().__init__()
+        self.scale = Standardise(width)
+        self.queries = nn.Parameter(torch.zeros(config.queries, width))
+        # Each query starts with its own sharpness, or all would learn the same.
+        self.sharpness = nn.Parameter(torch.linspace(0.25, 1.5, config.queries))
+        self.project = nn.Sequential(
+            nn.Flatten(),
+            nn.Dropout(config.dropout),
+            nn.Linear(config.queries * (width + 2), config.fast_width),
+            nn.LayerNorm(config.fast_width),
+            nn.SiLU(),
+        )
+
+    def forward(self, patches: Tensor) -> tuple[Tensor, Tensor]:
+        """What the queries found, (B, d1), and their mean token, (B, width), standardised.
+
+        Args:
+            patches: as in `FrameFeatures`.
+        """
+        tokens, places, log_salience = split_patches(patches)
+        tokens = self.scale(tokens)
+        logits = self.queries @ tokens.mT * tokens.shape[2] ** -0.5
+        attention = (logits + self.sharpness[:, None] * log_salience[:, None]).softmax(2)
+        found = attention @ tokens
+        return self.project(torch.cat([found, 4 * attention @ places], 2)), found.mean(1)
+
+
+class System1(nn.Module):
+    """The fast system: one layer over the present frame, its patches, vitals and robot state."""
+
+    def __init__(self, vitals: int, robot: int, attends: bool, config: HeadsConfig) -> None:
         super().__init__()
         width = config.fast_width
         # An absent input is all zeros. These layers have no bias, so its embedding is zero too.
         self.vitals = nn.Linear(vitals, width // 4, bias=False) if vitals else None
         self.robot = nn.Linear(robot, width, bias=False) if robot else None
-        joined = width + bool(vitals) * (width // 4) + bool(robot) * width
+        joined = width + bool(vitals) * (width // 4) + (bool(robot) + attends) * width
         self.dropout = nn.Dropout(config.dropout)
         self.mix = nn.Sequential(nn.Linear(joined, width), nn.LayerNorm(width), nn.SiLU())
 
-    def forward(self, fused: Tensor, vitals: Tensor, robot: Tensor) -> Tensor:
+    def forward(
+        self, fused: Tensor, attended: Tensor | None, vitals: Tensor, robot: Tensor
+    ) -> Tensor:
         """The fast state.
 
         Args:
             fused: (B, d1), the present frame's fused features.
+            attended: (B, d1), from `PatchAttention`, if the model has that.
             vitals: (B, vitals), standardised, and zero where absent.
             robot: (B, robot), standardised, and zero where absent.
 
         Returns:
             (B, d1).
         """
-        parts = [self.dropout(fused)]
+        parts = [self.dropout(each) for each in (fused, attended) if each is not None]
         if self.vitals is not None:
             parts.append(self.vitals(vitals))
         if self.robot is not None:
@@ -71,7 +110,7 @@ class System1(nn.Module):
 class System2(nn.Module):
     """The slow system: a transformer over macro, meso and micro tokens.
 
-    The macro tokens are the time and the case's context, the meso tokens are earlier samples, and
+    The macro tokens are the time and the case's context, the meso tokens are its memory, and
     the micro token is the present. It is causal because it is never given a later sample.
 
     Args:
@@ -100,9 +139,9 @@ class System2(nn.Module):
         Args:
             fast: (B, d1), System 1's state.
             cls: (B, content), the present frame's CLS token, standardised.
-            past: (B, K, d1), the fused features of K earlier samples.
-            ages: (B, K), their ages in seconds, and NaN where the video had not yet begun.
-            time: (B,), seconds since the video began.
+            past: (B, K, d1), the fused features of the memory's K slots.
+            ages: (B, K), their ages in seconds, and NaN where a slot is empty.
+            time: (B,), seconds since the operation began, and NaN where that is unknown.
             context: (B, sum(context_sizes)), standardised.
 
         Returns:
@@ -111,10 +150,11 @@ class System2(nn.Module):
         columns = context.split(self.context_sizes, 1) if self.context_sizes else ()
         # The content features are projected to d2 and added to the micro input (paper, 2.2).
         micro = self.micro(fast) + self.content(cls)
-        macro = [self.clock(time_features(time))]
+        macro = [self.clock(time_features(time.nan_to_num()))]
         macro += [embed(column) for embed, column in zip(self.macro, columns, strict=True)]
         meso = self.meso(past) + self.age(time_features(ages.nan_to_num()))
         tokens = torch.cat([torch.stack([micro, *macro], 1), meso], 1)
-        # Only meso tokens can be absent.
-        absent = torch.cat([ages.new_zeros(len(ages), 1 + len(macro)), ages], 1).isnan()
-        return self.transformer(tokens, src_key_padding_mask=absent)[:, 0]
+        # Only the clock and the meso tokens can be absent.
+        present = ages.new_zeros(len(ages), len(macro))
+        absent = torch.cat([present[:, :1], time[:, None], present[:, 1:], ages], 1).isnan()
+        return first_output(self.transformer, tokens, absent)

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from medosjepa.compute.ops import pixel_grid
 from medosjepa.core.config import HeadsConfig
-from medosjepa.medos.layers import Standardise, transformer, zero_linear
+from medosjepa.medos.layers import Standardise, first_output, transformer, zero_linear
 
 _KEYPOINTS = 16  # image positions that the belief state learns to locate
 
@@ -26,21 +25,19 @@ class BeliefState(nn.Module):
         )
         self.places = zero_linear(2 * _KEYPOINTS, width)
 
-    def forward(self, cls: Tensor, tokens: Tensor) -> Tensor:
+    def forward(self, cls: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
         """The belief state D_t.
 
         Args:
             cls: (B, encoder_width), the CLS token, standardised.
-            tokens: (B, h, w, encoder_width), the patch tokens.
+            tokens: (B, K, encoder_width), patch tokens.
+            places: (B, K, 2) or (1, K, 2), their positions from -0.5 to 0.5.
 
         Returns:
             (B, width) in float32.
         """
-        height, width = tokens.shape[1:3]
-        x, y = pixel_grid(height, width, tokens.device)[0].flatten(1)
-        grid = torch.stack([(x + 0.5) / width, (y + 0.5) / height], 1) - 0.5
-        attention = self.attend(tokens).flatten(1, 2).float().softmax(1)
-        keypoints = (attention[..., None] * grid[:, None]).sum(1)
+        attention = self.attend(tokens).float().softmax(1)
+        keypoints = (attention[..., None] * places[:, :, None]).sum(1)
         # This stays in float32, because one action changes a state by less than bfloat16 resolves.
         with torch.autocast(cls.device.type, enabled=False):
             return self.content(cls) + self.places(20 * keypoints.flatten(1))
@@ -68,22 +65,21 @@ class WorldModel(nn.Module):
 
         Args:
             state: (B, state_width), D_t.
-            action: (B, 7 tools), a_t: for each tool, its change of position in mm, its rotation
-                vector in radians and its change of gripper.
+            action: (B, actions), a_t, as `MedOS.rollout` describes it.
 
         Returns:
             (B, state_width).
         """
         action = self.scale(action)
         tokens = torch.stack([self.state_token(state), self.action_token(action)], 1)
-        return state + self.push(action) + 0.1 * self.change(self.transformer(tokens)[:, 0])
+        return state + self.push(action) + 0.1 * self.change(first_output(self.transformer, tokens))
 
     def rollout(self, state: Tensor, actions: Tensor) -> Tensor:
         """The autoregressive rollout of a sequence of actions.
 
         Args:
             state: (B, state_width), the state before the first action.
-            actions: (B, T, 7 tools), in the units of `forward`.
+            actions: (B, T, actions), in the units of `forward`.
 
         Returns:
             (B, T, state_width), the state after each action.

@@ -26,7 +26,12 @@ def own_motion(flow: Tensor, mask: Tensor) -> Tensor:
     Returns:
         (B, 1, H, W), in pixels, and 0 outside the mask.
     """
-    return magnitude(_fit_camera(flow, mask)[1]) * mask
+    return magnitude(own_flow(flow, mask)) * mask
+
+
+def own_flow(flow: Tensor, mask: Tensor) -> Tensor:
+    """The flow less the camera's, (B, 2, H, W) in pixels. The arguments are `own_motion`'s."""
+    return _fit_camera(flow, mask)[1]
 
 
 def motion_summary(images: Tensor, flow: Tensor, seconds: float) -> dict[str, Tensor]:

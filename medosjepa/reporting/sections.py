@@ -31,7 +31,7 @@ _LOSSES = [
     Panel("Drift from the starting model", ["anchor"]),
     Panel(
         "Heads",
-        ["step_loss", "action_loss", "risk_loss", "heatmap_loss", "waypoint_loss"],
+        ["step_loss", "action_loss", "risk_loss", "heatmap_loss", "waypoint_loss", "forecast_loss"],
         logarithmic=True,
     ),
     Panel(

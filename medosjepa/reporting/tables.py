@@ -11,7 +11,12 @@ from medosjepa.evaluation.run_scores import Difference
 from medosjepa.evaluation.run_table import TableRow
 
 TRIVIAL = "best trivial answer"
-_FRACTIONS = ("risk_auroc", "rollout_error", "state_deviation")  # scores that lie around 1
+_FRACTIONS = (
+    "risk_auroc",
+    "rollout_error",
+    "state_deviation",
+    "step_ece",
+)  # scores that lie around 1
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -71,7 +76,7 @@ def _grid(caption: str, noise: str, rows: list[list[str]]) -> Grid:
 
 
 def _number(key: str, value: float, sign: str = "") -> str:
-    decimals = 3 if key in _FRACTIONS else 2 if key == "waypoint_mm" else 1
+    decimals = 3 if key in _FRACTIONS else 2 if key.endswith(("_mm", "_mae")) else 1
     return f"{value:{sign}z.{decimals}f}"
 
 

@@ -30,7 +30,12 @@ from medosjepa.core.files import (
     write_atomically,
 )
 from medosjepa.core.observer import Observer
-from medosjepa.core.stored_settings import CHANGED_DEFAULTS, FORMAT_1_RECIPE
+from medosjepa.core.stored_settings import (
+    CHANGED_DEFAULTS,
+    CHANGED_FINETUNING_DEFAULTS,
+    FORMAT_1_FINETUNING,
+    FORMAT_1_RECIPE,
+)
 from medosjepa.training.schedule import progress_of
 from medosjepa.weights.backbones import weights_hash
 from medosjepa.weights.starter import load_starter
@@ -155,6 +160,8 @@ class RunFolder:
         kept = []
         if self._command == "pretrain" and self.record.format_version == 1:
             kept += [*CHANGED_DEFAULTS, *FORMAT_1_RECIPE]
+        if settings.get("heads.design") == 1:
+            kept += [*CHANGED_FINETUNING_DEFAULTS, *FORMAT_1_FINETUNING]
         if settings["steps"] == 0:
             return {key: settings[key] for key in kept if key not in user_keys}
         kept = [key for key in (*kept, *_KEPT_ON_RESUME) if key not in user_keys]

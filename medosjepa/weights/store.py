@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 import safetensors.torch
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
@@ -49,6 +49,11 @@ class ModelCard(BaseModel):
     trained_heads: list[str] = []
     video_hashes: list[str] = []  # fingerprints of the videos that the model has seen
     public_videos: list[str] = []  # the names of those that belong to a public dataset
+
+    @field_validator("heads", mode="before")
+    @classmethod
+    def _first_design_unless_named(cls, heads: object) -> object:
+        return {"design": 1, **heads} if isinstance(heads, dict) else heads
 
     def with_videos(self, videos: Iterable[tuple[str, str | None]]) -> "ModelCard":
         """A copy that also lists `videos`: each a hash, and its public dataset's name for it."""

@@ -11,6 +11,7 @@ from medosjepa.core.config_loader import PRESETS, flatten
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath
 from medosjepa.core.shared_cache import cache_root
+from medosjepa.datasets.readers.table import CLOCK
 
 Paths = StrPath | Sequence[StrPath]
 Config = TypeVar("Config", bound=TrainingConfig)
@@ -52,6 +53,19 @@ def cache_folder(kind: str, otherwise: Path) -> Path:
     """The folder `$MEDOSJEPA_CACHE/kind`, or `otherwise` if that variable is not set."""
     root = cache_root()
     return root / kind if root else otherwise
+
+
+def seconds_of(time: str, where: str) -> float:
+    """A time that the user typed, in seconds. `where` names the argument, for the error."""
+    time = time.strip()
+    if clock := CLOCK.fullmatch(time):
+        hours, minutes, rest = (float(part.replace(",", ".")) for part in clock.groups("0"))
+        return 3600 * hours + 60 * minutes + rest
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?s?", time):
+        return float(time.removesuffix("s"))
+    raise UserError(
+        f"'{time}' in {where} is no time. Write 12:30, 1:02:30, or seconds as in 750.5."
+    )
 
 
 def user_set_keys(

@@ -118,7 +118,7 @@ def encode(
         arrays = mapped_rows(out)
     except OSError as error:
         raise cannot_write(out.parent, error) from error
-    if medos and medos.config.heads.relative_appearance:
+    if features == "fused" and backbone and backbone.card.heads.makes_stills_alike:
         _warn_of_single_samples(parts, recorder)
     for name, reason in found.skipped.items():
         recorder.warn(f"Skipped {name}: {reason}.")
@@ -151,7 +151,7 @@ def _warn_of_single_samples(parts: list[Part], observer: Observer) -> None:
         observer.warn(
             f"{count} input(s) are a single picture, and all such get the same "
             "fused features: this model sees appearance relative to the video so far. Use cls, or "
-            "fine-tune with --set heads.relative_appearance=false."
+            "fine-tune again into a new folder."
         )
 
 

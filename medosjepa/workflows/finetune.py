@@ -7,7 +7,7 @@ from typing import Any
 from medosjepa.compute.devices import choose_device, default_preset, device_name
 from medosjepa.compute.distributed import init_distributed
 from medosjepa.core.config import FinetuneConfig
-from medosjepa.core.config_loader import build_config, read_finetune_preset
+from medosjepa.core.config_loader import build_config, flatten, read_finetune_preset
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath
 from medosjepa.core.observer import Observer, Silent, WarningRecorder
@@ -99,9 +99,8 @@ def finetune(
         stored = dist_ctx.broadcast(run.stored_settings(user_keys))
         # A resumed run keeps its stored settings. Only those that differ are set explicitly,
         # because a fold derives some settings if they are left unset.
-        resumed = {
-            key: value for key, value in stored.items() if value != getattr(fresh_config, key)
-        }
+        fresh_settings = flatten(dict(fresh_config))
+        resumed = {key: value for key, value in stored.items() if value != fresh_settings[key]}
         config = build_config(FinetuneConfig, defaults, resumed, overrides)
         config = fit_batch_to_world_size(
             config, dist_ctx.world_size, {*user_keys, *stored}, recorder.note
@@ -110,6 +109,8 @@ def finetune(
         with dist_ctx.main_process_first():
             run.check_settings(config)
             backbone = open_backbone(run.own_model(model), recorder)
+            if config.heads.design > 1 and "salience" not in backbone.card.trained_heads:
+                backbone.network.drop_salience()
             backbone.network.to(torch_device)
             recorder.note(
                 f"Preset {preset} on {device_name(torch_device)}. {data.kind}: "

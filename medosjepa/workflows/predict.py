@@ -10,7 +10,7 @@ from medosjepa.core.config import Vocabulary
 from medosjepa.core.csv_files import csv_bytes
 from medosjepa.core.editable_files import file_hash
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import StrPath, check_outputs
+from medosjepa.core.files import StrPath, check_outputs, require_suffix
 from medosjepa.core.observer import Observer, WarningRecorder
 from medosjepa.core.text import printable
 from medosjepa.datasets.episode import Signals
@@ -23,7 +23,7 @@ from medosjepa.video.frames import Source, UnreadableSource
 from medosjepa.video.reader import VideoFile
 from medosjepa.video.writer import refuse_to_replace_recording
 from medosjepa.weights.store import load, read_card, weights_path
-from medosjepa.workflows.arguments import default_folder
+from medosjepa.workflows.arguments import default_folder, seconds_of
 from medosjepa.workflows.predict_video import (
     PREDICTIONS_FILE,
     Case,
@@ -54,20 +54,27 @@ def predict(
     out: StrPath | None = None,
     overlay: StrPath | None = None,
     episode: StrPath | None = None,
+    starts_at: float | str | None = None,
+    offline: bool = False,
     folder_fps: float = 1.0,
     device: str | None = None,
     observer: Observer | None = None,
 ) -> PredictResult:
     """Write a CSV of predictions over time. `episode` is a CSV with vitals and robot state.
 
+    `starts_at` is how far into the operation the video begins, in seconds or as "12:30". With
+    `offline`, the step at each moment is judged from the later frames too.
+
     For a folder of videos, `out` and `episode` are folders, and the same call resumes.
     """
     recorder = WarningRecorder(observer)
     torch_device = choose_device(device, recorder.warn)
     video = Path(video)
+    if isinstance(starts_at, str):
+        starts_at = seconds_of(starts_at, "--starts-at")
     overlay = Path(overlay) if overlay else None
     episode = Path(episode) if episode else None
-    _check_suffix(overlay, ".mp4")
+    require_suffix(overlay, ".mp4")
     folder = Path(out or default_folder("predict", [video]))
     sources, skipped = _find_videos(video, folder, folder_fps)
     # A folder that holds just one video counts as that video, unless `out` is a folder too.
@@ -75,7 +82,7 @@ def predict(
     is_single = len(sources) == 1 and (names_a_csv or sources[0].name == str(video))
     if is_single:
         out = folder if out else folder / PREDICTIONS_FILE
-        _check_suffix(out, ".csv")
+        require_suffix(out, ".csv")
         cases = [Case(_relative_name(sources[0], video).name, sources[0], episode, out, overlay)]
         _check_outputs(cases[0], recorder.note)
     else:
@@ -84,7 +91,9 @@ def predict(
         if episode and (alone := [case.name for case in cases if not case.episode]):
             recorder.warn(printable(f"{episode} has no CSV for {', '.join(alone)}."))
     network = _load_finetuned(model).to(torch_device)
-    predictor = VideoPredictor(network, file_hash(weights_path(model)), recorder)
+    predictor = VideoPredictor(
+        network, file_hash(weights_path(model)), recorder, starts_at, offline
+    )
     vocabulary = predictor.vocabulary
     summary = None
     if is_single:
@@ -100,7 +109,7 @@ def predict(
         overlay=overlay if is_single else None,
         rows=sum(each.rows for each in videos),
         sample_rate=vocabulary.sample_rate,
-        heads=[head for head in vocabulary.heads if head != "world"],
+        heads=_outputs_of(network),
         warnings=recorder.warnings,
         videos=videos,
         skipped={} if is_single else skipped,
@@ -108,9 +117,16 @@ def predict(
     )
 
 
-def _check_suffix(path: Path | None, suffix: str) -> None:
-    if path and path.suffix.lower() != suffix:
-        raise UserError(f"The name {path} must end in {suffix}. Choose another.")
+def _outputs_of(network: MedOS) -> list[str]:
+    vocabulary = network.config.vocabulary
+    heads = [head for head in vocabulary.heads if head != "world"]
+    has_surprise = network.world is not None and not network.is_design_1
+    return [
+        *heads,
+        *["salience"] * network.shows_salience,
+        *vocabulary.forecasts,
+        *["surprise"] * has_surprise,
+    ]
 
 
 def _find_videos(root: Path, out: Path, folder_fps: float) -> tuple[list[Source], dict[str, str]]:

@@ -22,11 +22,12 @@ from medosjepa.datasets.episode import Signals
 from medosjepa.datasets.inputs import warn_of_late_inputs
 from medosjepa.inference.elan import elan_document
 from medosjepa.inference.extraction import extract_features
-from medosjepa.inference.online import predict_online
+from medosjepa.inference.online import OnlinePredictor
 from medosjepa.inference.overlay import Overlay, overlay_size
 from medosjepa.inference.predictions import Predictions, predictions_csv
 from medosjepa.inference.segments import Segment, seconds_by_step, segments_csv, step_segments
 from medosjepa.medos.model import MedOS
+from medosjepa.medos.operation import check_start, other_than_present
 from medosjepa.reporting.charts import class_colours
 from medosjepa.reporting.figures import timeline
 from medosjepa.video.fingerprint import fingerprint
@@ -120,10 +121,27 @@ class VideoPredictor:
 
     Args:
         model_hash: Identifies its weights.
+        starts_at: The seconds of the operation that have passed as each video begins, if known.
+        offline: Whether the steps are judged from the later frames too.
     """
 
-    def __init__(self, network: MedOS, model_hash: str, observer: Observer) -> None:
+    def __init__(
+        self,
+        network: MedOS,
+        model_hash: str,
+        observer: Observer,
+        starts_at: float | None,
+        offline: bool,
+    ) -> None:
+        check_start(network, starts_at)
+        if offline and network.step_chain is None:
+            raise UserError(
+                "--offline improves the steps alone, and needs a model that predicts them and is "
+                "not from an earlier release. Leave it out, or fine-tune again into a new folder."
+            )
         self.vocabulary = network.config.vocabulary
+        self._starts_at = starts_at
+        self._offline = offline
         self._network = network
         self._model_hash = model_hash
         self._observer = observer
@@ -176,7 +194,10 @@ class VideoPredictor:
         source = case.source
         fps = None if isinstance(source, VideoFile) else source.frame_rate()
         episode = case.episode and file_hash(case.episode)
-        return f"{self._model_hash} {fingerprint(source)} {fps} {episode}"
+        inputs = f"{self._model_hash} {fingerprint(source)} {fps} {episode}"
+        if self._starts_at is not None or self._offline:
+            inputs += f" {self._starts_at} {self._offline}"
+        return inputs
 
     def _result(self, case: Case, record: _Record, cached: bool) -> PredictedVideo:
         segments, picture, elan = case.step_files if "step" in self.vocabulary.heads else [None] * 3
@@ -208,16 +229,23 @@ class VideoPredictor:
         frames = case.source.sampled(rate, observer.warn)
         samples = ((frame.number, frame.time, frame.pixels(size)) for frame in frames)
         features = extract_features(network.backbone, samples, rate)
+        predictor = OnlinePredictor(network, signals, self._starts_at)
+
+        def online() -> Iterator[Predictions]:
+            for chunk in map(predictor, features):
+                done = min(chunk["frame"][-1], expected_frames or 0)
+                observer.progress(task, done, expected_frames, f"{chunk['time'][-1]:.0f} s")
+                yield chunk
+
+        chunks = _with_hindsight(online(), predictor, case) if self._offline else online()
         kept = []
         with predictions_csv(case.predictions, self.vocabulary) as write_rows:
-            for chunk in predict_online(network, features, signals):
+            for chunk in chunks:
                 write_rows(chunk, {})
                 if case.overlay:
                     pickle.dump(chunk, spool)
                 step = [chunk["step"].argmax(1), chunk["step"].max(1)] if "step" in chunk else []
                 kept.append([chunk["time"], *step])
-                done = min(chunk["frame"][-1], expected_frames or 0)
-                observer.progress(task, done, expected_frames, f"{chunk['time'][-1]:.0f} s")
             # From here on, no record may describe the CSV that is about to be replaced.
             case.record_file.unlink(missing_ok=True)
         last_second = signals.clock(chunk["frame"], chunk["time"])[-1]
@@ -255,6 +283,24 @@ class VideoPredictor:
                 upcoming = next(samples, None)
                 self._observer.progress("Drawing", count, expected_frames, f"{frame.time:.0f} s")
             yield frame.time, overlay.on(frame.pixels(size), frame.time)
+
+
+def _with_hindsight(
+    chunks: Iterator[Predictions], predictor: OnlinePredictor, case: Case
+) -> Iterator[Predictions]:
+    """The same chunks, with the steps as the whole video shows them. They wait on the disk."""
+    with tempfile.TemporaryFile(dir=case.predictions.parent) as spool:
+        evidence = []
+        for chunk in chunks:
+            pickle.dump(chunk, spool)
+            evidence.append((chunk["time"], chunk["step_evidence"]))
+        times, log_probs = (np.concatenate(parts) for parts in zip(*evidence, strict=True))
+        steps = predictor.operation.offline_steps(times, log_probs)
+        for chunk in _unspooled(spool):
+            chunk["step"], steps = np.split(steps, [len(chunk["time"])])
+            if "next_step" in chunk:
+                chunk["next_step"] = other_than_present(chunk["next_step"], chunk["step"])
+            yield chunk
 
 
 def _unspooled(spool: IO[bytes]) -> Iterator[Predictions]:

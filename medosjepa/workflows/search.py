@@ -1,7 +1,6 @@
 """`search`: the moments of an archive that look most like a picture, or like another moment."""
 
 import os
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,6 @@ from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath, check_outputs
 from medosjepa.core.observer import Observer, WarningRecorder
 from medosjepa.core.text import printable
-from medosjepa.datasets.readers.table import CLOCK
 from medosjepa.inference.embeddings import EMBEDDINGS_FILE, open_embeddings
 from medosjepa.inference.segments import clock_text
 from medosjepa.inference.similarity import best_moments
@@ -21,7 +19,7 @@ from medosjepa.video.drawings import is_drawn
 from medosjepa.video.frames import Pixels
 from medosjepa.video.images import IMAGE_SUFFIXES, image_suffix, write_image
 from medosjepa.video.seeking import frame_at
-from medosjepa.workflows.arguments import default_folder
+from medosjepa.workflows.arguments import default_folder, seconds_of
 from medosjepa.workflows.search_index import SearchIndex
 
 _MAX_MATCHES = 10_000
@@ -131,15 +129,7 @@ def _parse(query: str) -> tuple[Path, float | None]:
     path = Path(name if os.path.exists(name) else name.strip())  # noqa: PTH110
     if path.suffix.lower() in IMAGE_SUFFIXES:
         raise UserError(f"{path} is one picture. Leave @{time} out.")
-    time = time.strip()
-    if clock := CLOCK.fullmatch(time):
-        hours, minutes, rest = (float(part.replace(",", ".")) for part in clock.groups("0"))
-        return path, 3600 * hours + 60 * minutes + rest
-    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?s?", time):
-        return path, float(time.removesuffix("s"))
-    raise UserError(
-        f"'{time}' in {query} is no time. Write 12:30, 1:02:30, or seconds as in 750.5."
-    )
+    return path, seconds_of(time, query)
 
 
 def _refuse_to_replace_picture(path: Path) -> None:

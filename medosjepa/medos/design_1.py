@@ -1,12 +1,83 @@
-"""Online smoothing of the predicted surgical step, by the order and pace of steps in training."""
+"""The memory and the step filter of MedOS's first design, which models of format 1 have."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from medosjepa.core.constants import LAGS
+from medosjepa.medos.features import appearance_of
+from medosjepa.medos.memory import Recall
+
 # This is added to the count of every transition, so that one which training lacked stays possible.
 _PSEUDOCOUNT = 0.05
+
+
+def gather_history(
+    visual: Tensor, times: Tensor, lags: Tensor, rows: Tensor, first_rows: Tensor | int
+) -> tuple[Tensor, Tensor]:
+    """The features of earlier samples, at fixed lags behind each of `rows`.
+
+    Args:
+        visual: (N, features), the samples of one or more videos, laid end to end.
+        times: (N,), seconds.
+        lags: (K,), in samples.
+        rows: (B,), the indices of the present samples.
+        first_rows: (B,) or one int, the index at which each row's video starts.
+
+    Returns:
+        The features (B, K, features) and their ages (B, K) in seconds. Where a lag reaches back
+        before the video's start, the age is NaN and the features are the present sample's.
+    """
+    earlier = rows[:, None] - lags
+    exists = earlier >= (first_rows[:, None] if isinstance(first_rows, Tensor) else first_rows)
+    earlier = torch.where(exists, earlier, rows[:, None])
+    return visual[earlier], torch.where(exists, times[rows, None] - times[earlier], torch.nan)
+
+
+def running_mean(values: Tensor, before: Tensor | float = 0.0, count: int = 0) -> Tensor:
+    """The cumulative mean of rows, which can continue from an earlier call.
+
+    Args:
+        values: (N, C).
+        before: (C,), the mean of the rows that came before `values`.
+        count: The number of those rows.
+
+    Returns:
+        (N, C), the mean of all rows up to and including each one.
+    """
+    counts = count + torch.arange(1, len(values) + 1, device=values.device)
+    return before + (values - before).cumsum(0) / counts[:, None]
+
+
+class LaggedMemory:
+    """The samples of one video at each of LAGS, and its mean. It is used as `LeakyMemory` is."""
+
+    MOTION_SLOTS = (slice(0, 6), slice(6, 10))  # 0 to 5 samples back, and 6 to 16
+
+    def __init__(self, device: torch.device) -> None:
+        self._lags = torch.tensor(LAGS, device=device)
+        self._visual = torch.zeros(0, device=device)
+        self._times = torch.zeros(0, device=device)
+        self._mean = torch.zeros(1, device=device)
+        self._count = 0
+
+    def add(self, visual: Tensor, times: Tensor) -> Recall:
+        """Take in the next samples, (n, features) at (n,) seconds. A shallow copy is unaffected."""
+        self._visual = torch.cat([self._visual[-LAGS[-1] :], visual])
+        self._times = torch.cat([self._times[-LAGS[-1] :], times])
+        rows = torch.arange(len(self._times) - len(times), len(self._times), device=times.device)
+        means = running_mean(appearance_of(visual), self._mean, self._count)
+        self._mean = means[-1]
+        self._count += len(times)
+        return Recall(*gather_history(self._visual, self._times, self._lags, rows, 0), means)
+
+    @staticmethod
+    def of_stills(visual: Tensor) -> Recall:
+        """The memory of B videos, each of which has only this sample, (B, features)."""
+        ages = visual.new_full((len(visual), len(LAGS)), torch.nan)
+        ages[:, 0] = 0
+        return Recall(visual[:, None].expand(-1, len(LAGS), -1), ages, appearance_of(visual))
 
 
 class StepFilter(nn.Module):

@@ -1,0 +1,169 @@
+"""Fitting a model's `Calibration` to answers on videos that were not trained on."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from medosjepa.compute.distributed import single_process
+from medosjepa.evaluation.labelled_video import LabelledVideo
+from medosjepa.finetuning.loss import label_terms
+from medosjepa.finetuning.training_set import TrainingSet
+from medosjepa.inference.extraction import Chunk
+from medosjepa.inference.online import OnlinePredictor
+from medosjepa.medos.calibration import Calibration
+from medosjepa.medos.heads import ForecastHead, blend_paths
+from medosjepa.medos.model import MedOS
+from medosjepa.medos.operation import chain_inference, other_than_present
+from medosjepa.medos.step_chain import tempered
+
+_SHARES = np.array([0, 0.25, 0.5, 0.75, 1])
+_SLOW_SHARES = (0.0, 0.5, 1.0)
+_EVIDENCE = np.array([1 / 32, 1 / 16, 1 / 8, 1 / 4])  # of a typical step's duration
+_TEMPERATURES = np.geomspace(0.5, 16, 21)
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """A model's raw outputs on a video that it was not trained on, with its start given."""
+
+    model: MedOS
+    outputs: dict[str, Tensor]  # (paths, N, outputs), by the name of the read-out or "forecast"
+    labels: TrainingSet  # of this video alone
+
+    @classmethod
+    def of(cls, model: MedOS, video: LabelledVideo, chunks: Iterable[Chunk]) -> "HeldOut":
+        predictor = OnlinePredictor(model, video.episode.signals, 0.0)
+        names = {*model.readouts, "forecast"}
+        parts = [
+            {name: each for name, each in predictor.observe(chunk)[0].items() if name in names}
+            for chunk in chunks
+        ]
+        outputs = {name: torch.cat([part[name] for part in parts], 1) for name in parts[0]}
+        return cls(model, outputs, TrainingSet([video], model.config.vocabulary, model.device))
+
+
+@torch.no_grad()
+def calibrate(calibration: Calibration, videos: Sequence[HeldOut]) -> None:
+    """Choose each number by the mean over the videos of a loss. What they cannot show stays."""
+    for head in ("action", "risk", "waypoints"):
+        if labelled := [video for video in videos if video.labels.counts.get(head)]:
+            losses = [[_loss(video, head, share) for share in _SHARES] for video in labelled]
+            calibration[f"direct_share_{head}"] = _best(_SHARES, losses)
+    # A video whose steps are all unknown to the model says nothing either.
+    with_steps = [
+        each for each in videos if "step" in each.outputs and (each.labels.step >= 0).any()
+    ]
+    if with_steps:
+        _calibrate_steps(calibration, [_Steps(video) for video in with_steps])
+
+
+def _loss(video: HeldOut, head: str, share: float) -> float:
+    """A head's training loss, for one blend of its two paths."""
+    blend = blend_paths(video.outputs[head], share).expand(2, -1, -1)
+    rows = torch.arange(blend.shape[1], device=blend.device)
+    with single_process():
+        (loss,) = label_terms(video.model, {head: blend}, video.labels, rows).values()
+    return float(loss)
+
+
+class _Steps:
+    """One held-out video under its own model's step chain."""
+
+    def __init__(self, video: HeldOut) -> None:
+        chain = chain_inference(video.model)
+        assert chain is not None and video.model.step_chain is not None
+        self.video = video
+        self.chain = chain
+        self.typical_seconds = float(video.model.step_chain.typical_seconds)
+        self.truth = video.labels.step.cpu().numpy()
+        self._times = video.labels.times.cpu().double().numpy()
+        self.gaps = np.diff(self._times, prepend=-np.inf)
+
+    def filtered(
+        self, shares: tuple[float, float], seconds: np.ndarray | float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The beliefs and the likelihoods (..., N, stages).
+
+        Args:
+            shares: the direct path's and System 2's.
+            seconds: the `evidence_seconds`, a scalar or (..., 1).
+        """
+        log_probs = blend_paths(self.video.outputs["step"], *shares).log_softmax(1).cpu().numpy()
+        likelihoods = self.chain.likelihoods(log_probs, self.gaps, seconds)
+        start = self.chain.start(float(self._times[0]))
+        return self.chain.filtered(start, likelihoods, self.gaps), likelihoods
+
+    def briers(self, probs: np.ndarray) -> list[float]:
+        """The Brier score of (N, steps) at each of _TEMPERATURES.
+
+        Unlike the log loss, it is not ruled by the one video that went wrong.
+        """
+        known = self.truth >= 0
+        truth = np.eye(probs.shape[1])[self.truth[known]]
+        return [np.square(tempered(probs[known], t) - truth).sum(1).mean() for t in _TEMPERATURES]
+
+
+def _calibrate_steps(calibration: Calibration, videos: list[_Steps]) -> None:
+    fixed_share = videos[0].video.model.config.heads.direct_share
+    directs = _SHARES.tolist() if fixed_share is None else [fixed_share]
+    shares = [
+        (direct, slow) for direct in directs for slow in _SLOW_SHARES if direct < 1 or not slow
+    ]
+    seconds = _EVIDENCE * np.median([video.typical_seconds for video in videos])
+
+    def briers(video: _Steps, share: tuple[float, float]) -> list[list[float]]:
+        beliefs, _ = video.filtered(share, seconds[:, None])
+        return [video.briers(probs) for probs in video.chain.steps(beliefs)]
+
+    scores = np.mean([[briers(video, share) for share in shares] for video in videos], 0)
+    best = np.unravel_index(np.nan_to_num(scores, nan=np.inf).argmin(), scores.shape)
+    share = shares[best[0]]
+    calibration["direct_share_step"], calibration["slow_share"] = share
+    calibration["evidence_seconds"] = evidence_seconds = float(seconds[best[1]])
+    calibration["temperature"] = float(_TEMPERATURES[best[2]])
+
+    offline = []
+    errors: dict[str, list[list[float]]] = {}
+    for video in videos:
+        beliefs, likelihoods = video.filtered(share, evidence_seconds)
+        smoothed = video.chain.smoothed(beliefs, likelihoods, video.gaps)
+        offline.append(video.briers(video.chain.steps(smoothed)))
+        for name, each in _forecast_errors(video, beliefs).items():
+            errors.setdefault(name, []).append(each)
+    calibration["temperature_offline"] = _best(_TEMPERATURES, offline)
+    for name, losses in errors.items():
+        calibration[f"chain_share_{name}"] = _best(_SHARES, losses)
+
+
+def _forecast_errors(steps: _Steps, beliefs: np.ndarray) -> dict[str, list[float]]:
+    """The error of each forecast that has targets in this video, at each of the chain's _SHARES."""
+    video = steps.video
+    if "forecast" not in video.outputs:
+        return {}
+    by_chain = steps.chain.forecasts(beliefs)
+    by_head = ForecastHead.answers(video.outputs["forecast"][0].cpu())
+    errors: dict[str, list[float]] = {}
+    for name in video.model.config.vocabulary.forecasts:
+        truth = getattr(video.labels, name).cpu().numpy()
+        known = truth >= 0
+        if not known.any():
+            continue
+        blends = [share * by_chain[name] + (1 - share) * by_head[name].numpy() for share in _SHARES]
+        if name == "next_step":
+            present = steps.chain.steps(beliefs)
+            one_hot = np.eye(present.shape[1] + 1)[truth]
+            misses = [
+                np.square(other_than_present(each, present) - one_hot).sum(1) for each in blends
+            ]
+        else:
+            misses = [abs(each - truth) for each in blends]
+        errors[name] = [each[known].mean() for each in misses]
+    return errors
+
+
+def _best(candidates: np.ndarray, losses: Sequence[Sequence[float]]) -> float:
+    """The candidate with the least mean loss, given each video's loss for each candidate."""
+    return float(candidates[np.nan_to_num(np.mean(losses, 0), nan=np.inf).argmin()])

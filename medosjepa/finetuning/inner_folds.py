@@ -1,0 +1,92 @@
+"""Cross-validation inside the training videos, which calibrates a run that has no validation."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import closing
+
+import torch
+
+from medosjepa.compute.devices import uses_bfloat16
+from medosjepa.compute.distributed import current_dist_context
+from medosjepa.core.config import FinetuneConfig, Vocabulary
+from medosjepa.evaluation.labelled_video import LabelledVideo
+from medosjepa.finetuning.calibrating import HeldOut
+from medosjepa.finetuning.module import FinetuneModule
+from medosjepa.finetuning.statistics import fit_statistics
+from medosjepa.finetuning.training_set import TrainingSet
+from medosjepa.medos.model import MedOS
+from medosjepa.training.optimiser import Optimiser
+from medosjepa.training.schedule import LRSchedule
+from medosjepa.training.step import TrainStep
+
+_FOLDS = 3
+_MIN_STEPS = 100  # of an inner fold. A shorter run than this has nothing to calibrate
+_TIMED_STEPS = 150  # of an inner fold, if the run's length is in minutes
+_MAX_HELD_OUT = 30_000  # samples of one inner fold that are scored
+_MAX_HELD_OUT_VIDEOS = 40
+
+
+def inner_steps(config: FinetuneConfig) -> int:
+    """The steps of each inner fold, so that together they take about as long as the run."""
+    if config.steps is None:
+        return _TIMED_STEPS
+    return max(config.steps // _FOLDS, _MIN_STEPS) if config.steps >= _MIN_STEPS else 0
+
+
+def held_out_answers(
+    model: MedOS,
+    videos: list[LabelledVideo],
+    config: FinetuneConfig,
+    progress: Callable[[float], None],
+) -> Iterator[HeldOut]:
+    """Train heads like `model`'s without some of its videos, and answer those, for each third.
+
+    They learn from the cached features, also if the run itself trains the backbone. Every rank
+    must run this to its end.
+    """
+    steps = inner_steps(config)
+    folds = min(_FOLDS, len(videos))
+    if folds < 2 or not steps or not model.readouts:
+        return
+    config = config.model_copy(update={"freeze": True})
+    device = model.device
+    for fold in range(folds):
+        train = [video for index, video in enumerate(videos) if index % folds != fold]
+        vocabulary = _inner_vocabulary(model.config.vocabulary, train)
+        if not {*vocabulary.heads} - {"world"}:
+            continue
+        torch.manual_seed(config.seed)
+        inner = MedOS(model.config.model_copy(update={"vocabulary": vocabulary}), model.backbone)
+        data = TrainingSet(train, vocabulary, device)
+        fit_statistics(inner.to(device), data)
+        module = FinetuneModule(inner, data, config).to(device)
+        optimiser = Optimiser(module, config, lambda _: LRSchedule(config.head_learning_rate))
+        bfloat16 = uses_bfloat16(device, config.precision)
+        train_step = TrainStep(
+            module, module.losses, current_dist_context(), bfloat16=bfloat16, compiled=False
+        )
+        with closing(data.batches(config, 0)) as batches:
+            for step, (batch, _) in enumerate(itertools.islice(batches, steps)):
+                optimiser.step(train_step(batch, step / steps)["loss"], step / steps)
+                progress((fold + (step + 1) / steps) / folds)
+        module.eval()
+        samples = 0
+        for video in videos[fold::folds][:_MAX_HELD_OUT_VIDEOS]:
+            if samples < _MAX_HELD_OUT:
+                yield HeldOut.of(inner, video, video.features.chunks(device))
+            samples += len(video.clock)
+
+
+def _inner_vocabulary(vocabulary: Vocabulary, train: list[LabelledVideo]) -> Vocabulary:
+    """Without the heads that these videos have no label for, or that read every patch token."""
+    heads = [
+        head
+        for head in vocabulary.heads
+        if (
+            not vocabulary.tools
+            if head == "world"
+            else head != "heatmap" and any(video.labels.known(head).any() for video in train)
+        )
+    ]
+    forecasts = vocabulary.forecasts if "step" in heads else ()
+    return vocabulary.model_copy(update={"heads": tuple(heads), "forecasts": forecasts})

@@ -1,0 +1,187 @@
+"""Scoring a fine-tuned model on held-out videos, beside the baselines."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from medosjepa.core.config import Vocabulary
+from medosjepa.datasets.episode import Signals, class_indices
+from medosjepa.datasets.forecasts import forecast_targets
+from medosjepa.evaluation.baselines import Baselines
+from medosjepa.evaluation.forecast_baselines import ForecastBaselines
+from medosjepa.evaluation.labelled_video import LabelledVideo
+from medosjepa.evaluation.scoring import (
+    MODEL,
+    ScoredVideo,
+    VideoScores,
+    predicted_classes_of,
+    score_classes_and_segments,
+    score_forecasts,
+    score_rollouts,
+    score_video,
+)
+from medosjepa.inference.extraction import Chunk
+from medosjepa.inference.online import OnlinePredictor
+from medosjepa.inference.predictions import (
+    Predictions,
+    active_actions,
+    concatenate_predictions,
+    predictions_csv,
+)
+from medosjepa.medos.features import motion_of
+from medosjepa.medos.model import MedOS
+from medosjepa.medos.operation import are_adjacent
+
+_CLIP_SECONDS = 60
+
+
+class Tester:
+    """Scores videos, beside baselines that are fitted on the same labels as the model."""
+
+    def __init__(self, train: list[LabelledVideo], vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._baselines = Baselines(train, vocabulary)
+        self._forecast_baselines = ForecastBaselines(train, vocabulary)
+
+    def score(
+        self, model: MedOS, video: LabelledVideo, chunks: Iterable[Chunk], csv: Path | None = None
+    ) -> ScoredVideo:
+        """Predict a video online, with its start given, and score it.
+
+        With `csv` this is the test: the predictions are saved there, and scored in full.
+        """
+        vocabulary = self._vocabulary
+        signals = video.episode.signals
+        predictor = OnlinePredictor(model, signals, 0.0)
+        has_variants = csv is not None and model.step_chain is not None
+        no_start = OnlinePredictor(model, signals, None)
+        clips = _ClipPredictor(model, signals)
+        parts = []
+        for chunk in chunks:
+            parts.append(part := predictor(chunk))
+            if has_variants:
+                part |= {
+                    "step_no_start": no_start(chunk, False)["step"],
+                    "step_clips": clips(chunk),
+                }
+        predictions = concatenate_predictions(parts)
+        times = predictions["time"]
+        if has_variants:
+            evidence = predictions["step_evidence"]
+            predictions["step_offline"] = predictor.operation.offline_steps(times, evidence)
+        scores = self._scores_by_predictor(video, predictions, csv is not None)
+        for name, each in self._anticipation_scores(model, video, predictions).items():
+            scores[name] = scores.get(name, {}) | each
+        if csv is not None:
+            with predictions_csv(csv, vocabulary) as write_rows:
+                write_rows(predictions, _truth_columns(predictions, video, vocabulary))
+        classes = predicted_classes_of(predictions, video.labels, vocabulary)
+        return ScoredVideo(video.episode.name, vocabulary, times, classes, scores)
+
+    def _scores_by_predictor(
+        self, video: LabelledVideo, predictions: Predictions, in_full: bool
+    ) -> dict[str, VideoScores]:
+        """One video's scores for the model's `predictions`, and for each baseline."""
+        labels = video.labels
+        vocabulary = self._vocabulary
+        scores = {}
+        for name, predicted in {MODEL: predictions, **self._baselines(video)}.items():
+            each = score_video(predicted, labels, vocabulary)
+            for variant in ("offline", "no_start", "clips"):
+                # The clock has no answer where the start is not given.
+                applies = name != "clock" or variant == "offline"
+                if f"step_{variant}" in predictions and "step_accuracy" in each and applies:
+                    steps = {"step": predicted.get(f"step_{variant}", predicted["step"])}
+                    accuracy = score_video(steps, labels, vocabulary)["step_accuracy"]
+                    each[f"step_accuracy_{variant}"] = accuracy
+            if in_full:
+                each |= score_classes_and_segments(
+                    predicted, labels, vocabulary, video.features.times
+                )
+            # Tables keep this order, in which the step's scores stand together.
+            keys = sorted(each, key=lambda key: not key.startswith(("step", "phase")))
+            scores[name] = {key: each[key] for key in keys}
+        return scores
+
+    def _anticipation_scores(
+        self, model: MedOS, video: LabelledVideo, predictions: Predictions
+    ) -> dict[str, VideoScores]:
+        """The scores of the forecasts and of the world model's rollouts, by predictor."""
+        vocabulary = self._vocabulary
+        times = video.features.times
+        scores: dict[str, VideoScores] = {MODEL: {}}
+        if vocabulary.forecasts:
+            truth = forecast_targets(times, video.labels.step, vocabulary)
+            forecasts = {MODEL: predictions}
+            forecasts |= self._forecast_baselines(times, predictions["step"].argmax(1))
+            forecasts["no_world_model"] = {
+                n: predictions[f"{n}_alone"] for n in vocabulary.forecasts
+            }
+            scores = {n: score_forecasts(each, truth, vocabulary) for n, each in forecasts.items()}
+        if "state" not in predictions:
+            return scores
+        moves = video.labels.moves
+        if not vocabulary.tools:
+            has_next = are_adjacent(np.diff(times, append=np.inf), vocabulary.sample_rate)
+            moves = np.where(has_next[:, None], np.roll(predictions["world_action"], -1, 0), np.nan)
+        if rollouts := score_rollouts(model, predictions["state"], moves, shuffled=False):
+            scores[MODEL] |= rollouts
+            scores["shuffled_actions"] = score_rollouts(model, predictions["state"], moves, True)
+            # The rollout error is relative to holding still, so that baseline's is 1.
+            scores["hold_still"] = {"rollout_error": 1.0}
+        return scores
+
+
+class _ClipPredictor:
+    """Predicts the step in each minute of a video as if that clip were all there is."""
+
+    def __init__(self, model: MedOS, signals: Signals) -> None:
+        self._new_predictor = lambda: OnlinePredictor(model, signals, None)
+        self._clip = -1
+
+    def __call__(self, chunk: Chunk) -> np.ndarray:
+        """The step's probabilities (n, steps) for the video's next chunk."""
+        clips = (chunk.times + 1e-3) // _CLIP_SECONDS
+        bounds = [0, *(np.flatnonzero(np.diff(clips)) + 1), len(clips)]
+        steps = []
+        for start, end in itertools.pairwise(bounds):
+            part = chunk[start:end]
+            if clips[start] != self._clip:
+                self._clip = clips[start]
+                self._predictor = self._new_predictor()
+                # The flow into a clip's first sample comes from before the clip.
+                features = part.features
+                inside = torch.arange(end - start, device=features.visual.device)[:, None] > 0
+                motions = motion_of(features.visual) * inside, features.own_motion * inside
+                part = replace(part, features=features.with_motion(*motions))
+            steps.append(self._predictor(part, False)["step"])
+        return np.concatenate(steps)
+
+
+def _truth_columns(
+    predictions: Predictions, video: LabelledVideo, vocabulary: Vocabulary
+) -> dict[str, list]:
+    """The ground truth's columns in the predictions CSV, for the heads that were trained."""
+
+    def spelled(keys: np.ndarray, classes: tuple[str, ...]) -> list[str]:
+        numbers = class_indices(keys, classes)
+        return [classes[n] if n >= 0 else str(key) for n, key in zip(numbers, keys, strict=True)]
+
+    labels = video.labels
+    columns = {}
+    if "step" in predictions:
+        columns["true_step"] = spelled(labels.step, vocabulary.steps)
+    if "action" in predictions and vocabulary.action_groups:
+        columns["true_action"] = [
+            " | ".join(active_actions(row, vocabulary)) if known else ""
+            for row, known in zip(labels.action, labels.known("action"), strict=True)
+        ]
+    elif "action" in predictions:
+        columns["true_action"] = spelled(labels.action, vocabulary.actions)
+    if "risk" in predictions:
+        columns["true_risk"] = list(labels.risk)
+    return columns

@@ -1,0 +1,31 @@
+"""The few numbers of a MedOS that are fitted on held-out videos, and not by gradients."""
+
+import torch
+from torch import nn
+
+# Until they are fitted, they have these values.
+_DEFAULTS = {
+    # The linear read-out's weight in its blend with the deep one.
+    **{f"direct_share_{head}": 0.5 for head in ("step", "action", "risk", "waypoints")},
+    "slow_share": 0.25,  # System 2's weight in the step's deep path, beside System 1's own answer
+    # The step chain's weight in each forecast, beside the forecast head's.
+    **{f"chain_share_{name}": 0.5 for name in ("next_step", "step_change", "remaining")},
+    "evidence_seconds": 1.0,  # the time after which a sample counts as new evidence on the step
+    "temperature": 1.0,  # of the step's probabilities
+    "temperature_offline": 1.0,
+}
+
+
+class Calibration(nn.Module):
+    """Numbers by name. They are buffers, so weights files and checkpoints keep them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name, value in _DEFAULTS.items():
+            self.register_buffer(name, torch.tensor(value))
+
+    def __getitem__(self, name: str) -> float:
+        return float(self.get_buffer(name))
+
+    def __setitem__(self, name: str, value: float) -> None:
+        self.get_buffer(name).fill_(value)

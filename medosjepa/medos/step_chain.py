@@ -1,0 +1,212 @@
+"""The world model's slow level: the order and the pace of steps, as a hidden semi-Markov model.
+
+Each step is a run of stages in a Markov chain in continuous time, so its duration follows an Erlang
+distribution (Russell and Cook, ICASSP 1987). Filtering and smoothing are the forward and backward
+algorithms (Rabiner, Proceedings of the IEEE 1989), and rolling the chain out gives the forecasts.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from medosjepa.core.constants import STEP_CHANGE_CAP
+
+_STAGES = 3  # in each step
+_MAX_STAGED_STEPS = 60  # with more classes, each is one stage, which keeps the chain small
+_PSEUDOCOUNT = 0.05  # of every change of step, so that one which training lacked stays possible
+_JUMPS = 0.1  # to any stage at all, in as much time as the training videos last
+_HORIZONS = np.geomspace(0.25, 86_400, 160)  # seconds, to which the chain is rolled out
+_TINY = 1e-30  # it keeps a belief from being all zeros
+
+
+class StepChain(nn.Module):
+    """The chain's parameters, for C steps and N stages in all."""
+
+    # (N, N), changes a second from the row's stage to the column's. What a row's sum lacks of zero
+    # is the rate at which the operation ends there.
+    rates: Tensor
+    first: Tensor  # (N,), the distribution at an operation's start
+    anywhere: Tensor  # (N,), the distribution at a random moment
+    prior: Tensor  # (C,), the frequency of each step among the training labels
+    typical_seconds: Tensor  # a scalar: the median duration of a step
+
+    def __init__(self, steps: int) -> None:
+        super().__init__()
+        self.stages = _STAGES if steps <= _MAX_STAGED_STEPS else 1
+        states = steps * self.stages
+        self.register_buffer("rates", torch.zeros(states, states))
+        self.register_buffer("first", torch.full((states,), 1 / states))
+        self.register_buffer("anywhere", torch.full((states,), 1 / states))
+        self.register_buffer("prior", torch.full((steps,), 1 / steps))
+        self.register_buffer("typical_seconds", torch.tensor(60.0))
+
+    def fit(self, videos: Sequence[tuple[np.ndarray, np.ndarray, bool]], period: float) -> None:
+        """Estimate the chain by counting.
+
+        Args:
+            videos: for each, the times (n,) in seconds and the classes (n,) of its labelled
+                samples, and whether those reach the operation's end.
+            period: the seconds that one sample lasts.
+        """
+        count = len(self.prior)
+        changes = np.zeros((count, count + 1))  # the last column is the end
+        first = np.zeros(count)
+        labels = np.zeros(count)
+        durations: list[list[float]] = [[] for _ in range(count)]
+        for times, steps, reaches_end in videos:
+            starts = np.flatnonzero(np.diff(steps, prepend=-1))
+            order = steps[starts]
+            seconds = np.diff(times[starts], append=times[-1:] + period)
+            for step, duration in zip(order, seconds, strict=True):
+                durations[step].append(max(duration, period))
+            visited = np.append(order, count) if reaches_end else order
+            np.add.at(changes, (visited[:-1], visited[1:]), 1)
+            first[order[:1]] += 1
+            labels += np.bincount(steps, minlength=count)
+        occurs = labels > 0  # the chain never enters a class that training lacked
+        # Durations have a long tail, and one slow operation must not set the pace of all.
+        pace = np.array([np.exp(np.log(each or [period]).mean()) for each in durations])
+        visits = np.array([len(each) for each in durations])
+        may_follow = np.append(occurs, changes[:, -1].any()) * (1 - np.eye(count, count + 1))
+        changes += _PSEUDOCOUNT * may_follow
+        exits = changes.sum(1).clip(min=_PSEUDOCOUNT)
+        # A step that was cut off by its video's end lasts longer than it was seen to.
+        speed = self.stages / pace * np.minimum(exits / visits.clip(min=1), 1)
+        anywhere = np.repeat(visits * pace, self.stages)
+        anywhere /= anywhere.sum()
+
+        rates = np.kron(np.diag(speed), np.eye(self.stages, k=1))
+        leaving = changes / exits[:, None] * speed[:, None]
+        last_stages = slice(self.stages - 1, None, self.stages)
+        rates[last_stages, :: self.stages] += leaving[:, :count]
+        rates += _JUMPS / sum(map(sum, durations)) * anywhere
+        np.fill_diagonal(rates, 0)
+        outflow = rates.sum(1)
+        outflow[last_stages] += leaving[:, count]
+        start = np.kron((first + _PSEUDOCOUNT) * occurs, np.eye(self.stages)[0])
+        self.rates.copy_(torch.tensor(rates - np.diag(outflow)))
+        self.first.copy_(torch.tensor(start / start.sum()))
+        self.anywhere.copy_(torch.tensor(anywhere))
+        self.prior.copy_(torch.tensor((labels + 1) / (labels + 1).sum()))
+        self.typical_seconds.fill_(float(np.median(np.concatenate(durations))))
+
+
+class ChainInference:
+    """Inference in a `StepChain`. The work is small and sequential, so it is done in NumPy.
+
+    A belief is (..., N), a distribution over the stages.
+
+    Args:
+        memory: the exponent on the past belief. 1 is Bayes' rule, and 0 is no filter.
+    """
+
+    def __init__(self, chain: StepChain, memory: float) -> None:
+        self._stages = chain.stages
+        self._memory = memory
+        self._rates, self._first, self._anywhere, self._prior = (
+            each.cpu().double().numpy()
+            for each in (chain.rates, chain.first, chain.anywhere, chain.prior)
+        )
+        self._transition = lru_cache(64)(lambda seconds: _exponential(self._rates * seconds))
+
+    def start(self, starts_at: float | None) -> np.ndarray:
+        """The belief before any picture, so many seconds into an operation, or at any moment."""
+        if starts_at is None:
+            return self._anywhere
+        return _normalised(self._first @ self._transition(starts_at) + _TINY * self._anywhere)
+
+    def likelihoods(
+        self, log_probs: np.ndarray, gaps: np.ndarray, evidence_seconds: np.ndarray | float
+    ) -> np.ndarray:
+        """The evidence of n samples on each stage, (..., n, N).
+
+        Neighbouring frames repeat each other's mistakes, so a sample counts for less the sooner it
+        follows the one before.
+
+        Args:
+            log_probs: (..., n, C), from the step head.
+            gaps: (n,), the seconds since the previous sample, and infinity for a video's first.
+            evidence_seconds: a scalar or (..., 1): the time after which a sample counts as new.
+        """
+        weights = np.maximum(-np.expm1(-gaps / evidence_seconds), 1 - self._memory)[..., None]
+        # The head's probabilities already include the prior, so it is divided out here.
+        logits = (log_probs - np.log(self._prior)) * weights
+        return np.exp(logits - logits.max(-1, keepdims=True)).repeat(self._stages, -1) + 1e-12
+
+    def filtered(self, belief: np.ndarray, likelihoods: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+        """The beliefs (..., n, N) after each sample, given the belief before the first."""
+        beliefs = np.empty_like(likelihoods)
+        for row, gap in enumerate(gaps.round(3).tolist()):
+            if gap < np.inf:
+                belief = belief @ self._transition(gap) + _TINY * self._anywhere
+            if self._memory < 1:
+                prior = self._prior.repeat(self._stages)
+                belief = belief**self._memory * prior ** (1 - self._memory)
+            belief = beliefs[..., row, :] = _normalised(belief * likelihoods[..., row, :])
+        return beliefs
+
+    def smoothed(
+        self, beliefs: np.ndarray, likelihoods: np.ndarray, gaps: np.ndarray
+    ) -> np.ndarray:
+        """A whole video's `filtered` beliefs (n, N), each given the later samples too."""
+        future = np.ones_like(beliefs)
+        for row in range(len(gaps) - 1, 0, -1):
+            backward = self._transition(round(gaps[row], 3)) @ (future[row] * likelihoods[row])
+            future[row - 1] = _normalised((backward + _TINY) ** self._memory)
+        return _normalised(beliefs * future + _TINY * self._anywhere)
+
+    def steps(self, beliefs: np.ndarray) -> np.ndarray:
+        """The probability of each step, (..., C)."""
+        return beliefs.reshape(*beliefs.shape[:-1], -1, self._stages).sum(-1)
+
+    def forecasts(self, beliefs: np.ndarray) -> dict[str, np.ndarray]:
+        """Roll beliefs (n, N) out.
+
+        Returns:
+            "next_step" (n, C + 1), the probability of each step and then of the operation's end,
+            and the median minutes (n,) until the "step_change" and "remaining" until that end.
+        """
+        next_steps, in_step, in_operation = self._rollouts
+
+        def median_minutes(survival: np.ndarray) -> np.ndarray:
+            passed = (beliefs @ survival > 0.5).sum(1)
+            return _HORIZONS[passed.clip(max=len(_HORIZONS) - 1)] / 60
+
+        return {
+            "next_step": beliefs @ next_steps,
+            "step_change": median_minutes(in_step).clip(max=STEP_CHANGE_CAP),
+            "remaining": median_minutes(in_operation),
+        }
+
+    @cached_property
+    def _rollouts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """From each stage: what follows its step, and the chance that step and operation last.
+
+        Returns:
+            (N, C + 1), and twice (N, horizons).
+        """
+        step_of = np.arange(len(self._rates)) // self._stages
+        within = self._rates * (step_of[:, None] == step_of)
+        exits = np.column_stack([self.steps(self._rates - within), -self._rates.sum(1)])
+        next_steps = np.linalg.solve(1e-12 * np.eye(len(within)) - within, exits.clip(min=0))
+        in_step, in_operation = (
+            np.stack([_exponential(rates * seconds).sum(1) for seconds in _HORIZONS], 1)
+            for rates in (within, self._rates)
+        )
+        return next_steps, in_step, in_operation
+
+
+def tempered(probs: np.ndarray, temperature: float) -> np.ndarray:
+    """Temperature scaling (Guo et al., ICML 2017) of probabilities (..., C)."""
+    return _normalised(probs ** (1 / temperature))
+
+
+def _exponential(matrix: np.ndarray) -> np.ndarray:
+    return torch.linalg.matrix_exp(torch.from_numpy(matrix)).numpy().clip(min=0)
+
+
+def _normalised(values: np.ndarray) -> np.ndarray:
+    return values / values.sum(-1, keepdims=True)

@@ -1,0 +1,132 @@
+"""MedOS in real time: one frame in, one answer out."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from medosjepa.core.errors import UserError
+from medosjepa.medos.features import FrameFeatures, frame_features, motion_of
+from medosjepa.medos.operation import Answers, Operation, are_adjacent
+from medosjepa.video.frames import Pixels, resize_pixels, sample_interval
+from medosjepa.video.tensors import to_tensor
+
+if TYPE_CHECKING:
+    from medosjepa.medos.model import MedOS
+
+_EVERY_FRAME = ("action", "risk", "waypoints", "heatmap", "salience")  # the rest wait for a sample
+
+
+@dataclass(frozen=True)
+class StreamOutput:
+    """The answers at one frame. Those of a head that was never trained are None."""
+
+    time: float  # seconds
+    is_sample: bool  # whether System 2 took the frame into its memory
+    step: np.ndarray | None = None  # (steps,), probabilities
+    action: np.ndarray | None = None  # (actions,), probabilities
+    risk: float | None = None
+    waypoints: np.ndarray | None = None  # (3, 6), mm and radians
+    heatmap: np.ndarray | None = None  # (h, w)
+    salience: np.ndarray | None = None  # (h, w), in place of the heatmap without box labels
+    next_step: np.ndarray | None = None  # (steps + 1,); the last is the operation's end
+    step_change: float | None = None  # minutes
+    remaining: float | None = None  # minutes
+    surprise: float | None = None
+
+
+class Stream:
+    """One video's predictor, from `MedOS.stream`. Call it with each frame.
+
+    System 1 answers at every frame. At the model's sample rate the flow is computed too, and System
+    2 and the world model are updated; their answers hold until the next sample.
+    """
+
+    def __init__(self, model: "MedOS", starts_at: float | None) -> None:
+        self._model = model
+        self._rate = model.config.vocabulary.sample_rate
+        self._operation = Operation(model, starts_at)
+        self._time: float | None = None  # of the last frame
+        self._sample: tuple[Tensor, FrameFeatures, StreamOutput] | None = None  # the last one
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        frame: Pixels | Tensor,
+        time: float | None = None,
+        vitals: Sequence[float] | Tensor | None = None,
+    ) -> StreamOutput:
+        """The answers at the next frame.
+
+        Args:
+            frame: RGB at any size: (H, W, 3) uint8, or a tensor (3, H, W) in [0, 1].
+            time: in seconds. By default the frames are one sample apart, from 0.
+            vitals: (vitals,), in their own units and the vocabulary's order, and NaN where absent.
+        """
+        model = self._model
+        if time is None:
+            time = 0.0 if self._time is None else self._time + 1 / self._rate
+        if not 0 <= time < math.inf or (self._time is not None and time <= self._time):
+            raise UserError(f"The time {time} must be 0 or more, and later than the last frame's.")
+        image = self._image(frame)
+        inputs = model.absent_inputs(1, None if vitals is None else self._vitals(vitals))
+        self._time = time
+        times = np.array([time])
+        if self._sample is None:
+            return self._take_sample(image, frame_features(model.backbone, image), times, inputs)
+        last_image, last_features, last = self._sample
+        if sample_interval(time, self._rate) > sample_interval(last.time, self._rate):
+            follows = torch.tensor(are_adjacent(np.array([np.inf, time - last.time]), self._rate))
+            pair = torch.cat([last_image, image])
+            features = frame_features(model.backbone, pair, follows.to(model.device))[1:]
+            return self._take_sample(image, features, times, inputs)
+        # The heads learned the motion from one sample to the next, so that is held.
+        features = frame_features(model.backbone, image).with_motion(
+            motion_of(last_features.visual), last_features.own_motion
+        )
+        trial = copy.copy(self._operation)
+        trial.memory = copy.copy(trial.memory)
+        answers = _first_row(trial.answer(*trial.observe(features, times, inputs), times, False))
+        fast = {name: answers[name] for name in _EVERY_FRAME if name in answers}
+        return replace(last, time=time, is_sample=False, **fast)
+
+    def _take_sample(
+        self, image: Tensor, features: FrameFeatures, times: np.ndarray, inputs: list[Tensor]
+    ) -> StreamOutput:
+        operation = self._operation
+        answers = operation.answer(*operation.observe(features, times, inputs), times)
+        output = StreamOutput(float(times[0]), True, **_first_row(answers))
+        self._sample = image, features, output
+        return output
+
+    def _image(self, frame: Pixels | Tensor) -> Tensor:
+        """(1, 3, S, S) at the model's size."""
+        model = self._model
+        if isinstance(frame, Tensor):
+            if frame.is_floating_point() and frame.shape[:-2] in ((3,), (1, 3)):
+                batch = frame.to(model.device, torch.float32, copy=True).view(1, *frame.shape[-3:])
+                return model.at_own_size(batch)
+        elif isinstance(frame, np.ndarray) and frame.dtype == np.uint8 and frame.shape[2:] == (3,):
+            size = model.config.backbone.image_size
+            return to_tensor([resize_pixels(frame, (size, size))], model.device)
+        raise UserError("A frame must be a uint8 array (H, W, 3), or a float tensor (3, H, W).")
+
+    def _vitals(self, vitals: Sequence[float] | Tensor) -> Tensor:
+        names = self._model.config.vocabulary.vitals
+        values = torch.as_tensor(vitals, dtype=torch.float32, device=self._model.device).view(1, -1)
+        if values.shape[1] != len(names):
+            raise UserError(f"This model takes {len(names)} vitals: {', '.join(names) or 'none'}.")
+        return values
+
+
+def _first_row(answers: Answers) -> dict[str, Any]:
+    """`StreamOutput`'s fields among the answers for one sample."""
+    rows = {
+        each.name: answers[each.name][0] for each in fields(StreamOutput) if each.name in answers
+    }
+    return {name: row if row.ndim else float(row) for name, row in rows.items()}
