@@ -7,6 +7,7 @@ watches the memory and open files of one long run. Both use generated video.
 import argparse
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -65,7 +66,13 @@ def start_job(arguments: list[str], marker: str) -> subprocess.Popen:
 def results(pattern: str) -> dict[Path, bytes]:
     paths = Path("out").glob(pattern)
     visible = (path for path in paths if not path.parent.name.startswith("."))
-    return {path: path.read_bytes() if path.is_file() else b"" for path in visible}
+    return {path: content(path) for path in visible}
+
+
+def content(path: Path) -> bytes:
+    """A file's bytes, but for the moment of writing that ELAN's format demands."""
+    stored = path.read_bytes() if path.is_file() else b""
+    return re.sub(rb' DATE="[^"]*"', b"", stored) if path.suffix == ".eaf" else stored
 
 
 def survivors(group: int) -> int:

@@ -92,11 +92,12 @@ def encode(
             "useful embeddings give --model: a run of pretrain, or facebook/dinov2-small."
         )
 
-    medos = None
+    is_relative = False  # whether appearance is seen relative to the video so far
     if features == "fused":
         fps = _fused_sample_rate(backbone, model, fps, recorder)
         medos = load(model).to(torch_device)
         assert isinstance(medos, MedOS)
+        is_relative = medos.config.heads.relative_appearance
         model_hash = file_hash(weights_path(model))
         to_rows = partial(fused_batches, medos, fps)
     else:
@@ -118,7 +119,7 @@ def encode(
         arrays = mapped_rows(out)
     except OSError as error:
         raise cannot_write(out.parent, error) from error
-    if medos and medos.config.heads.relative_appearance:
+    if is_relative:
         _warn_of_single_samples(parts, recorder)
     for name, reason in found.skipped.items():
         recorder.warn(f"Skipped {name}: {reason}.")

@@ -95,6 +95,8 @@ def search(
         similarities = index.similarity.to_all(wanted.embedding)
         if broken := np.isnan(similarities).sum():
             recorder.warn(f"Left out {broken:,} row(s) of {embeddings} that are not finite.")
+        if seconds is None and own_source is None:  # the picture may be one of a folder's frames
+            own_source = index.source_called(path.parent)
         if other_videos and own_source is not None:
             similarities[index.sources == own_source] = np.nan
         elif other_videos:

@@ -89,6 +89,14 @@ def test_other_videos_leaves_out_the_querys_own(command):
     assert shown.splitlines()[0].split()[1] in ("archive/a.mp4@0:06", "archive/a.mp4@0:07")
 
 
+def test_other_videos_leaves_out_the_folder_of_a_picture(run):
+    for number in (1, 2):
+        save_image(Path(f"case/{number}.png"), shot(number))
+    medosjepa.encode(["case", "query.png"], model=run, out="few.npz")
+    matches = medosjepa.search("case/1.png", "few.npz", other_videos=True).matches
+    assert [match.source for match in matches] == ["query.png"]
+
+
 def test_a_moment_of_a_new_video_is_embedded():
     save_video(Path("new.mp4"), [shot(99), shot(3), shot(98)], 1)
     result = medosjepa.search("new.mp4@0:01", "all.npz")
