@@ -97,7 +97,7 @@ def encode(
         fps = _fused_sample_rate(backbone, model, fps, recorder)
         medos = load(model).to(torch_device)
         assert isinstance(medos, MedOS)
-        is_relative = medos.config.heads.relative_appearance
+        is_relative = bool(medos.config.heads.relative_appearance)
         model_hash = file_hash(weights_path(model))
         to_rows = partial(fused_batches, medos, fps)
     else:
