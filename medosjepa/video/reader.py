@@ -28,6 +28,7 @@ from medosjepa.video.frames import (
     subsample,
 )
 from medosjepa.video.sparse_decoding import CannotDecodeSparse, decode_sparse
+from medosjepa.video.tone_mapping import HDR_TRANSFERS, ToneMapper
 
 if TYPE_CHECKING:
     import av
@@ -42,8 +43,14 @@ _REMEDY = "Check that it plays, or copy it again from the recorder."
 class VideoDecoder:
     """An open video file: the demuxer of its first video stream, and the conversion to RGB."""
 
-    def __init__(self, path: Path, threads: int = 1) -> None:
-        """Open the file, to be decoded on `threads` cores, or on every core if that is 0."""
+    def __init__(self, path: Path, threads: int = 1, tone: str = "sdr") -> None:
+        """Open the file.
+
+        Args:
+            threads: how many cores decode it, or 0 for all.
+            tone: "pq" or "hlg" tone-maps the frames as that kind of HDR, and "auto" those that are
+                marked as one. "sdr" takes the values as they are.
+        """
         import av
         from av.video.reformatter import VideoReformatter
 
@@ -79,6 +86,9 @@ class VideoDecoder:
         self._scaler = VideoReformatter()
         self._converter = VideoReformatter()
         self._threads = threads
+        self._tone = tone
+        self._tone_mapper = ToneMapper()
+        self.mapped_from: str | None = None  # the kind of HDR, once a frame has been tone-mapped
         self._mirrored: bool | None = None  # read from the first frame that is converted
 
     def __enter__(self) -> VideoDecoder:
@@ -86,6 +96,17 @@ class VideoDecoder:
 
     def __exit__(self, *_: object) -> None:
         self.container.close()
+
+    def frames(self, warn: Callable[[str], None]) -> Iterator[Frame]:
+        """All intact frames in order. `warn` gets the file's faults, worded to follow its name."""
+        decoding = Decoding(self.track)
+        decoded = None
+        for decoded in decoding:
+            yield self.frame_of(decoded)
+        if decoded is None:
+            raise UnreadableSource(self.track.path, "none of its frames can be decoded", _REMEDY)
+        for fault in decoding.faults():
+            warn(f"{fault}.")
 
     def frame_of(self, decoded: DecodedFrame) -> Frame:
         """The decoded frame as a `Frame`, which converts its pixels only on request."""
@@ -119,7 +140,12 @@ class VideoDecoder:
         # Vertical scaling would blend the two fields, so it waits until one has been dropped.
         rows = frame.height if one_field else height
         scale = partial(self._scaler.reformat, interpolation="AREA", threads=self._threads)
-        if frame.format.name.startswith("yuv") and width < frame.width and not one_field:
+        transfer = HDR_TRANSFERS.get(frame.color_trc) if self._tone == "auto" else self._tone
+        if transfer in HDR_TRANSFERS.values():
+            self.mapped_from = transfer
+            codes = scale(frame, width, rows, "rgb48le").to_ndarray()
+            pixels: np.ndarray = self._tone_mapper(codes, str(transfer), frame.color_primaries)
+        elif frame.format.name.startswith("yuv") and width < frame.width and not one_field:
             # Shrinking in YUV and then converting takes half the time of doing both at once.
             small = scale(frame, width, rows, "yuv422p")
             pixels = self._converter.reformat(small, format="rgb24", threads=1).to_ndarray()
@@ -156,14 +182,7 @@ class VideoFile:
 
     def frames(self, warn: Callable[[str], None], threads: int = 0) -> Iterator[Frame]:
         with VideoDecoder(self.files[0], threads) as decoder:
-            decoding = Decoding(decoder.track)
-            decoded = None
-            for decoded in decoding:
-                yield decoder.frame_of(decoded)
-            if decoded is None:
-                raise UnreadableSource(self.name, "none of its frames can be decoded", _REMEDY)
-            for fault in decoding.faults():
-                warn(f"{self.name} {fault}.")
+            yield from decoder.frames(lambda fault: warn(f"{self.name} {fault}"))
 
     def sampled(self, fps: float | None, warn: Callable[[str], None]) -> Iterator[Frame]:
         last_number = -1
