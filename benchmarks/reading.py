@@ -25,7 +25,8 @@ import numpy as np
 from measuring import Silent, data_folder, report, run_command
 
 import medosjepa
-from medosjepa.archive.transcode import ENCODER_OPTIONS, SHORT_SIDE
+from medosjepa.archive.parts import ENCODER_OPTIONS
+from medosjepa.archive.transcode import SHORT_SIDE
 from medosjepa.core.cpus import core_count
 from medosjepa.video.writer import repeatable, write_video
 
@@ -66,15 +67,18 @@ def looped(clip: Path, path: Path, seconds: float) -> Path:
     return path
 
 
-def copying_arms(sources: list[Path], scratch: Path) -> Arms:
-    """Both are whole commands. ffmpeg scales and encodes, and looks for no border, blank or cut."""
+def copying_arms(sources: list[Path], scratch: Path, is_1080p: bool = True) -> Arms:
+    """All are whole commands. ffmpeg scales and encodes, and looks for no border, blank or cut.
+
+    On 1080p we skip some deblocking, so a third arm tells ffmpeg to do the same.
+    """
 
     def ours() -> None:
         shutil.rmtree(scratch / "prepared", ignore_errors=True)
         command = ["-m", "medosjepa", "prepare", *sources, "--out", scratch / "prepared"]
         subprocess.run([sys.executable, *command], check=True, capture_output=True)
 
-    def copy(number: int, source: Path) -> None:
+    def copy(flags: list[str], number: int, source: Path) -> None:
         alone = len(sources) == 1  # then ffmpeg spreads over the cores by itself
         threads = ["-threads", 1, "-filter_threads", 1] * (not alone)
         encoder = repeatable(ENCODER_OPTIONS)
@@ -84,13 +88,16 @@ def copying_arms(sources: list[Path], scratch: Path) -> Arms:
             for argument in options
         ]
         scale = ["-vf", f"scale=-2:{SHORT_SIDE}:flags=area", "-an", "-c:v", "libx264"]
-        ffmpeg(*threads, "-i", source, *scale, *options, scratch / f"copy{number}.mp4")
+        ffmpeg(*threads, *flags, "-i", source, *scale, *options, scratch / f"copy{number}.mp4")
 
-    def theirs() -> None:
+    def theirs(*flags: str) -> None:
         with ThreadPoolExecutor(core_count()) as pool:
-            list(pool.map(copy, range(len(sources)), sources))
+            list(pool.map(partial(copy, list(flags)), range(len(sources)), sources))
 
-    return {"ours": ours, "ffmpeg": theirs}
+    arms: Arms = {"ours": ours, "ffmpeg": theirs}
+    if is_1080p:
+        arms["ffmpeg, less deblocking"] = partial(theirs, "-skip_loop_filter", "noref")
+    return arms
 
 
 def measure_prepare(scratch: Path, seconds: float, rounds: int) -> None:
@@ -104,7 +111,7 @@ def measure_prepare(scratch: Path, seconds: float, rounds: int) -> None:
     ]
     compare("prepare many 1080p videos", copying_arms(many, scratch), rounds)
     small = sorted((data_folder() / "videos/cholec").glob("*.mp4"))
-    compare("prepare many 256 px clips", copying_arms(small, scratch), rounds)
+    compare("prepare many 256 px clips", copying_arms(small, scratch, is_1080p=False), rounds)
 
 
 def plain_encode(video: Path, vit: Callable, size: int, decode_only: bool) -> np.ndarray:

@@ -38,6 +38,20 @@ Devices = Annotated[
 Quality = Annotated[str, Option(help="fast, standard or best.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object; all else goes to stderr.")]
 FolderFps = Annotated[float, Option(help="The frame rate of folders of numbered frames.")]
+Exclude = Annotated[
+    Path | None, Option(help="A table of video,start,end to leave out. A video alone drops it all.")
+]
+Mask = Annotated[
+    list[str] | None,
+    Option(
+        metavar="LEFT,TOP,WIDTH,HEIGHT",
+        help="Black out this box, in shares of the picture. May be repeated.",
+    ),
+]
+Layout = Annotated[
+    str, Option(help="auto, plain, side-by-side or top-bottom. Of stereo, the left eye is used.")
+]
+Tone = Annotated[str, Option(help="auto, sdr, pq or hlg. HDR is tone-mapped.")]
 
 RunOut = Annotated[Path | None, Option(help="The run folder. By default one under runs/.")]
 Preset = Annotated[

@@ -120,6 +120,17 @@ class AtStep(medosjepa.Observer):
             self._action()
 
 
+class Notes(medosjepa.Observer):
+    """Keeps a command's notes and warnings as one text."""
+
+    text = ""
+
+    def note(self, message):
+        self.text += f"{message}\n"
+
+    warn = note
+
+
 def kill():
     raise Killed
 

@@ -14,7 +14,9 @@ from ..running import run
 from ..tables import new_table
 
 if TYPE_CHECKING:
-    from medosjepa.workflows.prepare import PrepareResult
+    from medosjepa.workflows.footage import PrepareResult
+
+_LISTED_VIDEOS = 100  # the review page has them all
 
 
 def prepare(
@@ -22,6 +24,13 @@ def prepare(
     out: Annotated[
         Path | None, Option(help="The prepared folder. By default where pretrain looks for it.")
     ] = None,
+    exclude: options.Exclude = None,
+    mask: options.Mask = None,
+    layout: options.Layout = "auto",
+    tone: options.Tone = "auto",
+    no_pictures: Annotated[
+        bool, Option("--no-pictures", help="Keep frames and file names out of the review page.")
+    ] = False,
     folder_fps: options.FolderFps = 1.0,
     workers: Annotated[int | None, Option(min=1, help="Cores to use. By default all.")] = None,
     as_json: options.Json = False,
@@ -29,7 +38,16 @@ def prepare(
     """List what the videos are, and make the training copies. pretrain does this by itself."""
     run(
         lambda display: medosjepa.prepare(
-            videos, out=out, folder_fps=folder_fps, workers=workers, observer=display
+            videos,
+            out=out,
+            exclude=exclude,
+            mask=mask or (),
+            layout=layout,
+            tone=tone,
+            no_pictures=no_pictures,
+            folder_fps=folder_fps,
+            workers=workers,
+            observer=display,
         ),
         _show,
         as_json,
@@ -38,17 +56,19 @@ def prepare(
 
 def _show(result: "PrepareResult", console: Console) -> None:
     table = new_table("source", "size", "cropped", "fps", "frames", "left out", "copy")
-    for video in result.videos:
+    for video in result.videos[:_LISTED_VIDEOS]:
         table.add_row(
             video.source,
             f"{video.width}x{video.height}",
             f"{video.crop[2]}x{video.crop[3]}",
             f"{video.fps:.4g}",
             str(video.frames),
-            str(video.blank_frames + video.repeated_frames),
+            str(video.blank_frames + video.repeated_frames + video.excluded_frames),
             video.copy.folder.name[:6],
         )
     console.print(table)
+    if len(result.videos) > _LISTED_VIDEOS:
+        console.print(f"And {len(result.videos) - _LISTED_VIDEOS} more, which --json lists.")
     console.print(_totals_table(result))
 
 
@@ -65,8 +85,13 @@ def _totals_table(result: "PrepareResult") -> Table:
     damaged = [video.source for video in result.videos if video.copy.summary.faults]
     for heading, lines in (("Damaged", damaged), ("Skipped", skipped), ("Duplicates", duplicates)):
         table.add_row(heading, "\n".join([f"{len(lines)} file(s)", *lines]))
+    frames = sum(video.excluded_frames for video in result.videos)
+    if frames or result.excluded:
+        table.add_row("Excluded", f"{len(result.excluded)} whole video(s), and {frames} frame(s)")
     if others := result.passed_over:
         kinds = (f"{count} {suffix or 'without a suffix'}" for suffix, count in others.items())
         table.add_row("Passed over", f"{sum(others.values())} file(s)\n{', '.join(kinds)}")
     table.add_row("Copies", str(result.out))
+    if result.review:
+        table.add_row("Review", str(result.review))
     return table

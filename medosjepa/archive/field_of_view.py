@@ -24,17 +24,21 @@ _OVERLAY_MARGIN = 0.15  # the band along each edge where interfaces are drawn, a
 class FieldOfView:
     box: tuple[int, int, int, int]  # left, top, width, height in pixels, without the black border
     mask: Mask  # (height, width) of the box; True on the scene
+    # (height, width): the mean gradient along x where an edge stands still, and else 0
+    static_slopes: np.ndarray
+    edges: np.ndarray  # (2, height, width): the mean size of the gradient, along y and along x
 
 
-def find_field_of_view(frames: Sequence[Pixels]) -> FieldOfView:
+def find_field_of_view(frames: Sequence[Pixels], hidden: Mask | None = None) -> FieldOfView:
     """Estimate the crop and the scene mask that a stretch of video has in common.
 
     Args:
         frames: each (H, W, 3) uint8 RGB, all of one size. They should span several seconds, since
             overlays are told from the scene by standing still.
+        hidden: (H, W), True on pixels that were blacked out. They are no part of the scene.
     """
     indices = evenly_spaced(len(frames), _NUM_SAMPLES)
-    samples = np.stack([frames[index] for index in indices])
+    samples = [frames[index] for index in indices]
     lit = _lit_area(samples)
     box = _even_box(lit)
     left, top, width, height = box
@@ -42,7 +46,10 @@ def find_field_of_view(frames: Sequence[Pixels]) -> FieldOfView:
     columns = slice(left, left + width)
     # The surround's rim is a strong edge that never moves, so the mask stays clear of it.
     scene = _erode(lit[rows, columns], _RIM_PIXELS)
-    return FieldOfView(box, scene & ~_overlays(samples[:, rows, columns], scene))
+    if hidden is not None:
+        scene &= _erode(~hidden[rows, columns], _RIM_PIXELS)
+    static, slopes, edges = _static_edges([sample[rows, columns] for sample in samples])
+    return FieldOfView(box, scene & ~_overlays(static & scene), slopes * static, edges)
 
 
 def black_corners(pixels: Pixels) -> Mask:
@@ -71,8 +78,8 @@ def _erode(mask: Mask, radius: int) -> Mask:
     return ~_dilate(~mask, radius)
 
 
-def _lit_area(samples: Pixels) -> Mask:
-    """The convex hull of the large lit regions, as (H, W), from (N, H, W, 3) frames.
+def _lit_area(samples: Sequence[Pixels]) -> Mask:
+    """The convex hull of the large lit regions, as (H, W), from (H, W, 3) frames.
 
     The hull includes shadows within the scene, and leaves out text that stands alone in the
     surround. If next to nothing is lit, the result is the whole frame.
@@ -102,27 +109,37 @@ def _even_box(lit: Mask) -> tuple[int, int, int, int]:
     return left, top, width - width % 2, height - height % 2
 
 
-def _overlays(samples: Pixels, scene: Mask) -> Mask:
-    """Burnt-in graphics, as (H, W): sharp edges that keep their place and direction.
+def _static_edges(samples: Sequence[Pixels]) -> tuple[Mask, np.ndarray, np.ndarray]:
+    """Sharp edges that keep their place and direction, as those of burnt-in graphics do.
 
     Summed over the frames, the gradients of a moving scene cancel and those of an overlay add up,
     even if it is translucent.
+
+    Returns:
+        (H, W), True on those edges; (H, W), the mean gradient along x; and (2, H, W), the
+        gradient's mean size along y and along x. Both are in grey levels a pixel.
     """
-    if len(samples) < 4:
-        return np.zeros_like(scene)
-    gradient_sum = np.zeros((2, *scene.shape), np.float32)
-    magnitude_sum = np.zeros(scene.shape, np.float32)
+    shape = samples[0].shape[:2]
+    sums = np.zeros((5, *shape), np.float32)
     for frame in samples:
-        gradient = np.gradient(cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY).astype(np.float32))
-        gradient_sum += gradient
-        magnitude_sum += cv2.magnitude(*gradient)
-    net_magnitude = cv2.magnitude(*gradient_sum)
-    is_sharp = net_magnitude > 8 * len(samples)  # a mean of 8 grey levels a pixel
-    keeps_direction = net_magnitude > 0.95 * magnitude_sum
-    static_edges = scene & is_sharp & keeps_direction
+        grey = cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)
+        along_y = cv2.Sobel(grey, cv2.CV_32F, 0, 1, ksize=1, scale=0.5)
+        along_x = cv2.Sobel(grey, cv2.CV_32F, 1, 0, ksize=1, scale=0.5)
+        terms = (along_y, along_x, cv2.magnitude(along_y, along_x), abs(along_y), abs(along_x))
+        for total, term in zip(sums, terms, strict=True):
+            cv2.accumulate(term, total)
+    means = sums / len(samples)
+    net_magnitude = cv2.magnitude(means[0], means[1])
+    is_sharp = net_magnitude > 8
+    keeps_direction = net_magnitude > 0.95 * means[2]
+    return is_sharp & keeps_direction & (len(samples) >= 4), means[1], means[3:]
+
+
+def _overlays(static_edges: Mask) -> Mask:
+    """Burnt-in graphics on the scene, as (H, W), from the static edges that lie on it."""
     middle = tuple(
         slice(int(_OVERLAY_MARGIN * side), int((1 - _OVERLAY_MARGIN) * side))
-        for side in scene.shape
+        for side in static_edges.shape
     )
     if _dilate(static_edges, 4)[middle].mean() > 0.15:
         # The camera is still, so the scene's own edges are static too. Only the margins are judged.

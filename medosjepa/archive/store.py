@@ -7,11 +7,13 @@ that has no cut, blank frame or missing frame in it.
 
 import functools
 import json
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from types import ModuleType
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,8 +27,12 @@ FORMAT_VERSION = 1
 SUMMARY_FILE = "summary.json"
 TABLE_FILE = "frames.npy"
 MASKS_FILE = "masks.npy"
+EDIT_SEPARATOR = "_"  # in a copy's name, between its source's key and each of its edits
 MASK_SIZE = 96  # the side of a stored scene mask, in cells
 GOP_FRAMES = 8  # the GOP length of a part, in frames
+_MARKER_LOCK = threading.Lock()
+
+Content = TypeVar("Content")
 
 # The frame table has one row for each frame that was kept.
 FRAME_TABLE = np.dtype(
@@ -76,19 +82,33 @@ def _import_decord() -> ModuleType:
     return decord
 
 
+def source_key(copy_name: str) -> str:
+    """The part of a copy's name that all versions of one source share."""
+    return copy_name.partition(EDIT_SEPARATOR)[0]
+
+
 class PreparedCopy:
     """One source's training copy. It keeps no file open, so it can be sent to a loader worker."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        summary = self.read_json(SUMMARY_FILE, CopySummary)
+        if summary is None:
+            raise self._damage_error()
+        self.summary = summary
+
+    def read_json(self, name: str, kind: Callable[..., Content]) -> Content | None:
+        """One of the copy's JSON files as a dataclass, or None if it has no such file."""
         try:
-            self.summary = CopySummary(**json.loads((folder / SUMMARY_FILE).read_bytes()))
+            return kind(**json.loads((self.folder / name).read_bytes()))
+        except FileNotFoundError:
+            return None
         except (OSError, ValueError, TypeError) as error:
             raise self._damage_error() from error
 
     def table(self) -> NDArray[np.void]:
         """The frame table: (kept frames,) rows of `FRAME_TABLE`, memory-mapped."""
-        return self._load_array(TABLE_FILE)
+        return self.load_array(TABLE_FILE)
 
     def mask(self, part: int) -> NDArray[np.uint8]:
         """The scene mask of one part.
@@ -97,7 +117,7 @@ class PreparedCopy:
             (MASK_SIZE, MASK_SIZE), to be stretched over the part's frames. It is 1 on the scene,
             and 0 on the scope's surround and on overlays.
         """
-        return np.unpackbits(self._load_array(MASKS_FILE)[part], axis=-1)
+        return np.unpackbits(self.load_array(MASKS_FILE)[part], axis=-1)
 
     def read(self, part: int, offsets: Sequence[int]) -> Pixels:
         """Decode frames of one part.
@@ -117,7 +137,7 @@ class PreparedCopy:
         except (RuntimeError, IndexError, decord.DECORDError) as error:
             raise self._damage_error() from error
 
-    def _load_array(self, name: str) -> np.ndarray:
+    def load_array(self, name: str) -> np.ndarray:
         try:
             return np.load(self.folder / name, mmap_mode="r")
         except (OSError, ValueError, EOFError) as error:
@@ -129,21 +149,38 @@ class PreparedCopy:
         )
 
 
-def claim_prepared_folder(folder: Path) -> None:
-    """Make `folder` a prepared folder, unless it holds something else."""
+def check_prepared_folder(folder: Path) -> None:
+    """Refuse `folder` as a place for copies, if it holds something else."""
+    # Another command writes the marker before its first copy, so the marker is looked for last.
+    if is_occupied(folder):
+        if not (folder / PREPARED_MARKER).is_file():
+            raise UserError(
+                f"{folder} exists and is not a prepared folder. Choose a new or empty one."
+            )
+        _check_marker(folder / PREPARED_MARKER)
+
+
+def mark_prepared_folder(folder: Path) -> None:
+    """Write the marker. This waits for the first copy, so that a failed command leaves none."""
     marker = folder / PREPARED_MARKER
-    if marker.is_file():
-        _check_marker(marker)
-    elif is_occupied(folder):
-        raise UserError(f"{folder} exists and is not a prepared folder. Choose a new or empty one.")
-    else:
-        write_atomically(marker, json.dumps({"format_version": FORMAT_VERSION}).encode())
+    with _MARKER_LOCK:  # a process has one temporary name for the marker
+        try:
+            if not marker.is_file():
+                write_atomically(marker, json.dumps({"format_version": FORMAT_VERSION}).encode())
+        except UserError:
+            if not marker.is_file():  # else a process with the same ID on another machine was first
+                raise
+
+
+def copy_names(folder: Path) -> list[str]:
+    """The sorted names of the folders in a prepared folder, which need not exist."""
+    return sorted(path.name for path in folder.glob("[!.]*/"))
 
 
 def open_prepared_folder(folder: Path) -> list[PreparedCopy]:
     """The finished training copies in a prepared folder, sorted by their folders' names."""
     _check_marker(folder / PREPARED_MARKER)
-    children = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    children = (folder / name for name in copy_names(folder))
     return [PreparedCopy(child) for child in children if (child / TABLE_FILE).exists()]
 
 

@@ -1,122 +1,122 @@
 """Transcoding a source into its training copy: small, cropped, and quick to seek in.
 
-The source is decoded once, in order. Blank and repeated frames are dropped, and the rest are
-written in parts, in the format that `store` reads.
+The source is decoded once, in order. Excluded, blank and repeated frames are dropped, and the rest
+are masked and written in parts, in the format that `store` reads.
 """
 
-import threading
-from collections.abc import Callable, Iterable
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import closing
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 from medosjepa.archive import store
-from medosjepa.archive.field_of_view import find_field_of_view
-from medosjepa.archive.shots import find_cuts, is_blank, is_repeat
-from medosjepa.archive.store import CopySummary, PreparedCopy
-from medosjepa.core.files import ensure_folder
-from medosjepa.core.observer import Observer
-from medosjepa.video.fingerprint import file_state, fingerprint, public_id
+from medosjepa.archive.edits import Box, Edits
+from medosjepa.archive.field_of_view import Mask
+from medosjepa.archive.layouts import LEFT_EYE, eye_size, guess_layout
+from medosjepa.archive.parts import KeptFrame, Part, write_part
+from medosjepa.archive.recording import Recording
+from medosjepa.archive.shots import is_blank, is_repeat
+from medosjepa.archive.sketch import COLOURS_FILE, Notes, save_sketch
+from medosjepa.archive.store import CopySummary
+from medosjepa.video.fingerprint import public_id
 from medosjepa.video.frames import Frame, Pixels, Size, Source, UnreadableSource
-from medosjepa.video.images import ImageSequence
-from medosjepa.video.reader import VideoFile
-from medosjepa.video.writer import write_video
 
 SHORT_SIDE = 256  # pixels; the most that a copy's short side has, before cropping
 _MAX_LONG_SIDE = 1024  # pixels; the same for its long side
 _MIN_SIDE = 32  # pixels; a source whose copy would have a shorter side is refused
 PART_FRAMES = 384  # the most frames in one part
 _MAX_PENDING_PARTS = 6  # parts being encoded while the next is read; each holds its raw frames
-_ALL_BLANK = "all its frames are blank"  # the reason for users, also stored in place of a hash
-# decord seeks exactly in a short closed GOP without B-frames, and decodes little to do so.
-ENCODER_OPTIONS = {
-    "preset": "veryfast",
-    "tune": "fastdecode",
-    "crf": "18",
-    "x264-params": f"keyint={store.GOP_FRAMES}:scenecut=0:bframes=0:threads=1",
-}
 
 
-def ensure_copy(
+class NothingToCopy(UnreadableSource):
+    """Every frame of the source is blank or excluded."""
+
+    def __init__(self, name: str, blank_frames: int, excluded_frames: int) -> None:
+        kinds = [("blank", blank_frames), ("excluded", excluded_frames)]
+        causes = " or ".join(word for word, count in kinds if count) or "unreadable"
+        super().__init__(name, f"all its frames are {causes}", "Leave it out.")
+        self.counts = (blank_frames, excluded_frames)
+
+
+class _IsStereo(Exception):
+    """The frames that were taken for a plain picture have this layout, the exception's argument."""
+
+
+def copy_size(size: Size) -> Size:
+    """The size of a frame in the copy: never scaled up, and with even sides for H.264."""
+    scale = min(1, SHORT_SIDE / max(min(size), 1), _MAX_LONG_SIDE / max(*size, 1))
+    return 2 * round(size[0] * scale / 2), 2 * round(size[1] * scale / 2)
+
+
+def write_copy(
+    folder: Path,
     source: Source,
-    root: Path,
+    source_hash: str,
+    edits: Edits,
     on_frame: Callable[[], None],
-    observer: Observer,
-    stopped: threading.Event,
-    threads: int = 1,
-) -> tuple[PreparedCopy, bool]:
-    """Find the source's training copy, or make it.
+    warn: Callable[[str], None],
+    threads: int,
+) -> None:
+    """Fill an empty folder with a source's copy.
 
     Args:
-        root: the folder of copies. Several commands may share it: one makes a copy, and the others
-            wait for it.
         on_frame: called for each frame that is read.
-        stopped: once set, it ends the wait for another command.
+        warn: gets a frame folder's damage. A video's is stored in the copy's summary.
         threads: how many decode the source, and how many encode its parts.
-
-    Returns:
-        The copy, and whether this call made it.
     """
-    # A frame folder's times depend on the rate that the user gives, so each rate has its own copy.
-    rate_suffix = f"-{source.fps:g}fps" if isinstance(source, ImageSequence) else ""
-    # This file caches the fingerprint, so that an unchanged source is not read again. It is only a
-    # shortcut, and may be missing or unreadable.
-    cache_file = root / ".seen" / file_state(source)
-    with suppress(OSError, ValueError):
-        cached = cache_file.read_text(encoding="ascii")
-        if cached == _ALL_BLANK:
-            raise UnreadableSource(source.name, _ALL_BLANK, "Leave it out.")
-        if cached.isalnum() and (root / f"{cached}{rate_suffix}").is_dir():
-            return PreparedCopy(root / f"{cached}{rate_suffix}"), False
-    source_hash = fingerprint(source)
-    folder = root / f"{source_hash}{rate_suffix}"
 
-    def fill(partial: Path) -> None:
-        faults: list[str] = []
-
-        def record_fault(message: str) -> None:
-            observer.warn(message)
-            # A copy must hold no file name, and a frame folder's warning names one of its images.
-            if isinstance(source, VideoFile):
-                faults.append(message.removeprefix(f"{source.name} "))
-
+    def write(layout: str) -> None:
+        recording = Recording(source, edits, SHORT_SIDE)
         with ThreadPoolExecutor(threads) as executor:
-            writer = _CopyWriter(partial, source.name, executor, max_pending=threads - 1)
-            writer.copy(source.frames(record_fault, threads), on_frame)
-        if not writer.parts:
-            _write_cache(cache_file, _ALL_BLANK)
-            raise UnreadableSource(source.name, _ALL_BLANK, "Leave it out.")
-        writer.finish(source_hash, faults).save(partial)
+            writer = _CopyWriter(folder, source.name, edits, layout, executor, threads - 1)
+            with closing(recording.frames(warn, threads)) as frames:
+                writer.copy(frames, on_frame)
+        writer.finish(source_hash, recording)
 
-    made = ensure_folder(folder, fill, observer.note, stopped)
-    _write_cache(cache_file, source_hash)
-    return PreparedCopy(folder), made
-
-
-def _write_cache(cache_file: Path, text: str) -> None:
-    with suppress(OSError):  # the cache may be another user's
-        cache_file.parent.mkdir(exist_ok=True)
-        cache_file.write_text(text, encoding="ascii")
+    # Nearly all videos are plain, so each is taken for one until its parts show otherwise. That
+    # costs a stereo video two parts, and saves every video a search ahead.
+    try:
+        write(edits.layout)
+    except _IsStereo as found:
+        for part in folder.iterdir():
+            part.unlink()
+        write(found.args[0])
 
 
-@dataclass(frozen=True)
-class _KeptFrame:
-    number: int
-    time: float  # seconds
-    pixels: Pixels  # (H, W, 3), resized but not yet cropped
-    continuous: bool  # no missing or blank frame lies between it and the previous kept frame
+def has_usable_frame(source: Source, edits: Edits) -> bool:
+    """Whether a copy of the source would hold a frame. It reads no further than the first."""
+    layout = "plain" if edits.layout == "auto" else edits.layout
+    with closing(Recording(source, edits, SHORT_SIDE).frames(lambda _: None, 1)) as frames:
+        return any(
+            not is_blank(_picture(frame, source.name, edits.masks, layout))
+            for frame in frames
+            if not edits.excludes(frame)
+        )
 
 
-@dataclass(frozen=True)
-class _Part:
-    table: np.ndarray  # (frames,) rows of FRAME_TABLE, with shots counted from 0 in this part
-    mask: np.ndarray  # (MASK_SIZE, MASK_SIZE / 8), packed bits that are 1 on the scene
-    corners: np.ndarray  # (4,): the crop's left, top, right and bottom, as fractions of the frame
-    source_size: Size
+def _picture(frame: Frame, name: str, masks: tuple[Box, ...], layout: str) -> Pixels:
+    """The frame as its copy shows it before cropping: one eye, scaled down and masked."""
+    width, height = copy_size(eye_size(frame.size, layout))
+    if min(width, height) < _MIN_SIDE:
+        reason = f"{frame.size[0]}x{frame.size[1]} is too small or too narrow to learn from"
+        raise UnreadableSource(name, reason, "Leave it out.")
+    size = _with_both_eyes((width, height), layout)
+    pixels = frame.pixels(size)
+    if masks:
+        pixels = pixels.copy()  # they may be the decoder's own
+    for box in masks:
+        pixels[box.covered(size)] = 0
+    # A slice would keep the other eye in memory.
+    return np.ascontiguousarray(pixels[:height, :width])
+
+
+def _with_both_eyes(size: Size, layout: str) -> Size:
+    eye = LEFT_EYE[layout]
+    return round(size[0] / eye.width), round(size[1] / eye.height)
 
 
 class _CopyWriter:
@@ -126,21 +126,32 @@ class _CopyWriter:
     """
 
     def __init__(
-        self, folder: Path, name: str, executor: ThreadPoolExecutor, max_pending: int
+        self,
+        folder: Path,
+        name: str,
+        edits: Edits,
+        layout: str,
+        executor: ThreadPoolExecutor,
+        max_pending: int,
     ) -> None:
         self._folder = folder
         self._name = name
+        self._edits = edits
+        self._is_guessing = layout == "auto"
+        self._layout = "plain" if self._is_guessing else layout
+        self._guesses: Counter[str] = Counter()  # for each layout, the frames that seem to have it
         self._executor = executor
         self._max_pending = min(max_pending, _MAX_PENDING_PARTS)
-        self.parts: list[Future[_Part]] = []
-        self._buffer: list[_KeptFrame] = []
+        self._parts: list[Future[Part]] = []
+        self._buffer: list[KeptFrame] = []
         self._source_size: Size = (0, 0)  # of the buffered frames, before resizing
-        self._intervals: list[float] = []  # seconds from each frame to the next
+        self._intervals = array("d")  # seconds from each frame to the next
         self._blank_frames = 0
         self._repeated_frames = 0
+        self._excluded_frames = 0
 
     def copy(self, frames: Iterable[Frame], on_frame: Callable[[], None]) -> None:
-        """Write the frames in parts, without the blank and the repeated ones."""
+        """Write the frames in parts, without the excluded, the blank and the repeated ones."""
         previous: Frame | None = None
         continuous = False
         for frame in frames:
@@ -151,7 +162,11 @@ class _CopyWriter:
                 )
                 continuous &= frame.number == previous.number + 1
             previous = frame
-            pixels = frame.pixels(self._copy_size(frame.size))
+            if self._edits.excludes(frame):
+                self._excluded_frames += 1
+                continuous = False
+                continue
+            pixels = _picture(frame, self._name, self._edits.masks, self._layout)
             if is_blank(pixels):
                 self._blank_frames += 1
                 continuous = False
@@ -159,29 +174,38 @@ class _CopyWriter:
                 self._repeated_frames += 1
             else:
                 if len(self._buffer) == PART_FRAMES or frame.size != self._source_size:
-                    self._flush_part()
+                    self._flush_part(is_last=False)
                 self._source_size = frame.size
-                self._buffer.append(_KeptFrame(frame.number, frame.time, pixels, continuous))
+                self._buffer.append(KeptFrame(frame.number, frame.time, pixels, continuous))
                 continuous = True
-        self._flush_part()
+        self._flush_part(is_last=True)
 
-    def finish(self, source_hash: str, faults: list[str]) -> CopySummary:
-        """Join the parts' tables and masks, save them, and return the copy's summary."""
-        parts = [part.result() for part in self.parts]
+    def finish(self, source_hash: str, recording: Recording) -> None:
+        """Join the parts' tables and masks, and save them with the copy's summary."""
+        parts = [part.result() for part in self._parts]
+        if not parts:
+            raise NothingToCopy(self._name, self._blank_frames, self._excluded_frames)
         shots = 0
+        rows = 0
         for number, part in enumerate(parts):
             part.table["part"] = number
             part.table["shot"] += shots
+            part.colours["row"] += rows
             shots = int(part.table["shot"][-1]) + 1
+            rows += len(part.table)
         table = np.concatenate([part.table for part in parts])
         np.save(self._folder / store.TABLE_FILE, table)
         np.save(self._folder / store.MASKS_FILE, np.stack([part.mask for part in parts]))
+        np.save(self._folder / COLOURS_FILE, np.concatenate([part.colours for part in parts]))
+        save_sketch(self._folder, [part.sketch for part in parts])
+        warnings = list(self._warnings(parts, rows))
+        Notes(self._layout, recording.hdr, self._excluded_frames, warnings).save(self._folder)
         # The source may change size midway, so the summary gives the size at the middle frame.
         width, height = parts[table["part"][len(table) // 2]].source_size
-        corners = np.array([part.corners for part in parts]) * (width, height, width, height)
-        left, top = corners.min(0)[:2]
-        right, bottom = corners.max(0)[2:]
-        return CopySummary(
+        crops = np.array([part.crop for part in parts]) * (width, height, width, height)
+        left, top = crops[:, :2].min(0)
+        right, bottom = (crops[:, :2] + crops[:, 2:]).max(0)
+        CopySummary(
             fingerprint=source_hash,
             public_id=public_id(self._name),
             width=width,
@@ -192,54 +216,53 @@ class _CopyWriter:
             blank_frames=self._blank_frames,
             repeated_frames=self._repeated_frames,
             shots=shots,
-            faults=faults,
-        )
+            faults=recording.faults,
+        ).save(self._folder)
 
-    def _copy_size(self, size: Size) -> Size:
-        """The size of a frame in the copy: never scaled up, and with even sides for H.264."""
-        scale = min(1, SHORT_SIDE / min(size), _MAX_LONG_SIDE / max(size))
-        width = 2 * round(size[0] * scale / 2)
-        height = 2 * round(size[1] * scale / 2)
-        if min(width, height) < _MIN_SIDE:
-            reason = f"{size[0]}x{size[1]} is too small or too narrow to learn from"
-            raise UnreadableSource(self._name, reason, "Leave it out.")
-        return width, height
+    def _warnings(self, parts: list[Part], total: int) -> Iterator[str]:
+        """What is odd about the picture, worded to follow the source's name."""
+        for layout, count in self._guesses.items():
+            if layout != "plain" and count > 0.1 * total:
+                yield (
+                    f"looks like {layout} stereo in {count / total:.0%} of its frames, which are "
+                    "copied with both eyes. Leave them out with --exclude, or give --layout."
+                )
+        with_inset = [part for part in parts if part.inset]
+        count = sum(len(part.table) for part in with_inset)
+        if count > 0.5 * total and self._edits.layout != "plain":
+            yield (
+                f"seems to have a picture in the picture, in {count / total:.0%} of its frames. "
+                f"Try --mask {with_inset[len(with_inset) // 2].inset} and look at the review page."
+            )
+        count = sum(len(part.table) for part in parts if part.is_dark)
+        if count > 0.5 * total:
+            yield f"is very dark in {count / total:.0%} of its frames, which teach little."
 
-    def _flush_part(self) -> None:
+    def _flush_part(self, is_last: bool) -> None:
         """Hand the buffered frames to a background thread, so that reading can go on."""
         kept = self._buffer
         self._buffer = []
+        if kept and self._is_guessing:
+            self._guesses[guess_layout([frame.pixels for frame in kept])] += len(kept)
+            layout, count = self._guesses.most_common(1)[0]
+            # One part alone may be a test pattern, at the start of a plain video.
+            if layout != "plain" and (is_last or count > PART_FRAMES):
+                raise _IsStereo(layout)
         if kept:
-            path = store.part_path(self._folder, len(self.parts))
-            self.parts.append(self._executor.submit(_write_part, path, kept, self._source_size))
+            path = store.part_path(self._folder, len(self._parts))
+            description = (self._source_size, LEFT_EYE[self._layout], self._hidden(kept[0].pixels))
+            self._parts.append(self._executor.submit(write_part, path, kept, *description))
         # A part's raw frames take much memory, so reading waits if too many parts are pending.
-        if len(self.parts) > self._max_pending:
-            self.parts[-1 - self._max_pending].result()
+        if len(self._parts) > self._max_pending:
+            self._parts[-1 - self._max_pending].result()
 
-
-def _write_part(path: Path, kept: list[_KeptFrame], source_size: Size) -> _Part:
-    """Crop and encode one part, and find its scene mask and its shots."""
-    view = find_field_of_view([frame.pixels for frame in kept])
-    left, top, width, height = view.box
-    cropped = [frame.pixels[top : top + height, left : left + width] for frame in kept]
-    # The true times are in the table, so the file's own rate means nothing.
-    write_video(path, cropped, 25, ENCODER_OPTIONS)
-
-    continuous = np.array([frame.continuous for frame in kept[1:]], bool)
-    starts_shot = find_cuts(cropped, view.mask) | ~continuous
-    table = np.zeros(len(kept), store.FRAME_TABLE)
-    table["number"] = [frame.number for frame in kept]
-    table["time"] = [frame.time for frame in kept]
-    table["shot"] = np.concatenate([[0], np.cumsum(starts_shot)])
-    table["offset"] = np.arange(len(kept))
-
-    mask_size = (store.MASK_SIZE, store.MASK_SIZE)
-    scene_fraction = cv2.resize(
-        view.mask.astype(np.float32), mask_size, interpolation=cv2.INTER_AREA
-    )
-    packed_mask = np.packbits(scene_fraction > 0.9, axis=-1)
-    full_height, full_width = kept[0].pixels.shape[:2]
-    corners = np.divide(
-        [left, top, left + width, top + height], [full_width, full_height, full_width, full_height]
-    )
-    return _Part(table, packed_mask, corners, source_size)
+    def _hidden(self, pixels: Pixels) -> Mask | None:
+        """(H, W), True where the masks lie in frames of this one's size."""
+        if not self._edits.masks:
+            return None
+        height, width = pixels.shape[:2]
+        size = _with_both_eyes((width, height), self._layout)
+        hidden = np.zeros(size[::-1], bool)
+        for box in self._edits.masks:
+            hidden[box.covered(size)] = True
+        return hidden[:height, :width]

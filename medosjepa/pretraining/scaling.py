@@ -10,6 +10,7 @@ from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.config import PretrainConfig
 from medosjepa.core.files import StrPath
 from medosjepa.core.observer import Observer
+from medosjepa.core.text import rough_duration
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.pretraining.recipe import packaged_config
 from medosjepa.pretraining.trial import expected_seconds
@@ -71,16 +72,9 @@ def follow_footage(
             lambda: expected_seconds(config, device, teacher, dist_ctx.world_size), config, device
         )
         observer.note(
-            f"For {_duration(3600 * hours)} of footage the run has {config.steps:,} steps, which "
-            f"should take roughly {_duration(seconds)}. "
+            f"For {rough_duration(3600 * hours)} of footage the run has {config.steps:,} steps, "
+            f"which should take roughly {rough_duration(seconds)}. "
             "--steps or --max-minutes sets another length."
         )
     dist_ctx.barrier()
     return config
-
-
-def _duration(seconds: float) -> str:
-    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{seconds:.0f} seconds"

@@ -1,6 +1,6 @@
 """Phase 1, self-supervised pretraining of MC-JEPA, as a task for the training loop."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from medosjepa.pretraining.adaptation import Adaptation, starting_model
 from medosjepa.pretraining.data.batches import PretrainBatch
 from medosjepa.pretraining.data.loader import pretraining_batches, read_held_out
 from medosjepa.pretraining.data.sampler import SLOW_FPS, ClipSampler, TextureSampler
+from medosjepa.pretraining.footage_record import FootageRecord
 from medosjepa.pretraining.loss import branches_of, phase_of, pretraining_losses
 from medosjepa.pretraining.objectives.teacher import TEACHER_HEADS, teaching
 from medosjepa.pretraining.validation import HELD_OUT_FRAMES, Validator, diagnose
@@ -41,6 +42,7 @@ class PretrainInputs:
     start: Backbone | None  # the model that `--init` names
     teacher: Backbone | None  # the model that `--teacher` names
     probe: Probe | None  # the labelled data that `--probe` names, scored at each validation
+    footage: FootageRecord = field(default_factory=FootageRecord)
 
 
 def scores_and_baselines(
@@ -104,7 +106,9 @@ class PretrainTask:
                 f"Only {count} frame(s) are held out, so guessing gives a view_retrieval of "
                 f"{100 / count:.3g}."
             )
-        self._validator = Validator(self._model, self._held_out, config, run.path / "previews")
+        self._no_pictures = pretrain_inputs.footage.no_pictures
+        previews = None if self._no_pictures else run.path / "previews"
+        self._validator = Validator(self._model, self._held_out, config, previews)
 
     def train(self) -> TrainState:
         """Train or resume, and write the report."""
@@ -196,17 +200,20 @@ class PretrainTask:
                 head for head in MCJEPA_HEADS if head in inherited_heads or (steps and trains[head])
             ],
             video_hashes=before.video_hashes,
-            public_videos=before.public_videos,
+            # These are taken from file names.
+            public_videos=[] if self._no_pictures else before.public_videos,
         )
 
     def _write_report(self, train_state: TrainState) -> None:
         videos = self._inputs.videos
-        page = Page(f"Pretraining: {self._run.path.resolve().name}", self._observer.warnings)
+        page = self._new_page(train_state)
         card = self._model_card(train_state.step)
         origin = card.started_from or "random weights"
         if self._teacher is not None and card.taught_by:
             origin += f", taught by {card.taught_by}"
         data = f"{len(videos)} video(s)" if videos else "generated scenes"
+        if self._inputs.footage.excerpts:
+            data = f"excerpts of {data}"
         page.text(
             f"{train_state.step} steps in {train_state.seconds / 60:.1f} minutes on {data}, "
             f"from {origin}."
@@ -220,16 +227,30 @@ class PretrainTask:
         scores, baselines = scores_and_baselines(train_state, self._inputs.start is not None)
         page.scores({"model": scores, **baselines})
         sections.add_curves(page, self._run.log_rows())
+        if not self._no_pictures:
+            self._add_pictures(page, "salience" in card.trained_heads)
+        sections.add_settings(page, self._config)
+        page.save(self._run.path)
+
+    def _new_page(self, train_state: TrainState) -> Page:
+        warnings = self._observer.warnings
+        if not self._no_pictures:
+            return Page(f"Pretraining: {self._run.path.resolve().name}", warnings)
+        # Any other warning may quote a path, so only those about the scores are shown.
+        shown = []
+        if train_state.step and train_state.scores:
+            shown = diagnose(train_state.scores, train_state.first_scores, self._config)
+        if others := len(set(warnings) - set(shown)):
+            shown.append(f"{others} more warning(s) were printed. They may name files.")
+        return Page("Pretraining", shown)
+
+    def _add_pictures(self, page: Page, with_salience: bool) -> None:
         sections.add_flow_previews(page, self._run.path / "previews")
         frames = self._held_out.frames[:, 0] / 255
         video_numbers, captions = self._held_out_sources()
         self._model.eval()  # or the salience head would learn these frames' statistics
-        add_feature_views(
-            page, self._model, frames, video_numbers, captions, "salience" in card.trained_heads
-        )
+        add_feature_views(page, self._model, frames, video_numbers, captions, with_salience)
         self._model.train()
-        sections.add_settings(page, self._config)
-        page.save(self._run.path)
 
     def _held_out_sources(self) -> tuple[list[int], list[str]]:
         """For each held-out frame, the number of its video, and a caption."""

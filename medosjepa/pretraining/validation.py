@@ -38,7 +38,7 @@ class Validator:
     """
 
     def __init__(
-        self, model: MCJEPA, held_out: Clips, config: PretrainConfig, preview_folder: Path
+        self, model: MCJEPA, held_out: Clips, config: PretrainConfig, preview_folder: Path | None
     ) -> None:
         self._model = model
         self._preview_folder = preview_folder
@@ -76,7 +76,7 @@ class Validator:
         self._real_pairs = real_pairs[::stride][:_PREVIEW_ROWS] / 255  # only for the previews
 
     def __call__(self, train_state: TrainState) -> dict[str, float]:
-        """The scores by name. With a flow head, this also writes a preview image."""
+        """The scores by name. With a flow head and a preview folder, this also draws the flow."""
         first = self._cls_tokens(self._first_views)
         second = self._cls_tokens(self._second_views)
         return {
@@ -93,7 +93,8 @@ class Validator:
         known = self._known
         mask = known.mask * in_bounds_mask(known.flow)
         estimate = self._estimate_flow(known.first, known.second)
-        self._write_preview(estimate, self._preview_folder / f"flow-{train_state.step:07d}.png")
+        if self._preview_folder:
+            self._write_preview(estimate, self._preview_folder / f"flow-{train_state.step:07d}.png")
         return {
             "epe": end_point_error(estimate.final, known.flow, mask),
             "epe_patch_grid": end_point_error(estimate.patch_grid, known.flow, mask),

@@ -65,7 +65,17 @@ class Page:
 
     def __init__(self, title: str, warnings: Iterable[str]) -> None:
         self._parts = [_HEAD, f"<title>{escape(title)}</title>", f"<h1>{escape(title)}</h1>"]
-        self._parts += (f'<p class="warning">{escape(warning)}</p>' for warning in warnings)
+        for warning in warnings:
+            self.warning(warning)
+
+    def warning(self, text: str) -> None:
+        self._parts.append(f'<p class="warning">{escape(text)}</p>')
+
+    def links(self, files: Mapping[str, str]) -> None:
+        """Links to other pages in the same folder, from their titles to their files' names."""
+        self._parts += (
+            f'<p><a href="{escape(name)}">{escape(title)}</a></p>' for title, name in files.items()
+        )
 
     def section(self, heading: str, explanation: str) -> None:
         self._parts.append(f"<h2>{escape(heading)}</h2>")
@@ -106,12 +116,13 @@ class Page:
     def image(self, png: bytes, description: str) -> None:
         self._parts.append(f"<p>{_image_html(png, 'png', description)}</p>")
 
-    def frames(self, row: Iterable[tuple[Pixels, str]]) -> None:
-        """A row of RGB thumbnails, each with its caption."""
+    def frames(self, row: Iterable[tuple[Pixels | bytes, str]]) -> None:
+        """A row of thumbnails, as RGB or as JPEG files, each with its caption."""
         self._parts.append('<div class="row">')
         for pixels, caption in row:
-            jpeg = cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1].tobytes()
-            image = _image_html(jpeg, "jpeg", caption or "frame")
+            if not isinstance(pixels, bytes):
+                pixels = cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1].tobytes()
+            image = _image_html(pixels, "jpeg", caption or "frame")
             figcaption = f"<figcaption>{escape(caption)}</figcaption>"
             self._parts.append(f"<figure>{image}{figcaption}</figure>")
         self._parts.append("</div>")
@@ -124,6 +135,6 @@ class Page:
         )
         self._parts.append(f"<p>{''.join(entries)}</p>")
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, name: str = REPORT_FILE) -> None:
         # The page may quote a file's name, which need not be valid Unicode.
-        write_atomically(folder / REPORT_FILE, "\n".join(self._parts).encode(errors="replace"))
+        write_atomically(folder / name, "\n".join(self._parts).encode(errors="replace"))

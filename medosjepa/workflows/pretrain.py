@@ -1,12 +1,14 @@
 """`pretrain`: phase 1. Train MC-JEPA on unlabelled video."""
 
-from collections.abc import Mapping
+import shutil
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from medosjepa.archive.edits import MaskArgument, parse_edits
 from medosjepa.archive.store import PreparedCopy
 from medosjepa.compute.devices import choose_device, default_preset, device_name, uses_bfloat16
 from medosjepa.compute.distributed import current_dist_context, init_distributed
@@ -21,7 +23,7 @@ from medosjepa.evaluation.frozen_probe import MAX_FRAMES, Probe, probe_folds
 from medosjepa.evaluation.leakage import warn_of_leaks
 from medosjepa.pretraining.batch_size import fit_to_gpu
 from medosjepa.pretraining.data.loader import explain_worker_errors
-from medosjepa.pretraining.data.sampler import SLOW_FPS
+from medosjepa.pretraining.footage_record import FootageRecord, stored_footage
 from medosjepa.pretraining.recipe import recipe_config
 from medosjepa.pretraining.scaling import follow_batch, follow_footage, with_scaled_rates
 from medosjepa.pretraining.task import PretrainInputs, PretrainTask, scores_and_baselines
@@ -41,7 +43,8 @@ from medosjepa.workflows.arguments import (
     training_overrides,
     user_set_keys,
 )
-from medosjepa.workflows.prepare import find_footage, prepare
+from medosjepa.workflows.footage import find_footage
+from medosjepa.workflows.pretrain_footage import RunFootage, appetite_of, prepare_for_run
 
 _TRACKED_FRAMES = 4000  # about how many labelled frames `--probe` uses at each validation
 
@@ -75,12 +78,18 @@ def pretrain(
     batch_size: int | None = None,
     workers: int | None = None,
     seed: int | None = None,
+    exclude: StrPath | None = None,
+    mask: MaskArgument | Sequence[MaskArgument] = (),
+    layout: str = "auto",
+    tone: str = "auto",
+    no_pictures: bool = False,
     folder_fps: float = 1.0,
     device: str | None = None,
     observer: Observer | None = None,
 ) -> PretrainResult:
     """Train on videos, frame folders or prepared folders. The same call resumes its run."""
     paths = as_paths(videos) if videos else []
+    edits = parse_edits(mask, layout, tone)
     overrides = training_overrides(
         settings,
         steps=steps,
@@ -94,7 +103,9 @@ def pretrain(
         # The ranks' cards may differ, and all must train the same model.
         preset = preset or dist_ctx.broadcast(default_preset(torch_device))
         with dist_ctx.main_process_first():
-            run = RunFolder(Path(out or _default_folder(paths, init, teacher)), "pretrain")
+            folder = out or _default_folder(paths, init, teacher, no_pictures)
+            run = RunFolder(Path(folder), "pretrain")
+            no_pictures = _keeps_no_pictures(run, no_pictures)
             start = open_backbone(run.own_model(init), recorder) if init else None
             taught_by = _open_teacher(teacher, recorder) if teacher else None
         teacher_network = taught_by.network if taught_by else None
@@ -118,30 +129,32 @@ def pretrain(
         origin += f", taught by {teacher}" if teacher else ""
         recorder.note(f"Preset {preset} on {device_name(torch_device)}, in {precision}{origin}.")
         has_steps_left = config.steps != 0 and not dist_ctx.broadcast(run.finished_state(config))
+        with dist_ctx.main_process_first():  # a mistyped path need not wait for the trial below
+            footage = None
+            if paths and dist_ctx.is_main:
+                footage = find_footage(paths, folder_fps, edits, exclude, recorder)
         # Memory is checked before the videos are prepared, which can take hours.
         if torch_device.type == "cuda" and has_steps_left:
             run.check_unlocked()  # a running copy of this command would leave no memory
-            with dist_ctx.main_process_first():  # a mistyped path need not wait for the trial
-                if paths and dist_ctx.is_main:
-                    find_footage(paths, folder_fps)
             config = fit_to_gpu(
                 config, torch_device, user_keys, "steps" in stored, recorder.note, teacher_network
             )
         config = follow_batch(config, preset, fixed_keys, recorder)
         labelled = read_dataset(Path(probe), recorder.warn) if probe and dist_ctx.is_main else None
 
-        copies: dict[PreparedCopy, str] = {}
-        skipped: dict[str, str] = {}
-        if paths and dist_ctx.is_main:
-            copies, skipped = _prepared_videos(paths, folder_fps, recorder)
-        copies, skipped = dist_ctx.broadcast((copies, skipped))
         has_length = {"steps", "max_minutes"} & {*fixed_keys, *read_preset(preset)}
+        used = RunFootage(FootageRecord(no_pictures=no_pictures))
+        if footage:
+            appetite = appetite_of(config, torch_device) if has_length else None
+            used = prepare_for_run(footage, run, appetite, no_pictures, recorder)
+        used = dist_ctx.broadcast(used)
+        copies = used.copies
         if copies and not has_length:
             config = follow_footage(config, list(copies), torch_device, teacher_network, recorder)
         tracked_probe = None
         if labelled:
             tracked_probe = _tracked_probe(labelled, list(copies), [start, taught_by], recorder)
-        inputs = PretrainInputs(copies, start, taught_by, tracked_probe)
+        inputs = PretrainInputs(copies, start, taught_by, tracked_probe, used.record)
         train_state = _train(inputs, config, torch_device, run, recorder)
         train_state = dist_ctx.broadcast(train_state)
 
@@ -156,7 +169,7 @@ def pretrain(
         videos=len(copies),
         metrics=scores,
         baselines=baselines,
-        skipped=skipped,
+        skipped=used.skipped,
         warnings=recorder.warnings,
     )
 
@@ -186,6 +199,8 @@ def _train(
         input_ids.append(TEACHER_INPUT + weights_hash(pretrain_inputs.teacher.network))
     with run.locked(config, input_ids), explain_worker_errors():
         train_state = current_dist_context().broadcast(run.finished_state(config))
+        if run.record is not None and run.record.standing is None:
+            _begin_folder(run.path, pretrain_inputs.footage)
         if train_state is None:
             return explain_out_of_memory(
                 lambda: PretrainTask(pretrain_inputs, config, device, run, recorder).train(),
@@ -198,6 +213,25 @@ def _train(
     return train_state
 
 
+def _keeps_no_pictures(run: RunFolder, asked: bool) -> bool:
+    """Whether the run is without pictures. One that has begun stays as it began."""
+    stored = stored_footage(run)
+    if stored and asked and not stored.no_pictures:
+        raise UserError(
+            f"{run.path} holds a run that began without --no-pictures, so it has frames and file "
+            "names. Choose another folder with --out. Its model.safetensors holds neither."
+        )
+    return stored.no_pictures if stored else asked
+
+
+def _begin_folder(folder: Path, footage: FootageRecord) -> None:
+    """Record a new run's footage, and clear away the pictures of a start that died early."""
+    for name in ("previews", "tensorboard"):
+        shutil.rmtree(folder / name, ignore_errors=True)
+    (folder / REPORT_FILE).unlink(missing_ok=True)
+    footage.save(folder)
+
+
 def _check_source(paths: list[Path], config: PretrainConfig) -> None:
     if paths and config.data.generated:
         raise UserError(
@@ -208,36 +242,11 @@ def _check_source(paths: list[Path], config: PretrainConfig) -> None:
         raise UserError("No video was given. Name at least one file or folder.")
 
 
-def _prepared_videos(
-    paths: list[Path], folder_fps: float, observer: Observer
-) -> tuple[dict[PreparedCopy, str], dict[str, str]]:
-    """Each training copy with its source's name, and the sources that were skipped."""
-    prepared = prepare(paths, folder_fps=folder_fps, observer=observer)
-    # A copy's folder is named by its content, so this order does not depend on the videos' names.
-    ordered = sorted(prepared.videos, key=lambda video: video.copy.folder.name)
-    observer.note(
-        f"{len(ordered)} video(s), {60 * prepared.hours:.1f} minutes. Copies: {prepared.out}"
-    )
-    _warn_of_slow_footage([video.copy for video in ordered], observer)
-    return {video.copy: video.source for video in ordered}, prepared.skipped
-
-
-def _warn_of_slow_footage(copies: list[PreparedCopy], observer: Observer) -> None:
-    slow = [copy.summary for copy in copies if copy.summary.fps < SLOW_FPS]
-    total_frames = sum(copy.summary.frames for copy in copies)
-    slow_fraction = sum(summary.frames for summary in slow) / total_frames
-    if slow_fraction > 0.25:
-        gap = 1 / max(summary.fps for summary in slow)
-        apart = "a second" if round(gap, 1) == 1 else f"{gap:.2g} seconds"
-        observer.warn(
-            f"{slow_fraction:.0%} of the frames are {apart} apart or more, and such frames teach "
-            "little flow and no salience: motion will be learned mostly from known warps. Add "
-            "full-rate video if you have it. If your frame folders are not at 1 fps, give "
-            "--folder-fps."
-        )
-
-
-def _default_folder(paths: list[Path], init: StrPath | None, teacher: StrPath | None) -> Path:
+def _default_folder(
+    paths: list[Path], init: StrPath | None, teacher: StrPath | None, no_pictures: bool
+) -> Path:
+    if no_pictures:  # the folder's own name must not be a video's
+        return default_folder("pretrain", [Path("no-pictures")])
     folder = default_folder("pretrain", paths or [Path("generated")])
     for word, model in (("from", init), ("taught-by", teacher)):
         if model:

@@ -13,8 +13,7 @@ import pytest
 from filelock import FileLock
 
 import medosjepa
-from medosjepa.archive import transcode
-from medosjepa.video.reader import VideoFile
+from medosjepa.archive import plan, transcode
 
 from ..samples import panning, save_image, save_video
 
@@ -96,8 +95,8 @@ def test_a_second_start_reads_no_source_unless_it_was_replaced(tmp_path, monkeyp
     with pytest.warns(match="blank"):
         old = medosjepa.prepare("in", out="out").videos[0].copy.folder
     with monkeypatch.context() as patch, pytest.warns(match="blank"):
-        patch.setattr(transcode, "fingerprint", pytest.fail)
-        patch.setattr(VideoFile, "frames", pytest.fail)
+        patch.setattr(plan, "fingerprint", pytest.fail)
+        patch.setattr(transcode, "Recording", pytest.fail)
         assert medosjepa.prepare("in", out="out").videos[0].cached
 
     stat = source.stat()
@@ -111,17 +110,17 @@ def test_the_copy_does_not_depend_on_the_cores(tmp_path, monkeypatch):
     monkeypatch.setattr(transcode, "PART_FRAMES", 12)
     source = save_video(tmp_path / "long.mp4", panning(70))
     one, four = (contents(medosjepa.prepare(source, out=f"{n}", workers=n).out) for n in (1, 4))
-    assert one == four and len(one) == 6 + 3
+    assert one == four and len(one) == 6 + 6
 
 
 # Signals itself while it writes its second video's second part, and waits there to be stopped.
 STOPPED = """
 import os, sys, time
 from medosjepa.cli.app import main
-from medosjepa.archive import transcode
+from medosjepa.archive import parts as part_writer, transcode
 
 transcode.PART_FRAMES = 12
-write = transcode.write_video
+write = part_writer.encode_part
 parts = []
 signal_number = int(sys.argv.pop(1))
 
@@ -132,7 +131,7 @@ def write_and_signal(*arguments):
         os.kill(os.getpid(), signal_number)
         time.sleep(0.5)
 
-transcode.write_video = write_and_signal
+part_writer.encode_part = write_and_signal
 main()
 """
 

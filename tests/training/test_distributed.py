@@ -119,7 +119,7 @@ def test_every_preset_splits_over_ranks_with_no_other_flag(preset, world_size, m
     )
     monkeypatch.setattr(DistContext, "all_reduce_max", lambda _, *values: values)
     monkeypatch.setattr(DistContext, "broadcast", lambda _, value: value)
-    monkeypatch.setattr("medosjepa.workflows.pretrain._prepared_videos", lambda *_: ({}, {}))
+    monkeypatch.setattr("medosjepa.workflows.pretrain.find_footage", lambda *_: None)
     monkeypatch.setattr("medosjepa.workflows.pretrain._train", stop_before_training)
     with pytest.raises(Killed) as stopped:
         medosjepa.pretrain([] if preset == "starter" else "videos", preset=preset, device="cpu")

@@ -1,0 +1,147 @@
+"""What a user asks to be left out of a copy or changed in it, and the name that this gives it."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from medosjepa.archive.store import EDIT_SEPARATOR
+from medosjepa.core.errors import UserError
+from medosjepa.video.excerpts import Span
+from medosjepa.video.frames import Frame, Size
+
+LAYOUTS = ("auto", "plain", "side-by-side", "top-bottom")
+TONES = ("auto", "sdr", "pq", "hlg")
+MAX_MASKS = 100
+# Scaling and chroma subsampling smear a pixel over its neighbours, so a mask reaches this far on.
+_MASK_MARGIN_PIXELS = 3
+_TIME_TOLERANCE = 1e-3  # seconds; containers round times to a millisecond
+_REDACTED = f"{EDIT_SEPARATOR}redacted-"
+_EXCERPT = f"{EDIT_SEPARATOR}excerpt-"
+
+MaskArgument = str | Sequence[float]
+
+
+class Box(NamedTuple):
+    """A rectangle, in shares of the picture's width and height."""
+
+    left: float
+    top: float
+    width: float
+    height: float
+
+    def __str__(self) -> str:
+        """The box as `--mask` takes it, rounded outwards to hundredths."""
+        left, top = (max(math.floor(100 * share + 1e-6), 0) for share in self[:2])
+        right = min(math.ceil(100 * (self.left + self.width) - 1e-6), 100)
+        bottom = min(math.ceil(100 * (self.top + self.height) - 1e-6), 100)
+        return ",".join(f"{value / 100:g}" for value in (left, top, right - left, bottom - top))
+
+    def within(self, outer: "Box") -> "Box":
+        """This box in shares of the whole picture, if it is given in shares of `outer`."""
+        return Box(
+            outer.left + self.left * outer.width,
+            outer.top + self.top * outer.height,
+            self.width * outer.width,
+            self.height * outer.height,
+        )
+
+    def covered(self, size: Size) -> tuple[slice, slice]:
+        """The rows and columns that a mask of this box blacks out, in a frame of this size."""
+        margin = _MASK_MARGIN_PIXELS
+        rows, columns = (
+            slice(max(int(start * side) - margin, 0), math.ceil((start + extent) * side) + margin)
+            for start, extent, side in (
+                (self.top, self.height, size[1]),
+                (self.left, self.width, size[0]),
+            )
+        )
+        return rows, columns
+
+
+class Exclusion(NamedTuple):
+    """A stretch of a video that is left out, with both of its ends."""
+
+    start: float = 0.0
+    end: float = math.inf
+    in_frames: bool = False  # whether the ends are frame numbers, and not seconds
+
+    @property
+    def is_whole(self) -> bool:
+        return self.start == 0 and self.end == math.inf
+
+    def holds(self, frame: Frame) -> bool:
+        position = frame.number if self.in_frames else frame.time
+        return self.start - _TIME_TOLERANCE <= position <= self.end + _TIME_TOLERANCE
+
+
+@dataclass(frozen=True, slots=True)
+class Edits:
+    """How one source's copy differs from the plain one."""
+
+    exclusions: tuple[Exclusion, ...] = ()
+    masks: tuple[Box, ...] = ()
+    layout: str = "auto"  # one of LAYOUTS
+    tone: str = "auto"  # one of TONES
+    spans: tuple[Span, ...] = ()  # an excerpt holds only these; without any, the copy is whole
+
+    def excludes(self, frame: Frame) -> bool:
+        return any(exclusion.holds(frame) for exclusion in self.exclusions)
+
+    def suffix(self) -> str:
+        """What follows the source's key in the copy's name. Other edits give another one."""
+        hidden = [sorted(set(self.exclusions)), sorted(set(self.masks))]
+        text = _REDACTED + _short_hash(hidden) if any(hidden) else ""
+        text += "".join(
+            EDIT_SEPARATOR + word for word in (self.layout, self.tone) if word != "auto"
+        )
+        return text + (_EXCERPT + _short_hash(self.spans) if self.spans else "")
+
+
+def is_redacted(copy_name: str) -> bool:
+    """Whether a copy was made with exclusions or masks."""
+    return _REDACTED in copy_name
+
+
+def whole_name(copy_name: str) -> str:
+    """The name of the whole copy of which this one is an excerpt, or the name itself."""
+    return copy_name.partition(_EXCERPT)[0]
+
+
+def _short_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:12]
+
+
+def parse_edits(mask: MaskArgument | Sequence[MaskArgument], layout: str, tone: str) -> Edits:
+    """The edits that the flags ask of every video. `mask` is one box or several."""
+    for flag, word, choices in (("--layout", layout, LAYOUTS), ("--tone", tone, TONES)):
+        if word.lower() not in choices:
+            raise UserError(f"{flag} is {word}. Give one of {', '.join(choices)}.")
+    is_one = isinstance(mask, str) or any(isinstance(each, int | float) for each in mask)
+    masks: Sequence = [mask] if is_one else mask
+    if len(masks) > MAX_MASKS:
+        raise UserError(f"--mask is given {len(masks)} times. Give at most {MAX_MASKS} boxes.")
+    return Edits(masks=tuple(map(_parse_box, masks)), layout=layout.lower(), tone=tone.lower())
+
+
+def _parse_box(mask: MaskArgument) -> Box:
+    # With semicolons between the numbers, a comma is a decimal mark.
+    if isinstance(mask, str):
+        cells = mask.replace(",", ".").split(";") if ";" in mask else re.findall(r"[^\s,]+", mask)
+    else:
+        cells = list(map(str, mask))
+    remedy = (
+        "Give left,top,width,height as shares of the picture, from 0 to 1. For example, "
+        "0,0,0.3,0.1 covers the top left corner."
+    )
+    try:
+        box = Box(*(float(c.strip().removesuffix("%")) / (100 if "%" in c else 1) for c in cells))
+    except (TypeError, ValueError):
+        raise UserError(f"--mask {mask} is not four numbers. {remedy}") from None
+    is_inside = box.left + box.width <= 1 + 1e-6 and box.top + box.height <= 1 + 1e-6
+    if not (is_inside and min(box.left, box.top) >= 0 and min(box.width, box.height) > 0):
+        raise UserError(f"--mask {mask} is empty, or reaches outside the picture. {remedy}")
+    return box
