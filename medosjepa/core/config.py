@@ -353,7 +353,8 @@ class HeadsConfig(Settings):
     # The weight of the linear read-outs in their blend with the deep ones. With None, held-out
     # videos decide it for each head.
     direct_share: Fraction | None = None
-    step_memory: Fraction = 1.0  # how much of its past belief the step filter keeps; 0 is no filter
+    # How much of its past belief the step filter keeps: 0 is no filter. None is decided likewise.
+    step_memory: Fraction | None = None
     # Whether the two systems and the step head see appearance minus its mean over the video so far.
     # With None, fine-tuning decides from its training videos. In a model, None acts as False.
     relative_appearance: bool | None = None

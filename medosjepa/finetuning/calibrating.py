@@ -1,5 +1,6 @@
 """Fitting a model's `Calibration` to answers on videos that were not trained on."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -17,11 +18,14 @@ from medosjepa.medos.calibration import Calibration
 from medosjepa.medos.heads import ForecastHead, blend_paths
 from medosjepa.medos.model import MedOS
 from medosjepa.medos.operation import chain_inference, other_than_present
-from medosjepa.medos.step_chain import tempered
+from medosjepa.medos.step_chain import ChainInference, tempered
 
 _SHARES = np.array([0, 0.25, 0.5, 0.75, 1])
 _SLOW_SHARES = (0.0, 0.5, 1.0)
-_EVIDENCE = np.array([1 / 32, 1 / 16, 1 / 8, 1 / 4])  # of a typical step's duration
+# For each `step_memory`, the `evidence_seconds` to try, as fractions of a typical step's duration.
+# Steps in a strict order gain from a whole memory, and gestures from one that forgets.
+_FILTERS = {1.0: (1 / 32, 1 / 16, 1 / 8, 1 / 4), 0.4: (1e-4,)}
+_Shares = tuple[float, float]  # the direct path's, and System 2's
 _TEMPERATURES = np.geomspace(0.5, 16, 21)
 
 
@@ -73,28 +77,27 @@ class _Steps:
     """One held-out video under its own model's step chain."""
 
     def __init__(self, video: HeldOut) -> None:
-        chain = chain_inference(video.model)
-        assert chain is not None and video.model.step_chain is not None
+        assert video.model.step_chain is not None
         self.video = video
-        self.chain = chain
         self.typical_seconds = float(video.model.step_chain.typical_seconds)
         self.truth = video.labels.step.cpu().numpy()
         self._times = video.labels.times.cpu().double().numpy()
         self.gaps = np.diff(self._times, prepend=-np.inf)
 
     def filtered(
-        self, shares: tuple[float, float], seconds: np.ndarray | float
+        self, shares: _Shares, memory: float, seconds: np.ndarray | float
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The beliefs and the likelihoods (..., N, stages).
-
-        Args:
-            shares: the direct path's and System 2's.
-            seconds: the `evidence_seconds`, a scalar or (..., 1).
-        """
+        """The beliefs and the likelihoods (..., N, stages), for `evidence_seconds` (..., 1)."""
         log_probs = blend_paths(self.video.outputs["step"], *shares).log_softmax(1).cpu().numpy()
-        likelihoods = self.chain.likelihoods(log_probs, self.gaps, seconds)
-        start = self.chain.start(float(self._times[0]))
-        return self.chain.filtered(start, likelihoods, self.gaps), likelihoods
+        chain = self.chain(memory)
+        likelihoods = chain.likelihoods(log_probs, self.gaps, seconds)
+        start = chain.start(float(self._times[0]))
+        return chain.filtered(start, likelihoods, self.gaps), likelihoods
+
+    def chain(self, memory: float = 1.0) -> ChainInference:
+        chain = chain_inference(self.video.model, memory)
+        assert chain is not None
+        return chain
 
     def briers(self, probs: np.ndarray) -> list[float]:
         """The Brier score of (N, steps) at each of _TEMPERATURES.
@@ -112,25 +115,28 @@ def _calibrate_steps(calibration: Calibration, videos: list[_Steps]) -> None:
     shares = [
         (direct, slow) for direct in directs for slow in _SLOW_SHARES if direct < 1 or not slow
     ]
-    seconds = _EVIDENCE * np.median([video.typical_seconds for video in videos])
-
-    def briers(video: _Steps, share: tuple[float, float]) -> list[list[float]]:
-        beliefs, _ = video.filtered(share, seconds[:, None])
-        return [video.briers(probs) for probs in video.chain.steps(beliefs)]
-
-    scores = np.mean([[briers(video, share) for share in shares] for video in videos], 0)
-    best = np.unravel_index(np.nan_to_num(scores, nan=np.inf).argmin(), scores.shape)
-    share = shares[best[0]]
+    typical_seconds = np.median([video.typical_seconds for video in videos])
+    scores = {}
+    for share, (memory, fractions) in itertools.product(shares, _FILTERS.items()):
+        seconds = typical_seconds * np.array(fractions)
+        by_video = []
+        for video in videos:
+            beliefs, _ = video.filtered(share, memory, seconds[:, None])
+            by_video.append([video.briers(probs) for probs in video.chain().steps(beliefs)])
+        for each, briers in zip(seconds, np.nan_to_num(np.mean(by_video, 0), nan=2), strict=True):
+            scores[share, memory, float(each), _TEMPERATURES[briers.argmin()]] = briers.min()
+    share, memory, evidence_seconds, temperature = min(scores, key=scores.__getitem__)
     calibration["direct_share_step"], calibration["slow_share"] = share
-    calibration["evidence_seconds"] = evidence_seconds = float(seconds[best[1]])
-    calibration["temperature"] = float(_TEMPERATURES[best[2]])
+    calibration["step_memory"] = memory
+    calibration["evidence_seconds"] = evidence_seconds
+    calibration["temperature"] = temperature
 
     offline = []
     errors: dict[str, list[list[float]]] = {}
     for video in videos:
-        beliefs, likelihoods = video.filtered(share, evidence_seconds)
-        smoothed = video.chain.smoothed(beliefs, likelihoods, video.gaps)
-        offline.append(video.briers(video.chain.steps(smoothed)))
+        chain = video.chain(memory)
+        beliefs, likelihoods = video.filtered(share, memory, evidence_seconds)
+        offline.append(video.briers(chain.steps(chain.smoothed(beliefs, likelihoods, video.gaps))))
         for name, each in _forecast_errors(video, beliefs).items():
             errors.setdefault(name, []).append(each)
     calibration["temperature_offline"] = _best(_TEMPERATURES, offline)
@@ -143,7 +149,7 @@ def _forecast_errors(steps: _Steps, beliefs: np.ndarray) -> dict[str, list[float
     video = steps.video
     if "forecast" not in video.outputs:
         return {}
-    by_chain = steps.chain.forecasts(beliefs)
+    by_chain = steps.chain().forecasts(beliefs)
     by_head = ForecastHead.answers(video.outputs["forecast"][0].cpu())
     errors: dict[str, list[float]] = {}
     for name in video.model.config.vocabulary.forecasts:
@@ -153,7 +159,7 @@ def _forecast_errors(steps: _Steps, beliefs: np.ndarray) -> dict[str, list[float
             continue
         blends = [share * by_chain[name] + (1 - share) * by_head[name].numpy() for share in _SHARES]
         if name == "next_step":
-            present = steps.chain.steps(beliefs)
+            present = steps.chain().steps(beliefs)
             one_hot = np.eye(present.shape[1] + 1)[truth]
             misses = [
                 np.square(other_than_present(each, present) - one_hot).sum(1) for each in blends

@@ -43,7 +43,8 @@ class FinetuneModule(nn.Module):
         self._config = config
         # When the backbone is trained too, only the present frames pass through it. The history
         # comes from this memory bank of each sample's features as they were when last drawn.
-        self.register_buffer("memory", data.visual, persistent=not config.freeze)
+        memory = data.visual if medos.is_design_1 else torch.cat([data.visual, data.patch_mean], 1)
+        self.register_buffer("memory", memory, persistent=not config.freeze)
         self.register_buffer("best_score", torch.tensor(-torch.inf))
         self._leaky = LeakyMemory(medos.config.vocabulary.sample_rate, data.visual.device)
         if medos.is_design_1:
@@ -111,9 +112,8 @@ class FinetuneModule(nn.Module):
         rows = self._rows_read(batch)
         stored = {name: values.float() for name, values in batch.stored.items()}
         patches = stored.get("patches", rows)  # design 1 reads none
-        return FrameFeatures(
-            self.memory[rows], patches, self._data.own_motion[rows], stored.get("tokens")
-        )
+        pooled = self._data.patch_mean[rows], self._data.own_motion[rows]
+        return FrameFeatures(self._data.visual[rows], patches, *pooled, stored.get("tokens"))
 
     def _encoded(self, batch: FinetuneBatch, augmentation: Augmentation) -> FrameFeatures:
         """The features of the samples and then of their partners, with the flow between them."""
@@ -124,7 +124,7 @@ class FinetuneModule(nn.Module):
         present, before = (batch.stored["pixels"].permute(0, 3, 1, 2) / 255).chunk(2)
         images = augmentation.pairs(before, present, batch.rng)
         features = frame_features(backbone, images, self._data.follows[batch.rows].repeat(2), count)
-        self._remember(batch.rows, features.visual[count:])
+        self._remember(batch.rows, features.memorable[count:])
         return features[torch.arange(2 * count, device=images.device).roll(count)]
 
     def _encoded_in_design_1(self, batch: FinetuneBatch) -> FrameFeatures:
@@ -136,12 +136,12 @@ class FinetuneModule(nn.Module):
         self._prefix_means.refresh(self._remember(rows, features.visual))
         return features
 
-    def _remember(self, rows: Tensor, visual: Tensor) -> Tensor:
+    def _remember(self, rows: Tensor, values: Tensor) -> Tensor:
         """Write every rank's features into the memory bank, and return their rows."""
         all_rows = all_gather_rows(rows)
         # Of a row that was drawn twice, the first draw is kept, whichever write comes last.
         first_draws = (all_rows[:, None] == all_rows).byte().argmax(1)
-        self.memory[all_rows] = all_gather_rows(visual.detach())[first_draws]
+        self.memory[all_rows] = all_gather_rows(values.detach())[first_draws]
         return all_rows
 
     def _observation(self, batch: FinetuneBatch, present: FrameFeatures) -> Observation:

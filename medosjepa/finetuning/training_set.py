@@ -60,7 +60,7 @@ class TrainingSet:
         lengths: the number of samples in each video.
         first_rows: (N,), the row at which each sample's video begins.
         visual: (N, C), the backbone's cached features.
-        own_motion: (N, OWN_MOTION), likewise.
+        patch_mean, own_motion: the same of those fields of `FrameFeatures`.
         times: (N,), seconds since the video began.
         follows: (N,) bool, whether no sample is missing before this one.
         inputs: vitals, robot state and context, each (N, C).
@@ -93,9 +93,9 @@ class TrainingSet:
         self._starts = np.cumsum([0, *self.lengths[:-1]])
         self.first_rows = concatenate([np.repeat(self._starts, self.lengths)])
         # Each array is copied, which closes its file before the next is opened.
-        self.visual, self.own_motion = (
+        self.visual, self.patch_mean, self.own_motion = (
             concatenate([np.array(video.features.array(name)) for video in videos])
-            for name in ("visual", "own_motion")
+            for name in ("visual", "patch_mean", "own_motion")
         )
         self.times = concatenate([video.features.times for video in videos])
         gaps = [np.diff(video.features.times, prepend=-np.inf) for video in videos]

@@ -42,5 +42,5 @@ def fused_batches(medos: MedOS, rate: float, samples: NamedSamples) -> Iterator[
         for chunk in extract_features(medos.backbone, (sample for _, sample in group), rate):
             times = torch.tensor(chunk.times, dtype=torch.float32, device=medos.device)
             with torch.no_grad():
-                fused = medos.fused(memory.add(chunk.features.visual, times)).cpu().numpy()
+                fused = medos.fused(memory.add(chunk.features, times)).cpu().numpy()
             yield Rows(fused, np.full(len(fused), name), chunk.frames, chunk.times)

@@ -11,6 +11,7 @@ _DEFAULTS = {
     # The step chain's weight in each forecast, beside the forecast head's.
     **{f"chain_share_{name}": 0.5 for name in ("next_step", "step_change", "remaining")},
     "evidence_seconds": 1.0,  # the time after which a sample counts as new evidence on the step
+    "step_memory": 1.0,  # as the setting of that name
     "temperature": 1.0,  # of the step's probabilities
     "temperature_offline": 1.0,
 }

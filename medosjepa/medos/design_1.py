@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from medosjepa.core.constants import LAGS
-from medosjepa.medos.features import appearance_of
+from medosjepa.medos.features import FrameFeatures, appearance_of
 from medosjepa.medos.memory import Recall
 
 # This is added to the count of every transition, so that one which training lacked stays possible.
@@ -62,8 +62,9 @@ class LaggedMemory:
         self._mean = torch.zeros(1, device=device)
         self._count = 0
 
-    def add(self, visual: Tensor, times: Tensor) -> Recall:
-        """Take in the next samples, (n, features) at (n,) seconds. A shallow copy is unaffected."""
+    def add(self, features: FrameFeatures, times: Tensor) -> Recall:
+        """Take in the next samples, at (n,) seconds. A shallow copy is unaffected."""
+        visual = features.visual
         self._visual = torch.cat([self._visual[-LAGS[-1] :], visual])
         self._times = torch.cat([self._times[-LAGS[-1] :], times])
         rows = torch.arange(len(self._times) - len(times), len(self._times), device=times.device)
@@ -73,8 +74,9 @@ class LaggedMemory:
         return Recall(*gather_history(self._visual, self._times, self._lags, rows, 0), means)
 
     @staticmethod
-    def of_stills(visual: Tensor) -> Recall:
-        """The memory of B videos, each of which has only this sample, (B, features)."""
+    def of_stills(features: FrameFeatures) -> Recall:
+        """The memory of B videos, each of which has only this sample."""
+        visual = features.visual
         ages = visual.new_full((len(visual), len(LAGS)), torch.nan)
         ages[:, 0] = 0
         return Recall(visual[:, None].expand(-1, len(LAGS), -1), ages, appearance_of(visual))

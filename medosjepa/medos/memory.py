@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from medosjepa.medos.features import appearance_of
+from medosjepa.medos.features import FrameFeatures, appearance_of
 
 _TIME_SCALES = (1, 3, 9, 27, 81, 243, 729, math.inf)  # in samples
 
@@ -22,6 +22,7 @@ class Recall:
     visual: Tensor  # (B, K, features), as in `FrameFeatures`
     ages: Tensor  # (B, K), each slot's mean age in seconds. NaN marks an empty one
     mean_appearance: Tensor  # (B, 2 width), the mean over the video so far
+    mean_patch: Tensor | None = None  # (B, width), the same of `FrameFeatures.patch_mean`
 
 
 class LeakyMemory:
@@ -42,27 +43,27 @@ class LeakyMemory:
         self._ages = torch.zeros_like(self._forgetting)
         self._last_time: Tensor | None = None
 
-    def add(self, visual: Tensor, times: Tensor) -> Recall:
-        """Take in the next samples, (n, features) at (n,) seconds. A shallow copy is unaffected."""
+    def add(self, features: FrameFeatures, times: Tensor) -> Recall:
+        """Take in the next samples, at (n,) seconds. A shallow copy is unaffected."""
         gaps = times.diff(prepend=times[:1] if self._last_time is None else self._last_time)
         self._last_time = times[-1:]
         means = []
         ages = []
-        for sample, gap in zip(visual, gaps, strict=True):
+        for sample, gap in zip(features.memorable, gaps, strict=True):
             self._weights = 1 + self._weights * (-gap * self._forgetting).exp()
             share = 1 / self._weights
             self._means = self._means + (sample - self._means) * share[:, None]
             self._ages = (self._ages + gap) * (1 - share)
             means.append(self._means)
             ages.append(self._ages)
-        return _recall(visual, torch.stack(means), torch.stack(ages))
+        return _recall(features.visual, torch.stack(means), torch.stack(ages))
 
     def estimate(self, present: Tensor, drawn: Tensor, ages: Tensor, counts: Tensor) -> Recall:
         """What `add` would give, from a few of the samples. Training needs no more.
 
         Args:
-            present: (B, features).
-            drawn: (B, M, features), samples from the video's start up to the present, inclusive.
+            present: (B, features), `FrameFeatures.visual`.
+            drawn: (B, M, ...), `FrameFeatures.memorable` from the video's start up to the present.
             ages: (B, M), their ages in seconds.
             counts: (B, M), how many samples each stands for.
         """
@@ -71,15 +72,17 @@ class LeakyMemory:
             return _recall(present, weights @ drawn, (weights * ages[:, None]).sum(2))
 
     @staticmethod
-    def of_stills(visual: Tensor) -> Recall:
-        """The memory of B videos, each of which has only this sample, (B, features)."""
-        means = visual[:, None].expand(-1, len(_TIME_SCALES), -1)
-        return _recall(visual, means, visual.new_zeros(means.shape[:2]))
+    def of_stills(features: FrameFeatures) -> Recall:
+        """The memory of B videos, each of which has only this sample."""
+        means = features.memorable[:, None].expand(-1, len(_TIME_SCALES), -1)
+        return _recall(features.visual, means, means.new_zeros(means.shape[:2]))
 
 
 def _recall(present: Tensor, means: Tensor, ages: Tensor) -> Recall:
+    visual, patch_means = means.tensor_split([present.shape[1]], 2)
     return Recall(
-        torch.cat([present[:, None], means], 1),
+        torch.cat([present[:, None], visual], 1),
         torch.cat([torch.zeros_like(ages[:, :1]), ages], 1),
-        appearance_of(means[:, -1]),
+        appearance_of(visual[:, -1]),
+        patch_means[:, -1],
     )

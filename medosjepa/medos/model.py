@@ -45,6 +45,7 @@ from medosjepa.medos.world_model import BeliefState, WorldModel
 # columns would otherwise count for little beside the image's hundreds.
 _EMPHASIS = 3.0
 _FORECAST_ROLLOUT = 3  # samples for which the present action is held, to feed the forecast
+_SECONDS_WITHOUT_STEPS = 60.0  # it stands in for a typical step's duration
 _SALIENCE_GAIN = 2.0  # an instrument's salience peaks at about 0.4
 
 
@@ -102,7 +103,7 @@ class MedOS(nn.Module):
         # The filters need a whole video, so `Operation` applies them and `forward` does not.
         has_steps = "step" in vocabulary.heads
         self.step_filter = (
-            StepFilter(steps, sizes.step_memory) if has_steps and self.is_design_1 else None
+            StepFilter(steps, sizes.step_memory or 0.0) if has_steps and self.is_design_1 else None
         )
         self.step_chain = StepChain(steps) if has_steps and not self.is_design_1 else None
         self.heatmap = HeatmapHead(width, systems_width) if "heatmap" in vocabulary.heads else None
@@ -133,7 +134,7 @@ class MedOS(nn.Module):
         features = frame_features(self.backbone, self.at_own_size(pictures))
         count = len(pictures)
         time = pictures.new_full((count,), 0 if self.is_design_1 else torch.nan)
-        recall = self.new_memory().of_stills(features.visual)
+        recall = self.new_memory().of_stills(features)
         observation = Observation(features, recall, time, *self.absent_inputs(count, vitals))
         return self.postprocess(self.head_outputs(observation))
 
@@ -247,7 +248,7 @@ class MedOS(nn.Module):
 
         # The deep path is the paper's: fusion (2.2), then System 1 and System 2 (2.3).
         fused = self.fusion(visual if self.system2 else visual[:, :1])
-        attended, *found = self.attention(present.patches) if self.attention else [None]
+        attended, *found = self._attend(observation)
         states = [fast := self.system1(fused[:, 0], attended, vitals, robot)]
         if self.system2:
             time = observation.time
@@ -351,14 +352,31 @@ class MedOS(nn.Module):
             # A new patient, lamp or camera shifts all of a video's features, and would shift the
             # step with them.
             mean = recall.mean_appearance
-            if self.step_chain is not None:
-                # Until several steps have passed, the mean shows the step more than the patient.
-                seen = 2 * recall.ages[:, -1:]
-                trust = seen / (seen + self.step_chain.typical_seconds)
-                mean = torch.lerp(appearance_of(scale.mean), mean, trust)
+            if not self.is_design_1:
+                mean = torch.lerp(appearance_of(scale.mean), mean, self._trust_in_mean(recall))
             appearance = scale.of_difference(appearance_of(recall.visual) - mean[:, None])
         sees_motion = self.is_design_1 or heads.motion
         return torch.cat([appearance, motion_of(standardised) * sees_motion], -1)
+
+    def _attend(self, observation: Observation) -> tuple[Tensor, Tensor] | tuple[None]:
+        """`PatchAttention`'s outputs, if the model has it."""
+        if self.attention is None:
+            return (None,)
+        recall = observation.recall
+        usual = None
+        if self.config.heads.relative_appearance:
+            usual = self.attention.scale(recall.mean_patch) * self._trust_in_mean(recall)
+        return self.attention(observation.present.patches, usual)
+
+    def _trust_in_mean(self, recall: Recall) -> Tensor:
+        """How much of the video's mean so far is taken off, (B, 1) from 0 to 1.
+
+        Until a step or two have passed, that mean shows the step more than the patient. So a single
+        picture is judged as it is.
+        """
+        seen = 2 * recall.ages[:, -1:]
+        typical = self.step_chain.typical_seconds if self.step_chain else _SECONDS_WITHOUT_STEPS
+        return seen**2 / (seen**2 + (typical / 2) ** 2)
 
     def _cls_of(self, visual: Tensor) -> Tensor:
         """The CLS token's columns (..., width) of `FrameFeatures.visual`."""

@@ -60,12 +60,17 @@ def check_start(model: "MedOS", starts_at: float | None) -> None:
         )
 
 
-def chain_inference(model: "MedOS") -> ChainInference | None:
-    """Inference in the model's step chain, if it has one."""
+def chain_inference(model: "MedOS", memory: float | None = None) -> ChainInference | None:
+    """Inference in the model's step chain, if it has one. `memory` replaces the calibrated one."""
     heads = model.config.heads
     if model.step_chain is None:
         return None
-    return ChainInference(model.step_chain, heads.step_memory if heads.system2 else 0.0)
+    assert model.calibration is not None
+    if heads.step_memory is not None:
+        memory = heads.step_memory
+    elif memory is None:
+        memory = model.calibration["step_memory"]
+    return ChainInference(model.step_chain, memory * heads.system2)
 
 
 class Operation:
@@ -105,7 +110,7 @@ class Operation:
         self._last_time = times[-1]
         now = torch.tensor(times, dtype=torch.float32, device=model.device)
         clock = now + (torch.nan if self._starts_at is None else self._starts_at)
-        recall = self.memory.add(features.visual, now)
+        recall = self.memory.add(features, now)
         return model.head_outputs(Observation(features, recall, clock, *inputs)), gaps
 
     @torch.no_grad()

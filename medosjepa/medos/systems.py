@@ -56,20 +56,24 @@ class PatchAttention(nn.Module):
             nn.Linear(config.queries * (width + 2), config.fast_width),
             nn.LayerNorm(config.fast_width),
             nn.SiLU(),
+            # Patches tell patients apart, so half of the samples must do without all of them.
+            nn.Dropout1d(0.5),
         )
 
-    def forward(self, patches: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, patches: Tensor, usual: Tensor | None) -> tuple[Tensor, Tensor]:
         """What the queries found, (B, d1), and their mean token, (B, width), standardised.
 
         Args:
             patches: as in `FrameFeatures`.
+            usual: (B, width), a standardised token that is taken off what the queries found.
         """
         tokens, places, log_salience = split_patches(patches)
         tokens = self.scale(tokens)
         logits = self.queries @ tokens.mT * tokens.shape[2] ** -0.5
         attention = (logits + self.sharpness[:, None] * log_salience[:, None]).softmax(2)
         found = attention @ tokens
-        return self.project(torch.cat([found, 4 * attention @ places], 2)), found.mean(1)
+        relative = found if usual is None else found - usual[:, None]
+        return self.project(torch.cat([relative, 4 * attention @ places], 2)), found.mean(1)
 
 
 class System1(nn.Module):
