@@ -5,6 +5,7 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -13,7 +14,7 @@ import medosjepa
 from medosjepa.core.config_loader import flatten
 
 from .samples import log_rows, same_weights
-from .stored import PRETRAINING, answers, first_frames
+from .stored import FINETUNING, PRETRAINING, answers, first_frames
 
 
 @pytest.fixture(params=[1, 2], autouse=True)
@@ -77,6 +78,42 @@ def test_a_stored_fine_tune_resumes_with_its_own_config():
     after = log_rows(Path("tuned"))
     assert after[:-1] == before and after[-1]["step"] == 8
     assert optimiser_steps("tuned", 8) == 8
+
+
+@pytest.mark.parametrize("_unpacked", [1], indirect=True)
+def test_a_fine_tune_of_format_1_keeps_its_design_under_todays_defaults():
+    medosjepa.finetune(
+        "episodes", model="pretrained", out="tuned", test="case2", settings=FINETUNING, steps=8
+    )
+    heads = medosjepa.load("tuned").config.heads
+    assert (heads.design, heads.dropout, heads.direct_share, heads.step_memory) == (
+        1,
+        0.3,
+        0.8,
+        0.6,
+    )
+    assert optimiser_steps("tuned", 8) == 8
+
+
+def test_a_stored_fine_tune_predicts_the_video_as_it_did():
+    options = {"model": "tuned", "episode": "episodes/case2.csv", "device": "cpu"}
+    is_design_1 = medosjepa.load("tuned").is_design_1
+    out = medosjepa.predict(
+        "episodes/case2.mp4", starts_at=None if is_design_1 else 0, **options
+    ).out
+    now, stored = (
+        np.genfromtxt(path, delimiter=",", names=True)
+        for path in (out, "tuned/predictions/case2.csv")
+    )
+    assert now.dtype.names == tuple(name for name in stored.dtype.names if "true_" not in name)
+    for name in now.dtype.names:
+        # The peak of an almost untrained heatmap is a tie. Names are read as NaN.
+        if not name.startswith("heatmap"):
+            np.testing.assert_allclose(now[name], stored[name], atol=5e-3, err_msg=name)
+    if is_design_1:
+        for flag in ({"offline": True}, {"starts_at": 60}):
+            with pytest.raises(medosjepa.UserError, match="earlier release"):
+                medosjepa.predict("episodes/case2.mp4", **flag, **options)
 
 
 def test_a_stored_fine_tune_goes_into_a_table():

@@ -31,22 +31,30 @@ _TEMPERATURES = np.geomspace(0.5, 16, 21)
 
 @dataclass(frozen=True)
 class HeldOut:
-    """A model's raw outputs on a video that it was not trained on, with its start given."""
+    """A model's raw outputs on a video that it was not trained on."""
 
     model: MedOS
     outputs: dict[str, Tensor]  # (paths, N, outputs), by the name of the read-out or "forecast"
     labels: TrainingSet  # of this video alone
+    starts_at: float | None  # what the model was told of the video's start
 
-    @classmethod
-    def of(cls, model: MedOS, video: LabelledVideo, chunks: Iterable[Chunk]) -> "HeldOut":
-        predictor = OnlinePredictor(model, video.episode.signals, 0.0)
-        names = {*model.readouts, "forecast"}
-        parts = [
-            {name: each for name, each in predictor.observe(chunk)[0].items() if name in names}
-            for chunk in chunks
-        ]
-        outputs = {name: torch.cat([part[name] for part in parts], 1) for name in parts[0]}
-        return cls(model, outputs, TrainingSet([video], model.config.vocabulary, model.device))
+
+def hold_out(model: MedOS, video: LabelledVideo, chunks: Iterable[Chunk]) -> list[HeldOut]:
+    """The outputs with the start given and without, since one calibration must serve both."""
+    starts = (0.0, None)
+    predictors = [OnlinePredictor(model, video.episode.signals, start) for start in starts]
+    names = {*model.readouts, "forecast"}
+    parts: list[dict[str, list[Tensor]]] = [{} for _ in starts]
+    for chunk in chunks:
+        for predictor, kept in zip(predictors, parts, strict=True):
+            outputs, _ = predictor.observe(chunk)
+            for name in outputs.keys() & names:
+                kept.setdefault(name, []).append(outputs[name])
+    labels = TrainingSet([video], model.config.vocabulary, model.device)
+    return [
+        HeldOut(model, {name: torch.cat(each, 1) for name, each in kept.items()}, labels, start)
+        for start, kept in zip(starts, parts, strict=True)
+    ]
 
 
 @torch.no_grad()
@@ -91,7 +99,7 @@ class _Steps:
         log_probs = blend_paths(self.video.outputs["step"], *shares).log_softmax(1).cpu().numpy()
         chain = self.chain(memory)
         likelihoods = chain.likelihoods(log_probs, self.gaps, seconds)
-        start = chain.start(float(self._times[0]))
+        start = chain.start(None if self.video.starts_at is None else float(self._times[0]))
         return chain.filtered(start, likelihoods, self.gaps), likelihoods
 
     def chain(self, memory: float = 1.0) -> ChainInference:

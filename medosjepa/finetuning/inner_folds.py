@@ -10,7 +10,7 @@ from medosjepa.compute.devices import uses_bfloat16
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.config import FinetuneConfig, Vocabulary
 from medosjepa.evaluation.labelled_video import LabelledVideo
-from medosjepa.finetuning.calibrating import HeldOut
+from medosjepa.finetuning.calibrating import HeldOut, hold_out
 from medosjepa.finetuning.module import FinetuneModule
 from medosjepa.finetuning.statistics import fit_statistics
 from medosjepa.finetuning.training_set import TrainingSet
@@ -73,7 +73,7 @@ def held_out_answers(
         samples = 0
         for video in videos[fold::folds][:_MAX_HELD_OUT_VIDEOS]:
             if samples < _MAX_HELD_OUT:
-                yield HeldOut.of(inner, video, video.features.chunks(device))
+                yield from hold_out(inner, video, video.features.chunks(device))
             samples += len(video.clock)
 
 

@@ -29,7 +29,7 @@ from medosjepa.evaluation.scoring import (
     single_label_classes,
 )
 from medosjepa.finetuning.appearance import needs_absolute_appearance
-from medosjepa.finetuning.calibrating import HeldOut, calibrate
+from medosjepa.finetuning.calibrating import calibrate, hold_out
 from medosjepa.finetuning.inner_folds import held_out_answers
 from medosjepa.finetuning.module import FinetuneModule
 from medosjepa.finetuning.statistics import fit_statistics
@@ -181,8 +181,9 @@ class FinetuneTask:
         def validate(train_state: TrainState) -> dict[str, float]:
             if model.calibration is not None and train_state.step:
                 held_out = [
-                    HeldOut.of(model, video, self._feature_chunks(model, video))
+                    each
                     for video in self._fold.val
+                    for each in hold_out(model, video, self._feature_chunks(model, video))
                 ]
                 calibrate(model.calibration, held_out)
             videos = self._score(model, self._fold.val)

@@ -25,8 +25,9 @@ from medosjepa.medos.operation import are_adjacent
 # The probability of hiding each of a sample's vitals, robot state and context, so that the model
 # also works without them.
 _INPUT_DROPOUT = 0.15
-# The standard deviation of the random shift of the belief states that the world model trains on.
-# A new video shifts all its states, and the world model must not answer that with drift.
+# The standard deviation of the random shift of the belief states that a robot's world model trains
+# on. A new video shifts all its states, and a plan must not answer that with drift. Without a
+# robot there is no shift, since much of the next state is foreseen from where the present one lies.
 _STATE_SHIFT_STD = 1.5
 
 
@@ -89,6 +90,7 @@ class TrainingSet:
         self._reads_every_patch = "heatmap" in vocabulary.heads or (
             self._has_world and vocabulary.tools > 0
         )
+        self._state_shift = _STATE_SHIFT_STD * bool(vocabulary.tools)
         self.lengths = [len(video.clock) for video in videos]
         self._starts = np.cumsum([0, *self.lengths[:-1]])
         self.first_rows = concatenate([np.repeat(self._starts, self.lengths)])
@@ -197,7 +199,7 @@ class TrainingSet:
         for values in self.inputs:
             hidden = batch_rng.bernoulli(_INPUT_DROPOUT, len(rows), 1) > 0
             inputs.append(values[rows].masked_fill(hidden, torch.nan))
-        shifts = _STATE_SHIFT_STD * batch_rng.normal(len(rows), config.heads.state_width)
+        shifts = self._state_shift * batch_rng.normal(len(rows), config.heads.state_width)
         return FinetuneBatch(rows, partner_rows, inputs, stored, shifts, batch_rng)
 
     def _stored_names(self, config: FinetuneConfig) -> list[str]:

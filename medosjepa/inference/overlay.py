@@ -186,7 +186,7 @@ def _forecast_text(predictions: Predictions, row: int, vocabulary: Vocabulary) -
     parts = []
     if "next_step" in predictions:
         name = (*vocabulary.steps, END)[predictions["next_step"][row].argmax()]
-        minutes = predictions["step_change"][row]
+        minutes = float(predictions["step_change"][row])
         parts.append(f"next: {name} in {minutes:.1f}{'+' * (minutes > STEP_CHANGE_CAP - 0.05)} min")
     if "remaining" in predictions:
         parts.append(f"{predictions['remaining'][row]:.1f} min remain")

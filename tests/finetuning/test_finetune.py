@@ -9,7 +9,7 @@ import torch
 
 import medosjepa
 from medosjepa.core.config import FinetuneConfig
-from medosjepa.finetuning import training_set
+from medosjepa.finetuning import testing, training_set
 from medosjepa.finetuning.task import learning_rate_of
 from medosjepa.inference import feature_cache
 from medosjepa.video.writer import write_video
@@ -143,13 +143,14 @@ def test_an_unfrozen_step_does_not_scan_the_whole_training_set(tune, monkeypatch
 
 def test_workers_read_the_pixels_ahead_and_change_no_weight(tune, monkeypatch):
     readers = set()
-    spatial = training_set.TrainingSet._spatial
+    stored = training_set.TrainingSet.stored
 
-    def recording(data, rows):
-        readers.add(threading.current_thread())
-        return spatial(data, rows)
+    def recording(data, name, rows):
+        if name == "pixels":
+            readers.add(threading.current_thread())
+        return stored(data, name, rows)
 
-    monkeypatch.setattr(training_set.TrainingSet, "_spatial", recording)
+    monkeypatch.setattr(training_set.TrainingSet, "stored", recording)
     alone = tune("alone", freeze=False, workers=0)
     assert readers == {threading.current_thread()}
     readers.clear()
@@ -158,9 +159,12 @@ def test_workers_read_the_pixels_ahead_and_change_no_weight(tune, monkeypatch):
     assert same_weights(alone.model, ahead.model)
 
 
-@pytest.mark.parametrize("freeze", [True, False])
-def test_a_killed_run_resumes_exactly_and_only_unfreezing_moves_the_backbone(tune, run, freeze):
-    heads = SMALL["heads"] | {"relative_appearance": True}
+@pytest.mark.parametrize(("freeze", "design"), [(True, 2), (False, 2), (False, 1)])
+def test_a_killed_run_resumes_exactly_and_only_unfreezing_moves_the_backbone(
+    tune, run, freeze, design, monkeypatch
+):
+    monkeypatch.setattr("medosjepa.finetuning.inner_folds._MIN_STEPS", 1)
+    heads = SMALL["heads"] | {"relative_appearance": True, "design": design}
     options = {"freeze": freeze, "settings": {"checkpoint_every": 2, "heads": heads}}
     unbroken = tune("unbroken", **options)
     with pytest.raises(Killed):
@@ -188,16 +192,14 @@ def test_features_are_computed_once_and_other_labels_are_another_run(tune, copie
 
 
 def test_a_label_fraction_hides_labels_from_the_model_and_the_baselines(tune, monkeypatch):
-    from medosjepa.finetuning import task
-
     counts = []
-    make = task.Baselines
+    make = testing.Baselines
 
     def counting(train, vocabulary):
         counts.append([int(video.labels.known("step").sum()) for video in train])
         return make(train, vocabulary)
 
-    monkeypatch.setattr(task, "Baselines", counting)
+    monkeypatch.setattr(testing, "Baselines", counting)
     assert not same_weights(tune("all").model, tune("few", label_fraction=0.25).model)
     assert counts == [[48] * 4, [12] * 4]
 
@@ -281,7 +283,7 @@ def test_seeds_draw_their_own_videos_and_share_the_features(tune, monkeypatch, r
 def test_predict_repeats_the_test_predictions_and_draws_them(tune, episodes, command, tmp_path):
     result = tune(steps=10)
     video = episodes / "op4.mp4"
-    options = ["--episode", episodes / "op4.csv", "--overlay", "o.mp4"]
+    options = ["--episode", episodes / "op4.csv", "--overlay", "o.mp4", "--starts-at", "0:00"]
     out = command.json("predict", video, "--model", result.out, "--device", "cpu", *options)["out"]
     rows = read_rows(tmp_path / out)
     saved = predicted(result.out / "predictions/op4.csv")
@@ -290,7 +292,7 @@ def test_predict_repeats_the_test_predictions_and_draws_them(tune, episodes, com
     risks = [[float(row["risk"]) for row in table] for table in (rows, saved)]
     assert risks[0] == pytest.approx(risks[1], abs=1e-3)
     overlay = medosjepa.open_video("o.mp4")
-    assert len(overlay) == 96 and overlay[50].shape == (652, 676, 3)
+    assert len(overlay) == 96 and overlay[50].shape == (680, 676, 3)
     assert overlay[50][548:576, 46:120].max() > 200  # the step's name, below the picture
     assert "vital_heart_rate" in command("predict", video, "--model", result.out).stderr
 
@@ -300,9 +302,14 @@ def test_only_trained_heads_are_shown_and_class_names_stay_text(tune, copied, ru
         table.write_text('time,step\n0,=SUM(A1)\n8,"@x, y"\n')
     result = tune(dataset=copied)
     rows = read_rows(medosjepa.predict(copied / "op4.mp4", model=result.model).out)
-    assert list(rows[0]) == ["frame", "time", "step", "step:=SUM(A1)", "step:@x, y"]
+    assert list(rows[0]) == [
+        *("frame", "time", "step", "salience_x", "salience_y"),
+        *("next_step", "step_change_minutes", "remaining_minutes", "surprise"),
+        *("step:=SUM(A1)", "step:@x, y"),
+    ]
+    assert {row["next_step"] for row in rows} <= {"'=SUM(A1)", "'@x, y", "(END)"}
     assert len(rows) == 16 and {row["step"] for row in rows} <= {"'=SUM(A1)", "'@x, y"}
-    assert {key.partition("_")[0] for key in result.metrics} == {"step", "phase"}
+    assert not any(key.startswith(("action", "risk", "heat", "way")) for key in result.metrics)
     assert "only pretrained" in command.refusal("predict", copied / "op4.mp4", "--model", run)
     over_labels = ["--model", result.out, "--out", copied / "op4.csv"]
     assert "one of the inputs" in command.refusal("predict", copied / "op4.mp4", *over_labels)

@@ -11,6 +11,7 @@ from scipy import stats
 
 import medosjepa
 from medosjepa.core.config import FinetuneConfig
+from medosjepa.datasets.episode import Episode, Signals
 from medosjepa.datasets.splits import Fold, draw_training_videos
 from medosjepa.training.run_folder import RunRecord
 
@@ -144,8 +145,7 @@ def test_an_edited_table_is_kept_and_mistakes_are_named(command, run):
 
 
 def test_draws_of_training_videos_are_nested_and_leave_out_unlabelled_ones():
-    absent = {"action": None, "risk": None, "boxes": None, "signals": SimpleNamespace(robot=None)}
-    episodes = [SimpleNamespace(name=name, step=name != "h", **absent) for name in "abcdefgh"]
+    episodes = [Episode(name, None, Signals(), step=name != "h") for name in "abcdefgh"]
     fold = Fold("split", list("cdefgh"), ["b"], ["a"])
     firsts = set()
     for seed in range(30):

@@ -7,9 +7,9 @@ from medosjepa.core.config import HeadsConfig, MedOSConfig, Vocabulary
 from medosjepa.core.constants import POSE
 from medosjepa.datasets.kinematics import Kinematics
 from medosjepa.finetuning.loss import box_cover
+from medosjepa.medos.design_1 import StepFilter
 from medosjepa.medos.heads import heatmap_peaks, waypoint_readout
 from medosjepa.medos.planner import plan
-from medosjepa.medos.step_filter import StepFilter
 from medosjepa.medos.world_model import WorldModel
 
 from ..samples import MICRO

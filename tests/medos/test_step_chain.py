@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+
+from medosjepa.core.config import Vocabulary
+from medosjepa.datasets.forecasts import END, closing_steps, forecast_targets
+from medosjepa.evaluation.label_metrics import calibration_error
+from medosjepa.medos.step_chain import ChainInference, StepChain
+
+STEPS = np.repeat([0, 1, 2], [60, 240, 120])  # one sample a second
+
+
+@pytest.fixture
+def chain():
+    fitted = StepChain(3)
+    fitted.fit([(np.arange(420.0), STEPS, True)] * 20, period=1)
+    return ChainInference(fitted, memory=1)
+
+
+def follow(chain, seen, starts_at):
+    gaps = np.diff(np.arange(len(seen)), prepend=-np.inf)
+    likelihoods = chain.likelihoods(np.log(0.05 + 0.85 * np.eye(3)[seen]), gaps, 5)
+    beliefs = chain.filtered(chain.start(starts_at), likelihoods, gaps)
+    return beliefs, chain.smoothed(beliefs, likelihoods, gaps)
+
+
+def test_the_start_is_known_given_or_anywhere(chain):
+    assert chain.steps(chain.start(0))[0] > 0.99
+    assert [chain.steps(chain.start(time)).argmax() for time in (150, 450)] == [1, 2]
+    assert chain.steps(chain.start(None)) == pytest.approx(np.bincount(STEPS) / 420)
+    assert np.isfinite(chain.start(48 * 3600)).all()
+
+
+def test_a_flicker_is_overruled_and_hindsight_removes_the_lag(chain):
+    seen = STEPS.copy()
+    seen[150:156] = 0
+    online, offline = (chain.steps(each).argmax(1) for each in follow(chain, seen, 0))
+    assert (online[100:290] == 1).all()
+    assert (offline != STEPS).sum() < (online != STEPS).sum() / 2 < 10
+
+
+def test_a_clip_is_judged_by_its_pictures_unless_it_is_said_to_be_the_start(chain):
+    assert chain.steps(follow(chain, [2], None)[0]).argmax() == 2
+    assert chain.steps(follow(chain, [2], 0)[0]).argmax() == 0
+
+
+def test_rollouts_name_the_next_step_and_count_down(chain):
+    ahead = chain.forecasts(follow(chain, STEPS, 0)[0])
+    assert ahead["next_step"][[30, 200, 400]].argmax(1).tolist() == [1, 2, 3]
+    assert ahead["next_step"].sum(1) == pytest.approx(1)
+    assert ahead["remaining"][0] == pytest.approx(7, rel=0.15)
+    assert ahead["step_change"][70] == pytest.approx(230 / 60, rel=0.35)  # a median, and so less
+    assert ahead["step_change"][290] < 0.8 * ahead["step_change"][70]
+
+
+def test_targets_are_known_only_where_the_labels_show_them():
+    times = 60.0 * np.arange(12)
+    steps = np.array([*"aaaaaaabbbcc"])
+    vocabulary = Vocabulary(sample_rate=1 / 60, closing_steps=("c",))
+    whole = forecast_targets(times, steps, vocabulary)
+    assert whole.step_change.tolist() == [5, 5, 5, 4, 3, 2, 1, 3, 2, 1, 2, 1]
+    assert whole.remaining.tolist() == list(range(12, 0, -1))
+    assert whole.next_step.tolist() == [*"bbbbbbbccc", END, END]
+    cut_off = forecast_targets(times[:9], steps[:9], vocabulary)
+    assert np.isnan(cut_off.remaining).all() and np.isnan(cut_off.step_change[7:]).all()
+    assert cut_off.next_step[7:].tolist() == ["", ""]
+    unlabelled_end = forecast_targets(60.0 * np.arange(20), np.append(steps, [""] * 8), vocabulary)
+    assert np.isnan(unlabelled_end.remaining).all()
+    steps[5:8] = ""
+    gapped = forecast_targets(times, steps, vocabulary).step_change
+    assert gapped[0] == 5 and np.isnan(gapped[1:8]).all()
+
+
+def test_only_whole_operations_have_closing_steps():
+    def closing(*videos):
+        return closing_steps([np.array([*video]) for video in videos])
+
+    assert closing("aabbbbcc", "aabbbbcc", "aabb") == ("c",)
+    assert closing("aaa", "bbb", "ccc", "abb") == ()
+
+
+def test_the_calibration_error_compares_confidence_with_accuracy_in_each_bin():
+    confidence = np.array([0.75] * 4 + [1.0] * 4)
+    is_right = np.array([1, 1, 1, 0, 1, 1, 0, 0], bool)
+    assert calibration_error(confidence, is_right) == pytest.approx(0.25)
