@@ -9,10 +9,8 @@ from medosjepa.compute.rng import BatchRNG
 from medosjepa.finetuning.training_set import TrainingSet
 
 _DRAWS = 24  # earlier samples from which a stretch's memory is estimated
-_WHOLE_SHARE = 0.5  # of the stretches, which begin where their video does
-# The probability that the clock is hidden, in those and in the others.
-_HIDDEN_IF_WHOLE = 0.3
-_HIDDEN_IF_LATE = 0.8
+_LATE_SHARE = 0.65  # of the stretches, which try to begin later than their video
+_HIDDEN_SHARE = 0.85  # of those that do, whose clock is hidden
 
 
 @dataclass(frozen=True)
@@ -30,15 +28,17 @@ def draw_stretches(data: TrainingSet, rows: Tensor, rng: BatchRNG) -> Stretches:
     """Stretches that end at `rows` (B,). The cost is the same however long they are."""
     count = len(rows)
     available = rows - data.first_rows[rows] + 1
-    is_whole = rng.bernoulli(_WHOLE_SHARE, count) > 0
     # Log-uniform lengths make a single picture, a minute and an hour about equally usual.
-    lengths = torch.where(is_whole, available, ((available + 1) ** rng.uniform(0, 1, count)).long())
-    lengths = lengths.minimum(available)[:, None]
+    wanted = ((data.video_lengths[rows] + 1) ** rng.uniform(0, 1, count)).long()
+    # A stretch that its video's start cuts short keeps its clock. Without one, a short past would
+    # otherwise be a sign of the first step.
+    is_late = (rng.bernoulli(_LATE_SHARE, count) > 0) & (wanted <= available)
+    lengths = torch.where(is_late, wanted, available)[:, None]
     # The lags are log-uniform too, one from each of _DRAWS strata, so every time scale gets some.
     strata = (torch.arange(_DRAWS, device=rows.device) + rng.uniform(0, 1, count, _DRAWS)) / _DRAWS
     lags = ((lengths + 1) ** strata).long().minimum(lengths) - 1
     drawn = rows[:, None] - lags
-    hidden = rng.uniform(0, 1, count) < torch.where(is_whole, _HIDDEN_IF_WHOLE, _HIDDEN_IF_LATE)
+    hidden = is_late & (rng.bernoulli(_HIDDEN_SHARE, count) > 0)
     return Stretches(
         rows=drawn,
         ages=data.times[rows, None] - data.times[drawn],

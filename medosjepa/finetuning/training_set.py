@@ -60,6 +60,7 @@ class TrainingSet:
     Attributes:
         lengths: the number of samples in each video.
         first_rows: (N,), the row at which each sample's video begins.
+        video_lengths: (N,), the number of samples in that video.
         visual: (N, C), the backbone's cached features.
         patch_mean, own_motion: the same of those fields of `FrameFeatures`.
         times: (N,), seconds since the video began.
@@ -94,6 +95,7 @@ class TrainingSet:
         self.lengths = [len(video.clock) for video in videos]
         self._starts = np.cumsum([0, *self.lengths[:-1]])
         self.first_rows = concatenate([np.repeat(self._starts, self.lengths)])
+        self.video_lengths = concatenate([np.repeat(self.lengths, self.lengths)])
         # Each array is copied, which closes its file before the next is opened.
         self.visual, self.patch_mean, self.own_motion = (
             concatenate([np.array(video.features.array(name)) for video in videos])

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +16,6 @@ FPS = 6  # of the video, and of the rows of its CSV
 _SIZE = (160, 128)  # width and height, in pixels
 _HEIGHT_MM = 100  # the distance that the image's height spans
 _TIP_BOX_SIDE = 0.26  # of the labelled box around the tool's tip, in image heights
-_BURST = 3  # the blood of a burst vessel, where the most that otherwise gathers is 1
 # The steps in their order. The tool has its own colour in each, as RGB in [0, 1].
 _STEP_COLOURS = {
     "expose": (0.75, 0.75, 0.78),
@@ -34,10 +32,11 @@ class GeneratedEpisode:
     a model needs both inputs to predict it.
 
     Args:
-        bleed_at: when a vessel bursts, and blood floods the field within a second.
+        bleed_at: the field is dry until this time, and then floods within a second. By default the
+            bleeding comes and goes.
     """
 
-    def __init__(self, seed: int, seconds: float, bleed_at: float = math.inf) -> None:
+    def __init__(self, seed: int, seconds: float, bleed_at: float | None = None) -> None:
         rng = np.random.default_rng([seed, 1])
         self.seconds = seconds
         self._bleed_at = bleed_at
@@ -124,7 +123,8 @@ class GeneratedEpisode:
     def _bleeding_and_pulse(self, time: float) -> np.ndarray:
         """The amount of bleeding and the heart rate, each scaled to [0, 1]."""
         state = (0.5 + self._patient_state(time)).clip(0, 1)
-        state[0] += _BURST * np.clip(time - self._bleed_at, 0, 1)
+        if self._bleed_at is not None:
+            state[0] = np.clip(time - self._bleed_at, 0, 1)
         return state
 
     def _tool(self, time: float, tip_mm: np.ndarray) -> Instrument:

@@ -19,6 +19,10 @@ SECONDS = 30
 HEADS = {"fast_width": 32, "slow_width": 32, "world_width": 16, "state_width": 8}
 
 
+def dry(seed):
+    return GeneratedEpisode(seed, SECONDS, bleed_at=np.inf)
+
+
 def save_frames(folder, episode, times, fps=1):
     folder.mkdir(parents=True)
     for time in times:
@@ -42,7 +46,7 @@ def tuned(tmp_path_factory, prepared, micro_preset):
     options = {"preset": micro_preset, "settings": {"model.image_size": 64}, "device": "cpu"}
     run = medosjepa.pretrain(prepared, out=root / "encoder", steps=2, **options).out
     for seed in range(7):
-        episode = GeneratedEpisode(seed, SECONDS)
+        episode = dry(seed)
         save_frames(root / f"data/op{seed}", episode, range(SECONDS))
         (root / f"data/op{seed}.csv").write_bytes(csv_bytes(episode.intervals()))
     with pytest.MonkeyPatch.context() as patch:
@@ -71,7 +75,7 @@ def test_steps_are_recognised_from_any_point_and_forecast(tuned):
 
 def test_a_single_picture_is_judged(tuned):
     model = medosjepa.load(tuned.model)
-    episode = GeneratedEpisode(5, SECONDS)
+    episode = dry(5)
     output = model(to_tensor([episode.image(time) for time in range(SECONDS)], model.device))
     named = np.array(model.config.vocabulary.steps)[output.step_logits.argmax(1)]
     assert (named == true_steps(episode, range(SECONDS))).mean() > 0.5
@@ -79,7 +83,7 @@ def test_a_single_picture_is_judged(tuned):
 
 
 def test_predict_assumes_no_start_unless_it_is_given(tuned, command):
-    clip = save_frames(Path("clip"), GeneratedEpisode(5, SECONDS), range(SECONDS - 2, SECONDS))
+    clip = save_frames(Path("clip"), dry(5), range(SECONDS - 2, SECONDS))
 
     def first_step(*flags):
         out = command.json("predict", clip, "-m", tuned.model, "--device", "cpu", *flags)["out"]
@@ -92,7 +96,7 @@ def test_predict_assumes_no_start_unless_it_is_given(tuned, command):
 
 
 def test_offline_looks_ahead_and_repeats_the_tests_score(tuned):
-    episode = GeneratedEpisode(5, SECONDS)
+    episode = dry(5)
     save_frames(Path("archive/op5"), episode, range(SECONDS))
     options = {"model": tuned.model, "out": "results", "starts_at": 0, "device": "cpu"}
     (online,) = medosjepa.predict("archive", **options).videos
@@ -112,7 +116,7 @@ def test_surprise_peaks_at_an_unplanned_bleed(tuned):
 
 
 def test_a_stream_gives_predicts_answers_whatever_comes_between_its_samples(tuned, device):
-    episode = GeneratedEpisode(5, SECONDS)
+    episode = dry(5)
     folder = save_frames(Path("op"), episode, range(8))
     out = medosjepa.predict(folder, model=tuned.model, starts_at=3, device=str(device)).out
     model = medosjepa.load(tuned.model).to(device)

@@ -18,7 +18,8 @@ def features_of(values):
 
 
 def one_video(count):
-    return SimpleNamespace(first_rows=torch.zeros(count, dtype=int), times=torch.arange(count) / 2)
+    rows = torch.arange(count)
+    return SimpleNamespace(first_rows=0 * rows, video_lengths=0 * rows + count, times=rows / 2)
 
 
 def test_the_memory_keeps_the_first_sample_in_constant_space(device):
@@ -60,6 +61,14 @@ def test_stretches_begin_anywhere_in_their_own_video_and_often_hide_the_clock():
         assert ((lengths >= low) & (lengths <= high)).float().mean() > 0.04
     assert 0.4 < drawn.clock.isnan().float().mean() < 0.7
     assert (lengths[drawn.is_single] == 1).all()
+
+
+def test_without_a_clock_a_short_past_says_nothing_of_the_time():
+    def share_of_short_and_hidden(row):
+        drawn = draw_stretches(one_video(1000), torch.full((4000,), row), BatchRNG(CPU, row))
+        return (drawn.clock.isnan() & (row - drawn.rows.amin(1) < 5)).float().mean()
+
+    assert share_of_short_and_hidden(4) == pytest.approx(share_of_short_and_hidden(900), rel=0.2)
 
 
 def test_the_kept_patches_are_the_most_salient_with_their_places():
