@@ -1,6 +1,7 @@
 """A model that was trained on steps alone: any start, forecasts, hindsight and streams."""
 
 import csv
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +20,15 @@ SECONDS = 30
 HEADS = {"fast_width": 32, "slow_width": 32, "world_width": 16, "state_width": 8}
 
 
-def dry(seed):
-    return GeneratedEpisode(seed, SECONDS, bleed_at=np.inf)
+class Plain(GeneratedEpisode):
+    """A dry episode on one background, in which an almost untrained encoder can see the tool."""
+
+    def __init__(self, seed, bleed_at=np.inf):
+        super().__init__(seed, SECONDS, bleed_at)
+        self._scene = GeneratedEpisode(0, SECONDS)._scene
+
+    def _tool(self, time, tip_mm):
+        return replace(super()._tool(time, tip_mm), radius=0.15)
 
 
 def save_frames(folder, episode, times, fps=1):
@@ -40,13 +48,10 @@ def true_steps(episode, times):
 
 
 @pytest.fixture(scope="module")
-def tuned(tmp_path_factory, prepared, micro_preset):
+def tuned(tmp_path_factory, run):
     root = tmp_path_factory.mktemp("steps")
-    # At the micro model's 32 px, the tool's colour is a few pixels.
-    options = {"preset": micro_preset, "settings": {"model.image_size": 64}, "device": "cpu"}
-    run = medosjepa.pretrain(prepared, out=root / "encoder", steps=2, **options).out
     for seed in range(7):
-        episode = dry(seed)
+        episode = Plain(seed)
         save_frames(root / f"data/op{seed}", episode, range(SECONDS))
         (root / f"data/op{seed}.csv").write_bytes(csv_bytes(episode.intervals()))
     with pytest.MonkeyPatch.context() as patch:
@@ -75,15 +80,15 @@ def test_steps_are_recognised_from_any_point_and_forecast(tuned):
 
 def test_a_single_picture_is_judged(tuned):
     model = medosjepa.load(tuned.model)
-    episode = dry(5)
+    episode = Plain(5)
     output = model(to_tensor([episode.image(time) for time in range(SECONDS)], model.device))
     named = np.array(model.config.vocabulary.steps)[output.step_logits.argmax(1)]
     assert (named == true_steps(episode, range(SECONDS))).mean() > 0.5
-    assert output.heatmap is None and output.salience.shape == (SECONDS, 1, 8, 8)
+    assert output.heatmap is None and output.salience.shape == (SECONDS, 1, 4, 4)
 
 
 def test_predict_assumes_no_start_unless_it_is_given(tuned, command):
-    clip = save_frames(Path("clip"), dry(5), range(SECONDS - 2, SECONDS))
+    clip = save_frames(Path("clip"), Plain(5), range(SECONDS - 2, SECONDS))
 
     def first_step(*flags):
         out = command.json("predict", clip, "-m", tuned.model, "--device", "cpu", *flags)["out"]
@@ -96,7 +101,7 @@ def test_predict_assumes_no_start_unless_it_is_given(tuned, command):
 
 
 def test_offline_looks_ahead_and_repeats_the_tests_score(tuned):
-    episode = dry(5)
+    episode = Plain(5)
     save_frames(Path("archive/op5"), episode, range(SECONDS))
     options = {"model": tuned.model, "out": "results", "starts_at": 0, "device": "cpu"}
     (online,) = medosjepa.predict("archive", **options).videos
@@ -109,14 +114,14 @@ def test_offline_looks_ahead_and_repeats_the_tests_score(tuned):
 
 def test_surprise_peaks_at_an_unplanned_bleed(tuned):
     for seed, second in ((5, 11), (6, 19)):
-        episode = GeneratedEpisode(seed, SECONDS, bleed_at=second - 1)
+        episode = Plain(seed, bleed_at=second - 1)
         folder = save_frames(Path(f"bleed{seed}"), episode, range(SECONDS))
         out = medosjepa.predict(folder, model=tuned.model, device="cpu").out
         assert np.array(column(out, "surprise"), float).argmax() == second
 
 
 def test_a_stream_gives_predicts_answers_whatever_comes_between_its_samples(tuned, device):
-    episode = dry(5)
+    episode = Plain(5)
     folder = save_frames(Path("op"), episode, range(8))
     out = medosjepa.predict(folder, model=tuned.model, starts_at=3, device=str(device)).out
     model = medosjepa.load(tuned.model).to(device)

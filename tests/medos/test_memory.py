@@ -66,7 +66,7 @@ def test_stretches_begin_anywhere_in_their_own_video_and_often_hide_the_clock():
 def test_without_a_clock_a_short_past_says_nothing_of_the_time():
     def share_of_short_and_hidden(row):
         drawn = draw_stretches(one_video(1000), torch.full((4000,), row), BatchRNG(CPU, row))
-        return (drawn.clock.isnan() & (row - drawn.rows.amin(1) < 5)).float().mean()
+        return (drawn.clock.isnan() & (row - drawn.rows.amin(1) < 5)).float().mean().item()
 
     assert share_of_short_and_hidden(4) == pytest.approx(share_of_short_and_hidden(900), rel=0.2)
 
