@@ -9,7 +9,7 @@ from medosjepa.compute.rng import BatchRNG
 from medosjepa.finetuning.training_set import TrainingSet
 
 _DRAWS = 24  # earlier samples from which a stretch's memory is estimated
-_LATE_SHARE = 0.65  # of the stretches, which try to begin later than their video
+_LATE_SHARE = 0.5  # of the stretches, which try to begin later than their video
 _HIDDEN_SHARE = 0.85  # of those that do, whose clock is hidden
 
 

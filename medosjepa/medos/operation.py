@@ -11,7 +11,7 @@ from medosjepa.core.errors import UserError
 from medosjepa.medos.features import FrameFeatures
 from medosjepa.medos.heads import ForecastHead, heatmap_peaks
 from medosjepa.medos.interface import Observation
-from medosjepa.medos.step_chain import ChainInference, tempered
+from medosjepa.medos.step_chain import ChainInference, Evidence, tempered
 
 if TYPE_CHECKING:
     from medosjepa.medos.model import MedOS
@@ -89,6 +89,7 @@ class Operation:
         self._last_time = -np.inf
         self._last_state: Tensor | None = None
         self._belief: np.ndarray | None = None  # over the step chain's stages
+        self._evidence: Evidence = (0.0, 0)
         self._filtered: Tensor | None = None  # the same for design 1's filter
 
     @torch.no_grad()
@@ -173,7 +174,11 @@ class Operation:
         chain = self._chain
         calibration = self._model.calibration
         assert chain is not None and calibration is not None
-        likelihoods = chain.likelihoods(log_probs, gaps, calibration["evidence_seconds"])
+        likelihoods = chain.likelihoods(
+            log_probs, gaps, calibration["evidence_seconds"], self._evidence
+        )
+        total, count = self._evidence
+        self._evidence = total + log_probs.sum(0, np.float64), count + len(log_probs)
         before = self._first_belief(times[0]) if self._belief is None else self._belief
         beliefs = chain.filtered(before, likelihoods, gaps)
         self._belief = beliefs[-1]

@@ -20,6 +20,7 @@ _PSEUDOCOUNT = 0.05  # of every change of step, so that one which training lacke
 _JUMPS = 0.1  # to any stage at all, in as much time as the training videos last
 _HORIZONS = np.geomspace(0.25, 86_400, 160)  # seconds, to which the chain is rolled out
 _TINY = 1e-30  # it keeps a belief from being all zeros
+Evidence = tuple[np.ndarray | float, int]
 
 
 class StepChain(nn.Module):
@@ -119,21 +120,32 @@ class ChainInference:
         return _normalised(self._first @ self._transition(starts_at) + _TINY * self._anywhere)
 
     def likelihoods(
-        self, log_probs: np.ndarray, gaps: np.ndarray, evidence_seconds: np.ndarray | float
+        self,
+        log_probs: np.ndarray,
+        gaps: np.ndarray,
+        evidence_seconds: np.ndarray | float,
+        past: Evidence = (0.0, 0),
     ) -> np.ndarray:
         """The evidence of n samples on each stage, (..., n, N).
 
         Neighbouring frames repeat each other's mistakes, so a sample counts for less the sooner it
-        follows the one before.
+        follows the one before. A video's first counts in full, and then hands that weight on to the
+        mean of all so far, or one frame would decide a whole clip.
 
         Args:
-            log_probs: (..., n, C), from the step head.
+            log_probs: (n, C), from the step head.
             gaps: (n,), the seconds since the previous sample, and infinity for a video's first.
             evidence_seconds: a scalar or (..., 1): the time after which a sample counts as new.
+            past: the sum of the video's earlier `log_probs`, and their number.
         """
+        total, count = past
+        sums = total + np.vstack([np.zeros_like(log_probs[:1]), log_probs]).cumsum(0, np.float64)
+        means = sums / np.arange(count, count + len(sums)).clip(min=1)[:, None]
         weights = np.maximum(-np.expm1(-gaps / evidence_seconds), 1 - self._memory)[..., None]
         # The head's probabilities already include the prior, so it is divided out here.
-        logits = (log_probs - np.log(self._prior)) * weights
+        logits = (log_probs - np.log(self._prior)) * weights + np.diff(means, axis=0) * (
+            1 - weights
+        )
         return np.exp(logits - logits.max(-1, keepdims=True)).repeat(self._stages, -1) + 1e-12
 
     def filtered(self, belief: np.ndarray, likelihoods: np.ndarray, gaps: np.ndarray) -> np.ndarray:

@@ -59,7 +59,7 @@ def test_stretches_begin_anywhere_in_their_own_video_and_often_hide_the_clock():
     lengths = 1000 - drawn.rows.amin(1)
     for low, high in ((1, 1), (2, 20), (21, 200), (201, 600)):
         assert ((lengths >= low) & (lengths <= high)).float().mean() > 0.04
-    assert 0.4 < drawn.clock.isnan().float().mean() < 0.7
+    assert 0.3 < drawn.clock.isnan().float().mean() < 0.6
     assert (lengths[drawn.is_single] == 1).all()
 
 

@@ -43,6 +43,15 @@ def test_a_clip_is_judged_by_its_pictures_unless_it_is_said_to_be_the_start(chai
     assert chain.steps(follow(chain, [2], 0)[0]).argmax() == 0
 
 
+def test_one_wrong_first_frame_does_not_decide_a_clip(chain):
+    log_probs = np.log(0.05 + 0.85 * np.eye(3)[[0, 2, 2, 2]])
+    gaps = np.array([np.inf, 1, 1, 1])
+    likelihoods = chain.likelihoods(log_probs, gaps, 60)
+    assert chain.steps(chain.filtered(chain.start(None), likelihoods, gaps))[-1].argmax() == 2
+    later = chain.likelihoods(log_probs[2:], gaps[2:], 60, (log_probs[:2].sum(0), 2))
+    np.testing.assert_allclose(later, likelihoods[2:])
+
+
 def test_rollouts_name_the_next_step_and_count_down(chain):
     ahead = chain.forecasts(follow(chain, STEPS, 0)[0])
     assert ahead["next_step"][[30, 200, 400]].argmax(1).tolist() == [1, 2, 3]
