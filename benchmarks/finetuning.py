@@ -1,15 +1,18 @@
 """Fine-tune MedOS on real and on generated surgery, and score it on held-out videos."""
 
 import argparse
+import itertools
 import os
+import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from measuring import JIGSAWS_TEST, VIT_B, data_folder, report, run_command
+from measuring import JIGSAWS_TEST, data_folder, report, run_command
 
 import medosjepa
+from medosjepa.core.csv_files import csv_bytes
 from medosjepa.synthetic.episodes import GeneratedEpisode
 from medosjepa.video.tensors import to_tensor
 from medosjepa.video.writer import write_video
@@ -17,6 +20,15 @@ from medosjepa.workflows import demo
 
 PLANNING_STEPS = 3
 PLANNING_SECONDS = 1.0
+DRY_EPISODES = 12
+REAL_TIME_SECONDS = 60
+ABLATIONS = {
+    "whole": [],
+    "without-flow": ["--set", "heads.motion=false"],
+    "without-attention": ["--set", "heads.queries=0"],
+    "without-system-2": ["--set", "heads.system2=false"],
+    "without-world-model": ["--set", "heads.world_model=false"],
+}
 
 
 def finetune(out: Path, dataset: Path, model: Path | str, *flags: object) -> None:
@@ -25,21 +37,71 @@ def finetune(out: Path, dataset: Path, model: Path | str, *flags: object) -> Non
     report(out.name, {key: run[key] for key in keys})
 
 
-def cholect50(out: Path, _: Path) -> None:
-    """Time one fold with an empty feature cache, then run leave-one-out cross-validation."""
-    dataset = data_folder() / "cholect50"
-    finetune(out / "cholect50-one-fold", dataset, VIT_B, "--split", "holdout")
-    finetune(out / "cholect50-loo", dataset, VIT_B, "--split", "loo")
+def phases(options: argparse.Namespace) -> None:
+    """Whole operations. video01 is pretrained on, and so never tested."""
+    for name, video in itertools.product(options.ablations, ("video02", "video03", "video05")):
+        flags = ["--test", video, "--seeds", options.seeds, *ABLATIONS[name]]
+        out = options.out / f"phases-{name}-{video}"
+        finetune(out, data_folder() / "phases", options.adapted, *flags)
 
 
-def jigsaws(out: Path, pretrained: Path) -> None:
-    for mode in ("freeze", "no-freeze"):
-        for name, hidden in (("robot", []), ("video", ["--without", "robot"])):
-            flags = [f"--{mode}", "--test", JIGSAWS_TEST, *hidden]
-            finetune(out / f"jigsaws-{mode}-{name}", data_folder() / "jigsaws", pretrained, *flags)
+def cholect50(options: argparse.Namespace) -> None:
+    for name in options.ablations:
+        flags = ["--split", "loo", "--seeds", options.seeds, *ABLATIONS[name]]
+        out = options.out / f"cholect50-{name}"
+        finetune(out, data_folder() / "cholect50", options.adapted, *flags)
 
 
-def generated(out: Path, _: Path) -> None:
+def jigsaws(options: argparse.Namespace) -> None:
+    for name, hidden in (("robot", []), ("video", ["--without", "robot"])):
+        flags = ["--test", JIGSAWS_TEST, "--seeds", options.seeds, *hidden]
+        finetune(options.out / f"jigsaws-{name}", data_folder() / "jigsaws", options.tiny, *flags)
+
+
+def bleeds(options: argparse.Namespace) -> None:
+    """Train on dry generated episodes' steps, and see where surprise peaks in ones that bleed."""
+    folder = options.out / "dry"
+    for seed in range(DRY_EPISODES):
+        episode = GeneratedEpisode(seed, demo.SECONDS, bleed_at=np.inf)
+        episode.save(folder / f"case{seed}.mp4")
+        (folder / f"case{seed}.csv").write_bytes(csv_bytes(episode.intervals()))
+    model = medosjepa.finetune(folder, model=options.tiny, out=options.out / "dry-run").out
+    hits = []
+    for seed in range(DRY_EPISODES, 2 * DRY_EPISODES):
+        second = int(np.random.default_rng(seed).integers(2, demo.SECONDS - 2))
+        video = options.out / f"bleed{seed}.mp4"
+        GeneratedEpisode(seed, demo.SECONDS, bleed_at=second).save(video)
+        out = medosjepa.predict(video, model=model, out=video.with_suffix(".out.csv")).out
+        rows = np.genfromtxt(out, delimiter=",", names=True)
+        hits.append(rows["time"][rows["surprise"].argmax()] == second + 1)
+    report("bleeds", {"episodes": len(hits), "peak_at_the_bleed": int(sum(hits))})
+
+
+def real_time(options: argparse.Namespace) -> None:
+    """`predict` and `stream` on 1080p at 25 fps, with `jigsaws`' model: it has most heads."""
+    model = next((options.out / "jigsaws-video").rglob("model.safetensors"))
+    with medosjepa.open_video(next((data_folder() / "videos").glob("autolaparo_*"))) as source:
+        frames = [source[number] for number in range(50)]
+    video = options.out / "1080p.mp4"
+    write_video(video, (frames + frames[::-1]) * (REAL_TIME_SECONDS // 4), 25)
+    run = run_command("predict", video, "--model", model, "--out", options.out / "1080p.csv")
+    figures = {"predict_seconds": 60 * run["wall_minutes"], "video_seconds": REAL_TIME_SECONDS}
+    network = medosjepa.load(model)
+    assert isinstance(network, medosjepa.MedOS)
+    stream = network.stream()
+    seconds: dict[bool, list[float]] = {False: [], True: []}
+    for number, frame in enumerate(frames * 5):
+        started = time.perf_counter()
+        is_sample = stream(frame, number / 25).is_sample
+        seconds[is_sample].append(time.perf_counter() - started)
+    figures["system_1_ms"], figures["sample_ms"] = (
+        1e3 * np.median(each) for each in seconds.values()
+    )
+    report("real_time", figures)
+
+
+def generated(options: argparse.Namespace) -> None:
+    out = options.out
     run = run_command("demo", "--out", out / "demo")
     tuned = run["finetune"]
     report("generated", {key: tuned[key] for key in ("metrics", "baselines")})
@@ -88,20 +150,21 @@ def prediction_memory(model: Path, out: Path) -> dict[str, Any]:
     return peaks
 
 
-PARTS = {part.__name__: part for part in (cholect50, jigsaws, generated)}
+PARTS = {part.__name__: part for part in (phases, cholect50, jigsaws, real_time, bleeds, generated)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark-finetuning"))
-    parser.add_argument(
-        "--pretrained", type=Path, default=Path("runs/benchmark-pretraining/trained")
-    )
+    parser.add_argument("--adapted", required=True, help="the adapted DINOv2-S")
+    parser.add_argument("--tiny", required=True, help="a pretrained tiny")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--ablations", nargs="+", choices=ABLATIONS, default=["whole"])
     options = parser.parse_args()
     os.environ["MEDOSJEPA_CACHE"] = str(options.out / "cache")
     for part in options.parts:
-        PARTS[part](options.out, options.pretrained)
+        PARTS[part](options)
 
 
 if __name__ == "__main__":

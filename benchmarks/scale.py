@@ -6,6 +6,7 @@ many files and of one long file. Every command may have 1,024 files open.
 
 import argparse
 import csv
+import json
 import os
 import shutil
 import tempfile
@@ -60,7 +61,7 @@ def encode_and_search(name: str, archive: Path, model: Path) -> None:
 
 
 def finetune(name: str, archive: Path, seconds: float, model: Path) -> None:
-    """Twenty steps, with an empty feature cache and then with a full one.
+    """Twenty steps, with an empty feature cache, with a full one, and then end to end.
 
     One sheet gives each video of the archive, which lasts `seconds`, two steps.
     """
@@ -81,10 +82,12 @@ def finetune(name: str, archive: Path, seconds: float, model: Path) -> None:
             sheet.writerows([[video.stem, 0, end / 2, "early"], [video.stem, end / 2, end, "late"]])
     flags += ["--labels=steps.csv", "--preset=mini", "--steps=20", "--out=tuned", *ON_CPU]
     shutil.rmtree("runs/features", ignore_errors=True)
-    for cache in ("empty", "full"):
+    for run, more in (("empty cache", []), ("full cache", []), ("end to end", ["--no-freeze"])):
         shutil.rmtree("tuned", ignore_errors=True)
-        _, cost = measured_command("finetune", archive, "-m", model, *flags)
-        report("finetune", {"archive": name, "cache": cache, **cost})
+        _, cost = measured_command("finetune", archive, "-m", model, *flags, *more)
+        last_row = json.loads(Path("tuned/metrics.jsonl").read_text().splitlines()[-1])
+        cost["seconds_a_step"] = last_row["seconds"] / last_row["step"]
+        report("finetune", {"archive": name, "run": run, **cost})
 
 
 def main() -> None:

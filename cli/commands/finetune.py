@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # The table of steps shows the first two, and the report has them all.
 _NOT_IN_MAIN_TABLE = ("_precision", "_recall", "_relaxed", "action_jaccard")
+_FORECASTS = ("next_step_accuracy", "step_change_mae", "remaining_mae")
 
 
 def finetune(
@@ -113,7 +114,13 @@ def show(result: "FinetuneResult", console: Console) -> None:
     else:
         console.print(f"Over {len(result.folds)} folds, with the standard deviation between them:")
     metrics = {k: v for k, v in result.metrics.items() if not k.endswith(_NOT_IN_MAIN_TABLE)}
-    console.print(score_table(metrics, result.baselines, result.spread))
+    # These have baselines of their own, and one table of all would be too wide.
+    forecasts = {key: metrics[key] for key in _FORECASTS if key in metrics}
+    for scores in filter(
+        None, ({k: v for k, v in metrics.items() if k not in forecasts}, forecasts)
+    ):
+        baselines = {name: each for name, each in result.baselines.items() if each.keys() & scores}
+        console.print(score_table(scores, baselines, result.spread))
     if "step" in result.confusion:
         keys = ("precision", "recall", "f1", "jaccard", "ap")
         table = new_table("step", *keys)
@@ -128,7 +135,7 @@ def show(result: "FinetuneResult", console: Console) -> None:
         listed = "; ".join(
             f"{key} ({', '.join(names)})" for key, names in unbeaten_baselines.items()
         )
-        console.print(f"No better than a trivial answer: {listed}.", style="yellow")
+        console.print(f"No better than a baseline: {listed}.", style="yellow")
     models = result.out / ("seeds" if seeds > 1 else "folds")
     console.print(f"Model: {result.model}" if result.model else f"Models: {models}")
     console.print(f"All scores: {result.out / 'scores.json'}, and scores.csv for each video.")

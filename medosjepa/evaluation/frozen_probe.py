@@ -120,9 +120,10 @@ class Probe:
         if size in self._videos_by_size:
             return self._videos_by_size[size]
         cache = FeatureCache(self._cache, size, None, self._observer)
+        jobs = [(episode, self._sample_rate(episode)) for episode in self._episodes]
+        cache.announce(jobs, "pixels")
         videos = {}
-        for index, episode in enumerate(self._episodes):
-            rate = self._sample_rate(episode)
+        for index, (episode, rate) in enumerate(jobs):
             progress = partial(self._progress, "Reading", index)
             samples = cache.of(episode, rate, "pixels", progress)
             videos[episode.name] = LabelledVideo.of(episode, samples, self._data, rate)

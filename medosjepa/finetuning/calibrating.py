@@ -60,6 +60,7 @@ def hold_out(model: MedOS, video: LabelledVideo, chunks: Iterable[Chunk]) -> lis
 @torch.no_grad()
 def calibrate(calibration: Calibration, videos: Sequence[HeldOut]) -> None:
     """Choose each number by the mean over the videos of a loss. What they cannot show stays."""
+    calibration["is_fitted"] = 1
     for head in ("action", "risk", "waypoints"):
         if labelled := [video for video in videos if video.labels.counts.get(head)]:
             losses = [[_loss(video, head, share) for share in _SHARES] for video in labelled]
@@ -70,6 +71,20 @@ def calibrate(calibration: Calibration, videos: Sequence[HeldOut]) -> None:
     ]
     if with_steps:
         _calibrate_steps(calibration, [_Steps(video) for video in with_steps])
+
+
+def describe_blend(model: MedOS) -> str:
+    """A sentence on how a model's answers are made, or none for design 1."""
+    calibration = model.calibration
+    if calibration is None or not model.readouts:
+        return ""
+    shares = ", ".join(f"{head} {model.direct_share(head):.0%}" for head in model.readouts)
+    if calibration["is_fitted"]:
+        return f"Calibrated on held-out videos. The linear read-outs' shares: {shares}."
+    return (
+        "Not calibrated, which takes validation videos, or two training videos and 100 steps. The "
+        f"linear read-outs' shares: {shares}."
+    )
 
 
 def _loss(video: HeldOut, head: str, share: float) -> float:

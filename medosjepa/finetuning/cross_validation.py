@@ -145,7 +145,11 @@ def labelled_videos(
     frozen_extra = "tokens" if needs_tokens else None
     extra = frozen_extra if config.freeze else "pixels"
     sample_rate = sample_rate_of(data, config)
-    cache.announce(episodes, sample_rate, extra)
+    if not config.sample_rate and sample_rate != data.sample_rate:
+        observer.note(
+            f"The frames are {1 / sample_rate:g} s apart, so the model samples that often."
+        )
+    cache.announce([(episode, sample_rate) for episode in episodes], extra)
     videos = {}
     for index, episode in enumerate(episodes):
 

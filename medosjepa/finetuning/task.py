@@ -29,7 +29,7 @@ from medosjepa.evaluation.scoring import (
     single_label_classes,
 )
 from medosjepa.finetuning.appearance import needs_absolute_appearance
-from medosjepa.finetuning.calibrating import calibrate, hold_out
+from medosjepa.finetuning.calibrating import calibrate, describe_blend, hold_out
 from medosjepa.finetuning.inner_folds import held_out_answers
 from medosjepa.finetuning.module import FinetuneModule
 from medosjepa.finetuning.statistics import fit_statistics
@@ -127,19 +127,21 @@ class FinetuneTask:
             assert isinstance(model, MedOS)
             tested = self._score(model, self._fold.test, folder.path / "predictions")
             tested = self._as_reported(tested)
-            self._write_report(folder, train_state, tested)
+            self._write_report(folder, train_state, tested, blend := describe_blend(model))
+            if blend:
+                self._observer.note(blend)
             _log_test(folder, train_state.step, tested)
             return train_state, tested
 
     def _write_report(
-        self, folder: RunFolder, train_state: TrainState, tested: list[ScoredVideo]
+        self, folder: RunFolder, train_state: TrainState, tested: list[ScoredVideo], blend: str = ""
     ) -> None:
         fold = self._fold
         page = Page(f"Fine-tuning on {fold.dataset.kind}: {fold.name}", self._observer.warnings)
         page.text(
             f"Backbone: {self._backbone.description}, "
             f"{'frozen' if self.config.freeze else 'trained too'}. {train_state.step} steps on "
-            f"{len(fold.train)} video(s), with seed {self.config.seed}. Research use only."
+            f"{len(fold.train)} video(s), with seed {self.config.seed}. Research use only. {blend}"
         )
         if tested:
             names = ", ".join(video.name for video in tested)

@@ -140,20 +140,26 @@ class FeatureCache:
             self._observer.warn(warning)
         return features
 
-    def announce(self, episodes: Sequence[Episode], rate: float, extra: str | None) -> None:
-        """Before a long job, state its time and size. Refuse one that the disk cannot hold."""
-        new = [each for each in episodes if not self._place_of(each, rate, extra)[0].exists()]
-        count = sum(_expected_samples(each.source, rate) for each in new)
+    def announce(self, jobs: Sequence[tuple[Episode, float]], extra: str | None) -> None:
+        """Before a long job, state its time and size. Refuse one that the disk cannot hold.
+
+        Args:
+            jobs: each episode, with its samples a second.
+        """
+        new = [
+            (each, rate) for each, rate in jobs if not self._place_of(each, rate, extra)[0].exists()
+        ]
+        count = sum(_expected_samples(each.source, rate) for each, rate in new)
         if count < _MIN_SAMPLES_TO_ANNOUNCE:
             return
         pixels = np.zeros((self._size, self._size, 3), np.uint8)
         sample_bytes = pixels.nbytes * (extra == "pixels")
         duration = ""
         if self._backbone is not None:
-            trial = [(row, row / rate, pixels) for row in range(_TIMED_SAMPLES)]
+            trial = [(row, float(row), pixels) for row in range(_TIMED_SAMPLES)]
             for _ in range(2):  # the first pass also warms the device up
                 started = time.perf_counter()
-                (chunk,) = extract_features(self._backbone, trial, rate, self._precision)
+                (chunk,) = extract_features(self._backbone, trial, 1, self._precision)
                 arrays = _arrays_of(chunk.features, extra)
             minutes = (time.perf_counter() - started) / _TIMED_SAMPLES * count / 60
             duration = f", and about {math.ceil(minutes):,} minute(s) besides decoding"

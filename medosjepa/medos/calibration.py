@@ -14,6 +14,7 @@ _DEFAULTS = {
     "step_memory": 1.0,  # as the setting of that name
     "temperature": 1.0,  # of the step's probabilities
     "temperature_offline": 1.0,
+    "is_fitted": 0.0,
 }
 
 

@@ -111,10 +111,10 @@ def test_a_long_job_states_its_size_and_one_too_large_is_refused(
     with monkeypatch.context() as patch:
         patch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
         with pytest.raises(medosjepa.UserError, match="The feature cache would take about"):
-            cache.announce([episode], 1, "tokens")
-    cache.announce([episode], 1, "tokens")
+            cache.announce([(episode, 1)], "tokens")
+    cache.announce([(episode, 1)], "tokens")
     folder = cache.of(episode, 1, "tokens", lambda _: None).folder
-    cache.announce([episode], 1, "tokens")
+    cache.announce([(episode, 1)], "tokens")
     (note,) = notes
     stated = int(re.search(r"16 samples of 1 video\(s\) takes about (\d+) kB", note)[1])
     assert stated == pytest.approx(sum(f.stat().st_size for f in folder.iterdir()) / 1e3, rel=0.05)
