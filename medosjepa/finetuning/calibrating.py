@@ -22,6 +22,7 @@ from medosjepa.medos.step_chain import ChainInference, tempered
 
 _SHARES = np.array([0, 0.25, 0.5, 0.75, 1])
 _SLOW_SHARES = (0.0, 0.5, 1.0)
+_MIN_VIDEOS_FOR_SLOW = 4  # held out, to show that System 2's read-out helps
 # For each `step_memory`, the `evidence_seconds` to try, as fractions of a typical step's duration.
 # Steps in a strict order gain from a whole memory, and gestures from one that forgets.
 _FILTERS = {1.0: (1 / 32, 1 / 16, 1 / 8, 1 / 4), 0.4: (1e-4,)}
@@ -146,9 +147,19 @@ def _calibrate_steps(calibration: Calibration, videos: list[_Steps]) -> None:
         for video in videos:
             beliefs, _ = video.filtered(share, memory, seconds[:, None])
             by_video.append([video.briers(probs) for probs in video.chain().steps(beliefs)])
-        for each, briers in zip(seconds, np.nan_to_num(np.mean(by_video, 0), nan=2), strict=True):
-            scores[share, memory, float(each), _TEMPERATURES[briers.argmin()]] = briers.min()
-    share, memory, evidence_seconds, temperature = min(scores, key=scores.__getitem__)
+        for each, table in zip(seconds, np.nan_to_num(by_video, nan=2).swapaxes(0, 1), strict=True):
+            best = table.mean(0).argmin()
+            scores[share, memory, float(each), _TEMPERATURES[best]] = table[:, best]
+    ranked = sorted(scores, key=lambda candidate: scores[candidate].mean())
+    without_slow = next(candidate for candidate in ranked if not candidate[0][1])
+    # System 2's read-out fails badly on an operation whose pace is unlike any that it has seen. A
+    # few held-out videos can miss that, so it must win clearly. Each video has two entries.
+    gains = (scores[without_slow] - scores[ranked[0]]).reshape(-1, 2).mean(1)
+    is_clear = (
+        len(gains) >= _MIN_VIDEOS_FOR_SLOW
+        and gains.mean() > 2 * gains.std(ddof=1) / len(gains) ** 0.5
+    )
+    share, memory, evidence_seconds, temperature = ranked[0] if is_clear else without_slow
     calibration["direct_share_step"], calibration["slow_share"] = share
     calibration["step_memory"] = memory
     calibration["evidence_seconds"] = evidence_seconds
