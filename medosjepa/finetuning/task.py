@@ -170,9 +170,7 @@ class FinetuneTask:
         model = self._build_model()
         depth = model.config.backbone.depth
         fit_statistics(model, self._data)
-        # A checkpoint holds the calibration, so a resumed run does not repeat the inner folds.
-        is_new = current_dist_context().broadcast(not (folder.record and folder.record.standing))
-        if model.calibration is not None and is_new and not self._fold.val:
+        if model.calibration is not None and not self._fold.val and not self._is_calibrated(folder):
             self._calibrate_on_inner_folds(model)
         module = FinetuneModule(model, self._data, config).to(self._device)
 
@@ -227,6 +225,13 @@ class FinetuneTask:
             for video in videos
         ]
 
+    def _is_calibrated(self, folder: RunFolder) -> bool:
+        """Whether the checkpoint holds a calibration, so that the inner folds are not repeated."""
+        dist_ctx = current_dist_context()
+        checkpoint = folder.load_checkpoint(self._observer) if dist_ctx.is_main else None
+        is_fitted = checkpoint is not None and checkpoint[0]["model"]["calibration.is_fitted"]
+        return dist_ctx.broadcast(bool(is_fitted))
+
     def _calibrate_on_inner_folds(self, model: MedOS) -> None:
         assert model.calibration is not None
         task = f"Calibrating {self._fold.name}"
@@ -238,6 +243,11 @@ class FinetuneTask:
         )
         if held_out := list(answers):
             calibrate(model.calibration, held_out)
+            # A run that began too short to calibrate has the defaults in its checkpoint.
+            fitted = copy.deepcopy(model.calibration.state_dict(prefix="calibration."))
+            model.calibration.register_load_state_dict_pre_hook(
+                lambda _, state, *__: state.update(fitted)
+            )
 
     def _as_reported(self, videos: list[ScoredVideo]) -> list[ScoredVideo]:
         """The scores without the null triplets, if the split's protocol leaves those out."""

@@ -153,3 +153,20 @@ def test_sparse_frames_set_the_rate_and_each_part_can_be_left_out(run, part):
     parts = {"queries": model.attention, "system2": model.system2, "world_model": model.world}
     assert [name for name, each in parts.items() if each is None] == [part] * (part in parts)
     assert "next_step_accuracy" in result.metrics
+
+
+def test_a_trial_run_is_calibrated_once_when_it_is_extended(run, monkeypatch):
+    monkeypatch.setattr("medosjepa.finetuning.inner_folds._MIN_STEPS", 3)
+    for seed in range(3):
+        save_frames(Path(f"data/op{seed}"), Plain(seed), range(4))
+        Path(f"data/op{seed}.csv").write_text("time,step\n0,early\n2,late\n")
+
+    def calibration_after(steps):
+        options = {"batch_size": 4, "settings": {"heads": HEADS}, "device": "cpu"}
+        result = medosjepa.finetune("data", model=run, test="op2", steps=steps, **options)
+        return medosjepa.load(result.model).calibration.state_dict()
+
+    assert not calibration_after(2)["is_fitted"]
+    assert (fitted := calibration_after(3))["is_fitted"]
+    monkeypatch.setattr("medosjepa.finetuning.task.held_out_answers", None)
+    assert calibration_after(4) == fitted
