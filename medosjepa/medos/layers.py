@@ -42,6 +42,8 @@ class Standardise(nn.Module):
             (..., k).
         """
         deviation = self.deviation[: difference.shape[-1]]
+        # A division by zero would give a trained backbone NaN for its gradient.
+        deviation = deviation.masked_fill(deviation == 0, torch.inf)
         return (difference / deviation).nan_to_num(0, 0, 0).clamp(-8, 8)
 
 

@@ -9,6 +9,7 @@ from medosjepa.datasets.kinematics import Kinematics
 from medosjepa.finetuning.loss import box_cover
 from medosjepa.medos.design_1 import StepFilter
 from medosjepa.medos.heads import heatmap_peaks, waypoint_readout
+from medosjepa.medos.layers import Standardise
 from medosjepa.medos.planner import plan
 from medosjepa.medos.world_model import WorldModel
 
@@ -112,3 +113,13 @@ def test_waypoints_emphasise_each_coordinates_own_past():
     emphasis = waypoint_readout(8, tools=2).emphasis
     emphasised = (emphasis > 1).float() @ torch.tensor(moved.ravel()).float()
     assert (emphasised.view(3, 6) > 0).tolist() == [[False, True, False, False, False, False]] * 3
+
+
+def test_a_column_that_never_varied_gives_zero_and_no_gradient():
+    scale = Standardise(2)
+    scale.fit(torch.tensor([[1.0, 0], [1, 4]]))
+    values = torch.tensor([[1.0, 4], [5, 0]], requires_grad=True)
+    standardised = scale(values)
+    standardised.sum().backward()
+    assert standardised.tolist() == [[0, 1], [0, -1]]
+    assert values.grad.tolist() == [[0, 0.5], [0, 0.5]]
