@@ -51,6 +51,8 @@ def are_adjacent(gaps: np.ndarray, rate: float) -> np.ndarray:
 
 def check_start(model: "MedOS", starts_at: float | None) -> None:
     """Refuse a start, in seconds, that this model cannot be given."""
+    if isinstance(starts_at, str):
+        raise UserError(f"The start, '{starts_at}', must be a number of seconds.")
     if starts_at is not None and not 0 <= starts_at <= MAX_START_SECONDS:
         raise UserError(f"The start, {starts_at:g} s, must be from 0 to 48 hours.")
     if model.is_design_1 and starts_at:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from medosjepa.core.errors import UserError
 from medosjepa.medos.features import FrameFeatures, frame_features, motion_of
-from medosjepa.medos.operation import Answers, Operation, are_adjacent
+from medosjepa.medos.operation import MAX_START_SECONDS, Answers, Operation, are_adjacent
 from medosjepa.video.frames import Pixels, resize_pixels, sample_interval
 from medosjepa.video.tensors import to_tensor
 
@@ -73,6 +73,9 @@ class Stream:
             time = 0.0 if self._time is None else self._time + 1 / self._rate
         if not 0 <= time < math.inf or (self._time is not None and time <= self._time):
             raise UserError(f"The time {time} must be 0 or more, and later than the last frame's.")
+        if self._time is None and time > MAX_START_SECONDS:
+            # The memory's times are float32, in which a wall clock's seconds are all alike.
+            raise UserError(f"The first time is {time:g} s. Count seconds from the video's start.")
         image = self._image(frame)
         inputs = model.absent_inputs(1, None if vitals is None else self._vitals(vitals))
         self._time = time
@@ -108,12 +111,15 @@ class Stream:
         """(1, 3, S, S) at the model's size."""
         model = self._model
         if isinstance(frame, Tensor):
-            if frame.is_floating_point() and frame.shape[:-2] in ((3,), (1, 3)):
+            if frame.is_floating_point() and frame.shape[:-2] in ((3,), (1, 3)) and frame.numel():
+                if not frame.isfinite().all():  # the memory would never recover
+                    raise UserError("This frame has values that are not finite. Leave it out.")
                 batch = frame.to(model.device, torch.float32, copy=True).view(1, *frame.shape[-3:])
                 return model.at_own_size(batch)
         elif isinstance(frame, np.ndarray) and frame.dtype == np.uint8 and frame.shape[2:] == (3,):
             size = model.config.backbone.image_size
-            return to_tensor([resize_pixels(frame, (size, size))], model.device)
+            if frame.size:
+                return to_tensor([resize_pixels(frame, (size, size))], model.device)
         raise UserError("A frame must be a uint8 array (H, W, 3), or a float tensor (3, H, W).")
 
     def _vitals(self, vitals: Sequence[float] | Tensor) -> Tensor:

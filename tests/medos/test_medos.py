@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from medosjepa import MedOS, ModelConfig
+from medosjepa import MedOS, ModelConfig, UserError
 from medosjepa.core.config import HeadsConfig, MedOSConfig, Vocabulary
 from medosjepa.core.constants import POSE
 from medosjepa.datasets.kinematics import Kinematics
@@ -123,3 +123,17 @@ def test_a_column_that_never_varied_gives_zero_and_no_gradient():
     standardised.sum().backward()
     assert standardised.tolist() == [[0, 1], [0, -1]]
     assert values.grad.tolist() == [[0, 0.5], [0, 0.5]]
+
+
+def test_a_stream_refuses_what_would_spoil_its_memory_and_goes_on():
+    model = random_medos("cpu", heads=("step",), steps=("a", "b"))
+    with pytest.raises(UserError, match="number of seconds"):
+        model.stream(starts_at="12:30")
+    stream = model.stream()
+    frame = torch.rand(3, 32, 32)
+    with pytest.raises(UserError, match="from the video's start"):
+        stream(frame, time=1.8e9)
+    for bad in (frame * torch.nan, frame[:, :0], np.zeros((0, 32, 3), np.uint8)):
+        with pytest.raises(UserError, match="frame"):
+            stream(bad)
+    np.testing.assert_array_equal(stream(frame).step, model.stream()(frame).step)
