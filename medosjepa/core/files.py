@@ -2,9 +2,10 @@
 
 import itertools
 import os
+import re
 import shutil
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
@@ -35,6 +36,27 @@ def atomic_path(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def remove_leftovers(paths: Iterable[Path]) -> None:
+    """Delete what `atomic_path` had written of these files when its process was killed."""
+    for path in paths:
+        pattern = re.compile(f"{re.escape(PARTIAL_PREFIX)}([0-9]{{1,9}})-{re.escape(path.name)}")
+        with suppress(OSError):
+            for partial in path.parent.glob(f"{PARTIAL_PREFIX}*"):
+                if (match := pattern.fullmatch(partial.name)) and not _is_running(int(match[1])):
+                    partial.unlink()
+
+
+def _is_running(pid: int) -> bool:
+    """Whether another process has this ID. Windows is not asked: it deletes no open file."""
+    if os.name != "posix" or pid == os.getpid():
+        return False
+    try:
+        os.kill(pid, 0)  # this sends no signal
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -10,7 +10,7 @@ from medosjepa.core.config import Vocabulary
 from medosjepa.core.csv_files import csv_bytes
 from medosjepa.core.editable_files import file_hash
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import StrPath, check_outputs, require_suffix
+from medosjepa.core.files import StrPath, check_outputs, remove_leftovers, require_suffix
 from medosjepa.core.observer import Observer, WarningRecorder
 from medosjepa.core.text import printable
 from medosjepa.datasets.episode import Signals
@@ -95,6 +95,9 @@ def predict(
         network, file_hash(weights_path(model)), recorder, starts_at, offline
     )
     vocabulary = predictor.vocabulary
+    for case in cases:
+        files = [case.predictions, case.record_file, *case.step_files, case.overlay]
+        remove_leftovers(filter(None, files))
     summary = None
     if is_single:
         videos = [
@@ -103,6 +106,7 @@ def predict(
     else:
         videos = _predict_all(predictor, cases, skipped, recorder)
         summary = out / "summary.csv"
+        remove_leftovers([summary])
         write_unless_edited(summary, _summary_csv(videos), recorder.warn)
     return PredictResult(
         out=out,

@@ -1,6 +1,7 @@
 """What `predict` writes beside its CSV, and `predict` on a folder."""
 
 import csv
+import os
 import shutil
 from pathlib import Path
 from xml.etree import ElementTree
@@ -181,3 +182,17 @@ def test_the_overlay_keeps_the_scene_clear_and_its_timeline_follows_the_time(siz
     changed = (overlay.on(frame, 10)[:height] != frame).any(2)
     assert 0 < changed.mean() < 0.2 and not changed[height // 2, width // 2]
     assert changed[height // 2, : width // 2].any()  # the outline of the square
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs Unix's process IDs")
+def test_what_a_killed_command_left_is_removed_but_not_a_running_ones(model, archive, command):
+    dead = ".partial-999999999-"
+    left = [f"out/z/frames/{dead}{name}" for name in ("predictions.csv", "frames.eaf")]
+    left.append(f"out/{dead}summary.csv")
+    kept = [f"out/z/frames/.partial-{os.getppid()}-predictions.csv", f"out/z/frames/{dead}x.csv"]
+    for _ in ("predicted", "found done"):
+        for path in map(Path, left + kept):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+        command.json("predict", archive, "--model", model, "--out", "out")
+        assert {path.as_posix() for path in Path("out").rglob(".partial-*")} == set(kept)
