@@ -17,6 +17,7 @@ from medosjepa.archive.transcode import NothingToCopy, copy_size, has_usable_fra
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import ensure_folder, make_folder
 from medosjepa.core.observer import Observer
+from medosjepa.core.shared_cache import share
 from medosjepa.video.fingerprint import file_state, fingerprint
 from medosjepa.video.frames import Source, UnreadableSource
 from medosjepa.video.header import Header, read_header
@@ -187,6 +188,7 @@ class Plan:
         with suppress(OSError, UserError):  # the folder may be another user's
             make_folder(self.root / _SEEN)
             (self.root / _SEEN / name).write_text(text, encoding="ascii")
+            share(self.root / _SEEN / name)
 
     def _take_over(self, copy: Path) -> None:
         def fill(partial: Path) -> None:

@@ -6,8 +6,6 @@ import json
 import math
 from pathlib import Path
 
-from filelock import FileLock
-
 from medosjepa.archive.edits import Box, Exclusion
 from medosjepa.archive.sketch import STRIP_FRAMES, sketch_of, thumbnail
 from medosjepa.archive.store import PreparedCopy, part_path
@@ -15,7 +13,7 @@ from medosjepa.archive.unusual import Stretch, unusual_stretches
 from medosjepa.core.constants import RUN_MARKER
 from medosjepa.core.csv_files import csv_bytes
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import cannot_write, is_occupied, make_folder, write_atomically
+from medosjepa.core.files import cannot_write, file_lock, is_occupied, make_folder, write_atomically
 from medosjepa.core.indices import evenly_spaced
 from medosjepa.core.observer import Observer
 from medosjepa.datasets.readers.exclusions import SourceNames
@@ -49,7 +47,7 @@ def write_review(
         raise UserError(f"{folder} holds something else. Move it away.")
     make_folder(folder)
     try:
-        with FileLock(folder / ".lock"):  # the tasks of a Slurm array all end at once
+        with file_lock(folder / ".lock"):  # the tasks of a Slurm array all end at once
             write_atomically(marker, _MARKER.encode())
             # An earlier page may show what has been excluded since.
             for page in folder.glob("review*.html"):

@@ -50,10 +50,11 @@ def fill(folder):
 
 def test_copies_features_and_locks_are_the_groups_but_results_are_not(cache, episodes, run):
     medosjepa.prepare(episodes / "op0.mp4")
+    medosjepa.prepare(episodes / "op0.mp4", out=cache / "own")
     medosjepa.probe(episodes, model=run, test="op0", max_frames=4, out="scores")
     assert {".lock", ".mp4", ".npy", ".json"} <= {path.suffix for path in cache.rglob("*")}
-    # .seen only saves time, and a user who cannot write there goes without.
-    assert [path for path in closed_to_the_group(cache) if ".seen" not in path.parts] == []
+    assert list(cache.rglob(".seen/*")) and (cache / "own-review/.lock").exists()
+    assert closed_to_the_group(cache) == []
     assert not any(path.stat().st_mode & stat.S_IRWXO for path in cache.rglob("*"))
     assert Path("scores/scores.json") in closed_to_the_group(Path("scores"))
 
