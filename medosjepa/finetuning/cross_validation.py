@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, cast
 from urllib.parse import quote
 
+from medosjepa.archive.glance import warn_unless_plain
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.config import FinetuneConfig
 from medosjepa.core.observer import Observer, WarningRecorder
@@ -157,6 +158,8 @@ def labelled_videos(
             detail = f"video {done + 1} of {len(episodes)}"
             observer.progress("Computing features", done + fraction, len(episodes), detail)
 
+        if current_dist_context().is_main:
+            warn_unless_plain(episode.source, observer.warn)
         features = cache.of(episode, sample_rate, extra, progress)
         video = LabelledVideo.of(episode, features, data, sample_rate)
         videos[episode.name] = video

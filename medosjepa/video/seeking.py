@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from medosjepa.video.decoding import DecodedFrame, Decoding
-from medosjepa.video.frames import Pixels, Size, Source, UnreadableSource, resize_pixels
+from medosjepa.video.frames import Frame, Pixels, Size, Source, UnreadableSource, resize_pixels
 from medosjepa.video.images import ImageSequence, read_image
 from medosjepa.video.reader import VideoDecoder
 
@@ -52,6 +52,13 @@ def frame_at(source: Source, seconds: float, lasts: float | None = None) -> Time
             return TimedFrame(frame.time, frame.pixels)
         last = frame.time
     raise _past_the_end(source.name, last)
+
+
+def keyframe_before(decoder: VideoDecoder, seconds: float) -> Frame | None:
+    """A keyframe at about this time, for a glance: its own number and time are not known."""
+    origin = (decoder.track.stream.start_time or 0) * decoder.track.time_base
+    found = next(_after_seek(decoder, origin, seconds), None)
+    return decoder.frame_of(found[1]) if found else None
 
 
 def _past_the_end(name: str, last: float) -> UnreadableSource:

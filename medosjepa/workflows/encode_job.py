@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from medosjepa.archive.glance import warn_unless_plain
 from medosjepa.core.observer import Observer, WarningRecorder
 from medosjepa.inference.embedding_rows import NamedSamples
 from medosjepa.inference.embeddings import Part, Rows
@@ -89,6 +90,7 @@ class EncodeJob:
     ) -> NamedSamples:
         """Frames squeezed to the model's size. `counts` gets each source's, or 0 if it fails."""
         for index, source in enumerate(sources):
+            warn_unless_plain(source, observer.warn)
             try:
                 expected = source.expected_frames() or math.inf
                 for frame in source.sampled(self.fps, observer.warn):

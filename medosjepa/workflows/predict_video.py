@@ -14,6 +14,7 @@ from typing import IO
 import numpy as np
 from pydantic import BaseModel
 
+from medosjepa.archive.glance import warn_unless_plain
 from medosjepa.core.editable_files import file_hash, is_replaceable, write_editable
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import make_folder, write_atomically
@@ -166,6 +167,7 @@ class VideoPredictor:
         recorder = WarningRecorder(self._observer)
         inputs = self._inputs(case)
         duration = (source.expected_frames() or 0) / source.frame_rate()
+        warn_unless_plain(source, recorder.warn)
         make_folder(case.predictions.parent)
         # The overlay's timeline needs the whole video first. Its heatmaps wait on the disk.
         with tempfile.TemporaryFile(dir=case.predictions.parent) as spool:

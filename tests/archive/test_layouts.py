@@ -13,7 +13,7 @@ from medosjepa.archive.edits import parse_edits
 from medosjepa.archive.layouts import guess_layout
 from medosjepa.video.reader import VideoFile
 
-from ..samples import numbered_frame, panning, save_video, scene_frames, texture
+from ..samples import numbered_frame, panning, save_image, save_video, scene_frames, texture
 
 
 def prepare(path, **flags):
@@ -155,3 +155,24 @@ def test_real_videos_are_plain(real_data):
     names = ["endonerf_cutting.mp4", "surgtoolloc_1fps.mp4", "cholec/video01_295.mp4"]
     result = medosjepa.prepare([real_data / "videos" / name for name in names])
     assert not result.warnings
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_commands_that_take_the_picture_as_it_is_name_stereo_and_hdr(run):
+    save_video(Path("data/plain.mp4"), panning(6, seed=1))
+    save_video(Path("data/both.mp4"), stereo(panning(6), 1))
+    save_hdr("data/bright.mp4", panning(6, seed=2), "hlg")
+    for number, frame in enumerate(stereo(panning(2), 0)):
+        save_image(Path(f"data/frames/{number}.png"), frame)
+    for name in ("plain", "both", "bright", "frames"):
+        Path(f"data/{name}.csv").write_text("time,step\n0,a\n")
+    tuned = medosjepa.finetune("data", model=run, test="plain", steps=1, batch_size=2, device="cpu")
+    results = [tuned, medosjepa.predict("data", model=tuned.model, device="cpu")]
+    results += [medosjepa.encode("data", model=run, device="cpu") for _ in ("new", "again")]
+    for result in results:
+        named = [text.split(",")[0] for text in result.warnings if "the model sees" in text]
+        assert sorted(Path(text).name for text in named) == [
+            "both.mp4 looks like side-by-side stereo",
+            "bright.mp4 is HDR (HLG)",
+            "frames looks like top-bottom stereo",
+        ]
