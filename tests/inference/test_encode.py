@@ -74,8 +74,10 @@ def test_fused_is_what_system_1_is_given_in_predict(run, episodes, monkeypatch, 
 
 def test_fused_features_that_ignore_the_image_give_a_warning_or_an_error(run, episodes, tmp_path):
     image = save_image(tmp_path / "a.png", texture(32, 32))
-    options = {"model": run, "steps": 1, "settings": {"heads.relative_appearance": True}}
-    relative = medosjepa.finetune(episodes, out="relative", **options).out
+    options = {"model": run, "steps": 1}
+    # Only the first design takes a single picture's whole mean off.
+    settings = {"heads.relative_appearance": True, "heads.design": 1}
+    relative = medosjepa.finetune(episodes, out="relative", settings=settings, **options).out
     with pytest.warns(match="single picture"):
         medosjepa.encode(image, model=relative, features="fused")
     blind = medosjepa.finetune(episodes, out="blind", without="picture", **options).out

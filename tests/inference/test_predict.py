@@ -77,7 +77,9 @@ def test_segments_hold_until_the_next_sample_but_not_over_a_gap_or_past_the_end(
 
 
 def test_the_segments_and_the_elan_file_say_what_the_csv_says(model, episodes):
-    (video,) = medosjepa.predict(episodes / "op2.mp4", model=model, device="cpu").videos
+    (video,) = medosjepa.predict(
+        episodes / "op2.mp4", model=model, starts_at=0, device="cpu"
+    ).videos
     names = [path.name for path in (video.segments, video.timeline, video.elan)]
     assert names == ["segments.csv", "timeline.png", "op2.eaf"]
     assert video.timeline.read_bytes().startswith(b"\x89PNG")
