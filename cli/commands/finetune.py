@@ -125,8 +125,8 @@ def show(result: "FinetuneResult", console: Console) -> None:
         keys = ("precision", "recall", "f1", "jaccard", "ap")
         table = new_table("step", *keys)
         for name in result.confusion["step"].classes:
-            scores = (result.classes[f"phase_{key}"].get(name) for key in keys)
-            table.add_row(printable(name), *map(score_text, scores))
+            cells = (result.classes[f"phase_{key}"].get(name) for key in keys)
+            table.add_row(printable(name), *map(score_text, cells))
         table.add_row("mean", *(score_text(result.metrics.get(f"phase_{key}")) for key in keys))
         console.print(table)
     if "ap_i" in result.metrics:
