@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 import torch
 
-from medosjepa import MedOS, ModelConfig
+from medosjepa import MedOS, ModelConfig, UserError
 from medosjepa.core.config import HeadsConfig, MedOSConfig, Vocabulary
 from medosjepa.core.constants import POSE
 from medosjepa.datasets.kinematics import Kinematics
 from medosjepa.finetuning.loss import box_cover
 from medosjepa.medos.design_1 import StepFilter
 from medosjepa.medos.heads import heatmap_peaks, waypoint_readout
+from medosjepa.medos.layers import Standardise
 from medosjepa.medos.planner import plan
 from medosjepa.medos.world_model import WorldModel
 
@@ -112,3 +113,27 @@ def test_waypoints_emphasise_each_coordinates_own_past():
     emphasis = waypoint_readout(8, tools=2).emphasis
     emphasised = (emphasis > 1).float() @ torch.tensor(moved.ravel()).float()
     assert (emphasised.view(3, 6) > 0).tolist() == [[False, True, False, False, False, False]] * 3
+
+
+def test_a_column_that_never_varied_gives_zero_and_no_gradient():
+    scale = Standardise(2)
+    scale.fit(torch.tensor([[1.0, 0], [1, 4]]))
+    values = torch.tensor([[1.0, 4], [5, 0]], requires_grad=True)
+    standardised = scale(values)
+    standardised.sum().backward()
+    assert standardised.tolist() == [[0, 1], [0, -1]]
+    assert values.grad.tolist() == [[0, 0.5], [0, 0.5]]
+
+
+def test_a_stream_refuses_what_would_spoil_its_memory_and_goes_on():
+    model = random_medos("cpu", heads=("step",), steps=("a", "b"))
+    with pytest.raises(UserError, match="number of seconds"):
+        model.stream(starts_at="12:30")
+    stream = model.stream()
+    frame = torch.rand(3, 32, 32)
+    with pytest.raises(UserError, match="from the video's start"):
+        stream(frame, time=1.8e9)
+    for bad in (frame * torch.nan, frame[:, :0], np.zeros((0, 32, 3), np.uint8)):
+        with pytest.raises(UserError, match="frame"):
+            stream(bad)
+    np.testing.assert_array_equal(stream(frame).step, model.stream()(frame).step)
