@@ -61,7 +61,7 @@ def make_copies(plan: Plan, jobs: list[Job], processes: int, observer: Observer)
     executor = ThreadPoolExecutor(plan.cores)
     # Every core has its own frames, and OpenCV's threads would only spin beside them.
     opencv_threads = cv2.getNumThreads()
-    cv2.setNumThreads(1)
+    cv2.setNumThreads(0)  # not 1, which in a forked process waits for threads that are gone
     with stop_requests(observer.note) as stopped:
         try:
             while queue or running:

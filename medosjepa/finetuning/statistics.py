@@ -23,7 +23,7 @@ def fit_statistics(medos: MedOS, data: TrainingSet) -> None:
     if medos.attention:
         rows = np.linspace(0, len(data.visual) - 1, _FRAMES_FOR_PATCHES).astype(int)
         tokens, _, _ = split_patches(torch.from_numpy(data.stored("patches", rows)).float())
-        medos.attention.scale.fit(tokens.flatten(0, 1))
+        medos.attention.scale.fit(tokens.flatten(0, 1).to(medos.device))
     if medos.world:
         # The recognised actions are probabilities, which keep their scale.
         own = torch.cat(

@@ -186,10 +186,11 @@ def _forecast_text(predictions: Predictions, row: int, vocabulary: Vocabulary) -
     parts = []
     if "next_step" in predictions:
         name = (*vocabulary.steps, END)[predictions["next_step"][row].argmax()]
-        minutes = float(predictions["step_change"][row])
-        parts.append(f"next: {name} in {minutes:.1f}{'+' * (minutes > STEP_CHANGE_CAP - 0.05)} min")
+        minutes = predictions["step_change"][row]
+        over = "over " if minutes > 0.99 * STEP_CHANGE_CAP else ""
+        parts.append(f"next: {name} in {over}{clock_text(60 * minutes)}")
     if "remaining" in predictions:
-        parts.append(f"{predictions['remaining'][row]:.1f} min remain")
+        parts.append(f"{clock_text(60 * predictions['remaining'][row])} remain")
     return "   ".join(parts)
 
 

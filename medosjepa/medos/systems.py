@@ -56,8 +56,8 @@ class PatchAttention(nn.Module):
             nn.Linear(config.queries * (width + 2), config.fast_width),
             nn.LayerNorm(config.fast_width),
             nn.SiLU(),
-            # Patches tell patients apart, so half of the samples must do without all of them.
-            nn.Dropout1d(0.5),
+            # Patches tell patients apart, so some samples must do without all of them.
+            nn.Dropout1d(config.dropout),
         )
 
     def forward(self, patches: Tensor, usual: Tensor | None) -> tuple[Tensor, Tensor]:

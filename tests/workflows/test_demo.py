@@ -14,7 +14,17 @@ def test_the_demo_leaves_flow_embeddings_and_predictions(command, tmp_path, devi
     result = command.json("demo", "--steps", 1, "--device", device)
     assert read_image(tmp_path / "runs/demo/flow.png").shape == (240, 320, 3)
     assert np.load("runs/demo/embeddings.npz")["embedding"].shape == (16, 192)
-    assert result["predict"]["heads"] == ["step", "action", "risk", "heatmap", "waypoints"]
+    assert result["predict"]["heads"] == [
+        "step",
+        "action",
+        "risk",
+        "heatmap",
+        "waypoints",
+        "next_step",
+        "step_change",
+        "remaining",
+        "surprise",
+    ]
 
     def steps(**flags):
         medosjepa.labels("runs/demo/episodes", out="read.csv", **flags)
