@@ -66,15 +66,15 @@ def bleeds(options: argparse.Namespace) -> None:
         episode.save(folder / f"case{seed}.mp4")
         (folder / f"case{seed}.csv").write_bytes(csv_bytes(episode.intervals()))
     model = medosjepa.finetune(folder, model=options.tiny, out=options.out / "dry-run").out
-    hits = []
+    ranks = []
     for seed in range(DRY_EPISODES, 2 * DRY_EPISODES):
         second = int(np.random.default_rng(seed).integers(2, demo.SECONDS - 2))
         video = options.out / f"bleed{seed}.mp4"
         GeneratedEpisode(seed, demo.SECONDS, bleed_at=second).save(video)
         out = medosjepa.predict(video, model=model, out=video.with_suffix(".out.csv")).out
         rows = np.genfromtxt(out, delimiter=",", names=True)
-        hits.append(rows["time"][rows["surprise"].argmax()] == second + 1)
-    report("bleeds", {"episodes": len(hits), "peak_at_the_bleed": int(sum(hits))})
+        ranks.append(1 + int((rows["surprise"] > rows["surprise"][second + 1]).sum()))
+    report("bleeds", {"rank_of_the_bleeds_surprise": ranks})
 
 
 def real_time(options: argparse.Namespace) -> None:

@@ -187,8 +187,9 @@ def _forecast_text(predictions: Predictions, row: int, vocabulary: Vocabulary) -
     if "next_step" in predictions:
         name = (*vocabulary.steps, END)[predictions["next_step"][row].argmax()]
         minutes = predictions["step_change"][row]
-        over = "over " if minutes > 0.99 * STEP_CHANGE_CAP else ""
-        parts.append(f"next: {name} in {over}{clock_text(60 * minutes)}")
+        is_capped = minutes > 0.99 * STEP_CHANGE_CAP
+        wait = f"over {STEP_CHANGE_CAP:g} minutes" if is_capped else clock_text(60 * minutes)
+        parts.append(f"next: {name} in {wait}")
     if "remaining" in predictions:
         parts.append(f"{clock_text(60 * predictions['remaining'][row])} remain")
     return "   ".join(parts)
