@@ -8,6 +8,7 @@ import numpy as np
 
 from medosjepa.core.config import Forecast, Vocabulary
 from medosjepa.core.constants import STEP_CHANGE_CAP
+from medosjepa.datasets.episode import class_indices
 
 END = "(END)"  # the next step of an operation's last. No class key has capital letters
 _MAX_GAP_SECONDS = 30  # between two labels, for the change between them to have a time
@@ -91,6 +92,11 @@ def forecast_targets(
         # Where the change was not seen, it is known only that it lies beyond the cap.
         step_change[segment] = np.where(is_timed | (minutes == STEP_CHANGE_CAP), minutes, np.nan)
     return ForecastTargets(next_step, step_change, remaining)
+
+
+def next_step_indices(keys: np.ndarray, steps: Sequence[str]) -> np.ndarray:
+    """`class_indices` of (N,) next steps, with one more class for END."""
+    return np.where(keys == END, len(steps), class_indices(keys, steps))
 
 
 def possible_forecasts(targets: Sequence[ForecastTargets]) -> tuple[Forecast, ...]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from medosjepa.core.config import Vocabulary
 from medosjepa.datasets.episode import class_indices
-from medosjepa.datasets.forecasts import END, forecast_targets
+from medosjepa.datasets.forecasts import forecast_targets, next_step_indices
 from medosjepa.evaluation.labelled_video import LabelledVideo
 from medosjepa.inference.predictions import Predictions
 
@@ -33,10 +33,7 @@ class ForecastBaselines:
             for name in vocabulary.forecasts
         }
         if vocabulary.forecasts:
-            keys = self._targets["next_step"]
-            classes = np.where(
-                keys == END, len(vocabulary.steps), class_indices(keys, vocabulary.steps)
-            )
+            classes = next_step_indices(self._targets["next_step"], vocabulary.steps)
             self._targets["next_step"] = np.where(classes < 0, np.nan, classes)
 
     def __call__(self, times: np.ndarray, steps: np.ndarray) -> dict[str, Predictions]:

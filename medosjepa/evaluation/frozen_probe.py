@@ -176,7 +176,6 @@ class Probe:
     ) -> Tensor:
         """(N, width) embeddings, zero for unlabelled samples. With `model_hash` they are cached."""
         pixels = video.features.array("pixels")
-        assert pixels is not None
         rows = np.flatnonzero(_labelled(video.labels))
         key = hashlib.sha256(f"{model_hash}".encode() + rows.tobytes()).hexdigest()[:24]
         path = video.features.folder / f"{key}.npy"

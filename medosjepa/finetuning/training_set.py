@@ -15,7 +15,7 @@ from medosjepa.compute.distributed import DistContext, current_dist_context
 from medosjepa.compute.rng import BatchRNG
 from medosjepa.core.config import FinetuneConfig, Vocabulary
 from medosjepa.datasets.episode import class_indices
-from medosjepa.datasets.forecasts import END, forecast_targets
+from medosjepa.datasets.forecasts import forecast_targets, next_step_indices
 from medosjepa.datasets.inputs import signals_at
 from medosjepa.evaluation.labelled_video import LabelledVideo
 from medosjepa.finetuning.read_ahead import read_ahead
@@ -123,10 +123,8 @@ class TrainingSet:
             forecast_targets(video.features.times, video.labels.step, vocabulary)
             for video in videos
         ]
-        next_keys = np.concatenate([each.next_step for each in ahead])
-        next_steps = class_indices(next_keys, vocabulary.steps)
         self.next_step = concatenate(
-            [np.where(next_keys == END, len(vocabulary.steps), next_steps)]
+            [next_step_indices(each.next_step, vocabulary.steps) for each in ahead]
         )
         self.step_change = concatenate([each.step_change for each in ahead])
         self.remaining = concatenate([each.remaining for each in ahead])
