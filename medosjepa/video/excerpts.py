@@ -1,7 +1,6 @@
 """Decoding a few stretches of a long video, by seeking to each."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import chain, dropwhile
 
 from medosjepa.video.decoding import DecodedFrame, Decoding
@@ -19,8 +18,6 @@ def decode_spans(demuxer: Demuxer, spans: Sequence[Span]) -> Iterator[DecodedFra
     timestamps, which may jump. The numbers follow from the times and the nominal rate, so they are
     exact only where that rate is constant. A span that no seek reaches is left out.
     """
-    import av
-
     opening = iter(Decoding(demuxer))
     first = next(opening, None)
     if first is None:
@@ -32,9 +29,8 @@ def decode_spans(demuxer: Demuxer, spans: Sequence[Span]) -> Iterator[DecodedFra
         if start <= first.time:
             frames: Iterator[DecodedFrame] = chain([first], opening)
         else:
-            frames = iter(())
-            with suppress(av.FFmpegError):
-                frames = _from_keyframe_before(demuxer, start, origin)
+            lead = 0 if demuxer.is_indexed else _LEAD_SECONDS
+            frames = from_keyframe_before(demuxer, max(start - lead, 0), origin)
         shift = None
         for decoded in frames:
             if decoded.time >= end:
@@ -46,18 +42,24 @@ def decode_spans(demuxer: Demuxer, spans: Sequence[Span]) -> Iterator[DecodedFra
                 yield last
 
 
-def _from_keyframe_before(
-    demuxer: Demuxer, seconds: float, origin: float
-) -> Iterator[DecodedFrame]:
-    """Seek, and give the frames from there on. `origin` is the pts of time 0, in seconds."""
-    lead = 0 if demuxer.is_indexed else _LEAD_SECONDS
-    pts = int((origin + max(seconds - lead, 0)) / demuxer.time_base)
-    demuxer.container.seek(pts, stream=demuxer.stream)
+def from_keyframe_before(demuxer: Demuxer, seconds: float, origin: float) -> Iterator[DecodedFrame]:
+    """The frames from the keyframe where a seek lands, or none if it fails.
+
+    Args:
+        origin: the timestamp of time 0, in seconds.
+    """
+    import av
+
+    try:
+        demuxer.container.seek(round((origin + seconds) / demuxer.time_base), stream=demuxer.stream)
+    except av.FFmpegError:
+        return iter(())
     # Before the first keyframe, the decoder lacks reference frames and conceals that.
     frames = dropwhile(lambda decoded: not decoded.frame.key_frame, Decoding(demuxer))
     key = next(frames, None)
     if key is None or key.frame.pts is None:
         return iter(())
+    # A decoding counts its times from its own first frame.
     delay = key.frame.pts * demuxer.time_base - origin - key.time
     return (
         DecodedFrame(each.number, round(each.time + delay, 6), each.frame)

@@ -5,15 +5,15 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from medosjepa.video.decoding import DecodedFrame, Decoding
+from medosjepa.video.decoding import Decoding
+from medosjepa.video.excerpts import from_keyframe_before
 from medosjepa.video.frames import Frame, Pixels, Size, Source, UnreadableSource, resize_pixels
 from medosjepa.video.images import ImageSequence, read_image
 from medosjepa.video.reader import VideoDecoder
@@ -57,8 +57,8 @@ def frame_at(source: Source, seconds: float, lasts: float | None = None) -> Time
 def keyframe_before(decoder: VideoDecoder, seconds: float) -> Frame | None:
     """A keyframe at about this time, for a glance: its own number and time are not known."""
     origin = (decoder.track.stream.start_time or 0) * decoder.track.time_base
-    found = next(_after_seek(decoder, origin, seconds), None)
-    return decoder.frame_of(found[1]) if found else None
+    found = next(from_keyframe_before(decoder.track, seconds, origin), None)
+    return decoder.frame_of(found) if found else None
 
 
 def _past_the_end(name: str, last: float) -> UnreadableSource:
@@ -77,34 +77,14 @@ def _by_seeking(path: Path, seconds: float, lasts: float | None) -> TimedFrame |
         origin = first.frame.pts * track.time_base - first.time  # the timestamp of time 0
         for margin in _MARGINS:
             last = None
-            for time, decoded in _after_seek(decoder, origin, max(seconds - margin, 0)):
+            for decoded in from_keyframe_before(track, max(seconds - margin, 0), origin):
+                time = decoded.time
                 if time >= seconds - _ROUNDING:
                     if last is None and time > seconds + _ROUNDING:
                         break  # the seek landed late
-                    return TimedFrame(round(time, 6), decoder.frame_of(decoded).pixels)
+                    return TimedFrame(time, decoder.frame_of(decoded).pixels)
                 last = time
             # There is no point in decoding hours of video to learn that the time is past its end.
             if last is not None and seconds > declared + _DURATION_SLACK:
                 raise _past_the_end(str(path), last)
     return None
-
-
-def _after_seek(
-    decoder: VideoDecoder, origin: float, seconds: float
-) -> Iterator[tuple[float, DecodedFrame]]:
-    """The frames from the keyframe where a seek lands, with their times. None if the seek fails."""
-    import av
-
-    track = decoder.track
-    try:
-        decoder.container.seek(round((origin + seconds) / track.time_base), stream=track.stream)
-    except av.FFmpegError:
-        return
-    # Before the first keyframe, the decoder lacks reference frames and conceals that.
-    frames = itertools.dropwhile(lambda decoded: not decoded.frame.key_frame, Decoding(track))
-    keyframe = next(frames, None)
-    if keyframe is not None and keyframe.frame.pts is not None:
-        # A decoding counts its times from its own first frame.
-        start = keyframe.frame.pts * track.time_base - origin - keyframe.time
-        for decoded in itertools.chain([keyframe], frames):
-            yield start + decoded.time, decoded
