@@ -1,13 +1,10 @@
 """The overlay video's graphics: the heatmap's outlines on a frame, and a panel below it."""
 
 from collections.abc import Sequence
-from functools import cache
-from pathlib import Path
 
 import cv2
-import matplotlib
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from medosjepa.core.config import Vocabulary
 from medosjepa.core.constants import STEP_CHANGE_CAP
@@ -15,6 +12,7 @@ from medosjepa.core.text import printable
 from medosjepa.datasets.forecasts import END
 from medosjepa.inference.predictions import Predictions, active_actions
 from medosjepa.inference.segments import Segment, clock_text
+from medosjepa.video.fonts import caption_font
 from medosjepa.video.frames import Pixels, Size
 
 _MIN_HEIGHT = 540  # pixels, so that the text can be read
@@ -34,12 +32,6 @@ def overlay_size(size: Size) -> Size:
     """The (width, height) at which a frame of this size is shown. H.264 needs even sides."""
     height = min(max(size[1], _MIN_HEIGHT), _MAX_HEIGHT)
     return max(round(size[0] * height / size[1] / 2), 1) * 2, height // 2 * 2
-
-
-@cache
-def _font(size: int) -> ImageFont.FreeTypeFont:
-    # Pillow's own font has no accents.
-    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size)
 
 
 class Overlay:
@@ -128,7 +120,7 @@ class Overlay:
         """The bar of all steps, each with its name where that fits."""
         bar = Image.new("RGB", (max(self._size[0] - 2 * self._margin, 0), height), _TRACK)
         draw = ImageDraw.Draw(bar)
-        font = _font(round(0.6 * height))
+        font = caption_font(round(0.6 * height))
         for segment in segments:
             left = self._column(segment.start)
             right = self._column(segment.end)
@@ -145,7 +137,7 @@ class Overlay:
         left = self._margin
         right = self._size[0] - self._margin
         baseline = line
-        small = _font(round(0.5 * line))
+        small = caption_font(round(0.5 * line))
         end = clock_text(self._span[1])
         clock = f"{clock_text(predictions['time'][row])} / {end}"
         legend = "outlines: salience   " * ("salience" in predictions)
@@ -175,8 +167,8 @@ class Overlay:
             draw.rectangle([left, top, right, baseline], _TRACK)
             draw.rectangle([left, top, left + risk * (right - left), baseline], colour)
             caption = f"   risk {risk:.2f} "
-            draw.text((left, baseline), caption, _FAINT, _font(size), "rs")
-            right = left - _font(size).getlength(caption)
+            draw.text((left, baseline), caption, _FAINT, caption_font(size), "rs")
+            right = left - caption_font(size).getlength(caption)
         if "action" in predictions:
             actions = " | ".join(active_actions(predictions["action"][row], self._vocabulary))
             _draw_fitted(draw, (self._margin, baseline), actions, size, right - self._margin)
@@ -203,8 +195,8 @@ def _draw_fitted(
     To fit into `room` pixels, it first shrinks by up to a third, and is then cut short.
     """
     text = printable(text[:200])
-    scale = room / max(_font(size).getlength(text), 1)
-    font = _font(int(size * np.clip(scale, 2 / 3, 1)))
+    scale = room / max(caption_font(size).getlength(text), 1)
+    font = caption_font(int(size * np.clip(scale, 2 / 3, 1)))
     while len(text) > 1 and font.getlength(text) > room:
         text = f"{text[:-2]}…"
     draw.text(origin, text, _WHITE, font, "ls")

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from medosjepa.core.text import printable
+from medosjepa.video.fonts import caption_font
 from medosjepa.video.frames import Pixels
 
 _COLUMNS = 4
@@ -33,9 +33,7 @@ def thumbnail(pixels: Pixels) -> Image.Image:
 
 def contact_sheet(tiles: Sequence[Tile]) -> Pixels:
     """The tiles in rows from the top left, as (H, W, 3) uint8."""
-    import matplotlib  # slow to import, and only its font is needed
-
-    font = ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), 13)
+    font = caption_font(13)
     width, height = _THUMBNAIL
     cell_width = width + _MARGIN
     cell_height = height + 2 * _LINE + 2 * _MARGIN
