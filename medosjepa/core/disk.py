@@ -14,6 +14,13 @@ def readable_size(count: float) -> str:
     return f"{count / 1e3:.0f} kB"
 
 
+def free_bytes(path: Path) -> int:
+    """The free space on the disk that would hold `path`, which need not exist yet."""
+    resolved = path.resolve()
+    existing = next(each for each in (resolved, *resolved.parents) if each.exists())
+    return shutil.disk_usage(existing).free
+
+
 def check_free_space(folder: Path, needed_bytes: int, what: str) -> None:
     """Refuse a job whose output does not fit. A user's quota is not seen, only the disk's space.
 
@@ -21,9 +28,7 @@ def check_free_space(folder: Path, needed_bytes: int, what: str) -> None:
         folder: where the output goes. It need not exist yet.
         what: the output, as the subject of a sentence, such as "The feature cache".
     """
-    resolved = folder.resolve()
-    existing = next(path for path in (resolved, *resolved.parents) if path.exists())
-    free = shutil.disk_usage(existing).free
+    free = free_bytes(folder)
     if needed_bytes > free:
         raise UserError(
             f"{what} would take about {readable_size(needed_bytes)}, and {folder} has "

@@ -29,7 +29,6 @@ from medosjepa.inference.extraction import CHUNK_SIZE
 from medosjepa.inference.feature_cache import FeatureCache
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.layers import Standardise
-from medosjepa.video.frames import sample_interval
 from medosjepa.video.images import ImageSequence
 from medosjepa.video.tensors import to_tensor
 from medosjepa.weights.frozen import FrozenEncoder, FrozenViT
@@ -146,7 +145,7 @@ class Probe:
             samples = (source.expected_frames() or 1) * min(rate / source.frame_rate(), 1)
             return rate / math.ceil(samples / self._max_frames)
         # A folder's numbers may have gaps, so the count of its files says little of its samples.
-        intervals = np.unique([sample_interval(n / source.fps, rate) for n in source.numbers])
+        intervals = source.sample_intervals(rate)
 
         def fits(divisor: int) -> bool:
             return len(np.unique(intervals // divisor)) <= self._max_frames

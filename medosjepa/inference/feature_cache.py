@@ -28,7 +28,7 @@ from medosjepa.inference.extraction import (
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.features import FrameFeatures
 from medosjepa.video.fingerprint import fingerprint
-from medosjepa.video.frames import Source, sample_interval, subsample
+from medosjepa.video.frames import Source, subsample
 from medosjepa.video.images import ImageSequence
 from medosjepa.weights.backbones import weights_hash
 
@@ -248,5 +248,5 @@ def _paths_in_warnings(episode: Episode) -> list[tuple[str, str]]:
 def _expected_samples(source: Source, rate: float) -> int:
     """An estimate, without decoding. A video of unknown length counts as none."""
     if isinstance(source, ImageSequence):
-        return len({sample_interval(number / source.fps, rate) for number in source.numbers})
+        return len(source.sample_intervals(rate))
     return round((source.expected_frames() or 0) * min(rate / source.frame_rate(), 1))

@@ -20,6 +20,7 @@ from medosjepa.video.frames import (
     UnreadableSource,
     refuse_oversize,
     resize_pixels,
+    sample_interval,
     subsample,
 )
 
@@ -89,6 +90,10 @@ class ImageSequence:
 
     def expected_frames(self) -> int:
         return len(self.files)
+
+    def sample_intervals(self, fps: float) -> np.ndarray:
+        """The sorted indices of the intervals of 1/fps seconds that hold a frame: one a sample."""
+        return np.unique([sample_interval(number / self.fps, fps) for number in self.numbers])
 
     def sampled(self, fps: float | None, warn: Callable[[str], None]) -> Iterator[Frame]:
         return subsample(self.frames(warn), fps)

@@ -1,7 +1,6 @@
 """`encode`: one embedding for each video frame or still image."""
 
 import math
-import shutil
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 
 from medosjepa.compute.devices import choose_device
+from medosjepa.core.disk import free_bytes
 from medosjepa.core.editable_files import file_hash
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath, cannot_write, check_outputs, require_suffix
@@ -19,7 +19,7 @@ from medosjepa.inference.embedding_rows import embed, fused_batches, token_batch
 from medosjepa.inference.embeddings import EMBEDDINGS_FILE, Part, Record, mapped_rows
 from medosjepa.inference.finished_parts import finished_parts, saved_bytes
 from medosjepa.medos.model import MedOS
-from medosjepa.video.frames import Source, UnreadableSource, sample_interval
+from medosjepa.video.frames import Source, UnreadableSource
 from medosjepa.video.images import ImageSequence
 from medosjepa.weights.backbones import Backbone, locate
 from medosjepa.weights.encoders import open_encoder
@@ -161,7 +161,7 @@ def _expected_rows(sources: list[Source], fps: float | None) -> int:
     rows = 0
     for source in sources:
         if fps and isinstance(source, ImageSequence):  # its frame numbers may have gaps
-            rows += len({sample_interval(number / source.fps, fps) for number in source.numbers})
+            rows += len(source.sample_intervals(fps))
             continue
         with suppress(UnreadableSource):  # it is reported when its turn comes
             share = min(fps / source.frame_rate(), 1) if fps else 1
@@ -187,8 +187,8 @@ def _check_size(
     total = rows * tokens.nbytes
     shape = " x ".join(map(str, tokens.shape))
     statement = f"About {rows:,} frames of {shape} values will take {total / 1e9:,.1f} GB"
-    folder = next(parent for parent in out.absolute().parents if parent.exists())
-    free = shutil.disk_usage(folder).free
+    folder = out.absolute().parent
+    free = free_bytes(folder)
     if 2 * total > free + saved_bytes(out):  # the parts are saved, and then joined
         raise UserError(
             f"{statement}, and twice that while they are written, but {folder} has "

@@ -1,7 +1,6 @@
 """`flow` along a video: a drawing, a table of its motion and, on request, every pair's flow."""
 
 import itertools
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import numpy as np
 
 from medosjepa.core.config import Quality
 from medosjepa.core.csv_files import csv_file, refuse_to_replace_other_table
+from medosjepa.core.disk import free_bytes
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import is_occupied, make_folder, write_folder
 from medosjepa.core.indices import evenly_spaced
@@ -137,7 +137,7 @@ class VideoFlow:
     def _check_space(self, folder: Path) -> None:
         needed = (self._expected_pairs or 0) * self.size[0] * self.size[1] * _BYTES_PER_PIXEL
         make_folder(folder.absolute().parent)
-        free = shutil.disk_usage(folder.absolute().parent).free
+        free = free_bytes(folder)
         size = f"The flows take up to {needed / 1e9:.1f} GB"
         if needed > free:
             raise UserError(f"{size}, and {free / 1e9:.1f} GB are free. Give a lower --fps.")
