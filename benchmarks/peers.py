@@ -39,7 +39,7 @@ PIECES = 8  # a batch is loaded in this many pieces, so that workers prefetch on
 Steps = Iterator[None]
 # The peers have the paper's content objective, so `pretrain` is set to it too, for equal work.
 _PAPERS_OBJECTIVE = {"data.views": "random", "model.salience": False, "drop_path": 0}
-_PAPERS_OBJECTIVE |= {"data.long_share": 0, "data.jump_share": 0}
+_PAPERS_OBJECTIVE |= {"data.long_share": 0, "data.jump_share": 0, "muon": False}
 _PAPERS_VIEWS = {
     "tiny": {"data.content_frames_per_pair": 8},
     "small": {"data.view_size": 160},

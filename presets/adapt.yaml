@@ -2,6 +2,7 @@
 epochs: 20
 learning_rate: 3.0e-4
 drop_path: 0
+muon: false
 adapt:
   frozen_share: 0.05
   trained_blocks: 4
@@ -13,4 +14,6 @@ loss:
   distil: 10
 data:
   jitter: 0.4
+  reframing: 0
+  shuffled_clips: 0
   content_frames_per_pair: 2

@@ -12,4 +12,6 @@ loss:
   distil: 30
 data:
   jitter: 0.15
+  reframing: 0.3
+  shuffled_clips: 384
   content_frames_per_pair: 8

@@ -146,6 +146,10 @@ class DataConfig(Settings):
     view_size: Side = 64  # side of VICReg's crops, in pixels
     frame_size: Side | None = None  # side of a teacher's frames; None is model.image_size
     jitter: Annotated[float, Field(ge=0, le=0.9)] = 0.1  # strength of the whole frames' recolouring
+    # Whole frames are zoomed in or out by up to this fraction, and turned by as many radians.
+    reframing: Annotated[float, Field(ge=0, le=0.9)] = 0.3
+    # Whole frames are drawn from this many of the latest clips, or from two batches' at least.
+    shuffled_clips: Annotated[int, Field(ge=0, le=65536)] = 384
     # Clips decoded in a step for each flow pair. With more, each clip is reused less.
     reads_per_pair: Annotated[float, Field(gt=0, le=8)] = 0.25
     clip_frames: Annotated[int, Field(ge=2, le=64)] = 13  # frames in a decoded clip
@@ -233,7 +237,7 @@ class PretrainConfig(TrainingConfig):
     epochs: Positive = 40
     # Stochastic depth on content views: the chance of skipping a branch of the last block.
     drop_path: Annotated[float, Field(ge=0, le=0.9)] = 0.0
-    # These two make a student learn faster from random weights, and `--teacher` sets them.
+    # These two make a ViT learn faster from random weights. `tiny` and `--teacher` set them.
     mimetic_init: bool = False  # its attention starts out local
     muon: bool = False  # Muon, in place of AdamW, updates the matrices of its blocks
     model: ModelConfig = ModelConfig(salience=True, global_matching=True)

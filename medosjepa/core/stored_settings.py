@@ -10,6 +10,8 @@ FORMAT_1_RECIPE: dict[str, Any] = {
     "model.salience": False,
     "model.global_matching": False,
     "data.jitter": 0.0,
+    "data.reframing": 0.0,
+    "data.shuffled_clips": 0,
     "data.jump_share": 0.0,
     "data.long_share": 0.0,
     "refiner.error_power": 1.0,
@@ -22,6 +24,8 @@ FORMAT_1_RECIPE: dict[str, Any] = {
     "loss.focus": 0.0,
     "loss.distil": 0.0,
     "drop_path": 0.0,
+    "mimetic_init": False,
+    "muon": False,
     "epochs": 40.0,  # it is not used, since such a run has a length
 }
 # Format 1 has these settings, but its presets gave them other values than today's.

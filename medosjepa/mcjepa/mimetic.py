@@ -37,5 +37,10 @@ def mimetic_init(vit: VisionTransformer) -> None:
         # Keys resemble queries, so a token attends to those like it. The output undoes the values
         # with the sign reversed, so a block takes a token's surroundings away from it.
         keys = 0.8 * queries + 0.6 * key_noise
-        attention.qkv.weight.copy_(torch.cat([1.25 * queries, 1.25 * keys, 0.7 * values]))
-        attention.proj.weight.copy_(0.57 * (output_noise - values.T))
+        sharpness, output = 1.25, 0.57 * (output_noise - values.T)
+        if block is vit.blocks[-1]:
+            # Not in the paper: the CLS token has to gather the patches, so this block starts out
+            # adding their mean.
+            sharpness, output = 0.25, 0.7 * values.T
+        attention.qkv.weight.copy_(torch.cat([sharpness * queries, sharpness * keys, 0.7 * values]))
+        attention.proj.weight.copy_(output)

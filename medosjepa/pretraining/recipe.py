@@ -98,8 +98,10 @@ def _shape_of(start: ModelConfig, base: PretrainConfig) -> Layer:
         min_patches = math.ceil(_MIN_IMAGE_SIDE / start.patch_size)
         return max(round(side / start.patch_size), min_patches) * start.patch_size
 
+    # A pretrained ViT's tokens are worth matching, so a new flow head starts from their matches.
+    new_heads = base.model.model_dump() | {"global_matching": True}
     return {
-        "model": base.model.model_dump() | _fixed_shape(start),
+        "model": new_heads | _fixed_shape(start),
         "data.crop_size": whole_patches(min(base.crop_size, start.image_size)),
         "data.view_size": whole_patches(base.data.view_size),
     }

@@ -9,6 +9,7 @@ from torch import nn
 
 from medosjepa.archive.store import PreparedCopy
 from medosjepa.compute.distributed import current_dist_context
+from medosjepa.compute.ops import resize
 from medosjepa.core.config import PretrainConfig
 from medosjepa.core.observer import WarningRecorder
 from medosjepa.evaluation.frozen_probe import Probe
@@ -16,7 +17,8 @@ from medosjepa.evaluation.scoring import average
 from medosjepa.evaluation.significance import HEADLINE_SCORES
 from medosjepa.pretraining.adaptation import Adaptation, starting_model
 from medosjepa.pretraining.data.batches import PretrainBatch
-from medosjepa.pretraining.data.loader import pretraining_batches, read_held_out
+from medosjepa.pretraining.data.content_frames import Teach
+from medosjepa.pretraining.data.loader import pretraining_batches, read_once
 from medosjepa.pretraining.data.sampler import SLOW_FPS, ClipSampler, TextureSampler
 from medosjepa.pretraining.footage_record import FootageRecord
 from medosjepa.pretraining.loss import branches_of, phase_of, pretraining_losses
@@ -30,6 +32,9 @@ from medosjepa.training.trainer import Task, Trainer
 from medosjepa.weights.backbones import Backbone
 from medosjepa.weights.starter import take_starters_refiner
 from medosjepa.weights.store import MCJEPA_HEADS, START_FILE, WEIGHTS_FILE, ModelCard, save_weights
+
+_MAX_WHITENING_FRAMES = 256  # on which a teacher's principal components are found
+_WHITENING_BATCH = 4  # frames
 
 NamedScores = dict[str, float | None]  # None stands for a score that was not finite
 
@@ -99,7 +104,7 @@ class PretrainTask:
         self._model.encoder.recompute = config.recompute
         if config.refiner.start == "starter":
             take_starters_refiner(self._model)
-        self._held_out = read_held_out(self._sampler, HELD_OUT_FRAMES, config)
+        self._held_out = read_once(self._sampler.held_out, HELD_OUT_FRAMES, config)
         count = len(self._held_out.frames)
         if count < HELD_OUT_FRAMES:
             observer.note(
@@ -121,6 +126,8 @@ class PretrainTask:
             self._save_weights(START_FILE, steps=0)
         adaptation = Adaptation(model, config)
         teach = teaching(self._teacher, self._device, config.precision)
+        if teach:
+            self._fit_whitening(teach)
         uses_every_head = (
             bool(config.loss.flow and config.loss.content)
             and config.learns_salience == config.model.salience
@@ -148,6 +155,17 @@ class PretrainTask:
         if is_main:
             self._write_report(train_state)
         return train_state
+
+    def _fit_whitening(self, teach: Teach) -> None:
+        assert isinstance(self._sampler, ClipSampler)  # a teacher needs videos
+        config = self._config
+        count = min(2 * config.content_frames, _MAX_WHITENING_FRAMES)
+        frames = read_once(self._sampler.training_stills, count, config).frames[:, 0]
+        batches = (
+            teach(resize(batch.to(self._device) / 255, [config.frame_size] * 2))
+            for batch in frames.split(_WHITENING_BATCH)
+        )
+        getattr(self._model, TEACHER_HEADS).fit_whitening(batches)
 
     def _evaluate(self, train_state: TrainState) -> dict[str, float]:
         scores = self._validator(train_state)

@@ -1,7 +1,8 @@
 """Muon (Jordan et al., 2024), an optimiser for the matrices inside a transformer.
 
 It makes each update an orthogonal matrix, so that rare directions learn as fast as common ones.
-torch's own works in bfloat16, which most CPUs only emulate, and cannot skip a step on the device.
+torch's own is always in bfloat16, which most CPUs only emulate, and cannot skip a step on
+the device.
 """
 
 from collections import defaultdict
@@ -33,8 +34,8 @@ class Muon(torch.optim.Optimizer):
     """Muon with Nesterov momentum and decoupled weight decay. Groups set both rates."""
 
     @torch.no_grad()
-    def update(self, is_finite: Tensor) -> None:
-        """Take a step, unless the scalar `is_finite` is false."""
+    def update(self, is_finite: Tensor, dtype: torch.dtype = torch.float32) -> None:
+        """Take a step, unless the scalar `is_finite` is false. It is orthogonalised in `dtype`."""
         for group in self.param_groups:
             by_shape = defaultdict(list)
             for weight in group["params"]:
@@ -50,8 +51,7 @@ class Muon(torch.optim.Optimizer):
                     gradient = torch.where(is_finite, weight.grad, momentum)
                     momentum.lerp_(gradient, 1 - _MOMENTUM)
                     directions.append(gradient.lerp_(momentum, _MOMENTUM))
-                updates = orthogonalised(torch.stack(directions)) * (
-                    _UPDATE_SIZE * max(shape) ** 0.5
-                )
+                updates = orthogonalised(torch.stack(directions).to(dtype)).float()
+                updates *= _UPDATE_SIZE * max(shape) ** 0.5
                 for weight, update in zip(weights, updates, strict=True):
                     weight.sub_(rate * (update + group["weight_decay"] * weight))

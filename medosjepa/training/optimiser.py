@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from medosjepa.compute.devices import uses_bfloat16
 from medosjepa.core.config import TrainingConfig
 from medosjepa.training.muon import Muon
 from medosjepa.training.schedule import LRSchedule
@@ -44,6 +45,8 @@ class Optimiser:
         self._schedules = sorted((each for each, _ in groups), key=lambda each: each.is_muon)
         self._adam = torch.optim.AdamW(adam_groups, betas=(0.9, 0.98), fused=True)
         self._muon = Muon(muon_groups, {}) if muon_groups else None
+        bfloat16 = uses_bfloat16(next(model.parameters()).device, config.precision)
+        self._muon_dtype = torch.bfloat16 if bfloat16 else torch.float32
 
     def state_dict(self) -> dict[str, Any]:
         return self._adam.state_dict() | ({"muon": self._muon.state_dict()} if self._muon else {})
@@ -80,5 +83,5 @@ class Optimiser:
         self._adam.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
         self._adam.step()
         if self._muon:
-            self._muon.update(norm.isfinite())
+            self._muon.update(norm.isfinite(), self._muon_dtype)
         return norm

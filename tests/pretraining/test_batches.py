@@ -95,7 +95,7 @@ def test_a_batch_takes_each_clip_once_and_pairs_only_real_neighbours(device):
 
 
 def test_what_is_masked_stays_out_of_every_motion_term(device):
-    batch = draw_batch(numbered_buffer(device, masks=0), BatchRNG(device, 0), CONFIG)
+    batch = draw_batch(numbered_buffer(device, masks=0), BatchRNG(device, 0), CONFIG, None)
     terms = pretraining_losses(MCJEPA(CONFIG.model).to(device), batch, CONFIG, 0)
     masked = ["photometric", "photometric_patch_grid", "smoothness", "backward", "known_motion"]
     masked += ["known_motion_patch_grid", "feature_prediction"]

@@ -6,6 +6,8 @@ import yaml
 
 import medosjepa
 from medosjepa import ModelConfig
+from medosjepa.core.config_loader import flatten, read_packaged
+from medosjepa.core.stored_settings import CHANGED_DEFAULTS, FORMAT_1_RECIPE
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.pretraining import scaling, trial
 from medosjepa.pretraining.data.batches import random_batch
@@ -82,3 +84,18 @@ def test_a_teachers_recipe_wins_over_that_of_the_start_and_never_blurs_the_stude
     config = recipe_config("tiny", start=start, teacher=ModelConfig(image_size=64))
     assert (config.adapt.trained_blocks, config.loss.focus) == (None, 30)
     assert (config.frame_size, config.largest_frame_size) == (64, 224)
+
+
+def test_tinys_recipe_for_random_weights_is_not_laid_on_a_public_vit():
+    def recipe(config):
+        return config.muon, config.model.global_matching, config.data.reframing > 0
+
+    public = ModelConfig(image_size=224, depth=12).without_heads()
+    assert recipe(recipe_config("tiny")) == (True, False, True)
+    assert recipe(recipe_config("tiny", teacher=public)) == (True, False, True)
+    assert recipe(recipe_config("tiny", start=public)) == (False, True, False)
+
+
+@pytest.mark.parametrize("name", ["tiny", "adapt"])
+def test_a_run_of_format_1_overrules_all_that_these_presets_have_gained(name):
+    assert flatten(read_packaged(name)).keys() <= {*FORMAT_1_RECIPE, *CHANGED_DEFAULTS}

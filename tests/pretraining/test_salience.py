@@ -30,12 +30,12 @@ def pair_of(device, first, second):
     return FramePairs(first, second, torch.ones_like(first[:, :1]))
 
 
-def repeated(pairs, count):
-    return FramePairs(*(part.repeat(count, 1, 1, 1) for part in vars(pairs).values()))
+def with_mirror_image(pairs):
+    return FramePairs(*(torch.cat([part, part.flip(3)]) for part in vars(pairs).values()))
 
 
-def test_the_target_is_where_the_mirrored_frame_shows_what_moves_by_itself(device):
-    pairs = repeated(pair_of(device, scene(0, 0, 16, 0), scene(0, 3, 20, 2)), 12)
+def test_the_target_is_where_the_frame_shows_what_moves_by_itself(device):
+    pairs = with_mirror_image(pair_of(device, scene(0, 0, 16, 0), scene(0, 3, 20, 2)))
     frames = whole_frames(BatchRNG(device, 0), pairs, CONFIG)
     target = salience_target(MCJEPA(CONFIG.model).to(device), frames.pairs, frames.masks, 4)
     greenness = torch.nn.functional.avg_pool2d(frames.images[:, 1] / frames.images[:, 0], 8)

@@ -3,16 +3,12 @@ import torch
 from safetensors.torch import load_file
 
 import medosjepa
-from medosjepa.compute.ops import resize
-from medosjepa.compute.rng import BatchRNG
 from medosjepa.core.config import PretrainConfig
 from medosjepa.core.config_loader import build_config
 from medosjepa.mcjepa.encoder import Tokens
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.pretraining.adaptation import Adaptation
-from medosjepa.pretraining.data.shuffle_buffer import Clips
-from medosjepa.pretraining.data.taught_frames import TaughtFrames
-from medosjepa.pretraining.objectives.teacher import start_terms
+from medosjepa.pretraining.objectives.teacher import TeacherHeads, start_terms
 from medosjepa.weights.store import read_card
 
 from ..public_models import timm_folder
@@ -58,26 +54,23 @@ def test_a_start_that_shares_frozen_blocks_still_gives_its_own_tokens(device):
     assert not torch.allclose(model.encode(images), expected, atol=0.01)
 
 
-def test_a_teacher_sees_a_frame_once_and_its_tokens_are_cropped_with_the_frame(device):
-    config = build_config(PretrainConfig, MICRO, {"data.frame_size": 48})
-    frames = resize(torch.rand(2, 6, 3, 3, device=device), (64, 64)).view(2, 2, 3, 64, 64)
-    flags = torch.ones(2, dtype=torch.bool, device=device)
-    pixels = (255 * frames).to(torch.uint8)
-    clips = Clips(pixels, torch.ones_like(pixels[:, 0, :1]), flags.long(), flags)
-    seen = []
-    buffer = TaughtFrames(
-        clips, 9, 1, config, lambda x: seen.append(x.shape) or resize(x, (16, 16))
-    )
-    buffer.put(0, clips)
-    draws = [buffer.crops(BatchRNG(device, step), 2) for step in range(4)]
-    for pairs, tokens in draws:
-        assert pairs.first.flatten(1).amax(1).min() > 0.1  # no empty slot is drawn
-        assert (resize(pairs.first, (16, 16)) - tokens).abs().mean() < 0.01
-    assert seen == [(2, 3, 48, 48)] and not torch.allclose(draws[0][1], draws[1][1], atol=0.05)
+def test_a_teachers_leading_components_get_unit_variance_and_the_rest_are_dropped(device):
+    heads = TeacherHeads(8, MCJEPA(build_config(PretrainConfig, MICRO).model)).to(device)
+    deviations = torch.tensor([30.0, 10, 5, 2, *[0.1] * 28], device=device)
+    tokens = 7 + torch.randn(20, 32, 8, 8, device=device) * deviations[:, None, None]
+    heads.fit_whitening(tokens.split(4))
+    whitened = heads.whitened(tokens.permute(0, 2, 3, 1)).flatten(0, 2).cpu()
+    torch.testing.assert_close(whitened.T.cov(), torch.eye(4), atol=1e-3, rtol=0)
+    assert whitened.mean(0).abs().max() < 1e-3 and heads.whitening[4:].abs().max() < 0.01
+    assert heads.salience.training and not heads.salience.mean.any()
+    heads.fit_whitening([torch.ones_like(tokens)])
+    assert heads.whitened(tokens.permute(0, 2, 3, 1)).isfinite().all()
 
 
 def test_a_student_learns_its_teachers_tokens_and_stays_the_presets_model(distil, run, device):
-    result = distil(steps=20, settings={"head_learning_rate": 0.01}, device=device)
+    # A random teacher's tokens mostly tell their own place, which reframing would hide.
+    settings = {"head_learning_rate": 0.01, "data.reframing": 0}
+    result = distil(steps=30, settings=settings, device=device)
     first, last = (log_rows(result.out)[index] for index in (1, -1))
     assert last["focus"] < first["focus"] / 2 and last["distil"] < first["distil"] / 2
     assert load_file(result.model).keys() == load_file(run / "model.safetensors").keys()
@@ -88,6 +81,7 @@ def test_a_student_learns_its_teachers_tokens_and_stays_the_presets_model(distil
 def test_a_student_resumes_exactly_and_only_with_the_same_teacher(distil, tmp_path):
     # The teacher's frames are then replaced after four steps, and the run resumes at the sixth.
     settings = {"checkpoint_every": 6, "drop_path": 0.5, "data.content_frames_per_pair": 1}
+    settings["data.shuffled_clips"] = 24
     options = {"settings": settings, "steps": 8}
     unbroken = distil("unbroken", **options)
     with pytest.raises(Killed):

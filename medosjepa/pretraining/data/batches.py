@@ -9,8 +9,8 @@ from medosjepa.compute.augment import flow_crops, photometric_noise
 from medosjepa.compute.ops import resize, sample_at
 from medosjepa.compute.rng import BatchRNG
 from medosjepa.core.config import PretrainConfig
+from medosjepa.pretraining.data.content_frames import ContentFrames
 from medosjepa.pretraining.data.shuffle_buffer import Clips, ShuffleBuffer
-from medosjepa.pretraining.data.taught_frames import TaughtFrames
 from medosjepa.pretraining.data.views import WholeFrames, content_views, whole_frames
 from medosjepa.synthetic.layered_pairs import scene_pairs
 from medosjepa.synthetic.warped_pairs import KnownPairs, known_pairs
@@ -54,20 +54,21 @@ def draw_batch(
     buffer: ShuffleBuffer,
     batch_rng: BatchRNG,
     config: PretrainConfig,
-    taught_frames: TaughtFrames | None = None,
+    content_frames: ContentFrames | None,
 ) -> PretrainBatch:
-    """This rank's part of one step's batch. An objective that has no weight costs nothing."""
+    """This rank's part of one step's batch. An objective that has no weight costs nothing.
+
+    Args:
+        content_frames: None unless `config.uses_whole_frames`.
+    """
     draw_motion = _generated_motion_batch if config.data.generated else _video_motion_batch
     motion = draw_motion(buffer, batch_rng, config) if config.loss.flow else None
     if not config.has_content_batch:
         return PretrainBatch(motion)
     count = config.content_frames // batch_rng.dist_ctx.world_size
-    if taught_frames:
-        pairs, tokens = taught_frames.crops(batch_rng, count)
+    if content_frames:
+        pairs, tokens = content_frames.draw(batch_rng, count)
         batch = PretrainBatch(motion, frames=whole_frames(batch_rng, pairs, config, tokens))
-    elif config.uses_whole_frames:
-        frames = whole_frames(batch_rng, buffer.small_pairs(batch_rng, count), config)
-        batch = PretrainBatch(motion, frames=frames)
     else:
         views = content_views(
             batch_rng, buffer.small_frames(batch_rng, count), config.data.view_size
@@ -98,7 +99,11 @@ def random_batch(config: PretrainConfig, device: torch.device) -> PretrainBatch:
     )
     buffer = ShuffleBuffer(clips, capacity=1, small_size=size)
     buffer.put(0, clips)
-    return draw_batch(buffer, batch_rng, config)
+    content_frames = None
+    if config.uses_whole_frames:
+        content_frames = ContentFrames(clips, 1, 1, config)
+        content_frames.put(0, clips)
+    return draw_batch(buffer, batch_rng, config, content_frames)
 
 
 def _video_motion_batch(

@@ -18,12 +18,11 @@ from medosjepa.core.config import PretrainConfig
 from medosjepa.core.cpus import core_count
 from medosjepa.core.errors import TrainingError, UserError
 from medosjepa.pretraining.data.batches import PretrainBatch, draw_batch
+from medosjepa.pretraining.data.content_frames import ContentFrames, Teach
 from medosjepa.pretraining.data.sampler import Sampler, tile_size
 from medosjepa.pretraining.data.shuffle_buffer import Clips, ShuffleBuffer
-from medosjepa.pretraining.data.taught_frames import TaughtFrames, Teach
 
 _BUFFER_BATCHES = 2  # the shuffle buffer holds this many times the clips of a step's largest draw
-_TAUGHT_BATCHES = 6  # the same for a teacher's frames, each of which is drawn far more often
 _READ_TIMEOUT_SECONDS = 300  # wall time that the main process waits for a worker's read
 _READ_CPU_SECONDS = 120  # CPU time in one read, after which a worker counts as stuck
 
@@ -121,11 +120,11 @@ def read_clips(
     return _read_in_workers(sampler.__getitem__, itertools.count(first), workers, pinned)
 
 
-def read_held_out(sampler: Sampler, count: int, config: PretrainConfig) -> Clips:
-    """Up to `count` held-out clips for validation."""
+def read_once(read: Callable[[int], Clips], count: int, config: PretrainConfig) -> Clips:
+    """`read(count)`, for clips outside the training's own reads, such as the held-out ones."""
     # A worker reads them unless the settings allow none, so that a stuck decoder can be ended.
     workers = 0 if config.workers == 0 else 1
-    (clips,) = _read_in_workers(sampler.held_out, [count], workers)
+    (clips,) = _read_in_workers(read, [count], workers)
     return clips
 
 
@@ -138,12 +137,12 @@ def pretraining_batches(
 ) -> Generator[tuple[PretrainBatch, float], None, None]:
     """Yield each step's batch, and the seconds that were spent waiting for the decoder.
 
-    Step s draws from reads s to s + capacity - 1, where `capacity` is the shuffle buffer's, and a
-    teacher's frames reach further back. So a resumed run gets the same batches as an unbroken one.
+    Step s draws from reads s to s + capacity - 1, where `capacity` is the shuffle buffer's, and the
+    content frames reach further back. So a resumed run gets the same batches as an unbroken one.
     """
     workers = default_workers(device) if config.workers is None else config.workers
-    capacity = _capacity(config, _BUFFER_BATCHES)
-    further_back = _capacity(config, _TAUGHT_BATCHES) - capacity if teach else 0
+    capacity = _capacity(config)
+    further_back = max(_content_capacity(config) - capacity, 0)
     first_read = max(first_step - further_back, 0)
     reads = read_clips(sampler, first_read, workers, pinned=device.type == "cuda")
     dist_ctx = current_dist_context()
@@ -183,36 +182,39 @@ def noise_batches(
         yield buffers.draw(BatchRNG(device, 0, step))
 
 
-def _capacity(config: PretrainConfig, batches: int) -> int:
-    """The reads that hold `batches` times the clips of a step's largest draw."""
+def _capacity(config: PretrainConfig) -> int:
+    """The reads that the shuffle buffer holds."""
     largest_draw = config.content_frames if config.has_content_batch else 2 * config.batch_size
-    return math.ceil(batches * largest_draw / config.clips_per_read)
+    return math.ceil(_BUFFER_BATCHES * largest_draw / config.clips_per_read)
+
+
+def _content_capacity(config: PretrainConfig) -> int:
+    """The reads that `ContentFrames` holds, or 0 if the run has no use for it."""
+    if not (config.has_content_batch and config.uses_whole_frames):
+        return 0
+    return max(_capacity(config), math.ceil(config.data.shuffled_clips / config.clips_per_read))
 
 
 class _Buffers:
-    """The shuffle buffer of this rank's shards and, with a teacher, its frames."""
+    """The shuffle buffer of this rank's shards, and its content frames."""
 
     def __init__(
         self, one_read: Clips, config: PretrainConfig, world_size: int, teach: Teach | None
     ) -> None:
         self._config = config
         num_shards = config.num_shards // world_size
-        wanted_size = (
-            config.largest_frame_size if config.uses_whole_frames else 2 * config.data.view_size
-        )
-        small_size = min(wanted_size, tile_size(config))
-        self._taught = None
-        if teach:
-            capacity = _capacity(config, _TAUGHT_BATCHES)
-            self._taught = TaughtFrames(one_read, capacity, num_shards, config, teach)
+        small_size = min(2 * config.data.view_size, tile_size(config))
+        if config.uses_whole_frames:
             small_size = tile_size(config)  # no small copies are drawn, so none are made
-        capacity = _capacity(config, _BUFFER_BATCHES)
-        self._clips = ShuffleBuffer(one_read, capacity, small_size, num_shards)
+        self._clips = ShuffleBuffer(one_read, _capacity(config), small_size, num_shards)
+        self._content = None
+        if capacity := _content_capacity(config):
+            self._content = ContentFrames(one_read, capacity, num_shards, config, teach)
 
     def put(self, number: int, clips: Clips) -> None:
         self._clips.put(number, clips)
-        if self._taught:
-            self._taught.put(number, clips)
+        if self._content:
+            self._content.put(number, clips)
 
     def draw(self, batch_rng: BatchRNG) -> PretrainBatch:
-        return draw_batch(self._clips, batch_rng, self._config, self._taught)
+        return draw_batch(self._clips, batch_rng, self._config, self._content)

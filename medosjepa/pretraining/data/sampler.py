@@ -124,13 +124,26 @@ class ClipSampler(Sampler):
 
     def held_out_places(self, count: int) -> list[tuple[PreparedCopy, int]]:
         """The copy and row of up to `count` frames that training never sees, spread evenly."""
-        counts = np.array([copy.summary.frames for copy in self._copies]) - self._train_counts
-        ends = np.cumsum(counts)
+        ends = np.array([copy.summary.frames for copy in self._copies])
+        return self._spread_places(self._train_counts, ends, count)
+
+    def training_stills(self, count: int) -> Clips:
+        """Up to `count` training frames, spread evenly, each as a clip. All ranks get the same."""
+        rng = np.random.default_rng(0)
+        places = self._spread_places(np.zeros_like(self._train_counts), self._train_counts, count)
+        return _stacked(
+            [self._decode_clip(copy, copy.table()[[row]], 1, rng) for copy, row in places]
+        )
+
+    def _spread_places(
+        self, starts: np.ndarray, ends: np.ndarray, count: int
+    ) -> list[tuple[PreparedCopy, int]]:
+        """Up to `count` copies and rows, evenly over each copy's rows from its start to its end."""
+        totals = np.cumsum(ends - starts)
         places = []
-        for position in evenly_spaced(ends[-1], count):
-            index = int(np.searchsorted(ends, position, side="right"))
-            copy = self._copies[index]
-            places.append((copy, int(copy.summary.frames - (ends[index] - position))))
+        for position in evenly_spaced(totals[-1], count):
+            index = int(np.searchsorted(totals, position, side="right"))
+            places.append((self._copies[index], int(ends[index] - (totals[index] - position))))
         return places
 
     def held_out(self, count: int) -> Clips:

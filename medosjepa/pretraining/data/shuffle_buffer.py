@@ -46,6 +46,14 @@ class Spans:
     is_long: Tensor  # (B, 1, 1, 1): 1 if the ends are not neighbours in their clip, else 0
 
 
+def shrunk_frames(frames: Tensor, side: int) -> Tensor:
+    """Clips' (B, T, 3, S, S) uint8 frames at `side` pixels."""
+    images = frames.flatten(0, 1)
+    # Only a CPU can resize uint8, and there it is several times faster than float.
+    images = resize(images.float() if images.is_cuda else images, [side, side])
+    return images.round().to(torch.uint8).unflatten(0, frames.shape[:2])
+
+
 class ShuffleBuffer:
     """A ring buffer of the last `capacity` reads, where a read is one numbered batch of clips.
 
@@ -74,11 +82,8 @@ class ShuffleBuffer:
         """Store the read with this number, in place of read `number - capacity`."""
         writes = list(zip(self._clips, clips, strict=True))
         if self._small_frames is not self._clips.frames:
-            frames = clips.frames.flatten(0, 1)
-            # Only a CPU can resize uint8, and there it is several times faster than float.
-            frames = frames.float() if frames.is_cuda else frames
-            small = resize(frames, self._small_frames.shape[-2:])
-            writes.append((self._small_frames, small.round().unflatten(0, clips.frames.shape[:2])))
+            small = shrunk_frames(clips.frames, self._small_frames.shape[-1])
+            writes.append((self._small_frames, small))
         for stored, new in writes:
             self._store(stored, number, new)
 
@@ -121,12 +126,6 @@ class ShuffleBuffer:
         """
         slots = self._random_slots(batch_rng, count)
         return self._random_frames(batch_rng, self._small_frames, slots)
-
-    def small_pairs(self, batch_rng: BatchRNG, count: int) -> FramePairs:
-        """As `small_frames`, each with its next frame. Slow footage has a mask of zeros."""
-        slots = self._random_slots(batch_rng, count)
-        usable = (self._clips.pairs > 0) & self._clips.full_rate
-        return self._random_pairs(batch_rng, self._small_frames, slots, usable)
 
     def _random_pairs(
         self, batch_rng: BatchRNG, frames: Tensor, slots: Tensor, usable: Tensor

@@ -17,7 +17,7 @@ _FLOW_PIXELS_PER_PATCH = 4  # along each side. Own motion is averaged over a pat
 
 
 class WholeFrames(NamedTuple):
-    """The content batch of N frames, each as its clip has it: a wide frame may lack its sides.
+    """The content batch of N frames, each showing all or most of the scene.
 
     A crop's place depends on the model, so it is cut during the step. Its random numbers are drawn
     here, which lets a CUDA graph replay that step.
@@ -37,22 +37,16 @@ class WholeFrames(NamedTuple):
 def whole_frames(
     batch_rng: BatchRNG, pairs: FramePairs, config: PretrainConfig, taught: Tensor | None = None
 ) -> WholeFrames:
-    """Mirror and recolour the first frame of each pair, and draw its crop's random numbers.
+    """Recolour the first frame of each pair, and draw its crop's random numbers.
 
     Args:
-        taught: a teacher's tokens of those frames. Such frames come mirrored already.
+        taught: a teacher's tokens of those frames.
     """
     count = len(pairs.first)
     size = config.model.image_size
     grid_side = size // config.model.patch_size
     small = [_FLOW_PIXELS_PER_PATCH * grid_side] * 2
-    is_mirrored = batch_rng.uniform(0, 1, count, 1, 1, 1) < 0.5
-
-    def mirrored(images: Tensor) -> Tensor:
-        return torch.where(is_mirrored, images.flip(3), images) if taught is None else images
-
-    first = mirrored(pairs.first)
-    images = resize(first, [size, size])
+    images = resize(pairs.first, [size, size])
     flips = batch_rng.sign(count, 2, 1, 1)
     flips[:, 1].fill_(1)  # a scope is held upright
     jittered = colour_jitter(batch_rng, images, config.data.jitter)
@@ -63,8 +57,8 @@ def whole_frames(
         crop_sources=colour_jitter(batch_rng, images, config.data.jitter)
         if has_crops
         else jittered,
-        pairs=torch.cat([resize(first, small), mirrored(resize(pairs.second, small))]),
-        masks=mirrored(resize(pairs.masks, small) > 0.9).float(),
+        pairs=torch.cat([resize(pairs.first, small), resize(pairs.second, small)]),
+        masks=(resize(pairs.masks, small) > 0.9).float(),
         crop_sides=batch_rng.uniform(*_CROP_SIDES, count, 1, 1, 1),
         crop_flips=flips,
         patch_noise=-(-batch_rng.uniform(1e-6, 1, count, grid_side**2).log()).log(),

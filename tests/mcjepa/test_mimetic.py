@@ -1,0 +1,19 @@
+import torch
+import torch.nn.functional as F
+
+from medosjepa.core.config import ModelConfig
+from medosjepa.mcjepa.mimetic import mimetic_init
+from medosjepa.mcjepa.vit import build_vit
+
+
+@torch.no_grad()
+def test_the_first_blocks_take_a_tokens_surroundings_away_and_the_last_adds_the_mean():
+    vit = build_vit(ModelConfig())
+    mimetic_init(vit)
+    positions = vit.pos_embed[:, 1:]
+    tokens = F.layer_norm(positions + torch.randn(192), [192])
+    *first, last = (block.attn(tokens) for block in vit.blocks)
+    for output in first:
+        own_part = F.cosine_similarity(output - output.mean(1), tokens - tokens.mean(1), dim=2)
+        assert own_part.mean() < -0.3
+    assert F.cosine_similarity(last, tokens.mean(1, keepdim=True), dim=2).min() > 0.95

@@ -1,0 +1,83 @@
+import torch
+
+from medosjepa.compute.ops import resize
+from medosjepa.compute.rng import BatchRNG
+from medosjepa.core.config import PretrainConfig
+from medosjepa.core.config_loader import build_config
+from medosjepa.pretraining.data.content_frames import ContentFrames
+from medosjepa.pretraining.data.loader import _Buffers
+from medosjepa.pretraining.data.shuffle_buffer import Clips
+
+from ..samples import MICRO
+
+
+def clips_of(frames):
+    """Full-rate clips of (B, T, 3, S, S) frames in [0, 1]."""
+    pixels = (255 * frames).round().to(torch.uint8)
+    flags = torch.ones(len(frames), dtype=torch.bool, device=frames.device)
+    return Clips(pixels, torch.ones_like(pixels[:, 0, :1]), flags * (frames.shape[1] - 1), flags)
+
+
+def smooth_frames(device, count):
+    """(count, 2, 3, 64, 64), and nowhere near black."""
+    coarse = 0.3 + 0.7 * torch.rand(count, 6, 3, 3, device=device)
+    return resize(coarse, (64, 64)).view(count, 2, 3, 64, 64)
+
+
+def filled(frames, settings, teach=None):
+    clips = clips_of(frames)
+    buffer = ContentFrames(clips, 9, 1, build_config(PretrainConfig, MICRO, settings), teach)
+    buffer.put(0, clips)
+    return buffer
+
+
+def test_without_reframing_a_view_is_the_whole_frame_or_its_mirror_image(device):
+    frames = smooth_frames(device, 1)
+    pairs, tokens = filled(frames.expand(16, -1, -1, -1, -1), {"data.reframing": 0}).draw(
+        BatchRNG(device, 0), 16
+    )
+    views = torch.stack([pairs.first, pairs.second], 1)
+    whole = resize(frames[0], (32, 32))
+    is_plain, is_mirrored = (
+        (views - each).abs().flatten(1).amax(1) < 0.03 for each in (whole, whole.flip(3))
+    )
+    assert (is_plain ^ is_mirrored).all() and is_plain.any() and is_mirrored.any()
+    assert pairs.masks.min() > 0.99 and tokens is None
+
+
+def test_a_pair_is_framed_as_one_and_what_lies_outside_is_black_and_masked(device):
+    still = smooth_frames(device, 1)[:, :1].expand(32, 2, -1, -1, -1)
+    pairs, _ = filled(still, {}).draw(BatchRNG(device, 0), 32)
+    assert torch.equal(pairs.first, pairs.second)
+    is_outside = pairs.masks == 0
+    assert torch.equal(pairs.first.amax(1, keepdim=True) == 0, is_outside)
+    assert 0.03 < is_outside.float().mean() < 0.2
+    assert torch.pdist(pairs.first.flatten(1).cpu()).min() > 0.5  # no two views are alike
+
+
+def test_a_teacher_sees_a_frame_once_and_its_tokens_are_reframed_with_the_frame(device):
+    seen = []
+    buffer = filled(
+        smooth_frames(device, 2),
+        {"data.frame_size": 48},
+        lambda images: seen.append(images.shape) or resize(images, (32, 32)),
+    )
+    draws = [buffer.draw(BatchRNG(device, step), 2) for step in range(4)]
+    for pairs, tokens in draws:
+        assert pairs.first.flatten(1).amax(1).min() > 0.1  # no empty slot is drawn
+        assert ((pairs.first - tokens) * pairs.masks).abs().max() < 0.04
+        assert tokens.min() > 0.25  # outside the frame too
+    assert seen == [(2, 3, 48, 48)] and not torch.allclose(draws[0][1], draws[1][1], atol=0.05)
+
+
+def test_frames_are_drawn_from_the_latest_shuffled_clips(device):
+    settings = {"data.shuffled_clips": 60, "data.reframing": 0, "loss.flow": 0}
+    config = build_config(PretrainConfig, MICRO, settings)
+    shape = config.clips_per_read, 2, 3, 64, 64
+    reads = [clips_of(torch.full(shape, number / 255, device=device)) for number in range(100)]
+    buffers = _Buffers(reads[0], config, 1, None)
+    for number, clips in enumerate(reads):
+        buffers.put(number, clips)
+    frames = torch.cat([buffers.draw(BatchRNG(device, step)).frames.clean for step in range(80)])
+    drawn = set((255 * frames[:, 0, 9, 9]).round().tolist())
+    assert drawn == set(range(100 - 60 // config.clips_per_read, 100))
