@@ -68,11 +68,12 @@ def test_a_teachers_leading_components_get_unit_variance_and_the_rest_are_droppe
 
 
 def test_a_student_learns_its_teachers_tokens_and_stays_the_presets_model(distil, run, device):
-    # A random teacher's tokens mostly tell their own place, which reframing would hide.
+    # Reframing blurs the targets, and so would lower their variance.
     settings = {"head_learning_rate": 0.01, "data.reframing": 0}
     result = distil(steps=30, settings=settings, device=device)
     first, last = (log_rows(result.out)[index] for index in (1, -1))
-    assert last["focus"] < first["focus"] / 2 and last["distil"] < first["distil"] / 2
+    assert last["focus"] < first["focus"] / 2
+    assert last["distil"] < 0.8  # the targets are whitened, so a constant guess scores about 1
     assert load_file(result.model).keys() == load_file(run / "model.safetensors").keys()
     card = read_card(result.out)
     assert (card.started_from, card.taught_by) == (None, "a public model's files")
