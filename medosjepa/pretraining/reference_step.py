@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from medosjepa.compute.distributed import current_dist_context
+from medosjepa.compute.ops import resize
 from medosjepa.compute.rng import BatchRNG
 from medosjepa.core.config import PretrainConfig
 from medosjepa.pretraining.adaptation import starting_model
@@ -16,7 +17,7 @@ from medosjepa.pretraining.data.batches import PretrainBatch
 from medosjepa.pretraining.data.loader import pretraining_batches
 from medosjepa.pretraining.data.sampler import TextureSampler
 from medosjepa.pretraining.data.shuffle_buffer import FramePairs
-from medosjepa.pretraining.data.views import WholeFrames, whole_frames
+from medosjepa.pretraining.data.views import Scenes, WholeFrames, own_motion_side, whole_frames
 from medosjepa.pretraining.loss import pretraining_losses
 from medosjepa.training.step import TrainStep
 
@@ -52,8 +53,11 @@ class ReferenceStep:
         second = first.clone()
         half = first.shape[-1] // 2
         second[..., :half, :half] = first[..., 1 : half + 1, 1 : half + 1]
-        pairs = FramePairs(first, second, torch.ones_like(first[:, :1]))
-        return whole_frames(BatchRNG(_CPU, 0, dist_ctx=self._dist_ctx), pairs, self._config)
+        images = resize(first, [self._config.model.image_size] * 2)
+        small = [resize(each, [own_motion_side(self._config)] * 2) for each in (first, second)]
+        pairs = FramePairs(small[0], small[1], torch.ones_like(small[0][:, :1]))
+        batch_rng = BatchRNG(_CPU, 0, dist_ctx=self._dist_ctx)
+        return whole_frames(batch_rng, Scenes(images, pairs), self._config)
 
     def run(
         self, device: torch.device, bfloat16: bool = False, compiled: bool = False

@@ -9,7 +9,6 @@ from torch import nn
 
 from medosjepa.archive.store import PreparedCopy
 from medosjepa.compute.distributed import current_dist_context
-from medosjepa.compute.ops import resize
 from medosjepa.core.config import PretrainConfig
 from medosjepa.core.observer import WarningRecorder
 from medosjepa.evaluation.frozen_probe import Probe
@@ -125,7 +124,7 @@ class PretrainTask:
             # The run keeps its starting weights, so `probe` can compare with them on any machine.
             self._save_weights(START_FILE, steps=0)
         adaptation = Adaptation(model, config)
-        teach = teaching(self._teacher, self._device, config.precision)
+        teach = teaching(self._teacher, self._device, config)
         if teach:
             self._fit_whitening(teach)
         uses_every_head = (
@@ -161,10 +160,7 @@ class PretrainTask:
         config = self._config
         count = min(2 * config.content_frames, _MAX_WHITENING_FRAMES)
         frames = read_once(self._sampler.training_stills, count, config).frames[:, 0]
-        batches = (
-            teach(resize(batch.to(self._device) / 255, [config.frame_size] * 2))
-            for batch in frames.split(_WHITENING_BATCH)
-        )
+        batches = map(teach, frames.split(_WHITENING_BATCH))
         getattr(self._model, TEACHER_HEADS).fit_whitening(batches)
 
     def _evaluate(self, train_state: TrainState) -> dict[str, float]:

@@ -136,7 +136,7 @@ def _steps_on_noise(
     # DDP keeps a second copy of the gradients in its buckets.
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     _buckets = [torch.empty_like(weight) for weight in trained if world_size > 1]
-    for batch in noise_batches(config, device, teaching(teacher, device, config.precision)):
+    for batch in noise_batches(config, device, teaching(teacher, device, config)):
         optimiser.step(train_step(batch, _PROGRESS)["loss"], _PROGRESS)
         yield
 

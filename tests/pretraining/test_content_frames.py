@@ -33,41 +33,47 @@ def filled(frames, settings, teach=None):
 
 def test_without_reframing_a_view_is_the_whole_frame_or_its_mirror_image(device):
     frames = smooth_frames(device, 1)
-    pairs, tokens = filled(frames.expand(16, -1, -1, -1, -1), {"data.reframing": 0}).draw(
-        BatchRNG(device, 0), 16
-    )
-    views = torch.stack([pairs.first, pairs.second], 1)
-    whole = resize(frames[0], (32, 32))
-    is_plain, is_mirrored = (
-        (views - each).abs().flatten(1).amax(1) < 0.03 for each in (whole, whole.flip(3))
-    )
+    buffer = filled(frames.expand(16, -1, -1, -1, -1), {"data.reframing": 0})
+    images, pairs, tokens = buffer.draw(BatchRNG(device, 0), 16)
+
+    def shows(views, whole):
+        """Which views are `whole`, and which its mirror image."""
+        whole = resize(whole, views.shape[-2:])
+        errors = torch.stack([(views - each).abs() for each in (whole, whole.flip(3))])
+        return errors.flatten(2).amax(2) < 0.04
+
+    is_plain, is_mirrored = kinds = shows(images, frames[:, 0])
     assert (is_plain ^ is_mirrored).all() and is_plain.any() and is_mirrored.any()
-    assert pairs.masks.min() > 0.99 and tokens is None
+    assert torch.equal(shows(pairs.first, frames[:, 0]), kinds)
+    assert torch.equal(shows(pairs.second, frames[:, 1]), kinds)
+    assert pairs.masks.min() == 1 and tokens is None
 
 
 def test_a_pair_is_framed_as_one_and_what_lies_outside_is_black_and_masked(device):
     still = smooth_frames(device, 1)[:, :1].expand(32, 2, -1, -1, -1)
-    pairs, _ = filled(still, {}).draw(BatchRNG(device, 0), 32)
+    images, pairs, _ = filled(still, {}).draw(BatchRNG(device, 0), 32)
     assert torch.equal(pairs.first, pairs.second)
     is_outside = pairs.masks == 0
     assert torch.equal(pairs.first.amax(1, keepdim=True) == 0, is_outside)
     assert 0.03 < is_outside.float().mean() < 0.2
-    assert torch.pdist(pairs.first.flatten(1).cpu()).min() > 0.5  # no two views are alike
+    assert (resize(images, pairs.first.shape[-2:]) - pairs.first).abs().mean() < 0.03
+    assert torch.pdist(images.flatten(1).cpu()).min() > 0.5  # no two views are alike
 
 
 def test_a_teacher_sees_a_frame_once_and_its_tokens_are_reframed_with_the_frame(device):
     seen = []
     buffer = filled(
         smooth_frames(device, 2),
-        {"data.frame_size": 48},
-        lambda images: seen.append(images.shape) or resize(images, (32, 32)),
+        {},
+        lambda frames: seen.append(frames.shape) or resize(frames / 255, (32, 32)),
     )
     draws = [buffer.draw(BatchRNG(device, step), 2) for step in range(4)]
-    for pairs, tokens in draws:
-        assert pairs.first.flatten(1).amax(1).min() > 0.1  # no empty slot is drawn
-        assert ((pairs.first - tokens) * pairs.masks).abs().max() < 0.04
+    for images, _, tokens in draws:
+        assert images.flatten(1).amax(1).min() > 0.1  # no empty slot is drawn
+        assert ((images - tokens) * (images > 0)).abs().max() < 0.04
         assert tokens.min() > 0.25  # outside the frame too
-    assert seen == [(2, 3, 48, 48)] and not torch.allclose(draws[0][1], draws[1][1], atol=0.05)
+    assert seen == [(2, 3, 64, 64)]
+    assert not torch.allclose(draws[0].taught, draws[1].taught, atol=0.05)
 
 
 def test_frames_are_drawn_from_the_latest_shuffled_clips(device):

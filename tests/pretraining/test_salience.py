@@ -3,13 +3,14 @@ import pytest
 import torch
 
 import medosjepa
+from medosjepa.compute.ops import resize
 from medosjepa.compute.rng import BatchRNG
 from medosjepa.core.config import PretrainConfig
 from medosjepa.core.config_loader import build_config
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.mcjepa.salience import SalienceHead
 from medosjepa.pretraining.data.shuffle_buffer import FramePairs
-from medosjepa.pretraining.data.views import salient_crops, whole_frames
+from medosjepa.pretraining.data.views import Scenes, own_motion_side, salient_crops, whole_frames
 from medosjepa.pretraining.objectives.salience import salience_target
 
 from ..samples import MICRO, as_tensor, save_image, save_video, texture
@@ -25,18 +26,17 @@ def scene(seed, pan, top, left, side=64):
     return tissue.astype(np.uint8)
 
 
-def pair_of(device, first, second):
-    first, second = as_tensor(first, device), as_tensor(second, device)
-    return FramePairs(first, second, torch.ones_like(first[:, :1]))
-
-
-def with_mirror_image(pairs):
-    return FramePairs(*(torch.cat([part, part.flip(3)]) for part in vars(pairs).values()))
+def frames_of(first, second):
+    """The content batch of these (N, 3, S, S) frames, and those after them."""
+    images = resize(first, [CONFIG.model.image_size] * 2)
+    small = [resize(each, [own_motion_side(CONFIG)] * 2) for each in (first, second)]
+    scenes = Scenes(images, FramePairs(*small, torch.ones_like(small[0][:, :1])))
+    return whole_frames(BatchRNG(first.device, 0), scenes, CONFIG)
 
 
 def test_the_target_is_where_the_frame_shows_what_moves_by_itself(device):
-    pairs = with_mirror_image(pair_of(device, scene(0, 0, 16, 0), scene(0, 3, 20, 2)))
-    frames = whole_frames(BatchRNG(device, 0), pairs, CONFIG)
+    pair = [as_tensor(each, device) for each in (scene(0, 0, 16, 0), scene(0, 3, 20, 2))]
+    frames = frames_of(*(torch.cat([each, each.flip(3)]) for each in pair))
     target = salience_target(MCJEPA(CONFIG.model).to(device), frames.pairs, frames.masks, 4)
     greenness = torch.nn.functional.avg_pool2d(frames.images[:, 1] / frames.images[:, 0], 8)
     peaks = target.values.flatten(1).argmax(1).tolist()
@@ -46,7 +46,7 @@ def test_the_target_is_where_the_frame_shows_what_moves_by_itself(device):
 
 
 def test_a_frame_in_which_nothing_moves_counts_for_little(device):
-    frames = whole_frames(BatchRNG(device, 0), pair_of(device, *[scene(0, 0, 16, 0)] * 2), CONFIG)
+    frames = frames_of(*[as_tensor(scene(0, 0, 16, 0), device)] * 2)
     target = salience_target(MCJEPA(CONFIG.model).to(device), frames.pairs, frames.masks, 4)
     assert target.weights.item() < 0.1
 
@@ -54,8 +54,7 @@ def test_a_frame_in_which_nothing_moves_counts_for_little(device):
 def test_crops_go_where_the_attention_is(device):
     image = torch.zeros(40, 3, 32, 32, device=device)
     image[..., 8:16, 24:] = 1
-    pairs = FramePairs(image, image, torch.ones_like(image[:, :1]))
-    frames = whole_frames(BatchRNG(device, 0), pairs, CONFIG)
+    frames = frames_of(image, image)
     attention = torch.nn.functional.avg_pool2d(frames.images[:, 0], 8)
     assert salient_crops(frames, attention, 32).mean((1, 2, 3)).min() > 0.24
     assert salient_crops(frames, None, 32).mean() < 0.15

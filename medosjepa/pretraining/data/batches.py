@@ -67,8 +67,8 @@ def draw_batch(
         return PretrainBatch(motion)
     count = config.content_frames // batch_rng.dist_ctx.world_size
     if content_frames:
-        pairs, tokens = content_frames.draw(batch_rng, count)
-        batch = PretrainBatch(motion, frames=whole_frames(batch_rng, pairs, config, tokens))
+        scenes = content_frames.draw(batch_rng, count)
+        batch = PretrainBatch(motion, frames=whole_frames(batch_rng, scenes, config))
     else:
         views = content_views(
             batch_rng, buffer.small_frames(batch_rng, count), config.data.view_size

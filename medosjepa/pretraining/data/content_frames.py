@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from medosjepa.compute.ops import pixel_grid, resize, sample_at
+from medosjepa.compute.ops import inside_image, pixel_grid, resize, sample_at
 from medosjepa.compute.rng import BatchRNG
 from medosjepa.core.config import PretrainConfig
 from medosjepa.pretraining.data.shuffle_buffer import (
@@ -19,8 +19,9 @@ from medosjepa.pretraining.data.shuffle_buffer import (
     ShuffleBuffer,
     shrunk_frames,
 )
+from medosjepa.pretraining.data.views import Scenes, own_motion_side
 
-# From (B, 3, F, F) frames, RGB in [0, 1], to the teacher's (B, width, h, w) patch tokens.
+# From (B, 3, S, S) uint8 frames to the teacher's (B, width, h, w) patch tokens.
 Teach = Callable[[Tensor], Tensor]
 
 _KEPT_SCALE = 1.25  # of the kept frames over the student's images, so that crops stay sharp
@@ -54,32 +55,34 @@ class ContentFrames(ShuffleBuffer):
         self._store(self._is_filled, number, torch.ones_like(clips.full_rate))
         if self._teach is None:
             return
-        tokens = self._teach(resize(clips.frames[:, 0] / 255, [self._config.frame_size] * 2))
+        tokens = self._teach(clips.frames[:, 0])
         if self._tokens is None:
             shape = len(self._is_filled), *tokens.shape[1:]
             self._tokens = tokens.new_zeros(shape, dtype=torch.float16)
         self._store(self._tokens, number, tokens)
 
-    def draw(self, batch_rng: BatchRNG, count: int) -> tuple[FramePairs, Tensor | None]:
-        """Reframed pairs from `count` clips, at the model's size. Slow footage has a mask of zeros.
-
-        Returns:
-            The pairs and, with a teacher, its (count, width, h, w) tokens of their first frames.
-        """
+    def draw(self, batch_rng: BatchRNG, count: int) -> Scenes:
+        """One reframed frame from each of `count` clips. Slow footage has a mask of zeros."""
         slots = self._random_slots(batch_rng, count, preferred=self._is_filled)
         usable = (self._clips.pairs > 0) & self._clips.full_rate
-        pairs = self._random_pairs(batch_rng, self._clips.frames, slots, usable)
+        frames, masks = self._random_pairs(batch_rng, slots, usable)
         framings = _random_framings(batch_rng, count, self._config.data.reframing)
         size = self._config.model.image_size
-        stacked = torch.cat([pairs.first, pairs.second, pairs.masks], 1)
-        pairs = FramePairs(*_reframed(stacked, framings, size).split(3, 1))
+        images = _reframed(frames[:, 0] / 255, framings, size)
+        # Own motion needs few pixels, and reframing them costs less than reframing the frames.
+        side = own_motion_side(self._config)
+        kept_side = round(side * self._side / size)
+        small = shrunk_frames(frames, kept_side).flatten(1, 2) / 255
+        stacked = torch.cat([small, resize(masks, [kept_side] * 2)], 1)
+        first, second, masks = _reframed(stacked, framings, side).split(3, 1)
+        pairs = FramePairs(first, second, (masks > 0.9).float())
         if self._tokens is None:
-            return pairs, None
+            return Scenes(images, pairs)
         tokens = self._tokens[slots].float()
         grid_side = max(size // self._config.model.patch_size, tokens.shape[-1])
         # The teacher has not seen what lies outside the frame, so that gets its mean token.
         mean = tokens.mean((2, 3), keepdim=True)
-        return pairs, _reframed(tokens - mean, framings, grid_side) + mean
+        return Scenes(images, pairs, _reframed(tokens - mean, framings, grid_side) + mean)
 
     def _shrunk(self, clips: Clips) -> Clips:
         """`clips` at the kept size. With a teacher, only the first pair of each is of use."""
@@ -111,6 +114,5 @@ def _reframed(maps: Tensor, framings: Tensor, size: int) -> Tensor:
     side = maps.shape[-1]
     x, y = ((2 * pixel_grid(size, size, maps.device) + 1) / size - 1).split(1, 1)
     along_x, along_y, centre = framings[..., None, None].unbind(2)
-    places = along_x * x + along_y * y + centre
-    is_inside = places.abs().amax(1, keepdim=True) <= 1
-    return sample_at(maps, (places + 1) * side / 2 - 0.5) * is_inside
+    places = (along_x * x + along_y * y + centre + 1) * side / 2 - 0.5
+    return sample_at(maps, places) * inside_image(places, side, side)

@@ -96,7 +96,8 @@ class ShuffleBuffer:
         """Two consecutive frames from each of `count` clips. Clips with a pair are taken first."""
         has_pair = self._clips.pairs > 0
         slots = self._random_slots(batch_rng, count, preferred=has_pair)
-        return self._random_pairs(batch_rng, self._clips.frames, slots, has_pair)
+        frames, masks = self._random_pairs(batch_rng, slots, has_pair)
+        return FramePairs(frames[:, 0] / 255, frames[:, 1] / 255, masks)
 
     def spans(self, batch_rng: BatchRNG, count: int, long_share: float, links: int) -> Spans:
         """As `pairs`, but a share of those from full-rate footage span half their clip or more."""
@@ -128,12 +129,18 @@ class ShuffleBuffer:
         return self._random_frames(batch_rng, self._small_frames, slots)
 
     def _random_pairs(
-        self, batch_rng: BatchRNG, frames: Tensor, slots: Tensor, usable: Tensor
-    ) -> FramePairs:
-        """One pair from each of these clips. Where `usable`, by slot, is false, its mask is 0."""
+        self, batch_rng: BatchRNG, slots: Tensor, usable: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """One pair from each of these B clips.
+
+        Returns:
+            The (B, 2, 3, S, S) uint8 frames, and their (B, 1, S, S) masks. Where `usable`, by slot,
+            is false, the mask is 0.
+        """
         start = (batch_rng.uniform(0, 1, len(slots)) * self._clips.pairs[slots]).long()
         masks = self._clips.masks[slots] * usable[slots].view(-1, 1, 1, 1)
-        return FramePairs(frames[slots, start] / 255, frames[slots, start + 1] / 255, masks.float())
+        index = torch.stack([start, start + 1], 1)
+        return self._clips.frames[slots[:, None], index], masks.float()
 
     def _random_slots(
         self, batch_rng: BatchRNG, count: int, preferred: Tensor | float = 0.0

@@ -7,13 +7,21 @@ import torch
 from torch import Tensor
 
 from medosjepa.compute.augment import Crops, colour_jitter
-from medosjepa.compute.ops import resize, sample_at
+from medosjepa.compute.ops import sample_at
 from medosjepa.compute.rng import BatchRNG
 from medosjepa.core.config import PretrainConfig
 from medosjepa.pretraining.data.shuffle_buffer import FramePairs
 
 _CROP_SIDES = (0.25, 0.5)  # the range of a salient crop's side, as fractions of the frame's
 _FLOW_PIXELS_PER_PATCH = 4  # along each side. Own motion is averaged over a patch, so few will do
+
+
+class Scenes(NamedTuple):
+    """N frames as they are drawn for the content batch, before any recolouring."""
+
+    images: Tensor  # (N, 3, S, S), RGB in [0, 1], at the model's size
+    pairs: FramePairs  # the same frames and those after them, `own_motion_side` pixels across
+    taught: Tensor | None = None  # (N, width, h, w): the patch tokens of a `--teacher`
 
 
 class WholeFrames(NamedTuple):
@@ -34,19 +42,16 @@ class WholeFrames(NamedTuple):
     taught: Tensor | None = None  # (N, width, h, w): the patch tokens of a `--teacher`
 
 
-def whole_frames(
-    batch_rng: BatchRNG, pairs: FramePairs, config: PretrainConfig, taught: Tensor | None = None
-) -> WholeFrames:
-    """Recolour the first frame of each pair, and draw its crop's random numbers.
+def own_motion_side(config: PretrainConfig) -> int:
+    """The side of the pairs on which own motion is measured, in pixels."""
+    return _FLOW_PIXELS_PER_PATCH * config.model.image_size // config.model.patch_size
 
-    Args:
-        taught: a teacher's tokens of those frames.
-    """
-    count = len(pairs.first)
-    size = config.model.image_size
-    grid_side = size // config.model.patch_size
-    small = [_FLOW_PIXELS_PER_PATCH * grid_side] * 2
-    images = resize(pairs.first, [size, size])
+
+def whole_frames(batch_rng: BatchRNG, scenes: Scenes, config: PretrainConfig) -> WholeFrames:
+    """Recolour each frame, and draw its crop's random numbers."""
+    images, pairs, taught = scenes
+    count = len(images)
+    grid_side = config.model.image_size // config.model.patch_size
     flips = batch_rng.sign(count, 2, 1, 1)
     flips[:, 1].fill_(1)  # a scope is held upright
     jittered = colour_jitter(batch_rng, images, config.data.jitter)
@@ -57,8 +62,8 @@ def whole_frames(
         crop_sources=colour_jitter(batch_rng, images, config.data.jitter)
         if has_crops
         else jittered,
-        pairs=torch.cat([resize(pairs.first, small), resize(pairs.second, small)]),
-        masks=(resize(pairs.masks, small) > 0.9).float(),
+        pairs=torch.cat([pairs.first, pairs.second]),
+        masks=pairs.masks,
         crop_sides=batch_rng.uniform(*_CROP_SIDES, count, 1, 1, 1),
         crop_flips=flips,
         patch_noise=-(-batch_rng.uniform(1e-6, 1, count, grid_side**2).log()).log(),

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from medosjepa.compute.devices import uses_bfloat16
 from medosjepa.compute.ops import resize
+from medosjepa.core.config import PretrainConfig
 from medosjepa.mcjepa.encoder import Hidden, SharedEncoder, Tokens
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.mcjepa.salience import SalienceHead, salience_attention
@@ -96,15 +97,16 @@ class TeacherHeads(nn.Module):
             return (tokens.float() - self.mean) @ self.whitening
 
 
-def teaching(teacher: MCJEPA | None, device: torch.device, precision: str) -> Teach | None:
+def teaching(teacher: MCJEPA | None, device: torch.device, config: PretrainConfig) -> Teach | None:
     """The function that gives `teacher`'s patch tokens. It moves that ViT to `device`."""
     if teacher is None:
         return None
     encoder = teacher.encoder.to(device)
-    bfloat16 = uses_bfloat16(device, precision)
+    bfloat16 = uses_bfloat16(device, config.precision)
 
     @torch.no_grad()
-    def teach(images: Tensor) -> Tensor:
+    def teach(frames: Tensor) -> Tensor:
+        images = resize(frames.to(device) / 255, [config.frame_size] * 2)
         with torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):
             return encoder.finish(encoder.embed(images)).patches.permute(0, 3, 1, 2)
 
