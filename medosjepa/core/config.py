@@ -238,7 +238,7 @@ class PretrainConfig(TrainingConfig):
     # Stochastic depth on content views: the chance of skipping a branch of the last block.
     drop_path: Annotated[float, Field(ge=0, le=0.9)] = 0.0
     # These two make a ViT learn faster from random weights. `tiny` and `--teacher` set them.
-    mimetic_init: bool = False  # its attention starts out local
+    mimetic_init: bool = False  # a token starts out attending to those like it
     muon: bool = False  # Muon, in place of AdamW, updates the matrices of its blocks
     model: ModelConfig = ModelConfig(salience=True, global_matching=True)
     loss: LossConfig = LossConfig()

@@ -17,12 +17,6 @@ _ANCHOR_WITHOUT_TEACHER = 10
 _MIN_IMAGE_SIDE = 32  # in pixels, of a flow crop or a view
 
 
-def packaged_config(preset: StrPath) -> PretrainConfig:
-    """A packaged preset's own settings, or the defaults for a user's file."""
-    is_packaged = str(preset).lower() in PRESETS
-    return build_config(PretrainConfig, read_preset(preset) if is_packaged else {})
-
-
 def recipe_config(
     preset: StrPath,
     *overrides: Layer,
@@ -44,7 +38,8 @@ def recipe_config(
         UserError: if a setting contradicts the starting weights or the teacher.
     """
     is_packaged = str(preset).lower() in PRESETS
-    own = read_preset(preset)
+    # All that `tiny` adds to the defaults is a recipe for random weights.
+    own = {} if start and str(preset).lower() == "tiny" else read_preset(preset)
 
     def build(*derived: Layer) -> PretrainConfig:
         layers = [own, *derived] if is_packaged else [*derived, own]
@@ -53,7 +48,7 @@ def recipe_config(
     derived: list[Layer] = []
     if start:
         derived += [
-            _shape_of(start, packaged_config(preset)),
+            _shape_of(start, build_config(PretrainConfig, own if is_packaged else {})),
             read_packaged("adapt") if guard_start else {},
         ]
     if teacher:
@@ -98,10 +93,8 @@ def _shape_of(start: ModelConfig, base: PretrainConfig) -> Layer:
         min_patches = math.ceil(_MIN_IMAGE_SIDE / start.patch_size)
         return max(round(side / start.patch_size), min_patches) * start.patch_size
 
-    # A pretrained ViT's tokens are worth matching, so a new flow head starts from their matches.
-    new_heads = base.model.model_dump() | {"global_matching": True}
     return {
-        "model": new_heads | _fixed_shape(start),
+        "model": base.model.model_dump() | _fixed_shape(start),
         "data.crop_size": whole_patches(min(base.crop_size, start.image_size)),
         "data.view_size": whole_patches(base.data.view_size),
     }

@@ -8,11 +8,11 @@ import torch
 from medosjepa.archive.store import PreparedCopy
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.config import PretrainConfig
+from medosjepa.core.config_loader import PRESETS, build_config, read_preset
 from medosjepa.core.files import StrPath
 from medosjepa.core.observer import Observer
 from medosjepa.core.text import rough_duration
 from medosjepa.mcjepa.model import MCJEPA
-from medosjepa.pretraining.recipe import packaged_config
 from medosjepa.pretraining.trial import expected_seconds
 from medosjepa.training.out_of_memory import explain_out_of_memory
 
@@ -29,7 +29,8 @@ def with_scaled_rates(
     That is the rule for Adam (Malladi et al., NeurIPS 2022). A preset states its rates for its own
     batch size, and a user's file for the default one. A rate among `fixed_keys` stays.
     """
-    factor = math.sqrt(config.batch_size / packaged_config(preset).batch_size)
+    stated = read_preset(preset) if str(preset).lower() in PRESETS else {}
+    factor = math.sqrt(config.batch_size / build_config(PretrainConfig, stated).batch_size)
     factor = min(factor, _MAX_RATE_FACTOR)
     scaled = [name for name in _RATES if name not in fixed_keys]
     return config.model_copy(

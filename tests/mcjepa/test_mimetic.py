@@ -7,11 +7,10 @@ from medosjepa.mcjepa.vit import build_vit
 
 
 @torch.no_grad()
-def test_the_first_blocks_take_a_tokens_surroundings_away_and_the_last_adds_the_mean():
+def test_the_first_blocks_take_away_what_sets_a_token_apart_and_the_last_adds_the_mean():
     vit = build_vit(ModelConfig())
     mimetic_init(vit)
-    positions = vit.pos_embed[:, 1:]
-    tokens = F.layer_norm(positions + torch.randn(192), [192])
+    tokens = F.layer_norm(torch.randn(1, 64, 192) + torch.randn(192), [192])
     *first, last = (block.attn(tokens) for block in vit.blocks)
     for output in first:
         own_part = F.cosine_similarity(output - output.mean(1), tokens - tokens.mean(1), dim=2)

@@ -88,12 +88,14 @@ def test_a_teachers_recipe_wins_over_that_of_the_start_and_never_blurs_the_stude
 
 def test_tinys_recipe_for_random_weights_is_not_laid_on_a_public_vit():
     def recipe(config):
-        return config.muon, config.model.global_matching, config.data.reframing > 0
+        return config.muon, config.model.global_matching, config.data.long_share > 0
 
     public = ModelConfig(image_size=224, depth=12).without_heads()
-    assert recipe(recipe_config("tiny")) == (True, False, True)
-    assert recipe(recipe_config("tiny", teacher=public)) == (True, False, True)
-    assert recipe(recipe_config("tiny", start=public)) == (False, True, False)
+    assert recipe(recipe_config("tiny")) == (True, False, False)
+    assert recipe(recipe_config("tiny", teacher=public)) == (True, False, False)
+    assert recipe(recipe_config("tiny", start=public)) == (False, True, True)
+    assert recipe(recipe_config("Tiny", start=public, guard_start=False)) == (False, True, True)
+    assert recipe(recipe_config("tiny", {"muon": True}, start=public)) == (True, True, True)
 
 
 @pytest.mark.parametrize("name", ["tiny", "adapt"])
