@@ -14,6 +14,7 @@ model:
   global_matching: false
 refiner:
   error_power: 1
+  relative_error: true
 data:
   jitter: 0.05
   long_share: 0
