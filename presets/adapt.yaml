@@ -2,6 +2,7 @@
 epochs: 20
 learning_rate: 3.0e-4
 drop_path: 0
+muon: false
 adapt:
   frozen_share: 0.05
   trained_blocks: 4

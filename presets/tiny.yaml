@@ -1,6 +1,6 @@
 # ViT-Ti/16 at depth 4, on 128 px. Learns in minutes on two cores.
 # A preset holds only what differs from the defaults, which have this model's shape. All that
-# follows is for random weights, so `--init` leaves it out.
+# follows is for random weights. `--init` leaves it out, unless its model lacks global matching.
 mimetic_init: true
 muon: true
 # Without these weights, the flow's gradients drown the content's.
@@ -9,7 +9,7 @@ loss:
   salience: 150
   jumping: 1
   occluded: 1
-# Its tokens match too poorly to follow a jump, so it learns short gaps alone, and precisely.
+# Its tokens match too poorly to follow an instrument's jump, so it learns short gaps alone.
 model:
   global_matching: false
 refiner:

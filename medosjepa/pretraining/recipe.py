@@ -38,8 +38,9 @@ def recipe_config(
         UserError: if a setting contradicts the starting weights or the teacher.
     """
     is_packaged = str(preset).lower() in PRESETS
-    # All that `tiny` adds to the defaults is a recipe for random weights.
-    own = {} if start and str(preset).lower() == "tiny" else read_preset(preset)
+    # All that `tiny` adds to the defaults is for a ViT whose tokens are not worth matching.
+    has_matching = start and (start.global_matching or not start.flow_width)
+    own = {} if has_matching and str(preset).lower() == "tiny" else read_preset(preset)
 
     def build(*derived: Layer) -> PretrainConfig:
         layers = [own, *derived] if is_packaged else [*derived, own]
@@ -81,9 +82,12 @@ def _missing_heads(start: ModelConfig) -> list[str]:
     return names + [name for name in ("projector_width", "salience") if not getattr(start, name)]
 
 
+def _grid(model: ModelConfig) -> int:
+    return model.position_grid or model.image_size // model.patch_size
+
+
 def _fixed_shape(start: ModelConfig) -> dict[str, Any]:
-    grid = start.position_grid or start.image_size // start.patch_size
-    return start.model_dump(exclude=set(_missing_heads(start))) | {"position_grid": grid}
+    return start.model_dump(exclude=set(_missing_heads(start))) | {"position_grid": _grid(start)}
 
 
 def _shape_of(start: ModelConfig, base: PretrainConfig) -> Layer:
@@ -101,7 +105,7 @@ def _shape_of(start: ModelConfig, base: PretrainConfig) -> Layer:
 
 
 def _check_shape(model: ModelConfig, start: ModelConfig) -> None:
-    chosen = flatten(model.model_dump())
+    chosen = flatten(model.model_dump()) | {"position_grid": _grid(model)}
     for name, value in _fixed_shape(start).items():
         keeps_first_blocks = name == "depth" and model.depth < value
         if name not in _OVERRIDABLE and chosen[name] != value and not keeps_first_blocks:
@@ -127,7 +131,8 @@ def _check_without_teacher(config: PretrainConfig, has_start: bool) -> None:
 def _check_teacher(config: PretrainConfig, teacher: ModelConfig) -> None:
     if not config.has_teacher:
         raise UserError(
-            "--teacher needs videos, data.views=salient, and loss.focus or loss.distil above 0."
+            "--teacher needs videos, data.views=salient, and loss.focus or loss.distil above 0. "
+            "Take what says otherwise out of --set and your preset file."
         )
     if config.frame_size % teacher.patch_size:
         raise UserError(

@@ -7,6 +7,7 @@ import yaml
 import medosjepa
 from medosjepa import ModelConfig
 from medosjepa.core.config_loader import flatten, read_packaged
+from medosjepa.core.errors import UserError
 from medosjepa.core.stored_settings import CHANGED_DEFAULTS, FORMAT_1_RECIPE
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.pretraining import scaling, trial
@@ -96,6 +97,15 @@ def test_tinys_recipe_for_random_weights_is_not_laid_on_a_public_vit():
     assert recipe(recipe_config("tiny", start=public)) == (False, True, True)
     assert recipe(recipe_config("Tiny", start=public, guard_start=False)) == (False, True, True)
     assert recipe(recipe_config("tiny", {"muon": True}, start=public)) == (True, True, True)
+    assert recipe(recipe_config("tiny", start=recipe_config("tiny").model)) == (False, False, False)
+
+
+def test_a_models_own_settings_do_not_contradict_it():
+    start = recipe_config("tiny").model
+    assert start.position_grid is None
+    assert recipe_config("tiny", {"model": start.model_dump()}, start=start).model == start
+    with pytest.raises(UserError, match="position_grid is set to 4"):
+        recipe_config("tiny", {"model": start.model_dump() | {"image_size": 64}}, start=start)
 
 
 @pytest.mark.parametrize("name", ["tiny", "adapt"])
