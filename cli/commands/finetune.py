@@ -7,7 +7,7 @@ from typer import Option
 
 import medosjepa
 from medosjepa.core.config_loader import parse_assignments
-from medosjepa.core.text import printable
+from medosjepa.core.text import counted, printable
 
 from .. import options
 from ..launching import relaunch
@@ -106,7 +106,7 @@ def show(result: "FinetuneResult", console: Console) -> None:
     console.print(f"Backbone: {printable(result.backbone)}")
     if result.model:
         fold = result.folds[0]
-        console.print(f"Trained for {fold.steps} steps on {len(fold.train)} video(s).")
+        console.print(f"Trained for {counted(fold.steps, 'step')} on {len(fold.train)} video(s).")
         console.print(f"On {printable(', '.join(fold.test))}, which the model has not seen:")
     elif seeds > 1:
         folds = len(result.folds) // seeds

@@ -8,6 +8,7 @@ from typer import Option
 
 import medosjepa
 from medosjepa.core.config_loader import parse_assignments
+from medosjepa.core.text import counted
 
 from .. import options
 from ..launching import relaunch
@@ -84,7 +85,8 @@ def pretrain(
 
 
 def show(result: "PretrainResult", console: Console) -> None:
-    console.print(f"On held-out frames, after {result.steps} steps in {result.minutes:g} minutes:")
+    steps = counted(result.steps, "step")
+    console.print(f"On held-out frames, after {steps} in {result.minutes:g} minutes:")
     console.print(score_table(result.metrics, result.baselines))
     console.print("epe is the flow's error in pixels; view_retrieval is in percent.")
     console.print(f"Model: {result.model}\nReport: {result.report}")

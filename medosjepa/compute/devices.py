@@ -11,6 +11,7 @@ import torch
 
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.errors import UserError
+from medosjepa.core.text import counted
 
 # pip's default torch is built for CUDA 13, which dropped cards before Turing and drivers
 # before 580. The build for CUDA 12.6 has both.
@@ -118,7 +119,7 @@ def device_name(device: torch.device) -> str:
     others = f" and {other_ranks} more" if other_ranks else ""
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)}){others}"
-    return f"cpu ({torch.get_num_threads()} threads){others}"
+    return f"cpu ({counted(torch.get_num_threads(), 'thread')}){others}"
 
 
 def default_preset(device: torch.device) -> str:

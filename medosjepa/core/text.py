@@ -1,4 +1,4 @@
-"""Names from users' files and lengths of time, made fit to be shown."""
+"""Names from users' files, counts and lengths of time, made fit to be shown."""
 
 import re
 from collections.abc import Sequence
@@ -15,6 +15,11 @@ def printable(name: str) -> str:
 def first_few(names: Sequence[object]) -> str:
     """A list for a message, cut off after five."""
     return ", ".join(map(str, names[:5])) + (" and more" if len(names) > 5 else "")
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 step" or "3 steps", for a `noun` whose plural adds an s."""
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def rough_duration(seconds: float) -> str:

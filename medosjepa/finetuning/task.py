@@ -14,6 +14,7 @@ import torch
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.config import FinetuneConfig, Head, MedOSConfig, Vocabulary
 from medosjepa.core.observer import WarningRecorder
+from medosjepa.core.text import counted
 from medosjepa.datasets.episode import Dataset, class_indices, class_key, row_error
 from medosjepa.datasets.forecasts import closing_steps, forecast_targets, possible_forecasts
 from medosjepa.datasets.inputs import signals_at, warn_of_unmatched_inputs
@@ -140,8 +141,9 @@ class FinetuneTask:
         page = Page(f"Fine-tuning on {fold.dataset.kind}: {fold.name}", self._observer.warnings)
         page.text(
             f"Backbone: {self._backbone.description}, "
-            f"{'frozen' if self.config.freeze else 'trained too'}. {train_state.step} steps on "
-            f"{len(fold.train)} video(s), with seed {self.config.seed}. Research use only. {blend}"
+            f"{'frozen' if self.config.freeze else 'trained too'}. "
+            f"{counted(train_state.step, 'step')} on {len(fold.train)} video(s), "
+            f"with seed {self.config.seed}. Research use only. {blend}"
         )
         if tested:
             names = ", ".join(video.name for video in tested)

@@ -11,6 +11,7 @@ from medosjepa.archive.store import PreparedCopy
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.config import PretrainConfig
 from medosjepa.core.observer import WarningRecorder
+from medosjepa.core.text import counted
 from medosjepa.evaluation.frozen_probe import Probe
 from medosjepa.evaluation.scoring import average
 from medosjepa.evaluation.significance import HEADLINE_SCORES
@@ -229,8 +230,8 @@ class PretrainTask:
         if self._inputs.footage.excerpts:
             data = f"excerpts of {data}"
         page.text(
-            f"{train_state.step} steps in {train_state.seconds / 60:.1f} minutes on {data}, "
-            f"from {origin}."
+            f"{counted(train_state.step, 'step')} in {train_state.seconds / 60:.1f} minutes "
+            f"on {data}, from {origin}."
         )
         page.section(
             "Scores",

@@ -36,6 +36,7 @@ from medosjepa.core.stored_settings import (
     FORMAT_1_FINETUNING,
     FORMAT_1_RECIPE,
 )
+from medosjepa.core.text import counted
 from medosjepa.training.schedule import progress_of
 from medosjepa.weights.backbones import weights_hash
 from medosjepa.weights.starter import load_starter
@@ -196,7 +197,9 @@ class RunFolder:
         # The length may change, but not to less than the run has already trained.
         train_state = self.record.standing
         if config.steps is not None and config.steps < train_state.step:
-            differences.append(f"it has done {train_state.step} steps, not {config.steps}")
+            differences.append(
+                f"it has done {counted(train_state.step, 'step')}, not {config.steps}"
+            )
         elif config.steps is None and config.max_minutes is not None:
             same_length = stored.steps is None and stored.max_minutes == config.max_minutes
             if not same_length and 60 * config.max_minutes < train_state.seconds:

@@ -14,6 +14,7 @@ from medosjepa.core.config import ModelConfig
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath
 from medosjepa.core.observer import Observer
+from medosjepa.core.text import counted
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.weights import from_timm, from_transformers, hub
 from medosjepa.weights.store import (
@@ -53,7 +54,7 @@ class Backbone:
         config = self.network.config
         history = [f"from {self.card.started_from}"] if self.card.started_from else []
         if self.card.steps:
-            history.append(f"trained for {self.card.steps} steps")
+            history.append(f"trained for {counted(self.card.steps, 'step')}")
         size = f"width {config.width}, depth {config.depth}, {config.image_size} px"
         return f"{self.name} ({size}; {', '.join(history) or 'untrained'})"
 
