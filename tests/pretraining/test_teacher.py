@@ -30,11 +30,11 @@ def distil(prepared, micro_preset, tmp_path):
 def test_the_cls_tokens_target_is_the_salient_patches_less_the_mean_plus_half_the_scene():
     patches = torch.tensor([[8.0, 0], [0, 0], [0, 4], [0, 4]]).view(1, 2, 2, 2)
     teacher = Tokens(torch.tensor([[2.0, 6]]), patches)
-    attention = torch.tensor([[[0.9, 0], [0.1, 0]]])  # its roots are as 3 to 1
-    right = start_terms(Tokens(torch.tensor([[9.0, 1]]), patches), teacher, attention)
-    assert (right["focus"], right["distil"]) == (pytest.approx(0, abs=1e-9), 0)
+    attention = torch.tensor([[[1.0, 0], [0, 0]]])
+    right = start_terms(Tokens(torch.tensor([[7.0, 1]]), patches), teacher, attention)
+    assert (right["focus"], right["distil"]) == (0, 0)
     wrong = start_terms(Tokens(teacher.cls, 0 * patches), teacher, attention)
-    assert (wrong["focus"], wrong["distil"]) == (pytest.approx(37 / 12), 1)
+    assert (wrong["focus"], wrong["distil"]) == (pytest.approx(25 / 12), 1)
     assert start_terms(teacher, teacher, None)["focus"] == 0
 
 

@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from medosjepa.compute.devices import uses_bfloat16
@@ -25,7 +24,6 @@ TEACHER_HEADS = "teacher_heads"  # the name of a student's `TeacherHeads`
 # the starting model's CLS token, and of the mean of a `--teacher`'s patches.
 _CLS_WEIGHT = 0.5
 _MEAN_WEIGHT = 0.3
-_SALIENT_WEIGHT = 2.0  # of the start's salient patches in that target
 _SALIENT_SHARE = 0.8  # of `distil`'s weight. A small student cannot learn every token
 _MIN_VARIANCE = 1e-3  # of a component. Footage that hardly changes has fewer than are kept
 
@@ -126,11 +124,9 @@ def start_terms(student: Tokens, start: Tokens, attention: Tensor | None) -> dic
     """
     target = start.cls
     if attention is not None:
-        # The root spreads the attention onto the tissue that is worked on, which tells the phase.
-        spread = F.normalize(attention.sqrt(), p=1, dim=(1, 2))
-        salient = (start.patches * spread[..., None]).sum((1, 2))
+        salient = (start.patches * attention[..., None]).sum((1, 2))
         # The mean patch is mostly the patient and the lamp, which the salient ones share.
-        target = _SALIENT_WEIGHT * (salient - start.patches.mean((1, 2))) + _CLS_WEIGHT * start.cls
+        target = salient - start.patches.mean((1, 2)) + _CLS_WEIGHT * start.cls
     scale = start.patches.square().mean((1, 2, 3))
     return {
         "focus": ((student.cls - target).square().mean(1) / scale).mean(),
