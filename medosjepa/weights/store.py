@@ -44,6 +44,7 @@ class ModelCard(BaseModel):
     heads: HeadsConfig = HeadsConfig()  # of a MedOS
     vocabulary: Vocabulary | None = None  # of a MedOS: its classes, inputs and sample rate
     steps: int = 0  # of training
+    unfinished: bool = False  # whether it was saved before its run ended in order
     started_from: str | None = None  # a hub model's name, or a few words on other initial weights
     taught_by: str | None = None  # the same, for the model that `--teacher` named
     trained_heads: list[str] = []
