@@ -74,9 +74,18 @@ def _exact_arithmetic():
     torch.set_float32_matmul_precision("highest")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _state_outside_the_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MEDOSJEPA_STATE", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(autouse=True)
-def _own_folder(tmp_path, monkeypatch):
+def _own_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # Tests share videos, so a mask that one of them sets must not be remembered for the next.
+    monkeypatch.setenv("MEDOSJEPA_STATE", str(tmp_path_factory.mktemp("state")))
     monkeypatch.delenv("MEDOSJEPA_CACHE", raising=False)
     torch.manual_seed(0)
 

@@ -1,11 +1,13 @@
 """Choosing the device and the precision."""
 
+import gc
 import os
 import re
 import shutil
 import subprocess
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -139,3 +141,31 @@ def uses_bfloat16(device: torch.device, precision: str) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return torch.cpu._is_avx512_bf16_supported()
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Make float32 mean float32 on a GPU. Use it as a context, or as a decorator.
+
+    By default cuDNN rounds a convolution's float32 inputs to TF32, which has 10 bits of mantissa.
+    Matrix products are rounded so only if the caller has asked for it.
+    """
+    was_allowed = torch.backends.cudnn.conv.fp32_precision == "tf32"
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = was_allowed
+
+
+def free_bytes(device: torch.device) -> int:
+    """The GPU memory that torch may still reserve: what is free, within this process's limit."""
+    free, total = torch.cuda.mem_get_info(device)
+    limit = total * torch.cuda.get_per_process_memory_fraction(device)
+    return min(free, int(limit) - torch.cuda.memory_reserved(device))
+
+
+def release_memory() -> None:
+    """Hand the memory of dropped tensors back to the GPU's driver."""
+    gc.collect()
+    torch.cuda.empty_cache()
