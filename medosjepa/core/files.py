@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import shutil
+import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -44,11 +45,11 @@ def remove_leftovers(paths: Iterable[Path]) -> None:
         pattern = re.compile(f"{re.escape(PARTIAL_PREFIX)}([0-9]{{1,9}})-{re.escape(path.name)}")
         with suppress(OSError):
             for partial in path.parent.glob(f"{PARTIAL_PREFIX}*"):
-                if (match := pattern.fullmatch(partial.name)) and not _is_running(int(match[1])):
+                if (match := pattern.fullmatch(partial.name)) and not is_running(int(match[1])):
                     partial.unlink()
 
 
-def _is_running(pid: int) -> bool:
+def is_running(pid: int) -> bool:
     """Whether another process has this ID. Windows is not asked: it deletes no open file."""
     if os.name != "posix" or pid == os.getpid():
         return False
@@ -88,7 +89,11 @@ def ensure_folder(
         with _wait_for_lock(folder, note, stopped):
             if folder.is_dir():  # another command made it meanwhile
                 return False
-            write_folder(folder, fill)
+            with _partial_folder(folder.with_name(f"{PARTIAL_PREFIX}{folder.name}")) as partial:
+                fill(partial)
+                for path in partial.rglob("*") if sharing_group(partial) is not None else ():
+                    share(path)
+                partial.rename(folder)
     except OSError as error:
         raise cannot_write(folder, error) from error
     return True
@@ -117,21 +122,64 @@ def _wait_for_lock(
     raise KeyboardInterrupt
 
 
-def write_folder(folder: Path, fill: Callable[[Path], None]) -> None:
-    """Write a new or empty folder atomically: `fill` writes a temporary one, which is renamed."""
-    partial = folder.absolute().with_name(f"{PARTIAL_PREFIX}{folder.absolute().name}")
+@contextmanager
+def _partial_folder(path: Path) -> Iterator[Path]:
+    """A temporary folder, for one who holds the lock on it."""
     try:
-        shutil.rmtree(partial, ignore_errors=True)  # a killed command may have left one
-        partial.mkdir(parents=True)
-        share(partial)  # at once, so that anyone can clear it away after a kill
-        fill(partial)
-        for path in partial.rglob("*") if sharing_group(partial) is not None else ():
-            share(path)
-        partial.rename(folder)
+        shutil.rmtree(path, ignore_errors=True)  # a killed command may have left one
+        path.mkdir(parents=True)
+        share(path)  # at once, so that anyone can clear it away after a kill
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+@contextmanager
+def sole_writer(path: Path) -> Iterator[None]:
+    """Be the one command that writes `path` and what goes with it. A second is refused at once."""
+    lock = path.with_name(f".{path.name}.lock")
+    is_folder_new = not path.parent.exists()
+    make_folder(path.parent)
+    try:
+        held = file_lock(lock).acquire(blocking=False)
+    except Timeout:
+        raise UserError(
+            f"Another command is writing in {path.parent}. Wait for it, or choose another place."
+        ) from None
+    except OSError as error:
+        raise cannot_write(path, error) from error
+    with held:
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows deletes no open file
+                lock.unlink()
+                if is_folder_new:
+                    path.parent.rmdir()  # only if nothing was written
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """Yield a temporary folder, whose files go into a new or empty `folder` on success.
+
+    It lies inside `folder`, which may be a link or a mount point, and so cannot be replaced.
+    """
+    partial = folder / f"{PARTIAL_PREFIX}files"
+    try:
+        with sole_writer(folder / "files"), _partial_folder(partial):
+            if is_occupied(folder):
+                raise UserError(f"{folder} exists, and is not an empty folder. Choose a new one.")
+            yield partial
+            for path in list(partial.iterdir()):
+                path.rename(folder / path.name)
     except OSError as error:
         raise cannot_write(folder, error) from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_folder(folder: Path, fill: Callable[[Path], None]) -> None:
+    """Write a new or empty folder: `fill` writes the temporary one of `filling`."""
+    with filling(folder) as partial:
+        fill(partial)
 
 
 def make_folder(path: Path) -> None:
@@ -158,16 +206,28 @@ def cannot_write(path: Path, error: OSError) -> UserError:
     )
 
 
+def check_writable(folder: Path) -> None:
+    """Refuse a folder in which no file can be made. It need not exist yet."""
+    nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    if not nearest.exists():
+        raise UserError(f"{nearest} is a broken link. Connect its disk, or choose another place.")
+    try:
+        # Only a trial tells: a disk may be read-only, and root passes every check of permissions.
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise cannot_write(nearest, error) from error
+
+
 def check_outputs(
     outputs: list[Path | None],
     inputs: list[Path],
     note: Callable[[str], None],
     *guards: Callable[[Path], None],
 ) -> None:
-    """Refuse output paths that would overwrite an input or each other, or that lie under a file.
+    """Refuse output paths that would overwrite an input or each other, or cannot be written.
 
     Args:
-        outputs: The paths to be written. None stands for an output that was not asked for.
+        outputs: The files to be written. None stands for an output that was not asked for.
         inputs: The paths that the command reads.
         note: Receives a message for each existing file that will be replaced.
         guards: Each is called on every existing output, and raises if it must not be replaced.
@@ -177,9 +237,12 @@ def check_outputs(
         if first.resolve() == second.resolve():
             raise UserError(f"Two outputs would both be {first}. Give each its own name.")
     for path in paths:
-        for parent in path.parents:
-            if parent.is_file():
-                raise cannot_write(parent, NotADirectoryError())
+        check_writable(path.parent)
+        try:
+            if path.is_dir():
+                raise UserError(f"{path} is a folder. Give the name of a file to write.")
+        except OSError as error:  # such as a name that is too long
+            raise cannot_write(path, error) from error
     existing = [path for path in paths if path.exists()]
     for output in existing:
         if any(path.exists() and output.samefile(path) for path in inputs):

@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 
 from medosjepa.core.config import TrainingConfig
 from medosjepa.core.config_loader import PRESETS, flatten
+from medosjepa.core.constants import RUN_MARKER
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath
+from medosjepa.core.folder_claims import claim_folder
 from medosjepa.core.shared_cache import cache_root
 from medosjepa.datasets.readers.table import CLOCK
 
@@ -35,13 +37,34 @@ def feature_cache_folder() -> Path:
     return cache_folder("features", Path("runs/features"))
 
 
-def default_folder(command: str, inputs: Sequence[Path]) -> Path:
-    """A folder under runs/, named for the command and its inputs."""
+def _holds_a_run(folder: Path) -> bool:
+    """A run knows its inputs by their content, and refuses others itself."""
+    return (folder / RUN_MARKER).is_file()
+
+
+def default_folder(
+    command: str,
+    inputs: Sequence[Path],
+    *,
+    name: str | None = None,
+    is_own: Callable[[Path], bool] = _holds_a_run,
+) -> Path:
+    """The inputs' own folder under runs/. It is reserved for them, so ask only without `--out`.
+
+    Args:
+        name: The folder's name, if not `folder_name`'s. Other inputs of that name get a number.
+        is_own: Recognises these inputs' results in a folder that was not reserved for them.
+    """
+    return claim_folder(Path("runs", name or folder_name(command, inputs)), inputs, is_own)
+
+
+def folder_name(command: str, inputs: Sequence[Path]) -> str:
+    """A short name, such as `encode-videos`, which other inputs may have too."""
     resolved = [Path(os.path.normpath(path.absolute())) for path in inputs]
     names = [path.name if path.is_dir() else path.stem for path in resolved[:2]]
     if len(inputs) > 2:
         names[1] = f"and-{len(inputs) - 1}-more"
-    return Path("runs", "-".join([command, *map(safe_name, names)]))
+    return "-".join([command, *map(safe_name, names)])
 
 
 def safe_name(name: str) -> str:
