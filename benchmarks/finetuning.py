@@ -72,7 +72,7 @@ def bleeds(options: argparse.Namespace) -> None:
         video = options.out / f"bleed{seed}.mp4"
         GeneratedEpisode(seed, demo.SECONDS, bleed_at=second).save(video)
         out = medosjepa.predict(video, model=model, out=video.with_suffix(".out.csv")).out
-        rows = np.genfromtxt(out, delimiter=",", names=True)
+        rows = np.genfromtxt(out, delimiter=",", names=True, encoding="utf-8-sig")
         ranks.append(1 + int((rows["surprise"] > rows["surprise"][second + 1]).sum()))
     report("bleeds", {"rank_of_the_bleeds_surprise": ranks})
 

@@ -96,7 +96,7 @@ def faults(path: Path, model: Path) -> Iterator[str]:
         yield "encode at 1 fps: wrong images"
 
     predicted = medosjepa.predict(path, model=model, device="cpu", observer=Silent())
-    with predicted.out.open(encoding="utf-8") as file:
+    with predicted.out.open(encoding="utf-8-sig") as file:
         numbers, times = zip(*((r["frame"], r["time"]) for r in csv.DictReader(file)), strict=True)
     if not rows_fit(path, numbers, times, count, predicted.sample_rate):
         yield "predict: wrong numbers or times"

@@ -63,7 +63,7 @@ class Read:
         expected = [warns] if isinstance(warns, str) else list(warns)
         assert len(self.result.warnings) == len(expected), self.result.warnings
         assert all(map(str.__contains__, self.result.warnings, expected)), self.result.warnings
-        with Path("read.csv").open(encoding="utf-8", newline="") as file:
+        with Path("read.csv").open(encoding="utf-8-sig", newline="") as file:
             self.rows = list(csv.DictReader(file))
 
     def column(self, name, video=None):

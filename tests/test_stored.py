@@ -102,7 +102,7 @@ def test_a_stored_fine_tune_predicts_the_video_as_it_did():
         "episodes/case2.mp4", starts_at=None if is_design_1 else 0, **options
     ).out
     now, stored = (
-        np.genfromtxt(path, delimiter=",", names=True)
+        np.genfromtxt(path, delimiter=",", names=True, encoding="utf-8-sig")
         for path in (out, "tuned/predictions/case2.csv")
     )
     assert now.dtype.names == tuple(name for name in stored.dtype.names if "true_" not in name)

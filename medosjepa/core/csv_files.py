@@ -1,5 +1,6 @@
 """Writing results as CSV files that are safe to open in a spreadsheet."""
 
+import codecs
 import csv
 import io
 import re
@@ -13,12 +14,14 @@ from medosjepa.core.errors import UserError
 from medosjepa.core.files import atomic_path
 
 AddRows = Callable[[Mapping[str, Iterable]], None]  # it takes equally long columns, by heading
+# Without the byte-order mark, Excel garbles every name that is not ASCII.
+_FOR_SPREADSHEETS = "utf-8-sig"
 
 
 @contextmanager
-def csv_file(path: Path) -> Iterator[AddRows]:
+def csv_file(path: Path, encoding: str = _FOR_SPREADSHEETS) -> Iterator[AddRows]:
     """Yield a function that appends rows. The file appears only if the block ends without error."""
-    with atomic_path(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+    with atomic_path(path) as partial, partial.open("w", newline="", encoding=encoding) as file:
         writer = csv.writer(file)
 
         def add(columns: Mapping[str, Iterable]) -> None:
@@ -34,7 +37,7 @@ def csv_bytes(columns: Mapping[str, Iterable]) -> bytes:
     text = io.StringIO()
     rows = (map(_cell, row) for row in zip(*columns.values(), strict=True))
     csv.writer(text).writerows([columns, *rows])
-    return text.getvalue().encode()
+    return text.getvalue().encode(_FOR_SPREADSHEETS)
 
 
 def refuse_to_replace_other_table(path: Path, header: str, content: str) -> None:
@@ -44,8 +47,9 @@ def refuse_to_replace_other_table(path: Path, header: str, content: str) -> None
     """
     if path.suffix.lower() == ".csv" and path.is_file() and path.stat().st_size:
         with path.open("rb") as file:
-            if not re.fullmatch(header.encode(), file.readline(10_000).rstrip()):
-                raise UserError(f"{path} exists, and holds no {content}. Choose another name.")
+            first_line = file.readline(10_000).removeprefix(codecs.BOM_UTF8)
+        if not re.fullmatch(header.encode(), first_line.rstrip()):
+            raise UserError(f"{path} exists, and holds no {content}. Choose another name.")
 
 
 def _cell(value: object) -> object:

@@ -39,7 +39,7 @@ def save_frames(folder, episode, times, fps=1):
 
 
 def column(path, name):
-    with path.open(newline="", encoding="utf-8") as file:
+    with path.open(newline="", encoding="utf-8-sig") as file:
         return [row[name] for row in csv.DictReader(file)]
 
 

@@ -40,7 +40,7 @@ def tune(episodes, run):
 
 
 def read_rows(path):
-    with path.open(newline="", encoding="utf-8") as file:
+    with path.open(newline="", encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
 
 

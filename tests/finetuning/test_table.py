@@ -89,7 +89,7 @@ def test_backbones_are_compared_at_each_number_of_videos_and_names_stay_text(com
     shown = command("table", *runs)
     assert not shown.stderr and "46.0 ± 1.4" in shown.stdout and "[50%]" in shown.stdout
     out = Path("runs/table")
-    rows = list(csv.DictReader((out / "table.csv").read_text("utf-8").splitlines()))
+    rows = list(csv.DictReader((out / "table.csv").read_text("utf-8-sig").splitlines()))
     assert [row["backbone"] for row in rows] == ["_one", f"'{NAME}"] * 2
     assert [row["against"] for row in rows] == ["", "0-1", "", "0-8"]
     assert [row[f"{KEY}_difference"] for row in rows] == ["", "5.0", "", "10.0"]

@@ -47,7 +47,7 @@ def archive(tmp_path, monkeypatch):
 
 
 def read_rows(path):
-    return list(csv.DictReader(Path(path).read_text(encoding="utf-8").splitlines()))
+    return list(csv.DictReader(Path(path).read_text(encoding="utf-8-sig").splitlines()))
 
 
 def read_elan(content):

@@ -51,7 +51,7 @@ def test_a_fine_tunes_report_has_ribbons_and_classes_stay_text(episodes, run, tm
     report.check_stands_alone()
     assert {"Steps over time", "Loss"} <= set(report.texts) and ("alt", "op0") in report.attributes
     last = report.texts.index("$\\late$")
-    rows = csv.DictReader((result.out / "predictions/op0.csv").read_text().splitlines())
+    rows = csv.DictReader((result.out / "predictions/op0.csv").read_text("utf-8-sig").splitlines())
     right = [row["true_step"] == row["step"] for row in rows if row["step"] != NAME]
     labelled, precision, recall = map(float, report.texts[last + 1 : last + 4])
     expected = [12, 100 * sum(right) / len(right), 100 * sum(right) / 12]

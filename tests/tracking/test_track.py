@@ -15,7 +15,7 @@ from ..samples import panning, save_image, save_video, texture
 
 
 def rows_of(path):
-    with Path(path).open(newline="") as file:
+    with Path(path).open(newline="", encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
 
 

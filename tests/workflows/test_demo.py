@@ -28,7 +28,7 @@ def test_the_demo_leaves_flow_embeddings_and_predictions(command, tmp_path, devi
 
     def steps(**flags):
         medosjepa.labels("runs/demo/episodes", out="read.csv", **flags)
-        with (tmp_path / "read.csv").open(newline="") as file:
+        with (tmp_path / "read.csv").open(newline="", encoding="utf-8-sig") as file:
             return [(row["video"], row["frame"], row["step"]) for row in csv.DictReader(file)]
 
     # The episodes' own files have robot poses, and so more samples.
