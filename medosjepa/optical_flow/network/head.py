@@ -7,7 +7,6 @@ so the flow is not upsampled between levels.
 import torch
 from torch import Tensor, nn
 
-from medosjepa.compute.compilation import compile_region
 from medosjepa.compute.ops import box_blur, cost_volume, pixel_grid, shifted, warp
 from medosjepa.core.constants import TAPS
 from medosjepa.optical_flow.network.decoder import Decoder
@@ -37,7 +36,6 @@ class FlowLevel(nn.Module):
         outputs = 2 + (len(_WINDOW) if guided else 2)
         self.decoder = Decoder(_SPAN**2 + width + 8, width, outputs, dilations=(1, 2))
 
-    @compile_region
     def features(self, tap: Tensor) -> Tensor:
         """Features for matching, (B, width, h, w), from one tap's tokens, (B, h, w, C).
 
@@ -47,7 +45,6 @@ class FlowLevel(nn.Module):
         features = features - features.mean((2, 3), keepdim=True)
         return features * (features.square().mean(1, keepdim=True) + 1e-6).rsqrt()
 
-    @compile_region
     def forward(self, first: Tensor, second: Tensor, flow: Tensor, guide: Guide | None) -> Tensor:
         """Update the flow, (N, 2, h, w) in patches, between two feature maps, (N, width, h, w)."""
         warped = warp(second, flow)
@@ -105,9 +102,6 @@ class PyramidalFlowHead(nn.Module):
         """
         num_pairs = len(target_index)
         flow = torch.zeros(num_pairs, 2, *taps[0].shape[1:3], device=target_index.device)
-        # Later levels get a flow that requires a gradient. If the first does too, one compiled
-        # graph serves them all.
-        flow.requires_grad_(torch.is_grad_enabled())
         guide = None
         if similarity is not None:
             guide = Guide.of(similarity)

@@ -10,7 +10,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from medosjepa.compute.compilation import compile_only_if, compile_region
 from medosjepa.compute.ops import (
     box_blur,
     destinations,
@@ -97,8 +96,8 @@ def lucas_kanade_step(first: Tensor, warped: Tensor, flow: Tensor) -> tuple[Tens
 
 def _matching_costs(first: Tensor, second: Tensor, candidates: Tensor) -> Tensor:
     """Mean absolute difference, (B, K, H, W), after warping by each of K flows, (B, K, 2, H, W)."""
-    # One flow at a time stays in a CPU's cache. A GPU and the compiler prefer few, large steps.
-    chunk_size = candidates.shape[1] if candidates.is_cuda or torch.compiler.is_compiling() else 1
+    # One flow at a time stays in a CPU's cache. A GPU prefers few, large steps.
+    chunk_size = candidates.shape[1] if candidates.is_cuda else 1
 
     def chunk_costs(flows: Tensor) -> Tensor:
         positions = destinations(flows).transpose(1, 2)
@@ -172,7 +171,6 @@ class RefinementUnit(nn.Module):
         learned = self.describe(fixed.contiguous(memory_format=torch.channels_last))
         return torch.cat([fixed, learned.contiguous().float()], 1)
 
-    @compile_region
     def forward(self, first: Tensor, second: Tensor, flow: Tensor, guide: Guide | None) -> Tensor:
         """Update the flow, (N, 2, H, W) in pixels, between two images' `features`."""
         first_fixed = first[:, :_FIXED_CHANNELS].detach()
@@ -345,8 +343,6 @@ class Refiner(nn.Module):
                 if not guide and count > 2 and iteration == count // 2:
                     fixed = slice(_FIXED_CHANNELS)
                     flow = local_search(first[:, fixed], second[:, fixed], flow)
-                # Only the two finest levels are large enough to repay the time of compiling.
-                with compile_only_if(level < 2):
-                    flow = self.unit(first, second, flow.detach(), guide)
+                flow = self.unit(first, second, flow.detach(), guide)
                 flows.append(flow)
         return flows
