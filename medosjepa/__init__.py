@@ -16,6 +16,11 @@ if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # GNU OpenMP, in loop iterations
     os.environ.setdefault("KMP_BLOCKTIME", "1")  # Intel and LLVM OpenMP, in milliseconds
 
+# Nothing may leave the machine unasked. ONNX Runtime and Hugging Face's clients report on their use
+# unless these are set before they are imported, which torch and timm can do for us.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
 # The module that defines each public name. It is imported on first use, so that `medosjepa --help`
 # does not wait for torch.
 _PUBLIC_MODULES = {
@@ -31,7 +36,7 @@ _PUBLIC_MODULES = {
     "finetune": "workflows.finetune",
     "flow": "workflows.flow",
     "labels": "workflows.labels",
-    "load": "weights.store",
+    "load": "weights.backbones",
     "open_video": "video.random_access",
     "predict": "workflows.predict",
     "prepare": "workflows.prepare",
@@ -52,7 +57,7 @@ if TYPE_CHECKING:
     from medosjepa.mcjepa.model import MCJEPA as MCJEPA
     from medosjepa.medos.model import MedOS as MedOS
     from medosjepa.video.random_access import open_video as open_video
-    from medosjepa.weights.store import load as load
+    from medosjepa.weights.backbones import load as load
     from medosjepa.workflows.demo import demo as demo
     from medosjepa.workflows.encode import encode as encode
     from medosjepa.workflows.export import export as export

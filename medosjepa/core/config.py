@@ -55,7 +55,7 @@ class ModelConfig(Settings):
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
     std: tuple[Positive, Positive, Positive] = (0.25, 0.25, 0.25)
 
-    # Public ViTs differ in the next eight, and loading one sets them.
+    # Public ViTs differ in the next nine, and loading one sets them.
     # The side of the stored position embeddings, in patches. None is image_size / patch_size.
     position_grid: Annotated[int, Field(ge=1, le=256)] | None = None
     antialias_positions: bool = True  # when position embeddings are resampled to another grid
@@ -66,6 +66,7 @@ class ModelConfig(Settings):
     swiglu: bool = False  # a gated MLP (Shazeer, arXiv:2002.05202) in place of the one with GELU
     # The base of the periods of DINOv3's rotary positions. None is learned position embeddings.
     rotary_base: Positive | None = None
+    key_bias: bool = False  # with rotary positions, whether attention's keys have a bias
 
     # The heads' widths, in channels. A flow or projector width of 0 leaves that head out.
     flow_width: Annotated[int, Field(ge=0, le=1024)] = 64
@@ -204,8 +205,8 @@ class TrainingConfig(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     workers: Annotated[int, Field(ge=0, le=256)] | None = None  # data loaders; None is automatic
     precision: Literal["auto", "float32", "bfloat16"] = "auto"  # auto: bfloat16 where it is native
-    compile: bool | None = None  # torch.compile; None turns it on for long pretraining on a GPU
-    cuda_graph: bool = False  # replay each pretraining step as one CUDA graph
+    compile: bool | None = None  # the ViT's blocks; None is on for long pretraining on a GPU
+    cuda_graph: bool = True  # on one GPU, replay each pretraining step as a CUDA graph
     recompute: bool = False  # activation checkpointing in the ViT, to save memory
     learning_rate: Positive = 5e-4  # the ViT's peak rate
     head_learning_rate: Positive = 2e-3  # the peak rate of everything else
@@ -384,6 +385,8 @@ class ReadingConfig(Settings):
     time_unit: TimeUnit | None = None  # of times whose heading names none
     label_fps: Rate | None = None  # at which the labels count frames; None is the video's rate
     folder_fps: Rate | None = None  # at which the names of pictures count frames; None is 1
+    layout: str | None = None  # as --layout; None guesses it from the picture
+    tone: str | None = None  # as --tone; None follows the video's tag
     # Whether labels are also read under other headings than ours, and a doubtful unit is refused.
     # A run that was stored without these settings resumes with false.
     infer: bool = True

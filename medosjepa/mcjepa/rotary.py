@@ -41,9 +41,9 @@ class RotaryPositions(nn.Module):
 
 
 class RotaryAttention(EvaAttention):
-    """DINOv3's attention: queries and values have a bias, and keys have none."""
+    """DINOv3's attention: queries and values have a bias, and keys mostly have none."""
 
-    def __init__(self, plain: Any, num_prefix_tokens: int) -> None:
+    def __init__(self, plain: Any, num_prefix_tokens: int, key_bias: bool) -> None:
         """Take the shape and initial weights of `plain`, the attention of a timm ViT's block.
 
         Args:
@@ -59,6 +59,8 @@ class RotaryAttention(EvaAttention):
         assert self.qkv is not None
         self.qkv.weight = plain.qkv.weight
         self.proj = plain.proj
+        if key_bias:  # timm keeps zeros in its place
+            self.k_bias = nn.Parameter(torch.zeros(plain.qkv.in_features))
 
     def forward(self, tokens: Tensor, rotation: Tensor) -> Tensor:  # type: ignore[override]
         """Attend among `tokens`, (B, tokens, width), with a `rotation` from `RotaryPositions`.

@@ -35,7 +35,7 @@ def build_vit(config: ModelConfig) -> VisionTransformer:
     )
     if config.rotary_base:
         for block in vit.blocks:
-            block.attn = RotaryAttention(block.attn, vit.num_prefix_tokens)
+            block.attn = RotaryAttention(block.attn, vit.num_prefix_tokens, config.key_bias)
     return vit
 
 

@@ -4,7 +4,7 @@ import difflib
 import hashlib
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,19 @@ from medosjepa.core.files import StrPath
 from medosjepa.core.observer import Observer
 from medosjepa.core.text import counted
 from medosjepa.mcjepa.model import MCJEPA
-from medosjepa.weights import from_timm, from_transformers, hub
+from medosjepa.medos.model import MedOS
+from medosjepa.weights import from_timm, from_transformers, hub, store, surgical
+from medosjepa.weights.from_checkpoint import from_checkpoint
 from medosjepa.weights.store import (
     START_FILE,
     STARTER_FILES,
     WEIGHTS_FILE,
     ModelCard,
     is_our_file,
-    load,
     model_path,
     read_card,
 )
+from medosjepa.weights.unfinished import UNFINISHED_PREFIX
 
 # timm puts these prefixes before a model's name.
 _HUB_PREFIX = "hf-hub:"
@@ -44,7 +46,7 @@ class Backbone:
     """A loaded backbone, and what is known of its training."""
 
     network: MCJEPA
-    card: ModelCard  # for a public model it lists no videos, since they are unknown
+    card: ModelCard  # for a public model it lists no videos, and datasets only if they are known
     is_starter: bool = False  # a model in the package, however it was named
     name: str = ""  # what reports and tables call it
 
@@ -55,6 +57,8 @@ class Backbone:
         history = [f"from {self.card.started_from}"] if self.card.started_from else []
         if self.card.steps:
             history.append(f"trained for {counted(self.card.steps, 'step')}")
+        if self.card.unfinished:
+            history.append("unfinished")
         size = f"width {config.width}, depth {config.depth}, {config.image_size} px"
         return f"{self.name} ({size}; {', '.join(history) or 'untrained'})"
 
@@ -77,27 +81,40 @@ def _hashed_settings(config: ModelConfig) -> str:
     return config.model_dump_json(include={*_ALWAYS_HASHED, *changed})
 
 
+def load(path: StrPath) -> MCJEPA | MedOS:
+    """The model that `path` names, as `--model` would, on the CPU and in evaluation mode."""
+    return _open(path, Observer())[0]
+
+
 def open_backbone(model: StrPath, observer: Observer) -> Backbone:
     """The backbone that `model` names, downloaded if need be.
 
     A timm model that our encoder cannot hold raises `BaselineOnly`.
     """
+    loaded, card = _open(model, observer)
+    network = loaded if isinstance(loaded, MCJEPA) else loaded.backbone
+    is_starter = model_path(model).resolve() in [file.resolve() for file in STARTER_FILES.values()]
+    return Backbone(network, card, is_starter, backbone_name(model))
+
+
+def _open(model: StrPath, observer: Observer) -> tuple[MCJEPA | MedOS, ModelCard]:
     name = str(model)
     path, hub_name = locate(model)
     if hub_name:
         if timm.is_model(name):  # it can then be refused without the network
             from_timm.reference_model({"architecture": name.partition(".")[0]}, name)
-        path = _download(hub_name)
+        path = download(hub_name, observer)
     is_weights = path.is_file() and path.suffix.lower() in hub.WEIGHTS_SUFFIXES
-    if (path / hub.CONFIG_FILE).is_file() or (is_weights and not is_our_file(path)):
-        network = _load_public(path, name, observer)
-        origin = hub_name or "a public model's files"
-        card = ModelCard(model=network.config, started_from=origin)
-        return Backbone(network, card, name=backbone_name(model))
-    loaded = load(path)
-    network = loaded if isinstance(loaded, MCJEPA) else loaded.backbone
-    is_starter = any(path.resolve() == file.resolve() for file in STARTER_FILES.values())
-    return Backbone(network, read_card(path), is_starter, backbone_name(model))
+    has_public_files = any(
+        (path / file).is_file() for file in (hub.CONFIG_FILE, hub.PICKLED_WEIGHTS_FILE)
+    )
+    if has_public_files or (is_weights and not is_our_file(path)):
+        network, known = _load_public(path, name, observer)
+        origin = hub_name or known.name or "a public model's files"
+        card = ModelCard(model=network.config, started_from=origin, public_sets=list(known.sets))
+        return network, card
+    ours = model.removeprefix(_FOLDER_PREFIX) if isinstance(model, str) else model
+    return store.load(ours), read_card(ours)
 
 
 def backbone_name(model: StrPath) -> str:
@@ -117,7 +134,8 @@ def locate(model: StrPath) -> tuple[Path, str | None]:
     if not isinstance(model, str):
         return model_path(model), None
     path = model_path(model.removeprefix(_FOLDER_PREFIX))
-    return path, None if path.exists() else _hub_name(model)
+    is_local = path.exists() or model.startswith(UNFINISHED_PREFIX)
+    return path, None if is_local else _hub_name(model)
 
 
 def _hub_name(name: str) -> str | None:
@@ -145,8 +163,12 @@ def _hub_name(name: str) -> str | None:
     )
 
 
-def _download(name: str) -> Path:
+def download(name: str, observer: Observer) -> Path:
     """Fetch a hub model and return its folder. An unsupported one is refused before its weights."""
+    if not hub.is_cached(name):
+        observer.note(f"Downloading {name} from Hugging Face, once. Nothing of yours is sent.")
+    if file := surgical.HUB_FILES.get(name.lower()):
+        return hub.fetch(name, file)
     config_file = hub.fetch(name, hub.CONFIG_FILE)
     config = hub.read_json(config_file)
     if _is_timm(config):
@@ -161,29 +183,36 @@ def _is_timm(config: dict[str, Any]) -> bool:
     return "architecture" in config
 
 
-def _load_public(path: Path, name: str, observer: Observer) -> MCJEPA:
-    """A public ViT in the layout of timm or transformers, from its folder or its weights file."""
+def _load_public(
+    path: Path, name: str, observer: Observer
+) -> tuple[MCJEPA, surgical.PublicWeights]:
+    """A public ViT from its folder or its weights file, and what is known of those weights."""
     folder = path if path.is_dir() else path.parent
     try:
         config_file = folder / hub.CONFIG_FILE
         config = hub.read_json(config_file) if config_file.is_file() else {}
+        if "model_type" in config and not _is_timm(config):
+            from_transformers.family_of(config, name)
+        tensors, arguments = hub.read_checkpoint(hub.weights_in(path) if path.is_dir() else path)
+        known = surgical.recognise(path, arguments)
+        if _is_timm(config):
+            known = replace(known, sets=config.get(hub.PUBLIC_SETS_KEY, known.sets))
+            return from_timm.from_config(config, tensors, name), known
+        if "model_type" in config:
+            preprocessing = hub.read_json(folder / hub.PREPROCESSING_FILE)
+            return from_transformers.from_config(config, preprocessing, tensors, name), known
         # A checkpoint often lies beside a config.json that describes something else.
-        if path.is_file() and not (_is_timm(config) or "model_type" in config):
-            network = from_timm.from_bare_weights(hub.read_tensors(path), name)
+        network = from_checkpoint(tensors, name, known)
+        if known.name:
+            observer.note(f"{name} is taken for {known.name}, with its authors' normalisation.")
+        else:
             observer.warn(
                 f"No {hub.CONFIG_FILE} describes {name}, so it is taken to have "
                 f"{network.config.heads} attention head(s) and ImageNet's normalisation, unless "
                 "pretrain is given --set model.heads, model.mean or model.std. If that is wrong, "
                 "give the model's whole folder."
             )
-            return network
-        if not _is_timm(config):
-            from_transformers.family_of(config, name)
-        tensors = hub.read_tensors(hub.weights_in(path) if path.is_dir() else path)
-        if _is_timm(config):
-            return from_timm.from_config(config, tensors, name)
-        preprocessing = hub.read_json(folder / hub.PREPROCESSING_FILE)
-        return from_transformers.from_config(config, preprocessing, tensors, name)
+        return network, known
     except (LookupError, TypeError, ValueError, ZeroDivisionError) as error:
         raise UserError(
             f"The files of {name} do not describe a ViT that can be loaded ({error!r}). "

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from medosjepa.core.config import ModelConfig
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.mcjepa.vit import timm_mlp_ratio
-from medosjepa.weights.hub import CONFIG_FILE, SAFE_WEIGHTS_FILE
+from medosjepa.weights.hub import CONFIG_FILE, PUBLIC_SETS_KEY, SAFE_WEIGHTS_FILE
 
 ONNX_INPUT = "pictures"
 ONNX_OUTPUTS = ("cls", "patches")
@@ -40,8 +40,11 @@ def encoder_alone(network: MCJEPA) -> MCJEPA:
     return alone.eval()
 
 
-def write_timm(folder: Path, network: MCJEPA) -> None:
-    """Write a folder that timm can load. `network` comes from `encoder_alone`."""
+def write_timm(folder: Path, network: MCJEPA, public_sets: list[str]) -> None:
+    """Write a folder that timm can load. `network` comes from `encoder_alone`.
+
+    Its config names the `public_sets` of the model's card, so that a leak is still found.
+    """
     config = network.config
     # timm's config cannot set LayerNorm's epsilon, and Google's 1e-12 would move tokens by 1e-3.
     # A gain on the residual stream does what a smaller epsilon does, and changes nothing else.
@@ -54,7 +57,7 @@ def write_timm(folder: Path, network: MCJEPA) -> None:
     if config.rotary_base:  # timm's DINOv3 has other names for the layer scales
         tensors = {re.sub(r"ls(\d)\.gamma", r"gamma_\1", name): t for name, t in tensors.items()}
     (folder / SAFE_WEIGHTS_FILE).write_bytes(safetensors.torch.save(tensors))
-    text = json.dumps(_timm_config(config), indent=1)
+    text = json.dumps(_timm_config(config) | {PUBLIC_SETS_KEY: public_sets}, indent=1)
     (folder / CONFIG_FILE).write_text(text, encoding="utf-8")
 
 

@@ -1,4 +1,4 @@
-"""Import of ViTs in timm's layout: a folder with a config.json, or a bare file of weights."""
+"""Import of ViTs in timm's layout, from a folder with a config.json."""
 
 import math
 import re
@@ -6,7 +6,6 @@ from typing import Any
 
 import timm
 import torch
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.layers import RotaryEmbeddingDinoV3
 from timm.models.eva import Eva, EvaAttention, EvaBlock
 from timm.models.vision_transformer import VisionTransformer
@@ -25,7 +24,7 @@ _USUAL_HEAD_WIDTH = 64  # channels of an attention head, assumed when no config 
 _WORKING_SIZES = {518: 224}
 _TOLERANCE = 1e-3  # relative and absolute, between our CLS token and timm's
 # timm's names for all the weights that our encoder can hold.
-_KNOWN_WEIGHT = re.compile(
+KNOWN_WEIGHT = re.compile(
     r"cls_token|reg_token|pos_embed|patch_embed\.proj\.|norm\.|blocks\.\d+\."
     r"(norm[12]\.|ls[12]\.|gamma_[12]|attn\.(qkv\.|proj\.|[qv]_bias)|mlp\.fc)"
 )
@@ -71,7 +70,7 @@ def reference_model(published: dict[str, Any], name: str) -> VisionTransformer |
     if model is None or type(model) not in (VisionTransformer, Eva) or model.cls_token is None:
         raise BaselineOnly(f"{name} is a {architecture}, not a plain ViT with a CLS token")
     difference = _difference_from_dinov3(model) if isinstance(model, Eva) else None
-    unknown = (f"weight {key}" for key in model.state_dict() if not _KNOWN_WEIGHT.match(key))
+    unknown = (f"weight {key}" for key in model.state_dict() if not KNOWN_WEIGHT.match(key))
     if difference := difference or next(unknown, None):
         raise BaselineOnly(
             f"{name} is a {architecture}, whose {difference} our encoder does not reproduce"
@@ -91,13 +90,15 @@ def _difference_from_dinov3(model: Any) -> str | None:
     rope = model.rope
     if model.pos_embed is not None or type(rope) is not RotaryEmbeddingDinoV3:
         return "positions"
-    if not rope.rotate_half or rope.grid_offset or rope.grid_indexing != "ij":
-        return "rotary positions"
     block = model.blocks[0]
     if type(block) is not EvaBlock or not isinstance(model.norm, nn.LayerNorm):
         return "normalisation"
     if type(block.attn) is not EvaAttention or block.attn.qkv is None:
         return "attention"
+    # Some versions of timm pass `rope_rotate_half` to the blocks alone.
+    pairs_halves = rope.rotate_half and block.attn.rotate_half
+    if not pairs_halves or rope.grid_offset or rope.grid_indexing != "ij":
+        return "rotary positions"
     return None
 
 
@@ -120,7 +121,7 @@ def from_config(published: dict[str, Any], tensors: dict[str, Tensor], name: str
     if len(set(reference.patch_embed.grid_size)) > 1 and not rotary:
         raise BaselineOnly(variant)  # our position embeddings are square
     try:
-        model = _from_tensors(
+        model = from_tensors(
             tensors,
             name,
             heads=block.attn.num_heads,
@@ -151,24 +152,7 @@ def _make_buffers(reference: Any, published: dict[str, Any]) -> None:
         block.attn.k_bias = one_block.blocks[0].attn.k_bias
 
 
-def from_bare_weights(tensors: dict[str, Tensor], name: str) -> MCJEPA:
-    """An MC-JEPA without heads from weights that have no config.json.
-
-    Weights do not show the number of attention heads or the normalisation, so this assumes heads
-    of the usual width and ImageNet's statistics.
-    """
-    tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(_UNUSED)}
-    if "cls_token" in tensors and "pos_embed" not in tensors:
-        raise UserError(
-            f"{name} has no weight called pos_embed. If its positions are rotary, as DINOv3's are, "
-            "weights alone do not describe them. Give its whole folder from timm or transformers."
-        )
-    if "register_tokens" in tensors:  # as DINOv2's authors call them
-        tensors["reg_token"] = tensors.pop("register_tokens")
-    return _from_tensors(tensors, name, mean=IMAGENET_DEFAULT_MEAN, std=IMAGENET_DEFAULT_STD)
-
-
-def _from_tensors(tensors: dict[str, Tensor], name: str, **settings: Any) -> MCJEPA:
+def from_tensors(tensors: dict[str, Tensor], name: str, **settings: Any) -> MCJEPA:
     """An MC-JEPA sized by the weights' shapes. `settings` gives the fields that they don't show."""
     rotary = "rotary_base" in settings
     needed = ["patch_embed.proj.weight", "cls_token", "blocks.0.mlp.fc2.weight"]
@@ -193,6 +177,7 @@ def _from_tensors(tensors: dict[str, Tensor], name: str, **settings: Any) -> MCJ
         registers=tensors["reg_token"].shape[1] if "reg_token" in tensors else 0,
         mlp_ratio=mlp_ratio_for(hidden_width, width),
         swiglu=len(tensors.get("blocks.0.mlp.fc1.weight", ())) == 2 * hidden_width,
+        key_bias="blocks.0.attn.k_bias" in tensors,
         flow_width=0,
         projector_width=0,
         **{"heads": max(width // _USUAL_HEAD_WIDTH, 1), **settings},

@@ -18,7 +18,7 @@ _NORM_EPS = {"vit": 1e-12, "dinov2": 1e-6, "dinov2_with_registers": 1e-6, "dinov
 _FAMILIES = tuple(_NORM_EPS)
 _UNUSED = ("classifier.", "pooler.", "embeddings.mask_token")
 # DINOv3's settings that our encoder has at one value only, which is that of all published models.
-_FIXED_IN_DINOV3 = {"key_bias": False, "proj_bias": True, "mlp_bias": True}
+_FIXED_IN_DINOV3 = {"proj_bias": True, "mlp_bias": True}
 # From transformers' names to timm's. The patterns are applied in this order.
 _RENAMED = [
     (r"^embeddings\.cls_token", "cls_token"),
@@ -137,6 +137,7 @@ def _position_settings(published: dict[str, Any], family: str) -> dict[str, Any]
     if family == "dinov3_vit":
         return {
             "rotary_base": float(published.get("rope_theta", 100)),
+            "key_bias": published.get("key_bias", False),
             "registers": published.get("num_register_tokens", 0),
         }
     has_registers = family == "dinov2_with_registers"
@@ -151,8 +152,8 @@ def _our_weights(published: dict[str, Tensor], config: ModelConfig) -> dict[str,
     """The weights under our encoder's names, with each block's query, key and value joined."""
     rotary = config.rotary_base is not None
     renamed = [*_RENAMED, ("up_proj", "fc1_x" if config.swiglu else "fc1")]
-    if rotary:  # its keys have no bias, so the other two stay apart
-        renamed.append((r"attn\.(q|v)(uery|alue)\.bias", r"attn.\1_bias"))
+    if rotary:  # its keys seldom have a bias, so the biases stay apart
+        renamed.append((r"attn\.(q|k|v)(uery|ey|alue)\.bias", r"attn.\1_bias"))
     tensors = {}
     for name, tensor in published.items():
         name = re.sub(rf"^(({'|'.join(_FAMILIES)}|model)\.)+", "", name)

@@ -46,7 +46,7 @@ class FrozenViT(FrozenEncoder):
         self.image_size = network.config.image_size
 
     def embed(self, images: Tensor) -> Tensor:
-        return self.network.encode(images)
+        return self.network.encoder.cls(images)
 
     def patch_tokens(self, images: Tensor) -> Tensor:
         return self.network.encoder.patch_tokens(self.network.encoder(images))

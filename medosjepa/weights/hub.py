@@ -1,10 +1,14 @@
 """Fetching and reading a public model's files, from the Hugging Face hub or a local folder."""
 
+import argparse
 import errno
 import json
 import pickle
 import re
-from pathlib import Path
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path, PosixPath
 from typing import Any
 
 import torch
@@ -13,21 +17,50 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from medosjepa.core.errors import UserError
+from medosjepa.weights.surgical import HUB_FILES
 
 CONFIG_FILE = "config.json"
 PREPROCESSING_FILE = "preprocessor_config.json"
+PUBLIC_SETS_KEY = "public_sets"  # in the config of our exports, as in a model card
 SAFE_WEIGHTS_FILE = "model.safetensors"
-_PICKLED_WEIGHTS_FILE = "pytorch_model.bin"
+PICKLED_WEIGHTS_FILE = "pytorch_model.bin"
 WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt")
+# The entries under which training code keeps a network. A teacher is the one that gets evaluated.
+_NETWORK_ENTRIES = ("teacher", "target_encoder", "state_dict", "model_state_dict", "model")
 _MAX_JSON_BYTES = 20_000_000  # a config that names ImageNet-21k's classes takes 2 MB
+_ANSWER_SECONDS = 8  # after which a silent hub counts as out of reach
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EIO)
 
 
+class NotFetched(UserError):
+    """The hub cannot be reached, or does not give this model."""
+
+
+def is_cached(name: str) -> bool:
+    """Whether a hub model's weights are in Hugging Face's cache on this disk."""
+    return _cached(name, HUB_FILES.get(name.lower(), SAFE_WEIGHTS_FILE)) is not None
+
+
+def _cached(name: str, file: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(OSError):  # an unusable cache is reported by the download
+        if isinstance(path := try_to_load_from_cache(name, file), str):
+            return Path(path)
+    return None
+
+
 def fetch(name: str, file: str) -> Path:
-    """The local path of a hub model's file, downloaded if need be. Its files share one folder."""
+    """The local path of a hub model's file, downloaded if need be. Its files share one folder.
+
+    A model that is in the cache is used as it is, without the network.
+    """
     from huggingface_hub import constants, hf_hub_download
 
+    if is_cached(name) and (path := _cached(name, file)):
+        return path
     try:
+        _ask_for(name, file)
         return Path(hf_hub_download(name, file))
     except Exception as error:  # each version of the hub's client has its own error classes
         if _is_local(error):
@@ -41,10 +74,30 @@ def fetch(name: str, file: str) -> Path:
         cause = "it does not exist, or needs a login" if refused else "the hub cannot be reached"
         if constants.HF_HUB_OFFLINE:
             cause += " while HF_HUB_OFFLINE is set"
-        raise UserError(
+        raise NotFetched(
             f"{name} is not on this disk, and its {file} cannot be fetched from Hugging Face: "
             f"{cause}. Check the name, or download the model elsewhere and give its folder."
         ) from error
+
+
+def _ask_for(name: str, file: str) -> None:
+    """Raise the hub's error for a file, or `TimeoutError` if the hub is silent for seconds.
+
+    Behind a firewall that drops packets, the client's own download would retry for minutes. Its
+    timeouts do not cover the lookup of the hub's address either, so the request has a thread.
+    """
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    answer: Future[object] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(get_hf_file_metadata(hf_hub_url(name, file)))
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=ask, daemon=True).start()
+    answer.result(_ANSWER_SECONDS)
 
 
 def _is_local(error: Exception) -> bool:
@@ -69,7 +122,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def weights_in(folder: Path) -> Path:
     """The weights file in a model's folder. Safetensors is preferred to a pickle."""
-    for name in (SAFE_WEIGHTS_FILE, _PICKLED_WEIGHTS_FILE):
+    for name in (SAFE_WEIGHTS_FILE, PICKLED_WEIGHTS_FILE):
         if (folder / name).is_file():
             return folder / name
     raise UserError(f"{folder} has no {SAFE_WEIGHTS_FILE}. Copy the model's whole folder.")
@@ -77,13 +130,24 @@ def weights_in(folder: Path) -> Path:
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """A file's weights by name, in float32. A pickle that holds code is refused."""
+    return read_checkpoint(path)[0]
+
+
+def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], str]:
+    """What `read_tensors` gives, and the text of any training arguments that lie beside that."""
     try:
         if path.suffix.lower() == ".safetensors":
-            stored = load_file(path)
+            stored: Any = load_file(path)
         else:
-            stored = torch.load(path, map_location="cpu", weights_only=True)
-            stored = stored.get("state_dict", stored.get("model", stored))
-        return {name: tensor.float() for name, tensor in stored.items()}
+            # Training scripts save their arguments in these two classes, which only hold values.
+            with torch.serialization.safe_globals([argparse.Namespace, PosixPath]):
+                stored = torch.load(path, map_location="cpu", weights_only=True)
+        arguments = str(stored.get("args", ""))
+        for entry in _NETWORK_ENTRIES:
+            if isinstance(stored.get(entry), dict):
+                stored = stored[entry]
+        tensors = {str(name): t.float() for name, t in stored.items() if isinstance(t, Tensor)}
+        return tensors, arguments
     except (
         SafetensorError,
         pickle.UnpicklingError,

@@ -16,6 +16,7 @@ from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath, check_format_version, write_atomically
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.model import MedOS
+from medosjepa.weights.unfinished import UNFINISHED_PREFIX, record_shows_a_kill, refuse_unless_asked
 
 FORMAT_VERSION = 2
 WEIGHTS_FILE = "model.safetensors"
@@ -50,6 +51,7 @@ class ModelCard(BaseModel):
     trained_heads: list[str] = []
     video_hashes: list[str] = []  # fingerprints of the videos that the model has seen
     public_videos: list[str] = []  # the names of those that belong to a public dataset
+    public_sets: list[str] = []  # the datasets that its public weights or teacher were trained on
 
     @field_validator("heads", mode="before")
     @classmethod
@@ -72,7 +74,10 @@ class ModelCard(BaseModel):
         """A copy that also lists the videos that `other` has seen."""
         hashes = sorted({*self.video_hashes, *other.video_hashes})
         public = sorted({*self.public_videos, *other.public_videos})
-        return self.model_copy(update={"video_hashes": hashes, "public_videos": public})
+        sets = sorted({*self.public_sets, *other.public_sets})
+        return self.model_copy(
+            update={"video_hashes": hashes, "public_videos": public, "public_sets": sets}
+        )
 
 
 def save_weights(path: Path, model: nn.Module, card: ModelCard) -> None:
@@ -81,12 +86,21 @@ def save_weights(path: Path, model: nn.Module, card: ModelCard) -> None:
     write_atomically(path, safetensors.torch.save(tensors, {_HEADER_KEY: card.model_dump_json()}))
 
 
+def mark_finished(path: Path) -> None:
+    """Record in a weights file that its run has ended in order."""
+    card = read_card(path)
+    if card.unfinished:
+        header = {_HEADER_KEY: card.model_copy(update={"unfinished": False}).model_dump_json()}
+        write_atomically(path, safetensors.torch.save(safetensors.torch.load_file(path), header))
+
+
 def model_path(model: StrPath) -> Path:
     """The path that `model` names. The string `starter` always means the model in the package.
 
     A folder of that name is given as `./starter`.
     """
-    return STARTER_FILES.get(model.lower(), Path(model)) if isinstance(model, str) else Path(model)
+    name = str(model).removeprefix(UNFINISHED_PREFIX)
+    return STARTER_FILES.get(name.lower(), Path(name)) if isinstance(model, str) else Path(name)
 
 
 def weights_path(model: StrPath) -> Path:
@@ -119,6 +133,8 @@ def read_card(model: StrPath) -> ModelCard:
         with safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})[_HEADER_KEY])
         check_format_version(path, header["format_version"], FORMAT_VERSION)
+        if "unfinished" not in header and path.name == WEIGHTS_FILE:
+            header["unfinished"] = record_shows_a_kill(path.parent)
         return ModelCard.model_validate(header)
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} is not a medosjepa model, or is damaged. {_REMEDY}") from error
@@ -146,8 +162,13 @@ def fill(
 
 
 def load(path: StrPath) -> MCJEPA | MedOS:
-    """The model in a run folder or a weights file, on the CPU and in evaluation mode."""
+    """The model in a run folder or a weights file, on the CPU and in evaluation mode.
+
+    An unfinished one is refused, unless `path` begins with UNFINISHED_PREFIX.
+    """
     card = read_card(path)
+    if card.unfinished:
+        refuse_unless_asked(path, card.steps)
     model: MCJEPA | MedOS
     if card.vocabulary is None:
         model = MCJEPA(card.model)

@@ -8,12 +8,14 @@ import timm
 import torch
 from torch import Tensor
 
+from medosjepa.compute.devices import without_tf32
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import StrPath, atomic_path, check_outputs, write_folder
+from medosjepa.core.files import StrPath, atomic_path, check_outputs, is_occupied, write_folder
 from medosjepa.core.observer import Observer, WarningRecorder
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.weights import exporters
 from medosjepa.weights.backbones import open_backbone
+from medosjepa.weights.store import model_path
 from medosjepa.workflows.arguments import default_folder
 
 _TOLERANCE = 1e-4  # a larger absolute difference in the CLS token gives a warning
@@ -32,14 +34,19 @@ class ExportResult:
     warnings: list[str]
 
 
+@without_tf32()
 def export(
     model: StrPath,
     *,
     format: str = "timm",
     out: StrPath | None = None,
+    encoder_only: bool = False,
     observer: Observer | None = None,
 ) -> ExportResult:
-    """Write the encoder as a folder for timm, or as an ONNX file, and check it there."""
+    """Write the encoder as a folder for timm, or as an ONNX file, and check it there.
+
+    A fine-tuned model's heads cannot be exported, so for one `encoder_only` must be given.
+    """
     recorder = WarningRecorder(observer)
     format = format.lower()
     if format not in ("timm", "onnx"):
@@ -48,20 +55,29 @@ def export(
     out = Path(out or default_folder("export", [Path(model)]) / name)
     if format == "onnx":
         _check_onnx(out)
-        check_outputs([out], [Path(model)], recorder.note)
-    elif out.is_file() or any(out.glob("*")):  # a hidden file would stop the rename too
+        check_outputs([out], [model_path(model)], recorder.note)
+    elif is_occupied(out):
         raise UserError(f"{out} exists and is not empty. Remove it, or choose another with --out.")
     backbone = open_backbone(model, recorder)
+    if backbone.card.kind == "medos" and not encoder_only:
+        raise UserError(
+            f"{model} is fine-tuned, and its heads cannot be exported. Add --encoder-only to "
+            "export its encoder alone, which gives features and no predictions."
+        )
+    if format == "timm" and backbone.network.config.key_bias:
+        raise UserError(f"{model} has a key bias, which timm's DINOv3 lacks. Use --format onnx.")
     if backbone.is_untrained:
         recorder.warn(f"{model} is untrained, so its features are random projections.")
     config = backbone.network.config
     encoder = exporters.encoder_alone(backbone.network)
     shape = (3, 3, config.image_size, config.image_size)
     images = torch.rand(shape, generator=torch.Generator().manual_seed(0))
-    export_and_run = _to_timm if format == "timm" else _to_onnx
     with torch.no_grad():
         reference = backbone.network.encode(images)
-        exported, usage = export_and_run(encoder, out, images)
+        if format == "timm":
+            exported, usage = _to_timm(encoder, backbone.card.public_sets, out, images)
+        else:
+            exported, usage = _to_onnx(encoder, out, images)
     difference = (reference - exported).abs().max().item()
     if not difference <= _TOLERANCE:
         recorder.warn(f"The exported features differ from ours by up to {difference:.1e}.")
@@ -79,9 +95,11 @@ def _check_onnx(out: Path) -> None:
         )
 
 
-def _to_timm(network: MCJEPA, out: Path, images: Tensor) -> tuple[Tensor, str]:
+def _to_timm(
+    network: MCJEPA, public_sets: list[str], out: Path, images: Tensor
+) -> tuple[Tensor, str]:
     """Write the folder. Return timm's CLS tokens for `images`, and a sentence on its use."""
-    write_folder(out, lambda partial: exporters.write_timm(partial, network))
+    write_folder(out, lambda partial: exporters.write_timm(partial, network, public_sets))
     loaded = timm.create_model(f"local-dir:{out}", pretrained=True).eval()
     preprocessing = timm.data.resolve_model_data_config(loaded)
     mean = torch.tensor(preprocessing["mean"]).view(3, 1, 1)

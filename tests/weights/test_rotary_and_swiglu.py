@@ -30,6 +30,7 @@ MODELS = {
     "timm-v2-giant-registers": ("vit_giant_patch14_reg4_dinov2", GIANT),
     "v3": ("dinov3_vit", {"num_register_tokens": 4, "intermediate_size": 64}),
     "v3-plus": ("dinov3_vit", {"num_register_tokens": 4, "intermediate_size": 64, **GATED}),
+    "v3-key-bias": ("dinov3_vit", {"intermediate_size": 64, "key_bias": True}),
     # 56 * (115 / 56) is a little under 115.
     "v3-unusual": (
         "dinov3_vit",
@@ -108,7 +109,6 @@ def test_onnx_gives_the_same_tokens(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "changes", "cause"),
     [
-        ("v3", {"key_bias": True}, "key_bias set to True"),
         ("v3", {"mlp_bias": False}, "mlp_bias set to False"),
         ("v3", {"use_gated_mlp": True}, "hidden_act 'gelu'"),
         ("v3", {"hidden_act": "silu"}, "hidden_act 'silu'"),
@@ -136,10 +136,7 @@ def test_dinov3_is_fetched_by_name_and_its_relatives_are_not(tmp_path, monkeypat
     assert asked == {"timm/vit_small_patch16_dinov3.lvd1689m"}
 
 
-def test_a_dinov3_that_lacks_its_config_or_one_bias_is_refused(tmp_path):
-    publish("timm-v3", tmp_path / "timm")
-    with pytest.raises(UserError, match=r"rotary.*whole folder"):
-        opened((tmp_path / "timm/model.safetensors").rename("bare.safetensors"))
+def test_a_dinov3_that_lacks_one_bias_is_refused(tmp_path):
     publish("v3", tmp_path / "public")
     weights = {name: w.clone() for name, w in load_file("public/model.safetensors").items()}
     del weights[next(name for name in weights if name.endswith("1.attention.q_proj.bias"))]
