@@ -71,7 +71,10 @@ class Overlay:
             self._bar, _FUTURE_OPACITY, np.full_like(self._bar, _BACKGROUND), 1 - _FUTURE_OPACITY, 0
         )
         self._height = (self._bar_top + line) // 2 * 2
-        self._panel = np.full((self._height, size[0], 3), _BACKGROUND, np.uint8)
+        self._without_clock = Image.new("RGB", (size[0], self._height), _BACKGROUND)
+        self._panel = np.asarray(self._without_clock)
+        self._clock = ""  # the text that `_panel` has; it changes only once a second
+        self._legend = ""
         self._outlines: list[list[np.ndarray]] = []
         self._peak: np.ndarray | None = None
 
@@ -79,19 +82,21 @@ class Overlay:
         """Take one sample's predictions, which the frames show until the next sample."""
         panel = Image.new("RGB", (self._size[0], self._height), _BACKGROUND)
         draw = ImageDraw.Draw(panel)
-        self._draw_step_and_time(draw, predictions, row)
+        self._draw_step(draw, predictions, row)
         self._draw_actions_and_risk(draw, predictions, row)
         forecast = _forecast_text(predictions, row, self._vocabulary)
         room = self._size[0] - 2 * self._margin
         origin = (self._margin, self._forecast_baseline)
         _draw_fitted(draw, origin, forecast, round(0.5 * self._line), room)
-        self._panel = np.asarray(panel)
+        self._without_clock = panel
+        self._clock = ""
         if (heat := predictions.get("heatmap", predictions.get("salience"))) is not None:
             self._outlines = _outlines(heat[row], self._size)
             self._peak = (predictions["peak"][row] * self._size).round().astype(int)
 
     def on(self, frame: Pixels, time: float) -> Pixels:
         """`frame`, (H, W, 3) uint8 RGB at the overlay's size, with the panel joined below it."""
+        self._set_clock(time)
         picture = np.vstack([frame, self._panel])
         height = self._size[1]
         scene = picture[:height]
@@ -112,6 +117,16 @@ class Overlay:
         picture[top - reach : bottom + reach, x - stroke : x + stroke] = _WHITE
         return picture
 
+    def _set_clock(self, time: float) -> None:
+        clock = f"{self._legend}{clock_text(time)} / {clock_text(self._span[1])}"
+        if clock != self._clock:
+            panel = self._without_clock.copy()
+            origin = (self._size[0] - self._margin, self._line)
+            font = caption_font(round(0.5 * self._line))
+            ImageDraw.Draw(panel).text(origin, clock, _FAINT, font, "rs")
+            self._panel = np.asarray(panel)
+            self._clock = clock
+
     def _column(self, time: float) -> int:
         """The timeline's pixel at a time in seconds."""
         return round(np.interp(time, self._span, (0, self._size[0] - 2 * self._margin)).item())
@@ -130,25 +145,21 @@ class Overlay:
                 draw.text(((left + right) / 2, height / 2), name, _WHITE, font, "mm")
         return np.asarray(bar)
 
-    def _draw_step_and_time(
-        self, draw: ImageDraw.ImageDraw, predictions: Predictions, row: int
-    ) -> None:
+    def _draw_step(self, draw: ImageDraw.ImageDraw, predictions: Predictions, row: int) -> None:
         line = self._line
         left = self._margin
         right = self._size[0] - self._margin
         baseline = line
         small = caption_font(round(0.5 * line))
         end = clock_text(self._span[1])
-        clock = f"{clock_text(predictions['time'][row])} / {end}"
-        legend = "outlines: salience   " * ("salience" in predictions)
-        draw.text((right, baseline), legend + clock, _FAINT, small, "rs")
+        self._legend = "outlines: salience   " if "salience" in predictions else ""
         if "step" not in predictions:
             return
         probs = predictions["step"][row]
         step = self._vocabulary.steps[probs.argmax()]
         draw.rectangle([left, 0.45 * line, left + 0.55 * line, line], self._colours[step])
         left += round(0.85 * line)
-        room = right - left - small.getlength(f"  100%   {legend}{end} / {end}")
+        room = right - left - small.getlength(f"  100%   {self._legend}{end} / {end}")
         name_width = _draw_fitted(draw, (left, baseline), step, round(0.72 * line), room)
         draw.text((left + name_width, baseline), f"  {probs.max():.0%}", _FAINT, small, "ls")
 
@@ -179,7 +190,10 @@ def _forecast_text(predictions: Predictions, row: int, vocabulary: Vocabulary) -
     if "next_step" in predictions:
         name = (*vocabulary.steps, END)[predictions["next_step"][row].argmax()]
         minutes = predictions["step_change"][row]
-        is_capped = minutes > 0.99 * STEP_CHANGE_CAP
+        ends_sooner = (
+            "remaining" in predictions and predictions["remaining"][row] <= STEP_CHANGE_CAP
+        )
+        is_capped = minutes > 0.99 * STEP_CHANGE_CAP and not ends_sooner
         wait = f"over {STEP_CHANGE_CAP:g} minutes" if is_capped else clock_text(60 * minutes)
         parts.append(f"next: {name} in {wait}")
     if "remaining" in predictions:

@@ -7,10 +7,12 @@ System 2, and the action module reads both. The world model works on a belief st
 import torch
 from torch import Tensor, nn
 
+from medosjepa.compute.devices import without_tf32
 from medosjepa.compute.ops import resize
 from medosjepa.core.config import MedOSConfig
 from medosjepa.core.constants import MOVEMENT, TOOL_STATE, WAYPOINT_SECONDS
 from medosjepa.mcjepa.model import MCJEPA
+from medosjepa.mcjepa.pictures import checked_pictures
 from medosjepa.medos import planner
 from medosjepa.medos.calibration import Calibration
 from medosjepa.medos.design_1 import LaggedMemory, StepFilter
@@ -124,6 +126,7 @@ class MedOS(nn.Module):
         self.fast_step = zero_linear(sizes.fast_width, steps) if self.step_chain else None
         self.calibration = None if self.is_design_1 else Calibration()
 
+    @without_tf32()
     def forward(self, pictures: Tensor, vitals: Tensor | None = None) -> MedOSOutput:
         """The predictions for each image by itself, from any point of an operation.
 
@@ -146,6 +149,7 @@ class MedOS(nn.Module):
         """
         return Stream(self, starts_at)
 
+    @without_tf32()
     def belief_state(self, pictures: Tensor) -> Tensor:
         """The belief state D_t of each image, (B, state_width)."""
         return self.state_of(frame_features(self.backbone, self.at_own_size(pictures)))
@@ -204,7 +208,7 @@ class MedOS(nn.Module):
         return inputs if vitals is None else [vitals, *inputs[1:]]
 
     def at_own_size(self, images: Tensor) -> Tensor:
-        return resize(images, [self.config.backbone.image_size] * 2)
+        return resize(checked_pictures(images), [self.config.backbone.image_size] * 2)
 
     def scale(self, name: str) -> Standardise:
         """The standardisation of one input: "picture", "vitals", "robot" or "context"."""

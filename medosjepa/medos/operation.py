@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from medosjepa.core.constants import STEP_CHANGE_CAP
 from medosjepa.core.errors import UserError
 from medosjepa.medos.features import FrameFeatures
 from medosjepa.medos.heads import ForecastHead, heatmap_peaks
@@ -203,15 +204,41 @@ class Operation:
         assert self._chain is not None and model.calibration is not None
         by_chain = self._chain.forecasts(beliefs)
         by_head = ForecastHead.answers(outputs)
-        answers = {}
-        for name in model.config.vocabulary.forecasts:
-            with_world, alone = by_head[name].cpu().numpy()
+        vocabulary = model.config.vocabulary
+        blended = {}
+        alone = {}
+        for name in vocabulary.forecasts:
+            with_world, alone[name] = by_head[name].cpu().numpy()
             share = model.calibration[f"chain_share_{name}"] * model.config.heads.world_model
-            blended = share * by_chain[name] + (1 - share) * with_world
-            for key, values in ((name, blended), (f"{name}_alone", alone)):
-                values = other_than_present(values, steps) if name == "next_step" else values
-                answers[key] = values.astype(np.float32)
-        return answers
+            blended[name] = share * by_chain[name] + (1 - share) * with_world
+        rate = vocabulary.sample_rate
+        baseline = consistent_forecasts(alone, steps, rate)
+        answers = {f"{name}_alone": values for name, values in baseline.items()}
+        return consistent_forecasts(blended, steps, rate) | answers
+
+
+def consistent_forecasts(answers: Answers, steps: np.ndarray, rate: float) -> Answers:
+    """The forecasts among `answers`, changed so that they agree with each other and the step.
+
+    What comes next is not the present step. The last step ends with the operation, and any other
+    leaves at least a sample for the one after it.
+
+    Args:
+        steps: (n, C), the present step's probabilities.
+        rate: Samples a second.
+    """
+    names = ("next_step", "step_change", "remaining")
+    agreed = {name: answers[name].astype(np.float32) for name in names if name in answers}
+    is_last = np.zeros(len(steps), bool)
+    if "next_step" in agreed:
+        agreed["next_step"] = other_than_present(agreed["next_step"], steps)
+        is_last = agreed["next_step"].argmax(1) == steps.shape[1]
+    if "step_change" in agreed and "remaining" in agreed:
+        remaining = agreed["remaining"]
+        before_the_end = np.minimum(agreed["step_change"], remaining - 1 / rate / 60)
+        minutes = np.where(is_last, remaining, before_the_end)
+        agreed["step_change"] = minutes.clip(0, STEP_CHANGE_CAP)
+    return agreed
 
 
 def other_than_present(next_steps: np.ndarray, steps: np.ndarray) -> np.ndarray:

@@ -6,19 +6,18 @@ algorithms (Rabiner, Proceedings of the IEEE 1989), and rolling the chain out gi
 """
 
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from medosjepa.core.constants import STEP_CHANGE_CAP
+from medosjepa.medos.chain_dynamics import HORIZONS, dynamics_of
 
 _STAGES = 3  # in each step
 _MAX_STAGED_STEPS = 60  # with more classes, each is one stage, which keeps the chain small
 _PSEUDOCOUNT = 0.05  # of every change of step, so that one which training lacked stays possible
 _JUMPS = 0.1  # to any stage at all, in as much time as the training videos last
-_HORIZONS = np.geomspace(0.25, 86_400, 160)  # seconds, to which the chain is rolled out
 _TINY = 1e-30  # it keeps a belief from being all zeros
 Evidence = tuple[np.ndarray | float, int]
 
@@ -107,11 +106,12 @@ class ChainInference:
     def __init__(self, chain: StepChain, memory: float) -> None:
         self._stages = chain.stages
         self._memory = memory
-        self._rates, self._first, self._anywhere, self._prior = (
+        rates, self._first, self._anywhere, self._prior = (
             each.cpu().double().numpy()
             for each in (chain.rates, chain.first, chain.anywhere, chain.prior)
         )
-        self._transition = lru_cache(64)(lambda seconds: _exponential(self._rates * seconds))
+        self._dynamics = dynamics_of(rates.tobytes(), chain.stages)
+        self._transition = self._dynamics.transition
 
     def start(self, starts_at: float | None) -> np.ndarray:
         """The belief before any picture, so many seconds into an operation, or at any moment."""
@@ -181,11 +181,11 @@ class ChainInference:
             "next_step" (n, C + 1), the probability of each step and then of the operation's end,
             and the median minutes (n,) until the "step_change" and "remaining" until that end.
         """
-        next_steps, in_step, in_operation = self._rollouts
+        next_steps, in_step, in_operation = self._dynamics.rollouts
 
         def median_minutes(survival: np.ndarray) -> np.ndarray:
             passed = (beliefs @ survival > 0.5).sum(1)
-            return _HORIZONS[passed.clip(max=len(_HORIZONS) - 1)] / 60
+            return HORIZONS[passed.clip(max=len(HORIZONS) - 1)] / 60
 
         return {
             "next_step": beliefs @ next_steps,
@@ -193,31 +193,10 @@ class ChainInference:
             "remaining": median_minutes(in_operation),
         }
 
-    @cached_property
-    def _rollouts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """From each stage: what follows its step, and the chance that step and operation last.
-
-        Returns:
-            (N, C + 1), and twice (N, horizons).
-        """
-        step_of = np.arange(len(self._rates)) // self._stages
-        within = self._rates * (step_of[:, None] == step_of)
-        exits = np.column_stack([self.steps(self._rates - within), -self._rates.sum(1)])
-        next_steps = np.linalg.solve(1e-12 * np.eye(len(within)) - within, exits.clip(min=0))
-        in_step, in_operation = (
-            np.stack([_exponential(rates * seconds).sum(1) for seconds in _HORIZONS], 1)
-            for rates in (within, self._rates)
-        )
-        return next_steps, in_step, in_operation
-
 
 def tempered(probs: np.ndarray, temperature: float) -> np.ndarray:
     """Temperature scaling (Guo et al., ICML 2017) of probabilities (..., C)."""
     return _normalised(probs ** (1 / temperature))
-
-
-def _exponential(matrix: np.ndarray) -> np.ndarray:
-    return torch.linalg.matrix_exp(torch.from_numpy(matrix)).numpy().clip(min=0)
 
 
 def _normalised(values: np.ndarray) -> np.ndarray:
