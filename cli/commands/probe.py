@@ -70,7 +70,7 @@ def _show(result: "ProbeResult", console: Console) -> None:
     # Paths are too long to head a column.
     labels = [f"#{number}" for number in range(1, len(result.models) + 1)]
     for label, model in zip(labels, result.models, strict=True):
-        console.print(f"  {label}: {model.name}")
+        console.print(f"  {label}: {model.label}")
     table = new_table("score", *labels, *result.baselines)
     linear_first = sorted(result.models[0].metrics, key=lambda key: key.startswith("knn_"))
     for key in linear_first:
@@ -78,7 +78,7 @@ def _show(result: "ProbeResult", console: Console) -> None:
         cells += [score_text(baseline.get(key)) for baseline in result.baselines.values()]
         table.add_row(key, *cells)
     console.print(table)
-    console.print(f"Linear probes, with the noise as a 95% interval over the same {unit}s:")
+    console.print("Linear probes, with the noise as a 95% interval over the same patients:")
     for comparison in result.comparisons:
         console.print(f"  {comparison.sentence}")
     if result.out:

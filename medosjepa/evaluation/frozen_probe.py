@@ -19,6 +19,7 @@ from medosjepa.core.files import write_atomically
 from medosjepa.core.observer import Observer
 from medosjepa.datasets.episode import Dataset, Episode, class_indices
 from medosjepa.datasets.labels import Labels, make_vocabulary
+from medosjepa.datasets.patients import videos_by_patient
 from medosjepa.datasets.splits import Fold, make_folds
 from medosjepa.evaluation import classifiers
 from medosjepa.evaluation.baselines import Baselines
@@ -45,7 +46,8 @@ def probe_folds(
 ) -> list[Fold]:
     """The probe's folds. By default they test every video, since noise is estimated over videos."""
     if not split and not test:
-        split = "loo" if len(data.episodes) <= _LEAVE_ONE_OUT_UP_TO else "crossval"
+        patients = len(videos_by_patient(data.episodes))
+        split = "loo" if patients <= _LEAVE_ONE_OUT_UP_TO else "crossval"
     return make_folds(data, split, test, (), observer.warn)
 
 

@@ -66,7 +66,27 @@ def auroc(scores: np.ndarray, truth: np.ndarray) -> float:
     return float(roc_auc_score(positive, scores)) if 0 < positive.sum() < len(truth) else np.nan
 
 
-def calibration_error(confidence: np.ndarray, is_right: np.ndarray, bins: int = 10) -> float:
+class CalibrationError(float):
+    """An expected calibration error that keeps its bins, so that several can be pooled.
+
+    A few samples always seem miscalibrated, so a mean of videos' errors would be far too large.
+    """
+
+    # The number of samples, and then for each bin the sum of their accuracy less their confidence.
+    bins: list[float]
+
+    @classmethod
+    def pooled(cls, parts: Sequence[Sequence[float]]) -> "CalibrationError":
+        """The error of all the samples of these `bins` together."""
+        samples, *gaps = bins = np.sum(parts, 0).tolist()
+        error = cls(sum(map(abs, gaps)) / samples)
+        error.bins = bins
+        return error
+
+
+def calibration_error(
+    confidence: np.ndarray, is_right: np.ndarray, bins: int = 10
+) -> CalibrationError:
     """The expected calibration error (Naeini et al., AAAI 2015), over bins of equal width.
 
     Args:
@@ -77,7 +97,8 @@ def calibration_error(confidence: np.ndarray, is_right: np.ndarray, bins: int = 
         The mean distance between a bin's confidence and its accuracy, from 0 to 1.
     """
     index = (confidence * bins).astype(int).clip(0, bins - 1)
-    return float(abs(np.bincount(index, is_right - confidence)).sum() / len(confidence))
+    gaps = np.bincount(index, is_right - confidence, bins)
+    return CalibrationError.pooled([[len(confidence), *gaps]])
 
 
 def inside_a_box(points: np.ndarray, boxes: np.ndarray) -> np.ndarray:

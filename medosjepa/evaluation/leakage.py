@@ -2,33 +2,61 @@
 
 from medosjepa.core.observer import Observer
 from medosjepa.datasets.episode import Dataset
+from medosjepa.datasets.patients import videos_by_patient
 from medosjepa.datasets.splits import Fold
 from medosjepa.video.fingerprint import fingerprint, public_id
 from medosjepa.weights.store import ModelCard
 
+LEAK_MARK = "test data leaked"  # it stands beside a score that may be too good
+# Sets whose videos other sets have too, with those videos' `public_id`s. CholecT50 and CholecSeg8k
+# keep Cholec80's numbers, and CholecT50's five others have higher ones.
+_SHARED_VIDEOS = {"Cholec80": {f"cholec:{number}" for number in range(1, 81)}}
+Leaks = dict[str, str]  # by test video, a sentence on how it was seen
+
 
 def warn_of_leaks(
     data: Dataset, folds: list[Fold], models: dict[str, ModelCard], observer: Observer
-) -> None:
-    """Warns of test videos that are copies of training videos, or that a model was pretrained on.
-
-    `models` maps the name that a warning gives each model to its card.
-    """
+) -> dict[str, Leaks]:
+    """Each model's leaks, of which it also warns. `models` has the cards by the models' names."""
     hashes = {episode.name: fingerprint(episode.source) for episode in data.episodes}
+    copies = {}
     for fold in folds:
-        train_by_hash = {hashes[name]: name for name in fold.train}
-        for name in fold.test:
-            if twin := train_by_hash.get(hashes[name]):
-                observer.warn(f"The test video {name} is a copy of the training video {twin}.")
-    tested = dict.fromkeys(name for fold in folds for name in fold.test)
+        for role, names in (("validation", fold.val), ("training", fold.train)):
+            by_hash = {hashes[name]: name for name in names}
+            for name in fold.test:
+                if twin := by_hash.get(hashes[name]):
+                    copies[name] = f"The test video {name} is a copy of the {role} video {twin}."
+    for sentence in copies.values():
+        observer.warn(sentence)
+    tested = list(dict.fromkeys(name for fold in folds for name in fold.test))
+    leaks = {}
     for model, card in models.items():
-        leaked = [
-            name
-            for name in tested
-            if hashes[name] in card.video_hashes or public_id(name) in card.public_videos
-        ]
-        if leaked:
-            observer.warn(
-                f"{model} was pretrained on the test video(s) {', '.join(leaked)}, so the scores "
-                "may be too good. Pretrain without them, or test on others."
-            )
+        leaks[model] = dict(copies)
+        for how, seen in _seen_videos(data, hashes, card).items():
+            if leaked := [name for name in tested if name in seen]:
+                observer.warn(
+                    f"{model} was pretrained on {how} {', '.join(leaked)}, so the scores may be "
+                    "too good. Pretrain without them, or test on others."
+                )
+                leaks[model] |= {name: f"It was pretrained on {how} {name}." for name in leaked}
+    return leaks
+
+
+def _seen_videos(data: Dataset, hashes: dict[str, str], card: ModelCard) -> dict[str, set[str]]:
+    """The dataset's videos that a model has seen, by the words that say how."""
+    own = {
+        name
+        for name, video_hash in hashes.items()
+        if video_hash in card.video_hashes or public_id(name) in card.public_videos
+    }
+    patients = (videos for videos in videos_by_patient(data.episodes) if own.intersection(videos))
+    seen = {
+        "the test video(s)": own,
+        "the patient of the test video(s)": {name for videos in patients for name in videos} - own,
+    }
+    for public_set in card.public_sets:
+        shared = _SHARED_VIDEOS.get(public_set, ())
+        seen[f"{public_set}, which by their names has the test video(s)"] = {
+            name for name in hashes if data.kind == public_set or public_id(name) in shared
+        }
+    return seen

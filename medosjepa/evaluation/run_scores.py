@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import BaseModel, Field
 
-from medosjepa.evaluation.label_metrics import mean_of_known
+from medosjepa.evaluation.label_metrics import CalibrationError, mean_of_known
 from medosjepa.evaluation.scoring import VideoScores, average_folds
 from medosjepa.evaluation.significance import jackknife_margin
 
@@ -18,7 +18,7 @@ Units = dict[int, list[dict[str, VideoScores]]]
 
 
 class SavedFold(BaseModel):
-    """One fold of one seed in `scores.json`. Format 1 lacks the last two fields."""
+    """One fold of one seed in `scores.json`. Older runs lack some of the last three fields."""
 
     train: list[str] = Field(min_length=1)
     val: list[str]
@@ -27,6 +27,7 @@ class SavedFold(BaseModel):
     metrics: SavedScores
     seed: int
     videos: dict[str, dict[str, float | list[float | None] | dict[str, float]]] = {}
+    calibration: dict[str, Annotated[list[float], Field(min_length=11, max_length=11)]] = {}
 
 
 class RunScores(BaseModel):
@@ -40,7 +41,8 @@ class RunScores(BaseModel):
     metrics: SavedScores
     baselines: dict[str, SavedScores]
     folds: list[SavedFold] = Field(min_length=1)
-    warnings: list[str]
+    leaks: list[str]  # sentences on the test videos that its models had already seen
+    patients: dict[str, int] = {}  # by test video; if they are absent, each video is one
 
     @property
     def train_videos(self) -> int:
@@ -58,6 +60,11 @@ class RunScores(BaseModel):
             parts: dict[str, Any] = {"\n".join(fold.test): fold.metrics}
             if by_video and fold.videos:
                 parts = fold.videos
+            if by_video and fold.calibration and key == "step_ece":
+                errors = {
+                    name: CalibrationError.pooled([b]) for name, b in fold.calibration.items()
+                }
+                parts = {name: {key: error} for name, error in errors.items()}
             scored = {name: {key: each[key]} for name, each in parts.items() if _has(each, key)}
             if scored:
                 units.setdefault(fold.seed, []).append(scored)
@@ -105,7 +112,7 @@ def paired_difference(run: RunScores, reference: RunScores, key: str) -> Differe
     """`run`'s score minus that of `reference`, which was tested on the same videos.
 
     Another set of patients would give another difference, and so would other seeds. The interval
-    allows for both, by leaving out each video and each seed in turn.
+    allows for both, by leaving out each patient and each seed in turn.
     """
     by_video = run.has_video_scores and reference.has_video_scores
     ours, theirs = (each.units(key, by_video) for each in (run, reference))
@@ -117,9 +124,13 @@ def paired_difference(run: RunScores, reference: RunScores, key: str) -> Differe
         return _mean(ours, key, our_seeds, names) - _mean(theirs, key, their_seeds, names)
 
     left_out: list[tuple[str, list[float]]] = []
-    if len(names) > 1 and _names(ours) == _names(theirs):
-        values = [difference(names - {name}, our_seeds, their_seeds) for name in sorted(names)]
-        left_out.append(("videos" if by_video else "folds", values))
+    patients: dict[int | str, set[str]] = {}
+    for name in sorted(names):
+        patients.setdefault(run.patients.get(name, name) if by_video else name, set()).add(name)
+    if len(patients) > 1 and _names(ours) == _names(theirs):
+        values = [difference(names - own, our_seeds, their_seeds) for own in patients.values()]
+        unit = "videos" if len(patients) == len(names) else "patients"
+        left_out.append((unit if by_video else "folds", values))
     if our_seeds == their_seeds:  # a seed draws the same training videos in both, so they pair up
         rests = [our_seeds - {seed} for seed in our_seeds]
         left_out.append(("seeds", [difference(names, rest, rest) for rest in rests if rest]))

@@ -1,11 +1,13 @@
 """Fine-tuning runs side by side: what each is called, and which it is compared with."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from medosjepa.core.config import FinetuneConfig
 from medosjepa.core.text import printable
+from medosjepa.evaluation.leakage import LEAK_MARK
 from medosjepa.evaluation.run_scores import (
     SPREADS,
     Difference,
@@ -25,6 +27,7 @@ class TableRow:
     """One run. Its scores, spreads and differences are by the scores' keys."""
 
     run: Path
+    folder: str  # `run` as files show it, which is never an absolute path
     name: str  # the backbone, and the settings in which the table's runs differ
     backbone: str
     train_videos: int
@@ -34,6 +37,11 @@ class TableRow:
     baselines: dict[str, dict[str, float]]
     against: Path | None  # the run that is subtracted in `differences`
     differences: dict[str, Difference]
+    caveats: list[str]  # a few words on each reason not to take the scores at face value
+
+    @property
+    def label(self) -> str:
+        return with_caveats(self.name, self.caveats)
 
     @property
     def interval_over(self) -> str:
@@ -42,6 +50,11 @@ class TableRow:
     def best_baseline(self, key: str) -> float | None:
         values = (scores[key] for scores in self.baselines.values() if key in scores)
         return min(values, default=None) if key in ERRORS else max(values, default=None)
+
+
+def with_caveats(name: str, caveats: Sequence[str]) -> str:
+    """A name with its caveats spelled out, so that they survive when one row is copied."""
+    return f"{name} ({'; '.join(dict.fromkeys(caveats))})" if caveats else name
 
 
 def table_rows(
@@ -57,13 +70,17 @@ def table_rows(
         spread: One of SPREADS, or None for the first of them that each run has several of.
     """
     backbones = _backbone_names(runs)
-    names = _row_names(runs, backbones)
+    folders = _folder_names(runs)
+    names = _row_names(runs, backbones, folders)
     sizes = [run.train_videos for run in runs]
     rows = []
-    for run, backbone, name, size in zip(runs, backbones, names, sizes, strict=True):
-        _warn_of_faults(run, warn)
+    for run, folder, backbone, name, size in zip(
+        runs, folders, backbones, names, sizes, strict=True
+    ):
+        caveats = _caveats(run, keys, warn)
         reference = runs[sizes.index(size) if len(set(sizes)) < len(sizes) else 0]
         if not _same_test_videos(run, runs[0]):
+            caveats.append("other test videos")
             warn(
                 f"The splits differ: {run.path} and {runs[0].path} were tested on other videos, so "
                 "their scores cannot be compared. Fine-tune both with the same --split or --test."
@@ -76,6 +93,7 @@ def table_rows(
         rows.append(
             TableRow(
                 run=run.path,
+                folder=folder,
                 name=name,
                 backbone=backbone,
                 train_videos=size,
@@ -92,6 +110,7 @@ def table_rows(
                     for key in present
                     if is_paired and key in reference.metrics
                 },
+                caveats=caveats,
             )
         )
     return sorted(rows, key=lambda row: row.train_videos)
@@ -113,7 +132,15 @@ def _backbone_names(runs: Sequence[RunScores]) -> list[str]:
     return names
 
 
-def _row_names(runs: Sequence[RunScores], backbones: list[str]) -> list[str]:
+def _folder_names(runs: Sequence[RunScores]) -> list[str]:
+    """Each run's path. Absolute ones lose the folders that they share, which may name a person."""
+    parents = [run.path.parent for run in runs if run.path.is_absolute()]
+    shared = os.path.commonpath(parents) if parents else ""
+    paths = (run.path.relative_to(shared) if run.path.is_absolute() else run.path for run in runs)
+    return [printable(str(path)) for path in paths]
+
+
+def _row_names(runs: Sequence[RunScores], backbones: list[str], folders: list[str]) -> list[str]:
     """Each backbone's name, with the settings that differ, and its folder if that is not enough."""
     differing = [
         key
@@ -126,22 +153,28 @@ def _row_names(runs: Sequence[RunScores], backbones: list[str]) -> list[str]:
     ]
     places = [(name, run.train_videos) for name, run in zip(names, runs, strict=True)]
     return [
-        place[0] if places.count(place) == 1 else f"{place[0]} in {printable(str(run.path))}"
-        for place, run in zip(places, runs, strict=True)
+        place[0] if places.count(place) == 1 else f"{place[0]} in {folder}"
+        for place, folder in zip(places, folders, strict=True)
     ]
 
 
-def _warn_of_faults(run: RunScores, warn: Callable[[str], None]) -> None:
+def _caveats(run: RunScores, keys: Sequence[str], warn: Callable[[str], None]) -> list[str]:
+    """What a run's row must say beside its scores. A warning gives the details of each."""
+    caveats = []
+    rescore = "Repeat its finetune command: it scores the run again, and trains no more."
+    if run.leaks:
+        caveats.append(LEAK_MARK)
+        warn(f"{run.path}: {printable(' '.join(run.leaks))}")
     if not all(fold.finished for fold in run.folds):
+        caveats.append("unfinished")
         warn(f"{run.path} has steps left. Repeat its finetune command to finish it.")
+    has_ece = "step_ece" in keys and "step_ece" in run.metrics
+    if has_ece and len(run.test_videos) > 1 and not any(fold.calibration for fold in run.folds):
+        caveats.append("step_ece not pooled")
+        warn(f"The step_ece of {run.path} is a mean over videos, which is too large. {rescore}")
     if not run.has_video_scores:
-        warn(
-            f"{run.path} has no scores for each video, which an interval over videos needs. "
-            "Repeat its finetune command: it scores the run again, and trains no more."
-        )
-    for warning in run.warnings:
-        if "test video" in warning:  # a leak, which must not be lost on the way to a paper
-            warn(f"{run.path}: {printable(warning)}")
+        warn(f"{run.path} has no scores for each video, which an interval needs. {rescore}")
+    return caveats
 
 
 def _same_test_videos(run: RunScores, other: RunScores) -> bool:

@@ -12,7 +12,7 @@ from medosjepa.datasets.episode import class_key
 from medosjepa.datasets.forecasts import END, ForecastTargets
 from medosjepa.datasets.labels import Labels
 from medosjepa.evaluation import label_metrics, phase_metrics
-from medosjepa.evaluation.label_metrics import mean_of_known
+from medosjepa.evaluation.label_metrics import CalibrationError, mean_of_known
 from medosjepa.evaluation.phase_metrics import ByClass
 from medosjepa.inference.predictions import Predictions
 from medosjepa.medos.model import MedOS
@@ -43,6 +43,8 @@ class ScoredVideo:
     # For each single-label head: the (N,) true class keys, and the (N,) predicted ones.
     predicted_classes: dict[str, tuple[np.ndarray, np.ndarray]]
     scores: dict[str, VideoScores]  # of the model and of each baseline, by name
+    leak: str = ""  # how the model had already seen this video, if it had
+    patient: int = 0  # a number that the videos of one patient share
 
     def ignoring_null(self) -> "ScoredVideo":
         """A copy in which every AP_IVT leaves out the null triplets."""
@@ -224,11 +226,14 @@ def score_rollouts(
 def average(videos: Sequence[VideoScores]) -> Scores:
     """The mean of each score over videos and then, if it has one value a class, over classes.
 
-    NaN is skipped, and a score that no video has is left out.
+    NaN is skipped, and a score that no video has is left out. The calibration error is that of
+    all the videos' samples together.
     """
     scores: Scores = {}
     for key in dict.fromkeys(key for video in videos for key in video):
         values = [video[key] for video in videos if key in video]
+        if all(isinstance(value, CalibrationError) for value in values):
+            values = [CalibrationError.pooled([value.bins for value in values])]
         if isinstance(values[0], dict):
             values = list(average_by_class(values).values())
         mean = mean_of_known(values)
@@ -250,10 +255,14 @@ def average_by_class(videos: Sequence[ByClass]) -> ByClass:
 
 def average_folds(folds: Sequence[Sequence[VideoScores]]) -> Scores:
     """The mean over the folds of each fold's `average`, given its test videos' scores."""
+    over_videos = average([video for fold in folds for video in fold])
     # With one video a fold, the videos are averaged before the classes, as within a fold.
     if all(len(fold) == 1 for fold in folds):
-        return average([video for fold in folds for video in fold])
-    return average([average(fold) for fold in folds])
+        return over_videos
+    scores = average([average(fold) for fold in folds])
+    if "step_ece" in scores:  # its samples are pooled over the folds too
+        scores["step_ece"] = over_videos["step_ece"]
+    return scores
 
 
 def spread(folds: Sequence[Scores]) -> Scores:

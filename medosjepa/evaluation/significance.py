@@ -12,6 +12,7 @@ from medosjepa.evaluation.scoring import VideoScores, average
 
 # Models are compared on these. The report's charts rely on all but the last being percentages.
 HEADLINE_SCORES = ("step_accuracy", "action_accuracy", "ap_i", "ap_ivt", "risk_auroc")
+_Pair = tuple[VideoScores, VideoScores]  # two models' scores on one video
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,11 @@ class Comparison:
 
 
 def compare(
-    model: str, ours: Sequence[VideoScores], against: str, theirs: Sequence[VideoScores]
+    model: str,
+    ours: Sequence[VideoScores],
+    against: str,
+    theirs: Sequence[VideoScores],
+    patients: Sequence[int] = (),
 ) -> list[Comparison]:
     """Compares two models on each headline score that both have.
 
@@ -39,37 +44,38 @@ def compare(
         ours: Its scores, one entry a test video.
         against: The second model's name.
         theirs: Its scores on the same videos, in the same order.
+        patients: A number for each video, which one patient's share. By default all differ.
     """
     common = average(ours).keys() & average(theirs).keys()
     comparisons = []
     for key in HEADLINE_SCORES:
         if key not in common:
             continue
-        pairs = [
-            ({key: a[key]}, {key: b[key]})
-            for a, b in zip(ours, theirs, strict=True)
-            if key in a and key in b and np.isfinite(a[key]).any()
-        ]
-        difference = _difference(pairs, key)
-        comparisons.append(judge(model, against, key, difference, _margin(pairs, key)))
+        by_patient: dict[int, list[_Pair]] = {}
+        for patient, a, b in zip(patients or range(len(ours)), ours, theirs, strict=True):
+            if key in a and key in b and np.isfinite(a[key]).any():
+                by_patient.setdefault(patient, []).append(({key: a[key]}, {key: b[key]}))
+        groups = list(by_patient.values())
+        difference = _difference(groups, key)
+        comparisons.append(judge(model, against, key, difference, _margin(groups, key)))
     return comparisons
 
 
-def _difference(pairs: Sequence[tuple[VideoScores, VideoScores]], key: str) -> float:
-    """The first model's average over these videos, minus the second's."""
-    ours, theirs = zip(*pairs, strict=True)
+def _difference(patients: Sequence[list[_Pair]], key: str) -> float:
+    """The first model's average over these patients' videos, minus the second's."""
+    ours, theirs = zip(*(pair for pairs in patients for pair in pairs), strict=True)
     return float(np.mean(average(ours)[key]) - np.mean(average(theirs)[key]))
 
 
-def _margin(pairs: Sequence[tuple[VideoScores, VideoScores]], key: str) -> float | None:
-    """Half of the difference's 95% confidence interval, by the jackknife over videos.
+def _margin(patients: Sequence[list[_Pair]], key: str) -> float | None:
+    """Half of the difference's 95% confidence interval, by the jackknife over patients.
 
     For a plain mean this equals the paired t interval. It also suits mean AP, which is not one.
     """
-    count = len(pairs)
+    count = len(patients)
     if count < 2:
         return None
-    leave_one_out = [_difference([*pairs[:i], *pairs[i + 1 :]], key) for i in range(count)]
+    leave_one_out = [_difference([*patients[:i], *patients[i + 1 :]], key) for i in range(count)]
     return jackknife_margin(leave_one_out)
 
 

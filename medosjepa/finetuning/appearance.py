@@ -13,7 +13,7 @@ from medosjepa.evaluation.classifiers import linear
 from medosjepa.finetuning.training_set import TrainingSet
 from medosjepa.medos.layers import Standardise
 
-_NUM_FOLDS = 6  # of the probe's cross-validation over the training videos
+_NUM_FOLDS = 6  # of the probe's cross-validation over the training patients
 _MAX_SAMPLES = 4000  # that the probe is given
 # Absolute appearance wins if its mean gain in accuracy exceeds either of these.
 _MIN_STANDARD_ERRORS = 3.0
@@ -32,28 +32,28 @@ def needs_absolute_appearance(data: TrainingSet, width: int) -> bool:
     rows = (data.step >= 0).nonzero()[:, 0]
     rows = rows[:: math.ceil(len(rows) / _MAX_SAMPLES)]
     steps = data.step[rows].cpu()
-    _, videos = data.first_rows[rows].cpu().unique(return_inverse=True)
-    if videos.max() == 0:  # a single video leaves nothing to hold out
+    _, patients = data.patients[rows].cpu().unique(return_inverse=True)
+    if patients.max() == 0:  # a single patient leaves nothing to hold out
         return False
     cls = data.visual[:, :width]
     absolute = cls[rows].cpu()
     relative = (cls - data.running_means(cls))[rows].cpu()
     scale = Standardise(width)
     scale.fit(absolute)
-    absolute_accuracies = _held_out_accuracies(scale(absolute), steps, videos)
-    relative_accuracies = _held_out_accuracies(scale.of_difference(relative), steps, videos)
+    absolute_accuracies = _held_out_accuracies(scale(absolute), steps, patients)
+    relative_accuracies = _held_out_accuracies(scale.of_difference(relative), steps, patients)
     gains = absolute_accuracies - relative_accuracies
     standard_error = float(gains.std()) / math.sqrt(len(gains))
     return float(gains.mean()) > min(_MIN_STANDARD_ERRORS * standard_error, _LARGE_GAIN)
 
 
-def _held_out_accuracies(features: Tensor, steps: Tensor, videos: Tensor) -> Tensor:
-    """The step accuracy on each video, of a linear probe that was fitted without it."""
+def _held_out_accuracies(features: Tensor, steps: Tensor, patients: Tensor) -> Tensor:
+    """The step accuracy on each patient, of a linear probe that was fitted without it."""
     correct = torch.zeros(len(steps))
-    folds = videos % _NUM_FOLDS
+    folds = patients % _NUM_FOLDS
     targets = F.one_hot(steps).float()
     for fold in folds.unique():
         held_out = folds == fold
         probs = linear(features[~held_out], targets[~held_out], features[held_out], exclusive=True)
         correct[held_out] = (probs.argmax(1) == steps[held_out]).float()
-    return videos.bincount(correct) / videos.bincount()
+    return patients.bincount(correct) / patients.bincount()

@@ -59,6 +59,7 @@ class FoldResult:
     metrics: Scores
     seed: int
     videos: dict[str, NamedScores]  # by test video
+    calibration: dict[str, list[float]]  # by test video, the bins that `step_ece` pools
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ class FinetuneResult:
     videos: dict[str, Scores]  # by test video, averaged over seeds
     classes: dict[str, ByClass]  # by score, for those that have a value for each class
     confusion: dict[str, Confusion]  # by head, summed over test videos and seeds
+    leaks: dict[str, str]  # for each test video that a model had already seen, how it had
+    patients: dict[str, int]  # by test video, a number that one patient's videos share
 
 
 def summarise(
@@ -113,6 +116,11 @@ def summarise(
             metrics=scores_of(MODEL, each.tested),
             seed=each.seed,
             videos={video.name: next(named) for video in each.tested},
+            calibration={
+                video.name: video.scores[MODEL]["step_ece"].bins
+                for video in each.tested
+                if "step_ece" in video.scores[MODEL]
+            },
         )
         for each in scored
     ]
@@ -133,35 +141,41 @@ def summarise(
         videos=score_sections.scores_by_video(tested),
         classes=scores_by_class(tested),
         confusion=confusions(tested),
+        leaks={video.name: video.leak for video in tested if video.leak},
+        patients={video.name: video.patient for video in tested},
     )
     write_atomically(out / SCORES_FILE, json.dumps(json_value(result), indent=1).encode())
     _write_scores_csv(out / "scores.csv", scored, tested)
     if len(folds) > 1:
-        _write_report(result, backbone, tested)
+        _write_report(result, backbone, scored)
     return result
 
 
 def _write_scores_csv(path: Path, scored: list[ScoredFold], tested: list[ScoredVideo]) -> None:
     """Every score of every test video, one value a row, for the model and for each baseline."""
-    places = [(each.seed, each.fold.name, video.name) for each in scored for video in each.tested]
-    headings = ("seed", "fold", "video", "predictor", "score", "class", "value")
+    places = [(each.seed, each.fold.name, video) for each in scored for video in each.tested]
+    headings = ("seed", "fold", "video", "predictor", "score", "class", "value", "leak")
     rows = []
     for predictor in (MODEL, *baselines_in(tested)):
         for (seed, fold, video), scores in zip(
             places, named_scores(tested, predictor), strict=True
         ):
-            place = (seed, printable(fold), printable(video), predictor)
+            place = (seed, printable(fold), printable(video.name), predictor)
+            leak = printable(video.leak)
             for key, value in average([scores]).items():
                 # A waypoint's error has one value for each horizon, numbered from 1.
                 parts: dict = dict(enumerate(value, 1)) if isinstance(value, list) else {"": value}
                 by_class = scores[key]
                 parts |= by_class if isinstance(by_class, dict) else {}
-                rows += [(*place, key, part, round(score, 6)) for part, score in parts.items()]
+                rows += [
+                    (*place, key, part, round(score, 6), leak) for part, score in parts.items()
+                ]
     with csv_file(path) as add_rows:
         add_rows({name: [row[i] for row in rows] for i, name in enumerate(headings)})
 
 
-def _write_report(result: FinetuneResult, backbone: Backbone, tested: list[ScoredVideo]) -> None:
+def _write_report(result: FinetuneResult, backbone: Backbone, scored: list[ScoredFold]) -> None:
+    tested = [video for each in scored for video in each.tested]
     seeds = len(result.seeds)
     folds = len(result.folds) // seeds
     kind = "Cross-validation" if folds > 1 else "Fine-tuning"
@@ -173,10 +187,13 @@ def _write_report(result: FinetuneResult, backbone: Backbone, tested: list[Score
         f"Over {folds} fold(s) and {seeds} seed(s), beside answers that need no picture. Each "
         f"model's curves are in its own report, under {over}/.",
     )
+    model = score_sections.marked(MODEL, tested)
     page.scores(
-        {MODEL: result.metrics, f"deviation over {over}": result.spread, **result.baselines}
+        {model: result.metrics, f"deviation over {over}": result.spread, **result.baselines}
     )
-    labels = [f"{fold.name}, seed {fold.seed}" for fold in result.folds]
+    labels = [
+        score_sections.marked(f"{each.fold.name}, seed {each.seed}", each.tested) for each in scored
+    ]
     page.scores(
         {label: fold.metrics for label, fold in zip(labels, result.folds, strict=True)}, "By fold"
     )

@@ -1,6 +1,7 @@
 """Reading the scores that a fine-tuning run of any format has saved."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from medosjepa.evaluation.run_scores import RunScores
 from medosjepa.training.run_folder import FORMAT_VERSION, MODEL_INPUT, RunRecord
 
 MAX_SCORES_BYTES = 200_000_000
+_LEAK_WARNING = re.compile(r"pretrained on the test video|test video .* is a copy of")
 _TEST_INPUTS = ("test:", "fold:")  # the prefixes of test videos' hashes, among a run's inputs
 
 
@@ -37,17 +39,20 @@ def read_run_scores(folder: Path) -> RunScores:
         saved = _read_json(folder / SCORES_FILE)
         (model_input,) = (entry for entry in record.inputs if entry.startswith(MODEL_INPUT))
         tested = {entry.split(":")[1] for entry in record.inputs if entry.startswith(_TEST_INPUTS)}
+        # Earlier releases kept a leak only among the warnings.
+        leaks = saved.get("leaks", {}).values() or filter(_LEAK_WARNING.search, saved["warnings"])
         return RunScores.model_validate(
             saved
             | {
                 "path": folder,
+                "leaks": list(leaks),
                 "weights_hash": model_input.removeprefix(MODEL_INPUT),
                 "test_hashes": tested,
                 "settings": flatten(config.model_dump(mode="json")),
                 "folds": [{"seed": config.seed} | fold for fold in saved["folds"]],
             }
         )
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(
             f"The {SCORES_FILE} or {RUN_MARKER} in {folder} is damaged. Repeat the run's finetune "
             "command, which scores a finished run again."

@@ -13,14 +13,17 @@ import torch
 
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.config import FinetuneConfig, Head, MedOSConfig, Vocabulary
-from medosjepa.core.observer import WarningRecorder
+from medosjepa.core.observer import Silent, WarningRecorder
 from medosjepa.core.text import counted
 from medosjepa.datasets.episode import Dataset, class_indices, class_key, row_error
 from medosjepa.datasets.forecasts import closing_steps, forecast_targets, possible_forecasts
 from medosjepa.datasets.inputs import signals_at, warn_of_unmatched_inputs
 from medosjepa.datasets.labels import make_vocabulary
+from medosjepa.datasets.patients import patient_numbers
+from medosjepa.datasets.splits import Fold
 from medosjepa.evaluation.by_class import class_names
 from medosjepa.evaluation.labelled_video import LabelledVideo
+from medosjepa.evaluation.leakage import warn_of_leaks
 from medosjepa.evaluation.scoring import (
     MODEL,
     ScoredVideo,
@@ -54,6 +57,7 @@ from medosjepa.weights.store import (
     ModelCard,
     is_our_file,
     load,
+    mark_finished,
     read_card,
     save_weights,
 )
@@ -123,11 +127,12 @@ class FinetuneTask:
                     )
             if not dist_ctx.is_main:
                 return train_state, []
+            mark_finished(folder.path / WEIGHTS_FILE)
             # Validation may have chosen an earlier step's weights, so the saved ones are scored.
             model = load(folder.path).to(self._device)
             assert isinstance(model, MedOS)
             tested = self._score(model, self._fold.test, folder.path / "predictions")
-            tested = self._as_reported(tested)
+            tested = self._with_leaks_and_patients(self._as_reported(tested))
             self._write_report(folder, train_state, tested, blend := describe_blend(model))
             if blend:
                 self._observer.note(blend)
@@ -148,7 +153,10 @@ class FinetuneTask:
         if tested:
             names = ", ".join(video.name for video in tested)
             page.section("Test scores", f"On {names}, beside answers that need no picture.")
-            page.scores({name: scores_of(name, tested) for name in (MODEL, *baselines_in(tested))})
+            baselines = {name: scores_of(name, tested) for name in baselines_in(tested)}
+            page.scores(
+                {score_sections.marked(MODEL, tested): scores_of(MODEL, tested)} | baselines
+            )
             score_sections.add_test_videos(page, tested)
         sections.add_curves(page, folder.log_rows())
         sections.add_settings(page, self.config)
@@ -255,6 +263,23 @@ class FinetuneTask:
         """The scores without the null triplets, if the split's protocol leaves those out."""
         return [video.ignoring_null() for video in videos] if self._fold.ignore_null else videos
 
+    def _with_leaks_and_patients(self, tested: list[ScoredVideo]) -> list[ScoredVideo]:
+        """The test videos with what their scores must not be read without."""
+        fold = self._fold
+        data = fold.dataset
+        train, val, test = (
+            [video.episode.name for video in videos] for videos in (fold.train, fold.val, fold.test)
+        )
+        split = Fold(name=fold.name, train=train, val=val, test=test)
+        # The command has warned of them already, before it began to train.
+        (leaks,) = warn_of_leaks(data, [split], {"": self._backbone.card}, Silent()).values()
+        names = (episode.name for episode in data.episodes)
+        patients = dict(zip(names, patient_numbers(data.episodes), strict=True))
+        return [
+            replace(video, leak=leaks.get(video.name, ""), patient=patients[video.name])
+            for video in tested
+        ]
+
     def _feature_chunks(self, model: MedOS, video: LabelledVideo) -> Iterator[Chunk]:
         """A video's features: cached ones for a frozen backbone, and otherwise new ones."""
         if self.config.freeze:
@@ -280,6 +305,7 @@ class FinetuneTask:
             heads=model.config.heads,
             vocabulary=self._vocabulary,
             steps=steps,
+            unfinished=True,  # until `run` has seen the training end
             started_from=before.started_from,
             taught_by=before.taught_by,
             trained_heads=[
@@ -288,6 +314,7 @@ class FinetuneTask:
             ],
             video_hashes=before.video_hashes,
             public_videos=before.public_videos,
+            public_sets=before.public_sets,
         )
 
     def _input_hashes(self) -> list[str]:
@@ -328,7 +355,8 @@ class FinetuneTask:
 
 def _log_test(folder: RunFolder, step: int, tested: list[ScoredVideo]) -> None:
     """Give TensorBoard the test scores, and the first test videos' steps over time."""
-    scores = {f"test/{key}": np.mean(score) for key, score in scores_of(MODEL, tested).items()}
+    group = "test_leaked" if any(video.leak for video in tested) else "test"
+    scores = {f"{group}/{key}": np.mean(score) for key, score in scores_of(MODEL, tested).items()}
     names = list(class_names("step", tested).values())
     # The plots are numbered, since a video's name may be a patient's.
     plots = (

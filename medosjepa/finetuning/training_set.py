@@ -17,6 +17,7 @@ from medosjepa.core.config import FinetuneConfig, Vocabulary
 from medosjepa.datasets.episode import class_indices
 from medosjepa.datasets.forecasts import forecast_targets, next_step_indices
 from medosjepa.datasets.inputs import signals_at
+from medosjepa.datasets.patients import patient_numbers
 from medosjepa.evaluation.labelled_video import LabelledVideo
 from medosjepa.finetuning.read_ahead import read_ahead
 from medosjepa.medos.design_1 import running_mean
@@ -61,6 +62,7 @@ class TrainingSet:
         lengths: the number of samples in each video.
         first_rows: (N,), the row at which each sample's video begins.
         video_lengths: (N,), the number of samples in that video.
+        patients: (N,), a number that the samples of one patient share.
         visual: (N, C), the backbone's cached features.
         patch_mean, own_motion: the same of those fields of `FrameFeatures`.
         times: (N,), seconds since the video began.
@@ -96,6 +98,8 @@ class TrainingSet:
         self._starts = np.cumsum([0, *self.lengths[:-1]])
         self.first_rows = concatenate([np.repeat(self._starts, self.lengths)])
         self.video_lengths = concatenate([np.repeat(self.lengths, self.lengths)])
+        patients = patient_numbers([video.episode for video in videos])
+        self.patients = concatenate([np.repeat(patients, self.lengths)])
         # Each array is copied, which closes its file before the next is opened.
         self.visual, self.patch_mean, self.own_motion = (
             concatenate([np.array(video.features.array(name)) for video in videos])

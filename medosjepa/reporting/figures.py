@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from medosjepa.core.text import printable
-from medosjepa.evaluation.run_table import TableRow
+from medosjepa.evaluation.run_table import TableRow, with_caveats
 from medosjepa.inference.segments import Segment, clock_text, seconds_by_step
 from medosjepa.reporting.charts import class_colours
 from medosjepa.reporting.tables import TRIVIAL
@@ -76,13 +76,17 @@ def label_efficiency(rows: Sequence[TableRow], keys: Sequence[str], kind: str) -
     columns = min(len(keys), _PANELS_IN_A_ROW)
     grid_rows = math.ceil(len(keys) / columns)
     names = list(dict.fromkeys(row.name for row in rows))
+    marked = [
+        with_caveats(name, [each for row in rows if row.name == name for each in row.caveats])
+        for name in names
+    ]
 
     def draw(figure: "Figure") -> None:
         for position, key in enumerate(keys, 1):
             axes = figure.add_subplot(grid_rows, columns, position)
             lines = _draw_score(axes, rows, names, key)
         # Matplotlib would leave out a label that starts with an underscore.
-        labels = [" " + textwrap.fill(name, 40) for name in (*names, TRIVIAL)]
+        labels = [" " + textwrap.fill(name, 40) for name in (*marked, TRIVIAL)]
         figure.legend(lines, labels, loc="outside lower center", ncols=columns, frameon=False)
 
     legend_inches = 0.25 * math.ceil((len(names) + 1) / columns)

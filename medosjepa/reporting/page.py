@@ -1,4 +1,6 @@
-"""The report's page: one HTML file that works offline. All text is escaped here."""
+"""The report's page: one HTML file that works offline. All text is escaped here,
+and loses the folders of any absolute path.
+"""
 
 import base64
 import math
@@ -10,6 +12,7 @@ import cv2
 import numpy as np
 
 from medosjepa.core.files import write_atomically
+from medosjepa.reporting.paths import without_folders
 from medosjepa.video.frames import Pixels
 
 REPORT_FILE = "report.html"
@@ -41,6 +44,10 @@ figcaption { font-size: 12px; color: #55606c }
 """
 
 
+def _shown(text: str) -> str:
+    return escape(without_folders(text))
+
+
 def _cell_html(value: Cell) -> str:
     """A table cell's content. Floats are rounded, and NaN and None are left blank."""
     if isinstance(value, list):
@@ -48,7 +55,7 @@ def _cell_html(value: Cell) -> str:
     if isinstance(value, float):
         decimals = 1 if abs(value) >= 10 else 2
         return "" if math.isnan(value) else f"{value:.{decimals}f}"
-    return "" if value is None else escape(str(value))
+    return "" if value is None else _shown(str(value))
 
 
 def _table_html(lines: Iterable[str]) -> str:
@@ -57,42 +64,42 @@ def _table_html(lines: Iterable[str]) -> str:
 
 def _image_html(content: bytes, kind: str, description: str) -> str:
     encoded = base64.b64encode(content).decode()
-    return f'<img alt="{escape(description)}" src="data:image/{kind};base64,{encoded}">'
+    return f'<img alt="{_shown(description)}" src="data:image/{kind};base64,{encoded}">'
 
 
 class Page:
     """A report under construction. Each method but `save` appends to its end."""
 
     def __init__(self, title: str, warnings: Iterable[str]) -> None:
-        self._parts = [_HEAD, f"<title>{escape(title)}</title>", f"<h1>{escape(title)}</h1>"]
+        self._parts = [_HEAD, f"<title>{_shown(title)}</title>", f"<h1>{_shown(title)}</h1>"]
         for warning in warnings:
             self.warning(warning)
 
     def warning(self, text: str) -> None:
-        self._parts.append(f'<p class="warning">{escape(text)}</p>')
+        self._parts.append(f'<p class="warning">{_shown(text)}</p>')
 
     def links(self, files: Mapping[str, str]) -> None:
         """Links to other pages in the same folder, from their titles to their files' names."""
         self._parts += (
-            f'<p><a href="{escape(name)}">{escape(title)}</a></p>' for title, name in files.items()
+            f'<p><a href="{escape(name)}">{_shown(title)}</a></p>' for title, name in files.items()
         )
 
     def section(self, heading: str, explanation: str) -> None:
-        self._parts.append(f"<h2>{escape(heading)}</h2>")
+        self._parts.append(f"<h2>{_shown(heading)}</h2>")
         self.text(explanation)
 
     def text(self, text: str) -> None:
-        self._parts.append(f"<p>{escape(text)}</p>")
+        self._parts.append(f"<p>{_shown(text)}</p>")
 
     def table(
         self, headings: Sequence[str], rows: Iterable[Sequence[Cell]], folded_as: str = ""
     ) -> None:
         """A table. With `folded_as`, it is hidden behind that caption until clicked."""
-        lines = ["".join(f"<th>{escape(heading)}</th>" for heading in headings)]
+        lines = ["".join(f"<th>{_shown(heading)}</th>" for heading in headings)]
         lines += ("".join(f"<td>{_cell_html(cell)}</td>" for cell in row) for row in rows)
         table = _table_html(lines)
         if folded_as:
-            table = f"<details><summary>{escape(folded_as)}</summary>{table}</details>"
+            table = f"<details><summary>{_shown(folded_as)}</summary>{table}</details>"
         self._parts.append(table)
 
     def scores(self, columns: Mapping[str, Mapping[str, Cell]], folded_as: str = "") -> None:
@@ -110,7 +117,7 @@ class Page:
                 f'<td style="background: #{shade}">{value:.0f}</td>'
                 for shade, value in zip(shades, row, strict=True)
             )
-            lines.append(f"<td>{number}. {escape(name)}</td>{''.join(cells)}")
+            lines.append(f"<td>{number}. {_shown(name)}</td>{''.join(cells)}")
         self._parts.append(_table_html(lines))
 
     def image(self, png: bytes, description: str) -> None:
@@ -123,14 +130,14 @@ class Page:
             if not isinstance(pixels, bytes):
                 pixels = cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1].tobytes()
             image = _image_html(pixels, "jpeg", caption or "frame")
-            figcaption = f"<figcaption>{escape(caption)}</figcaption>"
+            figcaption = f"<figcaption>{_shown(caption)}</figcaption>"
             self._parts.append(f"<figure>{image}{figcaption}</figure>")
         self._parts.append("</div>")
 
     def key(self, colours: Mapping[str, str]) -> None:
         """A legend, from names to CSS colours."""
         entries = (
-            f'<span class="key"><i style="background: {escape(colour)}"></i>{escape(name)}</span>'
+            f'<span class="key"><i style="background: {escape(colour)}"></i>{_shown(name)}</span>'
             for name, colour in colours.items()
         )
         self._parts.append(f"<p>{''.join(entries)}</p>")

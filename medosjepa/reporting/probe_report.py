@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +12,7 @@ from medosjepa.core.errors import UserError
 from medosjepa.core.files import check_outputs, make_folder, write_atomically
 from medosjepa.core.json_values import json_value
 from medosjepa.datasets.segmentation import MASKS_KIND
+from medosjepa.evaluation.leakage import LEAK_MARK
 from medosjepa.evaluation.scoring import Scores
 from medosjepa.evaluation.significance import Comparison
 from medosjepa.reporting.page import REPORT_FILE, Page
@@ -26,6 +27,11 @@ class ProbedModel:
     role: Role
     metrics: Scores  # the linear probe's scores, and any k-NN probe's with the prefix `knn_`
     spread: Scores  # the standard deviation over videos
+    leaks: dict[str, str] = field(default_factory=dict)  # by test video, how it had seen that
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({LEAK_MARK})" if self.leaks else self.name
 
 
 @dataclass(frozen=True)
@@ -77,7 +83,7 @@ def scores_page(result: ProbeResult, dataset_name: str) -> Page:
         f"Frozen features, scored on {len(result.test_videos)} held-out {result.unit}(s) in "
         f"{result.folds} fold(s). The models are followed by answers that do not see the image.",
     )
-    names = [model.name for model in result.models]
+    names = [model.label for model in result.models]
     keys = sorted(result.models[0].metrics, key=lambda key: key.startswith("knn_"))
     columns = [*(model.metrics for model in result.models), *result.baselines.values()]
     rows = ([key, *(scores.get(key) for scores in columns)] for key in keys)
@@ -89,7 +95,7 @@ def scores_page(result: ProbeResult, dataset_name: str) -> Page:
     page.table([result.unit], tested, folded_as=f"Test {result.unit}s")
     page.section(
         "Comparisons",
-        f"Of the linear probes. The noise is a 95% interval over the same {result.unit}s.",
+        "Of the linear probes. The noise is a 95% interval over the same patients.",
     )
     for comparison in result.comparisons:
         page.text(comparison.sentence)

@@ -12,6 +12,7 @@ from medosjepa.evaluation.by_class import (
     confusions,
     scores_by_class,
 )
+from medosjepa.evaluation.leakage import LEAK_MARK
 from medosjepa.evaluation.phase_metrics import RELAXED_SECONDS, ByClass
 from medosjepa.evaluation.scoring import CLASS_SCORE_PREFIXES, MODEL, ScoredVideo, Scores, scores_of
 from medosjepa.reporting import charts
@@ -28,9 +29,18 @@ def scores_by_video(videos: Sequence[ScoredVideo]) -> dict[str, Scores]:
     return {name: scores_of(MODEL, [v for v in videos if v.name == name]) for name in names}
 
 
+def marked(heading: str, videos: Sequence[ScoredVideo]) -> str:
+    """The heading of scores on these videos, which says so if the model had seen any of them."""
+    return f"{heading} ({LEAK_MARK})" if any(video.leak for video in videos) else heading
+
+
 def add_test_videos(page: Page, videos: Sequence[ScoredVideo]) -> None:
     """Adds each video's and each class's scores, confusion matrices and ribbon plots."""
-    page.scores(scores_by_video(videos), "By video")
+    by_video = {
+        marked(name, [video for video in videos if video.name == name]): scores
+        for name, scores in scores_by_video(videos).items()
+    }
+    page.scores(by_video, "By video")
     by_class = scores_by_class(videos)
     for head, confusion in confusions(videos).items():
         _add_class_scores(page, head, confusion, by_class)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from medosjepa.core.csv_files import csv_bytes
-from medosjepa.core.text import printable
 from medosjepa.evaluation.run_scores import Difference
 from medosjepa.evaluation.run_table import TableRow
 
@@ -46,7 +45,7 @@ def grids(rows: Sequence[TableRow], keys: Sequence[str]) -> list[Grid]:
         first, *others = group
         for row in (first, *others):
             cells = [_score(key, row.metrics.get(key), row.spread.get(key)) for key in keys]
-            scores.append([row.name, str(size), row.spread_over, *cells])
+            scores.append([row.label, str(size), row.spread_over, *cells])
         scores.append([TRIVIAL, str(size), "", *(_score(k, first.best_baseline(k)) for k in keys)])
     tables = [
         _grid("Test scores, by the number of training videos", "± their standard deviation", scores)
@@ -57,9 +56,9 @@ def grids(rows: Sequence[TableRow], keys: Sequence[str]) -> list[Grid]:
         if row.against and row.differences:
             other = by_run[row.against]
             same_size = other.train_videos == row.train_videos
-            minus = other.name if same_size else f"{other.name}, {other.train_videos} video(s)"
+            minus = other.label if same_size else f"{other.label}, {other.train_videos} video(s)"
             cells = [_difference(key, row.differences.get(key)) for key in keys]
-            differences.append([row.name, str(row.train_videos), minus, row.interval_over, *cells])
+            differences.append([row.label, str(row.train_videos), minus, row.interval_over, *cells])
     if len(differences) > 1:
         tables.append(_grid("Paired differences", "with their 95% interval", differences))
     return tables
@@ -136,13 +135,15 @@ def latex(rows: Sequence[TableRow], keys: Sequence[str]) -> bytes:
 
 def csv(rows: Sequence[TableRow], keys: Sequence[str]) -> bytes:
     """A row for each run, with every number in a cell of its own."""
+    folders = {row.run: row.folder for row in rows}
     columns: dict[str, list] = {
-        "run": [printable(str(row.run)) for row in rows],
+        "run": [row.folder for row in rows],
         "name": [row.name for row in rows],
+        "caveats": ["; ".join(row.caveats) for row in rows],
         "backbone": [row.backbone for row in rows],
         "train_videos": [row.train_videos for row in rows],
         "spread_over": [row.spread_over for row in rows],
-        "against": [printable(str(row.against or "")) for row in rows],
+        "against": [folders[row.against] if row.against else "" for row in rows],
         "interval_over": [row.interval_over for row in rows],
     }
     for key in keys:

@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from medosjepa.compute.devices import choose_device
+from medosjepa.compute.devices import choose_device, without_tf32
 from medosjepa.core.config import ModelConfig
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath
 from medosjepa.core.observer import Observer, WarningRecorder
 from medosjepa.datasets.episode import Dataset
+from medosjepa.datasets.patients import videos_by_patient
 from medosjepa.datasets.readers.detect import holds_masks, read_dataset
 from medosjepa.datasets.readers.masks import read_masks
 from medosjepa.datasets.segmentation import MASKS_KIND, MaskDataset
@@ -34,10 +35,11 @@ from medosjepa.reporting.probe_report import (
     save_scores,
     scores_page,
 )
-from medosjepa.weights.backbones import Backbone, open_backbone
+from medosjepa.weights import surgical
+from medosjepa.weights.backbones import Backbone, locate, open_backbone
 from medosjepa.weights.encoders import open_encoder
 from medosjepa.weights.frozen import FrozenEncoder, FrozenViT
-from medosjepa.weights.store import START_FILE, WEIGHTS_FILE
+from medosjepa.weights.store import START_FILE, WEIGHTS_FILE, ModelCard, model_path
 from medosjepa.workflows.arguments import feature_cache_folder, split_names
 from medosjepa.workflows.reading_flags import Columns, reading_from_flags
 
@@ -54,7 +56,16 @@ class _Candidate:
     backbone: Backbone | None = None  # a timm baseline and the untrained encoder have none
     start: str | None = None  # the name of the candidate from which its run was initialised
 
+    @property
+    def card(self) -> ModelCard:
+        """What it has seen. Of a timm baseline, only the name can tell."""
+        if self.backbone:
+            return self.backbone.card
+        sets = surgical.recognise(locate(self.name)[0]).sets if self.role == "given" else ()
+        return ModelCard(model=ModelConfig(), public_sets=list(sets))
 
+
+@without_tf32()
 def probe(
     dataset: StrPath,
     *,
@@ -88,8 +99,7 @@ def probe(
     data = masks.as_videos() if masks else read_dataset(root, recorder.warn, reading)
     folds = probe_folds(data, recorder, split, split_names(test))
     candidates = _candidates(models, recorder)
-    cards = {each.name: each.backbone.card for each in candidates if each.backbone}
-    warn_of_leaks(data, folds, cards, recorder)
+    leaks = warn_of_leaks(data, folds, {each.name: each.card for each in candidates}, recorder)
     folder = None if out is None else Path(out)
     if folder:
         claim_folder(folder, recorder.note)
@@ -100,7 +110,8 @@ def probe(
     else:
         result = _probe_videos(data, folds, candidates, max_frames, torch_device, recorder)
     _warn_of_trivial_winners(result, recorder)
-    result = replace(result, warnings=recorder.warnings, out=folder)
+    marked = [replace(each, leaks=leaks[each.name]) for each in result.models]
+    result = replace(result, models=marked, warnings=recorder.warnings, out=folder)
     if folder:
         save_scores(result, folder)
         page = scores_page(result, root.resolve().name)
@@ -172,9 +183,12 @@ def _probe_videos(
         for name, encoder in _on_device(candidates, device)
     }
     baseline_scores = prober.baselines(candidates[0].encoder.image_size)
+    tested = [name for fold in folds for name in fold.test]
+    by_name = {name: n for n, own in enumerate(videos_by_patient(data.episodes)) for name in own}
+    patients = [by_name[name] for name in tested]
     return ProbeResult(
         dataset=data.kind,
-        test_videos=[name for fold in folds for name in fold.test],
+        test_videos=tested,
         folds=len(folds),
         models=[
             ProbedModel(
@@ -189,7 +203,7 @@ def _probe_videos(
         comparisons=[
             comparison
             for name, against in _pairs_to_compare(candidates)
-            for comparison in compare(name, scores[name], against, scores[against])
+            for comparison in compare(name, scores[name], against, scores[against], patients)
         ],
         warnings=[],
     )
@@ -212,7 +226,7 @@ def _candidates(models: Sequence[StrPath], observer: Observer) -> list[_Candidat
     for name, model in {str(model): model for model in models}.items():
         candidates.append(_Candidate(name, "given", *open_encoder(model, observer)))
     for candidate in list(candidates):
-        path = Path(candidate.name)
+        path = model_path(Path(candidate.name))
         start_file = (path.parent if path.name == WEIGHTS_FILE else path) / START_FILE
         is_adapted = candidate.backbone and candidate.backbone.card.started_from
         if not is_adapted or not os.path.isfile(start_file):

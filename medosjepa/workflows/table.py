@@ -14,7 +14,7 @@ from medosjepa.evaluation.run_table import TableRow, table_rows
 from medosjepa.finetuning.saved_runs import read_run_scores
 from medosjepa.reporting import tables
 from medosjepa.reporting.figures import label_efficiency
-from medosjepa.workflows.arguments import Paths, as_paths, split_names
+from medosjepa.workflows.arguments import Paths, as_paths, default_folder, split_names
 
 # Without `--scores`, those of these that every run has.
 _USUAL_SCORES = (
@@ -57,7 +57,7 @@ def table(
     saved = [read_run_scores(folder) for folder in folders.values()]
     keys = _chosen_scores(saved, split_names(scores))
     rows = table_rows(saved, keys, spread, recorder.warn)
-    out = Path(out or "runs/table")
+    out = Path(out or default_folder("table", sorted(folders), name="table"))
     files = _files(out, has_curve=rows[0].train_videos != rows[-1].train_videos)
     check_outputs([*files], [], lambda _: None, _refuse_to_replace_edits)
     for path in files:

@@ -100,8 +100,10 @@ def test_backbones_are_compared_at_each_number_of_videos_and_names_stay_text(com
     name = r"=a\_b \& {[}50\%] \$\textbackslash{}x\$ \textless{}i\textgreater{}\textbar{}\#-{}-"
     assert rf"{name} & 1 & $51.0 \pm 1.4$ \\" in latex and r"$+5.0\ [5.0, 5.0]$" in latex
     assert (out / "label-efficiency.png").read_bytes().startswith(b"\x89PNG")
-    command.json("table", runs[0], made_up("single", [[1, 2, 3]], train=1))
-    assert "| one | 1 | 3 videos | 2.0 ± 1.0 |" in (out / "table.md").read_text("utf-8")
+    command.json("table", runs[0], made_up("single", [[1, 2, 3]], train=1), "--out", out)
+    assert "| one (other test videos) | 1 | 3 videos | 2.0 ± 1.0 |" in (out / "table.md").read_text(
+        "utf-8"
+    )
     assert not list(out.glob("label-efficiency.*"))  # they showed other runs
 
 
