@@ -26,12 +26,16 @@ def prepare(
     ] = None,
     exclude: options.Exclude = None,
     mask: options.Mask = None,
+    unhide: Annotated[
+        bool,
+        Option("--unhide", help="Forget these videos' earlier masks and exclusions."),
+    ] = False,
     layout: options.Layout = "auto",
     tone: options.Tone = "auto",
     no_pictures: Annotated[
         bool, Option("--no-pictures", help="Keep frames and file names out of the review page.")
     ] = False,
-    folder_fps: options.FolderFps = 1.0,
+    folder_fps: options.FolderFps = None,
     workers: Annotated[int | None, Option(min=1, help="Cores to use. By default all.")] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -42,6 +46,7 @@ def prepare(
             out=out,
             exclude=exclude,
             mask=mask or (),
+            unhide=unhide,
             layout=layout,
             tone=tone,
             no_pictures=no_pictures,

@@ -12,9 +12,8 @@ from medosjepa.archive.store import EDIT_SEPARATOR
 from medosjepa.core.errors import UserError
 from medosjepa.video.excerpts import Span
 from medosjepa.video.frames import Frame, Size
+from medosjepa.video.viewing import Viewing
 
-LAYOUTS = ("auto", "plain", "side-by-side", "top-bottom")
-TONES = ("auto", "sdr", "pq", "hlg")
 MAX_MASKS = 100
 # Scaling and chroma subsampling smear a pixel over its neighbours, so a mask reaches this far on.
 _MASK_MARGIN_PIXELS = 3
@@ -49,6 +48,14 @@ class Box(NamedTuple):
             self.height * outer.height,
         )
 
+    def covers(self, other: "Box") -> bool:
+        return (
+            self.left <= other.left
+            and self.top <= other.top
+            and other.left + other.width <= self.left + self.width
+            and other.top + other.height <= self.top + self.height
+        )
+
     def covered(self, size: Size) -> tuple[slice, slice]:
         """The rows and columns that a mask of this box blacks out, in a frame of this size."""
         margin = _MASK_MARGIN_PIXELS
@@ -73,9 +80,17 @@ class Exclusion(NamedTuple):
     def is_whole(self) -> bool:
         return self.start == 0 and self.end == math.inf
 
-    def holds(self, frame: Frame) -> bool:
-        position = frame.number if self.in_frames else frame.time
-        return self.start - _TIME_TOLERANCE <= position <= self.end + _TIME_TOLERANCE
+    def has_begun(self, number: float, time: float) -> bool:
+        """Whether a frame of this number, and this time in seconds, lies in it or after it."""
+        return (number if self.in_frames else time) >= self.start - _TIME_TOLERANCE
+
+    def holds(self, number: float, time: float) -> bool:
+        position = number if self.in_frames else time
+        return self.has_begun(number, time) and position <= self.end + _TIME_TOLERANCE
+
+    def covers(self, other: "Exclusion") -> bool:
+        is_comparable = self.is_whole or self.in_frames == other.in_frames
+        return is_comparable and all(self.holds(edge, edge) for edge in (other.start, other.end))
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,12 +99,12 @@ class Edits:
 
     exclusions: tuple[Exclusion, ...] = ()
     masks: tuple[Box, ...] = ()
-    layout: str = "auto"  # one of LAYOUTS
-    tone: str = "auto"  # one of TONES
+    layout: str = "auto"  # this and the tone are as in `Viewing`
+    tone: str = "auto"
     spans: tuple[Span, ...] = ()  # an excerpt holds only these; without any, the copy is whole
 
     def excludes(self, frame: Frame) -> bool:
-        return any(exclusion.holds(frame) for exclusion in self.exclusions)
+        return any(each.holds(frame.number, frame.time) for each in self.exclusions)
 
     def suffix(self) -> str:
         """What follows the source's key in the copy's name. Other edits give another one."""
@@ -101,9 +116,9 @@ class Edits:
         return text + (_EXCERPT + _short_hash(self.spans) if self.spans else "")
 
 
-def is_redacted(copy_name: str) -> bool:
-    """Whether a copy was made with exclusions or masks."""
-    return _REDACTED in copy_name
+def redaction_of(copy_name: str) -> str:
+    """The hash of the exclusions and masks with which a copy was made, or "" if there were none."""
+    return copy_name.partition(_REDACTED)[2].partition(EDIT_SEPARATOR)[0]
 
 
 def whole_name(copy_name: str) -> str:
@@ -117,14 +132,12 @@ def _short_hash(value: object) -> str:
 
 def parse_edits(mask: MaskArgument | Sequence[MaskArgument], layout: str, tone: str) -> Edits:
     """The edits that the flags ask of every video. `mask` is one box or several."""
-    for flag, word, choices in (("--layout", layout, LAYOUTS), ("--tone", tone, TONES)):
-        if word.lower() not in choices:
-            raise UserError(f"{flag} is {word}. Give one of {', '.join(choices)}.")
+    viewing = Viewing.of(layout, tone)
     is_one = isinstance(mask, str) or any(isinstance(each, int | float) for each in mask)
     masks: Sequence = [mask] if is_one else mask
     if len(masks) > MAX_MASKS:
         raise UserError(f"--mask is given {len(masks)} times. Give at most {MAX_MASKS} boxes.")
-    return Edits(masks=tuple(map(_parse_box, masks)), layout=layout.lower(), tone=tone.lower())
+    return Edits(masks=tuple(map(_parse_box, masks)), layout=viewing.layout, tone=viewing.tone)
 
 
 def _parse_box(mask: MaskArgument) -> Box:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from medosjepa.archive.edits import Edits, Exclusion
-from medosjepa.archive.store import copy_names, mark_prepared_folder
+from medosjepa.archive.store import PreparedCopy, copy_names, delete_copy, mark_prepared_folder
 from medosjepa.archive.transcode import NothingToCopy, copy_size, has_usable_frame
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import ensure_folder, make_folder
@@ -20,10 +20,12 @@ from medosjepa.core.observer import Observer
 from medosjepa.core.shared_cache import share
 from medosjepa.video.fingerprint import file_state, fingerprint
 from medosjepa.video.frames import Source, UnreadableSource
-from medosjepa.video.header import Header, read_header
+from medosjepa.video.header import Header, had_other_times, read_header
 from medosjepa.video.images import ImageSequence
+from medosjepa.video.viewing import Viewing
 
 _SEEN = ".seen"  # shortcuts that save reading a source again; any may be missing or unreadable
+_CURRENT = ".current"  # ends a shortcut that says that a copy is not outdated
 _SOURCES_AT_ONCE = 256  # that are queued for the threads which look at them
 # A copy's cost in CPU-seconds and in bytes, as measured on H.264 recordings of operations.
 _SECONDS_A_VIDEO = 0.03  # whatever its length
@@ -31,8 +33,6 @@ _SECONDS_A_SOURCE_PIXEL = 2.6e-9
 _SECONDS_A_COPY_PIXEL = 3e-8
 _BYTES_A_COPY_PIXEL = 0.06
 _MAX_GROWTH = 10  # of a copy over its source, so that one wrong header cannot refuse an archive
-
-Item = TypeVar("Item")
 
 
 @dataclass(slots=True)
@@ -74,6 +74,9 @@ class Job:
         return seconds, min(pixels * _BYTES_A_COPY_PIXEL, _MAX_GROWTH * self.header.file_bytes)
 
 
+Item = TypeVar("Item", Source, Job)
+
+
 class Plan:
     """The copies that are wanted in the folder `root`.
 
@@ -85,7 +88,7 @@ class Plan:
     Attributes:
         jobs: one for each different source, in the order of `sources`.
         duplicates: for the name of each source that repeats another, the other's.
-        excluded: the sources that are left out whole.
+        excluded: the sources that are left out whole, after `drop_excluded`.
         failures: by source name, why it cannot be copied.
     """
 
@@ -112,34 +115,49 @@ class Plan:
         def identify(source: Source) -> None:
             hashes[source.name] = self._fingerprint(source)
 
-        self._for_each("Looking for copies", sources, identify, lambda source: source.name)
-        twins: dict[str, list[Source]] = defaultdict(list)
+        self.for_each("Looking for copies", sources, identify)
+        self._twins: dict[str, list[Source]] = defaultdict(list)
         for source in sources:
             if source.name in hashes:
-                twins[hashes[source.name]].append(source)
-        for source_hash, same in twins.items():
+                self._twins[hashes[source.name]].append(source)
+        for source_hash, same in self._twins.items():
             # What is excluded from a video is excluded from its duplicates, whichever was named.
             stretches = tuple(each for twin in same for each in exclusions.get(twin.name, ()))
             own = replace(edits, exclusions=stretches) if stretches else edits
             original, *others = sorted(same, key=_is_link)
-            if any(each.is_whole for each in stretches):
-                self.excluded += (Job(twin, source_hash, own) for twin in same)
-            else:
-                self.jobs.append(Job(original, source_hash, own))
-                self.duplicates |= {other.name: original.name for other in others}
+            self.jobs.append(Job(original, source_hash, own))
+            self.duplicates |= {other.name: original.name for other in others}
+
+    def drop_excluded(self) -> None:
+        """Move the sources that are left out whole, with their duplicates, to `excluded`."""
+        whole = [job for job in self.jobs if any(each.is_whole for each in job.edits.exclusions)]
+        self.excluded += (
+            replace(job, source=s) for job in whole for s in self._twins[job.fingerprint]
+        )
+        gone = {job.source.name for job in self.excluded}
+        self.jobs = [job for job in self.jobs if job.source.name not in gone]
+        self.duplicates = {name: of for name, of in self.duplicates.items() if name not in gone}
 
     def pending(self) -> list[Job]:
         """The jobs whose copies have to be made, with their headers. Some may fail here."""
         lent = {name: folder / name for folder in self.lenders for name in copy_names(folder)}
 
+        present = set(copy_names(self.root))
+
         def examine(job: Job) -> None:
-            if job.name in lent:
+            if job.name in present and _is_outdated(self.root / job.name, job.source):
+                delete_copy(self.root / job.name)
+            if not (self.root / _SEEN / f"{job.name}{_CURRENT}").exists():
+                self._write_shortcut(f"{job.name}{_CURRENT}", "")
+            if (self.root / job.name).is_dir():
+                return
+            if job.name in lent and not _is_outdated(lent[job.name], job.source):
                 self._take_over(lent[job.name])
             else:
                 self.refuse_if_known_empty(job)
                 job.header = job.header or read_header(job.source)
 
-        self._for_each("Reading headers", self._missing(), examine, lambda job: job.source.name)
+        self.for_each("Reading headers", self.usable(), examine)
         return self._missing()
 
     def read_headers(self) -> None:
@@ -149,7 +167,7 @@ class Plan:
             job.header = read_header(job.source)
 
         unread = [job for job in self.usable() if job.header is None]
-        self._for_each("Reading headers", unread, examine, lambda job: job.source.name)
+        self.for_each("Reading headers", unread, examine)
 
     def usable(self) -> list[Job]:
         """The jobs that have not failed so far."""
@@ -201,25 +219,32 @@ class Plan:
 
         ensure_folder(self.root / copy.name, fill, self._observer.note)
 
-    def _for_each(
-        self,
-        task: str,
-        items: Sequence[Item],
-        work: Callable[[Item], None],
-        name_of: Callable[[Item], str],
-    ) -> None:
+    def for_each(self, task: str, items: Sequence[Item], work: Callable[[Item], None]) -> None:
         """Do the work in threads, and record the sources that it finds unreadable."""
 
         def attempt(item: Item) -> None:
             try:
                 work(item)
             except UnreadableSource as error:
-                self.failures[name_of(item)] = without_frames(error)
+                source = item.source if isinstance(item, Job) else item
+                self.failures[source.name] = without_frames(error)
 
         with ThreadPoolExecutor(self.cores) as executor:
             for start in range(0, len(items), _SOURCES_AT_ONCE):
                 self._observer.progress(task, start, len(items), f"{start} of {len(items)} videos")
                 list(executor.map(attempt, items[start : start + _SOURCES_AT_ONCE]))
+
+
+def _is_outdated(copy: Path, source: Source) -> bool:
+    """Whether an earlier release made the copy with other times or another track than a player's.
+
+    Its exclusions would have missed their frames, and so would those read off its review page.
+    """
+    if (copy.parent / _SEEN / f"{copy.name}{_CURRENT}").exists():
+        return False
+    # Its first frames may be left out, so the time at which it began has to be added.
+    times = [0, *PreparedCopy(copy).table()["time"]]
+    return had_other_times(source, times) or source.viewed(Viewing("plain")).picture.track > 0
 
 
 def without_frames(error: UnreadableSource) -> UnreadableSource:

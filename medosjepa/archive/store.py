@@ -7,6 +7,7 @@ that has no cut, blank frame or missing frame in it.
 
 import functools
 import json
+import shutil
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,7 +21,7 @@ from numpy.typing import NDArray
 
 from medosjepa.core.constants import PREPARED_MARKER
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import check_format_version, is_occupied, write_atomically
+from medosjepa.core.files import cannot_write, check_format_version, is_occupied, write_atomically
 from medosjepa.video.frames import Pixels
 
 FORMAT_VERSION = 1
@@ -28,6 +29,7 @@ SUMMARY_FILE = "summary.json"
 TABLE_FILE = "frames.npy"
 MASKS_FILE = "masks.npy"
 EDIT_SEPARATOR = "_"  # in a copy's name, between its source's key and each of its edits
+DELETED_PREFIX = ".deleted-"  # starts the name of a copy that is being deleted
 MASK_SIZE = 96  # the side of a stored scene mask, in cells
 GOP_FRAMES = 8  # the GOP length of a part, in frames
 _MARKER_LOCK = threading.Lock()
@@ -85,6 +87,11 @@ def _import_decord() -> ModuleType:
 def source_key(copy_name: str) -> str:
     """The part of a copy's name that all versions of one source share."""
     return copy_name.partition(EDIT_SEPARATOR)[0]
+
+
+def fingerprint_in(copy_name: str) -> str:
+    """The fingerprint of a copy's source, which a frame folder's copies at all rates share."""
+    return source_key(copy_name).partition("-")[0]
 
 
 class PreparedCopy:
@@ -175,6 +182,17 @@ def mark_prepared_folder(folder: Path) -> None:
 def copy_names(folder: Path) -> list[str]:
     """The sorted names of the folders in a prepared folder, which need not exist."""
     return sorted(path.name for path in folder.glob("[!.]*/"))
+
+
+def delete_copy(folder: Path) -> None:
+    # It is hidden first, so that no command finds half of a copy.
+    hidden = folder.with_name(DELETED_PREFIX + folder.name.removeprefix(DELETED_PREFIX))
+    try:
+        with suppress(FileNotFoundError):  # another command is deleting it too
+            folder.rename(hidden)
+            shutil.rmtree(hidden)
+    except OSError as error:
+        raise cannot_write(folder, error) from error
 
 
 def open_prepared_folder(folder: Path) -> list[PreparedCopy]:

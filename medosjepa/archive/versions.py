@@ -1,19 +1,23 @@
 """Several copies of one source, made with other edits. An older one may show what is now hidden."""
 
-import shutil
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from medosjepa.archive.edits import is_redacted, whole_name
+from medosjepa.archive.edits import redaction_of, whole_name
 from medosjepa.archive.plan import Plan
-from medosjepa.archive.store import PreparedCopy, copy_names, open_prepared_folder, source_key
+from medosjepa.archive.store import (
+    DELETED_PREFIX,
+    PreparedCopy,
+    copy_names,
+    delete_copy,
+    open_prepared_folder,
+    source_key,
+)
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import PARTIAL_PREFIX, cannot_write
+from medosjepa.core.files import PARTIAL_PREFIX
 from medosjepa.core.observer import Observer
 from medosjepa.core.text import first_few
-
-_DELETED = ".deleted-"  # starts the name of a copy that is being deleted
 
 
 def _wanted_names(plan: Plan) -> dict[str, str]:
@@ -43,40 +47,21 @@ def settle_other_versions(plan: Plan, delete: bool, observer: Observer) -> None:
     wanted = _wanted_names(plan)
     own = _others_in(plan.root, wanted)
     left = [path for folder in plan.lenders for path in _others_in(folder, wanted)]
-    # A flag that was forgotten must not bring a patient's name back in silence.
-    bared = {source_key(path.name) for path in own if is_redacted(path.name)}
-    bared = {key for key in bared if not is_redacted(wanted[key])}
-    if bared:
-        observer.warn(
-            f"{len(bared)} video(s) were prepared with --mask or --exclude before, and are now "
-            "used with neither. Repeat those flags if that was not meant."
-        )
     if delete:
         # A killed command may have left half of a copy, or half of a deleted one.
         partials = plan.root.glob(f"{PARTIAL_PREFIX}*/")
         halves = [p for p in partials if _is_other(p.name.removeprefix(PARTIAL_PREFIX), wanted)]
-        for path in (*plan.root.glob(f"{_DELETED}*"), *halves, *own):
-            _delete(path)
+        for path in (*plan.root.glob(f"{DELETED_PREFIX}*"), *halves, *own):
+            delete_copy(path)
         if own:
             observer.note(f"Deleted {len(own)} copies that were made with other flags.")
     else:
         left += own
-    if revealing := [path for path in left if is_redacted(wanted[source_key(path.name)])]:
+    if revealing := [path for path in left if redaction_of(wanted[source_key(path.name)])]:
         observer.warn(
             f"{len(revealing)} earlier copies may show what is now masked or excluded: "
-            f"{first_few(revealing)}. Delete them, unless another run needs them."
+            f"{first_few(revealing)}. They are not used again: delete them."
         )
-
-
-def _delete(folder: Path) -> None:
-    # It is hidden first, so that no command finds half of a copy.
-    hidden = folder.with_name(_DELETED + folder.name.removeprefix(_DELETED))
-    try:
-        with suppress(FileNotFoundError):  # another command is deleting it too
-            folder.rename(hidden)
-            shutil.rmtree(hidden)
-    except OSError as error:
-        raise cannot_write(folder, error) from error
 
 
 def usable_copies(folder: Path) -> list[PreparedCopy]:

@@ -8,10 +8,13 @@ Their numbers stay unused, and later frames keep the numbers that they have in a
 from __future__ import annotations
 
 import enum
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import dropwhile, takewhile
 from typing import TYPE_CHECKING
 
+from medosjepa.video.clock import Clock
 from medosjepa.video.demuxer import Demuxer
 
 if TYPE_CHECKING:
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 # A mini-GOP is a row of B-frames, and the I- or P-frame that follows them in display order.
 MAX_MINI_GOP = 17  # frames; encoders put up to 16 B-frames in a row
 _REORDER_DEPTH = 3  # frames that a decoder may hold back to put them in display order
+_MAX_HELD = 64  # packets; more than a decoder's threads and its reordering hold back together
 _B_FRAME = 3  # FFmpeg's AV_PICTURE_TYPE_B
 
 
@@ -33,7 +37,7 @@ class _Damage(enum.Enum):
 @dataclass(frozen=True)
 class DecodedFrame:
     number: int  # from 0, in display order
-    time: float  # seconds since the first frame
+    time: float  # seconds, as a player shows them
     frame: av.VideoFrame
 
 
@@ -51,14 +55,15 @@ class Decoding:
         self._pending_is_complete = demuxer.is_indexed  # whether every such frame has an entry
         self._first_pts = demuxer.stream.start_time if demuxer.is_indexed else None  # of frame 0
         self._last_packet_pts: int | None = None  # the highest among the recent packets
-        self._last_frame_pts: int | None = None  # of the frame that the decoder gave last
+        self._sent: deque[av.Packet] = deque(maxlen=_MAX_HELD)  # to the decoder, since its flush
+        self._received_pts: deque[int | None] = deque([None], _MAX_HELD)  # of its latest frames
+        self._clock = Clock(demuxer)
         self._last_frame_seconds = 0.0  # the time of the last intact frame
         self._total_missing = 0
         self._in_damage = False  # True from any damage until the next intact keyframe
         self.saw_damage = False
 
     def __iter__(self) -> Iterator[DecodedFrame]:
-        clock = _Clock(self._demuxer)
         number = -1
         previous_pts = None
         for mini_gop, dropped in self._intact_mini_gops():
@@ -76,7 +81,7 @@ class Decoding:
             self._total_missing += missing
             for frame in intact_frames:
                 number += 1 + missing
-                self._last_frame_seconds = clock.time_of(frame, missing)
+                self._last_frame_seconds = self._clock.time_of(frame.pts, missing)
                 yield DecodedFrame(number, self._last_frame_seconds, frame)
             previous_pts = pts
             self._pending_pts = [p for p in self._pending_pts if pts is not None and p > pts]
@@ -92,7 +97,7 @@ class Decoding:
                 "The rest keep their numbers"
             )
         ending = f"ends after {self._last_frame_seconds:.1f} s"
-        if self._demuxer.overstates_duration(self._last_frame_seconds):
+        if self._demuxer.overstates_duration(self._last_frame_seconds + self._clock.skipped):
             yield f"{ending} of {self._demuxer.declared_seconds():.1f} s. It may be cut off"
         elif self._demuxer.lacks_bytes():
             yield f"{ending}, and is smaller than its header says. It may be cut off"
@@ -180,7 +185,7 @@ class Decoding:
                 if not awaiting_keyframe:
                     yield from self._drain(maybe_truncated=True)
                     yield _Damage.PACKETS_LOST
-                    self._codec.flush_buffers()
+                    self._flush()
                 awaiting_keyframe = True
             elif packet.is_keyframe or not awaiting_keyframe:
                 awaiting_keyframe = False
@@ -209,6 +214,8 @@ class Decoding:
         """The frames that one packet releases from the decoder. None releases all that it holds."""
         import av
 
+        if packet is not None:
+            self._sent.append(packet)
         try:
             frames = self._demuxer.stream.decode(packet)
         except av.FFmpegError:
@@ -217,7 +224,23 @@ class Decoding:
         for frame in frames:
             self._demuxer.record_pixel_aspect()
             yield frame
-            self._last_frame_pts = frame.pts
+            self._received_pts.append(frame.pts)
+
+    def _flush(self) -> None:
+        self._codec.flush_buffers()
+        self._sent.clear()
+
+    def _stuck_in_threads(self) -> list[av.Packet]:
+        """After a drain, the last packets whose frames have not come out, in decoding order.
+
+        With threads, a packet fails only when later ones have been sent. If that is in a drain,
+        PyAV raises no error and gives no more frames.
+        """
+        last = takewhile(lambda packet: packet.pts not in self._received_pts, reversed(self._sent))
+        stuck = list(last)[::-1]
+        # One packet may well have no frame, such as the second field of the last.
+        is_cut_short = sum(not packet.is_discard for packet in stuck) > 1
+        return stuck if is_cut_short and self._codec.thread_count > 1 else []
 
     def _drain(self, maybe_truncated: bool) -> Iterator[av.VideoFrame | _Damage]:
         """The frames that the decoder still holds, at the end of the stream or before a loss.
@@ -226,8 +249,16 @@ class Decoding:
         off, the last frames may lack B-frames before them, and would get too low a number. They are
         dropped if their pts shows a gap, or is shuffled and so cannot show one.
         """
-        previous_pts = self._last_frame_pts
+        previous_pts = self._received_pts[-1]
         drained = list(self._decode(None))
+        if stuck := self._stuck_in_threads():
+            yield from drained
+            yield _Damage.PACKETS_LOST
+            self._flush()
+            for packet in dropwhile(lambda each: not each.is_keyframe, stuck[1:]):
+                yield from self._decode(packet)
+            yield from self._drain(maybe_truncated)
+            return
         for index, item in enumerate(drained):
             if not isinstance(item, _Damage):
                 at_risk = maybe_truncated and len(drained) - index <= self._reorder_depth()
@@ -248,25 +279,3 @@ class Decoding:
 
 def is_b_frame(frame: av.VideoFrame) -> bool:
     return frame.pict_type == _B_FRAME
-
-
-class _Clock:
-    """Frame times in seconds since the first frame. They always increase, whatever the pts does."""
-
-    def __init__(self, demuxer: Demuxer) -> None:
-        self._demuxer = demuxer
-        self._origin: float | None = None  # the pts, in seconds, that stands for time 0
-        self._previous_time = -1 / demuxer.fps
-
-    def time_of(self, frame: av.VideoFrame, missing: int) -> float:
-        """The time of the next frame, which follows the previous one after `missing` lost ones."""
-        # The nominal frame rate serves wherever the pts is of no use.
-        time = self._previous_time + (1 + missing) / self._demuxer.fps
-        if not self._demuxer.has_shuffled_pts and frame.pts is not None:
-            pts_seconds = frame.pts * self._demuxer.time_base
-            # Where the pts stalls or jumps back, as between joined recordings, the origin moves.
-            if self._origin is None or pts_seconds - self._origin <= self._previous_time:
-                self._origin = pts_seconds - time
-            time = pts_seconds - self._origin
-        self._previous_time = time
-        return round(time, 6)

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     import av
 
 _MAX_GAP_SECONDS = 600  # a longer jump in time is another recording, or a damaged timestamp
+# In a container whose clock may jump, a longer gap is such a jump. FFmpeg's own limit is the same.
+MAX_PAUSE_SECONDS = 10
+_MAX_CODEC_DELAY_SECONDS = 0.1  # encoders alone start the sound up to so long before the picture
 _DURATION_SLACK_SECONDS = 2  # the declared duration may include audio that outlasts the video
 _MAX_DEMUX_ERRORS = 100  # after so many, the rest of the file is given up
 _MATROSKA_OVERHEAD_BYTES = 64  # allowance for the container's own bytes around one packet
@@ -30,6 +33,8 @@ class Demuxer:
     """One video stream of an open container. Timestamps are in units of `time_base` seconds."""
 
     def __init__(self, path: Path, container: av.container.InputContainer, stream: av.VideoStream):
+        import av
+
         self.path = path
         self.container = container
         self.stream = stream
@@ -41,6 +46,9 @@ class Demuxer:
         self.is_indexed = self.format in ("mov", "matroska")
         # AVI stores no pts, so with B-frames its timestamps leave the decoder out of order.
         self.has_shuffled_pts = self.format == "avi" and stream.codec_context.has_b_frames
+        # MPEG's streams, for one, may be recordings joined together, each with its own clock.
+        self.may_jump = bool(container.format.flags & av.format.Flags.ts_discont.value)
+        self._seconds_with_sound: set[int] = set()  # of the packets so far, if the clock may jump
         self._aspect_by_size = {
             (stream.width, stream.height): float(stream.sample_aspect_ratio or 1)
         }
@@ -73,13 +81,31 @@ class Demuxer:
         """Whether another frame would fit between two timestamps."""
         return (self.frames_apart(earlier, later) or 0) > 1
 
+    def is_clock_jump(self, earlier: float, later: float) -> bool:
+        """Whether no time passes for a viewer between two timestamps, here in seconds.
+
+        If the sound goes on in between, it is only the picture that pauses.
+        """
+        is_long = self.may_jump and later - earlier > MAX_PAUSE_SECONDS
+        return is_long and round((earlier + later) / 2) not in self._seconds_with_sound
+
+    def picture_delay(self, first_pts: int | None) -> float:
+        """The time at which a player shows the first frame: 0, unless the sound starts earlier."""
+        if first_pts is None or self.container.start_time is None:
+            return 0.0
+        start = self.container.start_time / 1e6
+        first = first_pts * self.time_base
+        is_late = first - start > _MAX_CODEC_DELAY_SECONDS and not self.is_clock_jump(start, first)
+        return first - start if is_late else 0.0
+
     def declared_seconds(self) -> float | None:
-        """The duration in the header, which may be absent or wrong."""
+        """The time at which the header says that the picture ends. It may be absent or wrong."""
         if self.format == "avi" and self.stream.frames:
             # FFmpeg scales an AVI's duration to the file's size, which would hide a truncation.
             return self.stream.frames * self.time_base
         if self.stream.duration:
-            return self.stream.duration * self.time_base
+            delay = self.picture_delay(self.stream.start_time)
+            return delay + self.stream.duration * self.time_base
         return self.container.duration / 1e6 if self.container.duration else None
 
     def overstates_duration(self, last_frame_seconds: float) -> bool:
@@ -95,7 +121,8 @@ class Demuxer:
 
     def is_truncated(self, last_pts: int | None) -> bool:
         """Whether a stream that ends at `last_pts` falls short of the declared duration or size."""
-        seconds = ((last_pts or 0) - (self.stream.start_time or 0)) * self.time_base
+        start = self.stream.start_time
+        seconds = self.picture_delay(start) + ((last_pts or 0) - (start or 0)) * self.time_base
         return self.overstates_duration(seconds) or self.lacks_bytes()
 
     def packets(self) -> Iterator[av.Packet | None]:
@@ -104,7 +131,10 @@ class Demuxer:
         None marks a place where one or more packets were lost. The packet before it is flagged as
         corrupt, since the damage may begin inside that packet.
         """
-        packets = self._demux_matroska() if self.format == "matroska" else self._demux(self.stream)
+        if self.format == "matroska":
+            packets = self._demux_matroska()
+        else:
+            packets = self._demux_noting_sound() if self.may_jump else self._demux(self.stream)
         if self.format == "avi":
             packets = self._mark_avi_gaps(packets)
         if self.format == "mpegts":
@@ -141,6 +171,13 @@ class Demuxer:
                 raise UnreadableSource(self.path, reason, "Check the disk or network.") from error
             except av.FFmpegError:
                 yield None
+
+    def _demux_noting_sound(self) -> Iterator[av.Packet | None]:
+        for packet in self._demux(self.stream, *self.container.streams.audio):
+            if packet is None or packet.stream.index == self.stream.index:
+                yield packet
+            elif packet.pts is not None:
+                self._seconds_with_sound.add(round(packet.pts * float(packet.time_base or 0)))
 
     def _demux_matroska(self) -> Iterator[av.Packet | None]:
         """Matroska packets, with None where FFmpeg silently skipped damage.
@@ -195,14 +232,14 @@ class Demuxer:
 
         FFmpeg flags a packet as corrupt up to two packets before a discontinuity, so this looks two
         ahead. It also sets the flag where two intact files were concatenated. There a keyframe
-        follows with no gap in dts, and the flag is cleared.
+        follows with no gap in dts, or after a jump of the clock, and the flag is cleared.
         """
         window = list(itertools.islice(packets, 3))
         while window:
             if window[0] is not None and window[0].is_corrupt:
                 present = [packet for packet in window if packet is not None]
                 keyframe_follows = any(packet.is_keyframe for packet in present[1:])
-                has_gap = any(self.has_gap(a.dts, b.dts) for a, b in itertools.pairwise(present))
+                has_gap = any(self._lacks_frames(a, b) for a, b in itertools.pairwise(present))
                 if keyframe_follows and not has_gap:
                     window[0].is_corrupt = False
                 else:
@@ -210,3 +247,8 @@ class Demuxer:
                     window[1:2] = [None]
             yield window[0]
             window = [*window[1:], *itertools.islice(packets, 1)]
+
+    def _lacks_frames(self, one: av.Packet, following: av.Packet) -> bool:
+        seconds = ((packet.dts or 0) * self.time_base for packet in (one, following))
+        is_join = following.is_keyframe and self.is_clock_jump(*seconds)
+        return self.has_gap(one.dts, following.dts) and not is_join

@@ -6,7 +6,9 @@ from itertools import chain, dropwhile
 from medosjepa.video.decoding import DecodedFrame, Decoding
 from medosjepa.video.demuxer import Demuxer
 
-Span = tuple[float, float]  # start and end, in seconds since the first frame; the end is not in it
+Span = tuple[
+    float, float
+]  # start and end, in seconds of the video's own time; the end is not in it
 
 _LEAD_SECONDS = 2  # a container without an index is entered so early, to meet a keyframe in time
 
@@ -22,7 +24,7 @@ def decode_spans(demuxer: Demuxer, spans: Sequence[Span]) -> Iterator[DecodedFra
     first = next(opening, None)
     if first is None:
         return
-    # The first intact frame is later than time 0 if the file begins with damage.
+    # The first intact frame is later than time 0 if the file begins with damage, or with sound.
     origin = (first.frame.pts or 0) * demuxer.time_base - first.time
     last = DecodedFrame(-1, -1.0, first.frame)
     for start, end in spans:
@@ -37,7 +39,8 @@ def decode_spans(demuxer: Demuxer, spans: Sequence[Span]) -> Iterator[DecodedFra
                 break
             if decoded.time >= start and decoded.time > last.time:
                 if shift is None:
-                    shift = max(round(decoded.time * demuxer.fps), last.number + 1) - decoded.number
+                    number = first.number + round((decoded.time - first.time) * demuxer.fps)
+                    shift = max(number, last.number + 1) - decoded.number
                 last = DecodedFrame(decoded.number + shift, decoded.time, decoded.frame)
                 yield last
 

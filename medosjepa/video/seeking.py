@@ -5,18 +5,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from medosjepa.video.decoding import Decoding
+from medosjepa.video.demuxer import MAX_PAUSE_SECONDS
 from medosjepa.video.excerpts import from_keyframe_before
-from medosjepa.video.frames import Frame, Pixels, Size, Source, UnreadableSource, resize_pixels
-from medosjepa.video.images import ImageSequence, read_image
-from medosjepa.video.reader import VideoDecoder
+from medosjepa.video.frames import Pixels, Size, Source, UnreadableSource
+from medosjepa.video.images import ImageSequence
+from medosjepa.video.reader import VideoFile
 
 _MARGINS = (0, 2, 20)  # seconds before its target at which each seek aims, as one may land late
 _ROUNDING = 2e-3  # seconds; containers round their times to a millisecond
@@ -34,17 +34,16 @@ def frame_at(source: Source, seconds: float, lasts: float | None = None) -> Time
     """The first intact frame from `seconds` on. A time past the end is an `UnreadableSource`.
 
     Args:
-        lasts: a time that the video is known to reach. Without it, a container that has no index is
-            decoded from its start: it may be recordings joined together, each with its own clock.
+        lasts: the time of one of the video's last frames. Without it, a container that has no index
+            is decoded from its start: it may be joined recordings, each with its own clock.
     """
     if isinstance(source, ImageSequence):
         times = np.divide(source.numbers, source.fps)
         index = np.searchsorted(times, seconds - _ROUNDING)
         if index < len(times):
-            pixels = read_image(source.files[index])
-            return TimedFrame(float(times[index]), partial(resize_pixels, pixels))
+            return TimedFrame(float(times[index]), source.frame(int(index)).pixels)
         raise _past_the_end(source.name, times[-1])
-    if found := _by_seeking(source.files[0], seconds, lasts):
+    if isinstance(source, VideoFile) and (found := _by_seeking(source, seconds, lasts)):
         return found
     last = 0.0
     for frame in source.frames(lambda _: None):
@@ -54,23 +53,18 @@ def frame_at(source: Source, seconds: float, lasts: float | None = None) -> Time
     raise _past_the_end(source.name, last)
 
 
-def keyframe_before(decoder: VideoDecoder, seconds: float) -> Frame | None:
-    """A keyframe at about this time, for a glance: its own number and time are not known."""
-    origin = (decoder.track.stream.start_time or 0) * decoder.track.time_base
-    found = next(from_keyframe_before(decoder.track, seconds, origin), None)
-    return decoder.frame_of(found) if found else None
-
-
 def _past_the_end(name: str, last: float) -> UnreadableSource:
     return UnreadableSource(name, f"it ends at {last:.1f} s", "Give an earlier time.")
 
 
-def _by_seeking(path: Path, seconds: float, lasts: float | None) -> TimedFrame | None:
+def _by_seeking(video: VideoFile, seconds: float, lasts: float | None) -> TimedFrame | None:
     """As `frame_at`, or None if the file has to be decoded from its start."""
-    with VideoDecoder(path) as decoder:
+    with video.decoder() as decoder:
         track = decoder.track
         declared = track.declared_seconds() or 0
-        has_one_clock = lasts is not None and lasts <= declared + _DURATION_SLACK
+        # A clock that jumps back shortens the declared length, and one that jumps on lengthens it.
+        excess = MAX_PAUSE_SECONDS if track.may_jump else math.inf
+        has_one_clock = lasts is not None and -_DURATION_SLACK <= declared - lasts < excess
         first = next(iter(Decoding(track)), None)
         if first is None or first.frame.pts is None or not (track.is_indexed or has_one_clock):
             return None
@@ -86,5 +80,5 @@ def _by_seeking(path: Path, seconds: float, lasts: float | None) -> TimedFrame |
                 last = time
             # There is no point in decoding hours of video to learn that the time is past its end.
             if last is not None and seconds > declared + _DURATION_SLACK:
-                raise _past_the_end(str(path), last)
+                raise _past_the_end(video.name, last)
     return None

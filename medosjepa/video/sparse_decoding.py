@@ -29,7 +29,7 @@ class CannotDecodeSparse(Exception):
 class _Sample(NamedTuple):
     pts: int
     number: int  # from 0, in display order
-    time: float  # seconds since the first frame
+    time: float  # seconds, as a player shows them
 
 
 def decode_sparse(demuxer: Demuxer, fps: float) -> Iterator[DecodedFrame]:
@@ -80,7 +80,7 @@ class _Plan:
     def __init__(self, demuxer: Demuxer, fps: float) -> None:
         self._demuxer = demuxer
         self._fps = fps
-        self._first_pts: int | None = None
+        self._origin: float | None = None  # the pts, in seconds, that stands for time 0
         self._last_pts: int | None = None
         self._next_number = 0
         self._last_interval = -1
@@ -112,11 +112,11 @@ class _Plan:
         for pts in sorted(packet.pts or 0 for packet in gop if not packet.is_discard):
             if self._last_pts is not None and pts <= self._last_pts:
                 raise CannotDecodeSparse
-            if self._first_pts is None:
-                self._first_pts = pts
+            if self._origin is None:
+                self._origin = pts * time_base - self._demuxer.picture_delay(pts)
             self._last_pts = pts
             # This repeats the arithmetic of sequential decoding, so that both give equal times.
-            seconds = round(pts * time_base - self._first_pts * time_base, 6)
+            seconds = round(pts * time_base - self._origin, 6)
             interval = sample_interval(seconds, self._fps)
             if interval > self._last_interval:
                 self.pending.append(_Sample(pts, self._next_number, seconds))

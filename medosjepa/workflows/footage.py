@@ -1,5 +1,6 @@
 """What `prepare` and `pretrain` share: from the user's paths and flags to the training copies."""
 
+import os
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,8 +11,15 @@ from pathlib import Path
 from medosjepa.archive.copying import make_copies
 from medosjepa.archive.edits import Edits, Exclusion
 from medosjepa.archive.plan import Job, Plan
+from medosjepa.archive.remembering import (
+    Traces,
+    keep_hidden,
+    leave_traces,
+    traces_in,
+    without_hidden,
+)
 from medosjepa.archive.sketch import notes_of
-from medosjepa.archive.store import PreparedCopy, check_prepared_folder
+from medosjepa.archive.store import PreparedCopy, check_prepared_folder, copy_names, fingerprint_in
 from medosjepa.archive.transcode import NothingToCopy
 from medosjepa.archive.versions import bytes_of_other_versions, settle_other_versions, usable_copies
 from medosjepa.core.constants import PREPARED_MARKER
@@ -19,10 +27,13 @@ from medosjepa.core.disk import check_free_space, readable_size
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import PARTIAL_PREFIX, StrPath
 from medosjepa.core.observer import Observer, WarningRecorder
+from medosjepa.core.shared_cache import cache_root
 from medosjepa.core.text import first_few, rough_duration
 from medosjepa.datasets.readers.exclusions import SourceNames, read_exclusions
-from medosjepa.video.discovery import DiscoveredSources, discover
-from medosjepa.workflows.arguments import cache_folder, default_folder
+from medosjepa.video.discovery import DiscoveredSources
+from medosjepa.workflows.arguments import default_folder
+from medosjepa.video.source_reading import fingerprints
+from medosjepa.workflows.sources import assumed_rate, find_sources, require_rates
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,13 +78,18 @@ class Footage:
     edits: Edits
     exclusions: dict[str, list[Exclusion]]  # by source name
     ready: list[PreparedCopy]  # those in the prepared folders among `paths`
+    excluded: list[PreparedCopy]  # the others there, whose videos have been excluded since
 
 
 def find_footage(
-    paths: list[Path], folder_fps: float, edits: Edits, exclude: StrPath | None, observer: Observer
+    paths: list[Path],
+    folder_fps: float | None,
+    edits: Edits,
+    exclude: StrPath | None,
+    observer: Observer,
 ) -> Footage:
     """The sources under `paths`, without decoding any. Having none is an error."""
-    discovered = discover(paths, folder_fps)
+    discovered = find_sources(paths, folder_fps)
     if not (discovered.footage or discovered.prepared):
         raise _nothing_usable(paths, discovered.skipped)
     if discovered.prepared and (exclude is not None or edits != Edits()):
@@ -86,30 +102,69 @@ def find_footage(
         names = SourceNames(discovered.footage, paths)
         for name, stretches in read_exclusions(Path(exclude), names, observer.warn).items():
             exclusions[name] = [Exclusion(*stretch) for stretch in stretches]
-    ready = [copy for folder in discovered.prepared for copy in usable_copies(folder)]
-    return Footage(paths, discovered, edits, exclusions, ready)
+    timed = {
+        name
+        for name, stretches in exclusions.items()
+        if not all(each.in_frames or each.is_whole for each in stretches)
+    }
+    require_rates([source for source in discovered.untimed if source.name in timed])
+    if discovered.untimed:
+        observer.note(assumed_rate(discovered.untimed))
+    given = [copy for folder in discovered.prepared for copy in usable_copies(folder)]
+    ready = without_hidden(given, _traces_near(paths), observer) if given else []
+    return Footage(paths, discovered, edits, exclusions, ready, list(set(given) - set(ready)))
+
+
+def _traces_near(paths: list[Path]) -> Traces:
+    """What is hidden in the prepared folders among, in and beside `paths`, and in usual places."""
+    places = {Path.cwd(), Path("runs").absolute(), *filter(None, [cache_root()])}
+    places |= {place for path in map(Path.resolve, paths) for place in (path, path.parent)}
+    folders = set(places)
+    for place in places:
+        with suppress(OSError):  # it is a file, or not the user's to list
+            folders |= {Path(entry) for entry in os.scandir(place) if entry.is_dir()}
+    return traces_in(sorted(each for each in folders if os.path.isfile(each / PREPARED_MARKER)))
+
+
+def _default_root(footage: Footage) -> Path:
+    def has_their_copies(folder: Path) -> bool:
+        copied = map(fingerprint_in, copy_names(folder))
+        return not fingerprints(footage.discovered.footage).isdisjoint(copied)
+
+    if not footage.discovered.footage:
+        return footage.discovered.prepared[0]
+    if cache := cache_root():
+        return cache / "prepared"
+    return default_folder("prepare", footage.paths, is_own=has_their_copies)
 
 
 @contextmanager
 def planning(
-    footage: Footage, out: StrPath | None, cores: int, observer: Observer
+    footage: Footage, out: StrPath | None, cores: int, observer: Observer, unhide: bool = False
 ) -> Iterator[Plan]:
-    """The plan of the footage's copies. A new folder that gets no copy is removed at the end."""
-    own_folder = default_folder("prepare", footage.paths)
-    root = Path(out or cache_folder("prepared", own_folder))
+    """The plan of the footage's copies. A new folder that gets no copy is removed at the end.
+
+    Args:
+        unhide: whether to forget what was masked or excluded before, and not to apply it again.
+    """
+    root = Path(out) if out else _default_root(footage)
     sources = footage.discovered.footage
     if sources:
         check_prepared_folder(root)
     lenders: list[Path] = []
-    if root == own_folder:
+    if sources and not (out or cache_root()):
         # That folder is named after the archive, which may have had another name before.
         for marker in sorted(root.parent.glob(f"prepare-*/{PREPARED_MARKER}")):
             with suppress(UserError):  # it is damaged, or from a later release
                 check_prepared_folder(marker.parent)
-                lenders += [marker.parent] * (marker.parent != root)
+                if marker.parent != root:
+                    lenders.append(marker.parent)
     is_new = not root.exists()
     try:
-        yield Plan(sources, root, footage.edits, footage.exclusions, lenders, cores, observer)
+        plan = Plan(sources, root, footage.edits, footage.exclusions, lenders, cores, observer)
+        if sources:
+            keep_hidden(plan, _traces_near([*footage.paths, root]), unhide, observer)
+        yield plan
     finally:
         in_use = (root / PREPARED_MARKER).exists() or any(root.glob(f"{PARTIAL_PREFIX}*"))
         if is_new and not in_use:
@@ -132,6 +187,7 @@ def copy_footage(
         needed = round(sum(job.cost()[1] for job in pending))
         check_free_space(plan.root, needed - freed, "The copies")
     settle_other_versions(plan, replace, recorder)
+    leave_traces(plan)
     made = make_copies(plan, pending, processes, recorder)
 
     skipped = dict(footage.discovered.skipped)
@@ -159,8 +215,10 @@ def copy_footage(
             by_fingerprint[copy.summary.fingerprint] = _describe(name, copy, made)
     videos = list(by_fingerprint.values())
     excluded = [job.source.name for job in plan.excluded]
+    excluded += sorted(str(copy.folder) for copy in footage.excluded)
     if not videos:
-        raise _nothing_usable(footage.paths, skipped | dict.fromkeys(excluded, "it is excluded"))
+        reasons = dict.fromkeys(excluded, "it is excluded until prepare --unhide")
+        raise _nothing_usable(footage.paths, skipped | reasons)
     for name, reason in skipped.items():
         recorder.warn(f"Skipped {name}: {reason}.")
     for video in videos:

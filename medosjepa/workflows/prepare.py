@@ -30,16 +30,18 @@ def prepare(
     out: StrPath | None = None,
     exclude: StrPath | None = None,
     mask: MaskArgument | Sequence[MaskArgument] = (),
+    unhide: bool = False,
     layout: str = "auto",
     tone: str = "auto",
     no_pictures: bool = False,
-    folder_fps: float = 1.0,
+    folder_fps: float | None = None,
     workers: int | None = None,
     observer: Observer | None = None,
 ) -> PrepareResult:
     """Make a small, fast copy of each video and frame folder, and a page to review them.
 
-    Copies that exist are kept. Several processes that make the same call share the work.
+    Copies that exist are kept. Several processes that make the same call share the work. Masks and
+    exclusions are remembered for each video and add to its earlier ones, unless `unhide` is given.
     """
     paths = as_paths(videos)
     # Under torchrun, the first rank speaks for all. A Slurm array's tasks each have their own log.
@@ -50,9 +52,13 @@ def prepare(
         raise UserError(
             f"{footage.discovered.prepared[0]} is prepared already. Copy or move it as it is."
         )
+    if footage.discovered.prepared and unhide:
+        raise UserError(
+            "A copy cannot give back what it hides. Give --unhide the videos themselves."
+        )
     cores = workers or max(core_count() // _count("LOCAL_WORLD_SIZE"), 1)
     processes = _count("WORLD_SIZE") * _count("SLURM_ARRAY_TASK_COUNT")
-    with planning(footage, out, cores, recorder) as plan:
+    with planning(footage, out, cores, recorder, unhide) as plan:
         # In a shared cache, a copy with other edits may be someone else's.
         is_shared = not out and cache_root() is not None
         result = copy_footage(footage, plan, recorder, not is_shared, processes)
@@ -63,7 +69,9 @@ def prepare(
     # The page has file names, which a prepared folder must not hold.
     folder = Path(f"{os.path.abspath(out)}-review") if out else default_folder("review", paths)  # noqa: PTH100
     try:
-        return replace(result, review=write_review(folder, footage, result, no_pictures, recorder))
+        return replace(
+            result, review=write_review(folder, footage, plan, result, no_pictures, recorder)
+        )
     except UserError as error:
         recorder.warn(f"The copies are ready, but there is no review page. {error}")
         return result

@@ -7,6 +7,7 @@ import math
 from pathlib import Path
 
 from medosjepa.archive.edits import Box, Exclusion
+from medosjepa.archive.plan import Plan
 from medosjepa.archive.sketch import STRIP_FRAMES, sketch_of, thumbnail
 from medosjepa.archive.store import PreparedCopy, part_path
 from medosjepa.archive.unusual import Stretch, unusual_stretches
@@ -34,7 +35,12 @@ _CAUTION = (
 
 
 def write_review(
-    folder: Path, footage: Footage, result: PrepareResult, no_pictures: bool, observer: Observer
+    folder: Path,
+    footage: Footage,
+    plan: Plan,
+    result: PrepareResult,
+    no_pictures: bool,
+    observer: Observer,
 ) -> Path:
     """Write the pages and the exclude file, and return the first page.
 
@@ -52,7 +58,7 @@ def write_review(
             # An earlier page may show what has been excluded since.
             for page in folder.glob("review*.html"):
                 page.unlink()
-            _Review(folder, footage, result, no_pictures).write(observer)
+            _Review(folder, footage, plan, result, no_pictures).write(observer)
     except OSError as error:
         raise cannot_write(folder, error) from error
     return folder / REVIEW_FILE
@@ -60,10 +66,12 @@ def write_review(
 
 class _Review:
     def __init__(
-        self, folder: Path, footage: Footage, result: PrepareResult, no_pictures: bool
+        self, folder: Path, footage: Footage, plan: Plan, result: PrepareResult, no_pictures: bool
     ) -> None:
         self._folder = folder
-        self._footage = footage
+        self._jobs = {job.source.name: job for job in (*plan.excluded, *plan.jobs)}
+        self._names = SourceNames(footage.discovered.footage, footage.paths)
+        self._has_untimed = bool(footage.discovered.untimed)  # whose seconds are only a guess
         self._result = result
         self._videos = result.videos
         self._no_pictures = no_pictures
@@ -85,7 +93,12 @@ class _Review:
         first_page.save(self._folder, REVIEW_FILE)
 
     def _name(self, video: PreparedVideo) -> str:
-        return f"Copy {video.copy.folder.name[:6]}" if self._no_pictures else video.source
+        if self._no_pictures:
+            return f"Copy {video.copy.folder.name[:6]}"
+        job = self._jobs.get(video.source)
+        # A page shows only the last name of an absolute path, which two videos may share.
+        is_absolute = Path(video.source).is_absolute()
+        return self._names.name_of(job.source) if job and is_absolute else video.source
 
     def _summary(self) -> Page:
         result = self._result
@@ -117,40 +130,53 @@ class _Review:
         if self._no_pictures:
             page.table(["the most unusual"], ([caption] for caption in captions))
             return
-        page.text(
-            f"{self._write_exclusions(stretches).name}, beside this page, lists them all after "
-            "your own exclusions. Delete the rows that are surgery, and give it to --exclude."
-        )
+        self._list_exclusions(page, stretches)
         pictures = [_picture(self._videos[each.video].copy, each.row) for each in shown]
         captioned = list(zip(pictures, captions, strict=True))
         for start in range(0, len(shown), STRIP_FRAMES):
             page.frames(captioned[start : start + STRIP_FRAMES])
 
-    def _write_exclusions(self, stretches: list[Stretch]) -> Path:
-        """Write an exclude file. None is ever replaced, since it may be edited or in use."""
-        footage = self._footage
-        sources = {source.name: source for source in footage.discovered.footage}
-        rows = [
+    def _list_exclusions(self, page: Page, stretches: list[Stretch]) -> None:
+        """Write the exclusions that hold, and the stretches, for the user to choose from."""
+        before = [
             (name, each, "excluded before")
-            for name, exclusions in footage.exclusions.items()
-            for each in exclusions
+            for name, job in self._jobs.items()
+            for each in job.edits.exclusions
         ]
-        # Frames cannot be turned into times exactly, so the file keeps the user's kind.
-        in_frames = any(each.in_frames and not each.is_whole for _, each, _ in rows)
+        # Frames cannot be turned into times exactly, so a file keeps the user's kind.
+        kinds = {each.in_frames for _, each, _ in before if not each.is_whole}
+        in_frames = kinds == {True} if kinds else self._has_untimed
+        rows = [row for row in before if row[1].is_whole or row[1].in_frames == in_frames]
         for stretch in sorted(stretches, key=lambda each: (each.video, each.start)):
             name = self._videos[stretch.video].source
-            if name in sources:  # a copy from a prepared folder has no source to leave it out of
+            if name in self._jobs:  # a copy from a prepared folder has no source to leave it out of
                 bounds = stretch.frames if in_frames else (stretch.start, stretch.end)
                 rows.append((name, Exclusion(*bounds), "unusual colours"))
+        page.text(
+            f"{self._write_exclusions(rows, in_frames).name}, beside this page, lists them all "
+            "after your own exclusions. Delete the rows that are surgery, and give it to --exclude."
+        )
+        if len(kinds) > 1:
+            rows = [row for row in before if row[1].in_frames and not row[1].is_whole]
+            page.text(
+                f"Your exclusions in frames are in {self._write_exclusions(rows, True).name}."
+            )
+
+    def _write_exclusions(self, rows: list[tuple[str, Exclusion, str]], in_frames: bool) -> Path:
+        """Write an exclude file. None is ever replaced, since it may be edited or in use.
+
+        Args:
+            rows: each a source's name, a stretch of it and a note.
+        """
 
         def cell(value: float) -> str:
             return f"{value:.0f}" if in_frames else _clock(value, 3)
 
-        names = SourceNames(footage.discovered.footage if rows else [], footage.paths)
+        names = (self._names.name_of(self._jobs[name].source) for name, _, _ in rows)
         unit = "_frame" if in_frames else ""
         content = csv_bytes(
             {
-                "video": [_as_text(names.name_of(sources[name])) for name, _, _ in rows],
+                "video": list(map(_as_text, names)),
                 f"start{unit}": ["" if each.is_whole else cell(each.start) for _, each, _ in rows],
                 f"end{unit}": [
                     "" if each.end == math.inf else cell(each.end) for _, each, _ in rows
@@ -175,6 +201,8 @@ class _Review:
                 f"{', '.join(facts)}. Frames left out: {video.excluded_frames} excluded, "
                 f"{video.blank_frames} blank and {video.repeated_frames} frozen.",
             )
+            if (job := self._jobs.get(video.source)) and job.edits.masks:
+                page.text(f"Masked: {' and '.join(map(str, job.edits.masks))}")
             for finding in findings(video):
                 page.warning(f"It {finding}")
             self._add_sketch(page, video.copy)

@@ -108,7 +108,8 @@ def test_a_frame_folder_is_excluded_by_time_and_masked(tmp_path):
     for number, frame in enumerate(panning(6)):
         save_image(tmp_path / f"in/VID01/{number + 10}.png", frame)
     exclude = table("video,start,end\nVID01,11,0:13")
-    (video,) = medosjepa.prepare("in", exclude=exclude, mask=(0.4, 0.4, 0.2, 0.2)).videos
+    mask = (0.4, 0.4, 0.2, 0.2)
+    (video,) = medosjepa.prepare("in", exclude=exclude, mask=mask, folder_fps=1).videos
     assert video.copy.table()["number"].tolist() == [10, 14, 15]
     assert video.copy.read(0, [0])[0, 39:57, 52:76].max() < 16
 
@@ -135,6 +136,7 @@ def test_nothing_of_a_masked_pixel_reaches_the_prepared_folder(size):
     assert scene[40:80, 10:60].mean() > 0.8
 
 
+@pytest.mark.filterwarnings("ignore:.*picture in the picture")
 def test_other_flags_replace_the_copies_that_they_change(archive):
     def prepare(**flags):
         return medosjepa.prepare(archive, out="out", **flags)
@@ -148,10 +150,10 @@ def test_other_flags_replace_the_copies_that_they_change(archive):
     assert made(exclude=table("video,start,end\nMüller,0,0.2")) == ["Müller"]
     assert made(exclude=table("video;start;end\nmüller.mp4;0:00;0,2")) == []
     assert made(exclude=table("video,start,end\nMüller,0,0.4")) == ["Müller"]
-    assert made(mask="0,0,0.1,0.1") == made(mask="0,0,0.2,0.1") == ["other", "Müller"]
-    assert made(mask="0,0,0.2,0.1", exclude=table("video\nMüller")) == []
-    with pytest.warns(match=r"1 video\(s\) were prepared with --mask or --exclude before"):
-        assert made() == ["other", "Müller"]
+    assert made(mask="0,0,0.1,0.05") == made(mask="0,0,0.2,0.05") == ["other", "Müller"]
+    assert made(mask="0,0,0.2,0.05", exclude=table("video\nMüller")) == []
+    assert made() == []
+    assert made(unhide=True) == ["other", "Müller"]
 
 
 def test_a_refusal_for_space_deletes_no_copy(archive, monkeypatch):

@@ -225,3 +225,19 @@ def test_the_flow_of_a_damaged_video_is_drawn(tmp_path, run):
     content[position : position + 50] = bytes([255] * 50)
     path.write_bytes(content)
     assert "is damaged" in " ".join(medosjepa.flow(path, model=run, quality="fast").warnings)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.avi", "b.avi"])
+@pytest.mark.parametrize("packet", [35, 46])  # before the last keyframe, and after it
+def test_damage_near_the_end_is_read_alike_with_any_number_of_threads(tmp_path, name, packet):
+    path = record(tmp_path / name, noisy_frames(50), *KINDS[name])
+    content = bytearray(path.read_bytes())
+    position = packet_offsets(path)[packet]
+    content[position : position + 50] = bytes([255] * 50)
+    path.write_bytes(content)
+    readings = []
+    for threads in (1, 3, 15):
+        faults = []
+        frames = VideoFile(path).frames(faults.append, threads)
+        readings.append(([(each.number, number_of(each.pixels(None))) for each in frames], faults))
+    assert readings[0][1] and readings[0] == readings[1] == readings[2]

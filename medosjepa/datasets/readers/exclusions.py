@@ -90,15 +90,13 @@ def read_exclusions(path: Path, names: SourceNames, warn: Warn) -> dict[str, lis
             if start and source.name not in headers:
                 headers[source.name] = _header_of(source)
             header = headers.get(source.name)
-            if header and start > header.seconds * (header.fps if in_frames else 1):
-                unit = "frames" if in_frames else "s"
+            # A length that may be wrong refuses nothing. The frames' own times are checked later.
+            if header and header.is_exact and not in_frames and start > header.seconds:
                 problem = (
-                    f"it starts at {start:g} {unit}, and {video} lasts {header.seconds:.1f} s. "
+                    f"it starts at {start:g} s, and {video} lasts {header.seconds:.1f} s. "
                     "Write times as seconds or h:mm:ss; a spreadsheet takes 1:15 for 75 minutes."
                 )
-                if header.is_exact:
-                    raise row_error(path, row, problem)
-                warn(str(row_error(path, row, problem)))
+                raise row_error(path, row, problem)
             stretches[source.name].append((round(start, 6), round(end, 6), in_frames))
         if any(starts) or min(ends, default=math.inf) < math.inf:
             kinds.add(in_frames)
