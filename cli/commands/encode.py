@@ -28,7 +28,9 @@ def encode(
             "or fused (motion and content, from a fine-tuned model)."
         ),
     ] = "cls",
-    folder_fps: options.FolderFps = 1.0,
+    folder_fps: options.FolderFps = None,
+    layout: options.Layout = "auto",
+    tone: options.Tone = "auto",
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
@@ -44,6 +46,8 @@ def encode(
             fps=fps,
             features=features,
             folder_fps=folder_fps,
+            layout=layout,
+            tone=tone,
             device=device,
             observer=display,
         ),

@@ -42,7 +42,9 @@ def predict(
     offline: Annotated[
         bool, Option("--offline", help="Judge each step from the later frames too.")
     ] = False,
-    folder_fps: options.FolderFps = 1.0,
+    folder_fps: options.FolderFps = None,
+    layout: options.Layout = "auto",
+    tone: options.Tone = "auto",
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
@@ -57,6 +59,8 @@ def predict(
             starts_at=starts_at,
             offline=offline,
             folder_fps=folder_fps,
+            layout=layout,
+            tone=tone,
             device=device,
             observer=display,
         ),

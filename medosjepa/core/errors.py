@@ -5,6 +5,10 @@ class UserError(Exception):
     """Bad input or settings. The message gives the cause and the remedy; the exit status is 2."""
 
 
+class DiskFault(UserError):
+    """A disk is full, read-only or failing. No input is to blame, so none is skipped for it."""
+
+
 class TrainingError(Exception):
     """A run that cannot go on. Its last checkpoint is intact; the exit status is 1."""
 

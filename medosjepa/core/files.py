@@ -1,5 +1,6 @@
 """Atomic writes of files and folders, and checks on a command's input and output paths."""
 
+import errno
 import itertools
 import os
 import re
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from medosjepa.core.errors import UserError
+from medosjepa.core.errors import DiskFault, UserError
 from medosjepa.core.shared_cache import share, sharing_group
 
 StrPath = str | os.PathLike[str]
@@ -200,7 +201,8 @@ def cannot_write(path: Path, error: OSError) -> UserError:
     """The error to raise for a failed write, with its cause and a remedy."""
     if isinstance(error, FileExistsError | NotADirectoryError):
         return UserError(f"Cannot write in {path}: a file is in the way. Choose another place.")
-    return UserError(
+    is_about_this_path = error.errno in (errno.ENAMETOOLONG, errno.EISDIR, errno.EACCES)
+    return (UserError if is_about_this_path else DiskFault)(
         f"Cannot write {path}: {error.strerror or error}. "
         "Check the free space and permissions, or choose another place with --out."
     )

@@ -15,6 +15,7 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import TypeAdapter
 
+from medosjepa.core.constants import RUN_MARKER
 from medosjepa.core.files import (
     cannot_write,
     is_occupied,
@@ -67,8 +68,11 @@ def claim_folder(wanted: Path, inputs: Sequence[Path], is_own: Callable[[Path], 
                 other = claims.get(folder.name)
                 if other is None and not is_occupied(folder):
                     break
-                if (other is None or other.is_input_gone) and is_own(folder):
-                    return folder
+                if other is None or other.is_input_gone:
+                    if (folder / RUN_MARKER).is_file():
+                        return folder  # a run knows its inputs by content, and refuses others
+                    if is_own(folder):
+                        break
             stored = {name: asdict(each) for name, each in (claims | {folder.name: claim}).items()}
             write_atomically(path, json.dumps(stored, indent=1).encode())
     except OSError as error:

@@ -1,9 +1,10 @@
 """Embeddings as an .npz file, written and read without holding them in memory."""
 
+import hashlib
 import json
 import os
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -43,6 +44,20 @@ class Part:
     counts: list[int]  # the rows of each
     row_shape: list[int]  # of one embedding
     warnings: list[str]  # those that reading the sources gave
+    fingerprints: list[str] = field(default_factory=list)  # of each source; older files have none
+
+    def by_source(self) -> Iterator["Part"]:
+        """A part for each source that has rows, so that one still of many can be taken alone."""
+        for index, (name, count) in enumerate(zip(self.sources, self.counts, strict=True)):
+            if count:
+                key = self.key if len(self.sources) == 1 else part_key(self.key, [name])
+                fingerprints = self.fingerprints[index : index + 1]
+                yield Part(key, [name], [count], self.row_shape, self.warnings, fingerprints)
+
+
+def part_key(settings: str, contents: Sequence[str]) -> str:
+    """A part's key, from all that its rows depend on: `Record.settings`, and each source."""
+    return hashlib.sha256(f"{settings} {tuple(contents)}".encode()).hexdigest()[:24]
 
 
 @dataclass(frozen=True)
@@ -52,12 +67,15 @@ class Record:
     model: str  # an absolute path, or the name of a hub model or a starter
     model_hash: str
     features: str
-    folder_fps: float
+    folder_fps: float | None  # as it was given
     working_folder: str  # from which the sources were named
     parts: list[Part] = field(default_factory=list)  # in the order of the rows
     # Each numeric array's CRC-32. People filter a file and save it again, with this record in it.
     checksums: dict[str, int] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
+    settings: str | None = None  # all that a row depends on, but for its source
+    layout: str = "auto"
+    tone: str = "auto"
 
 
 def write_embeddings(

@@ -56,14 +56,18 @@ class FinishedParts:
     def __init__(self, out: Path, folder: Path, earlier: StoredEmbeddings | None) -> None:
         self._out = out
         self._folder = folder
-        self._earlier = earlier
+        self.earlier = earlier  # the file that is to be replaced, if its rows can be used again
         self.earlier_parts = earlier.record.parts if earlier and earlier.record else []
+        self.earlier_sources: list[Part] = []  # the same rows, as a part for each source
         self._earlier_rows: dict[str, tuple[Part, int]] = {}  # each with its first row
         start = 0
         for part in self.earlier_parts:
             if all(part.counts):
                 self._earlier_rows[part.key] = part, start
-            start += sum(part.counts)
+            for single in part.by_source():
+                self._earlier_rows[single.key] = single, start
+                self.earlier_sources.append(single)
+                start += single.counts[0]
 
     def find(self, key: str) -> Part | None:
         """The part with this key, if each of its sources has rows. Any other is tried again."""
@@ -96,16 +100,17 @@ class FinishedParts:
         # It is written inside the folder, so that a kill leaves nothing that is not cleared later.
         joined = self._folder / "joined.npz"
         with atomic_path(joined) as partial:
-            write_embeddings(partial, record, self._read)
-        if self._earlier:
-            self._earlier.archive.close()  # Windows cannot replace an open file
+            write_embeddings(partial, record, self.read)
+        if self.earlier:
+            self.earlier.archive.close()  # Windows cannot replace an open file
         joined.replace(self._out)
 
-    def _read(self, part: Part, array: str) -> Iterator[np.ndarray]:
+    def read(self, part: Part, array: str) -> Iterator[np.ndarray]:
+        """One of a finished part's numeric arrays, by its name, in blocks of rows."""
         count = sum(part.counts)
-        if self._earlier and part.key in self._earlier_rows:
+        if self.earlier and part.key in self._earlier_rows:
             start = self._earlier_rows[part.key][1]
-            yield from self._earlier.arrays[array].blocks(start, start + count)
+            yield from self.earlier.arrays[array].blocks(start, start + count)
             return
         with (self._folder / part.key).open("rb") as file:
             rows = DiskArray(file, 0, _row_dtype(part.row_shape), (count,))

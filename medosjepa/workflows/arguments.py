@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from medosjepa.core.config import TrainingConfig
 from medosjepa.core.config_loader import PRESETS, flatten
-from medosjepa.core.constants import RUN_MARKER
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath
 from medosjepa.core.folder_claims import claim_folder
@@ -37,17 +36,12 @@ def feature_cache_folder() -> Path:
     return cache_folder("features", Path("runs/features"))
 
 
-def _holds_a_run(folder: Path) -> bool:
-    """A run knows its inputs by their content, and refuses others itself."""
-    return (folder / RUN_MARKER).is_file()
-
-
 def default_folder(
     command: str,
     inputs: Sequence[Path],
     *,
     name: str | None = None,
-    is_own: Callable[[Path], bool] = _holds_a_run,
+    is_own: Callable[[Path], bool] = lambda _: False,
 ) -> Path:
     """The inputs' own folder under runs/. It is reserved for them, so ask only without `--out`.
 

@@ -1,15 +1,16 @@
 """`encode`: one embedding for each video frame or still image."""
 
 import math
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from medosjepa.compute.devices import choose_device
+from medosjepa.compute.devices import choose_device, without_tf32
 from medosjepa.core.disk import free_bytes
 from medosjepa.core.editable_files import file_hash
 from medosjepa.core.errors import UserError
@@ -19,13 +20,22 @@ from medosjepa.inference.embedding_rows import embed, fused_batches, token_batch
 from medosjepa.inference.embeddings import EMBEDDINGS_FILE, Part, Record, mapped_rows
 from medosjepa.inference.finished_parts import finished_parts, saved_bytes
 from medosjepa.medos.model import MedOS
-from medosjepa.video.frames import Source, UnreadableSource
+from medosjepa.video.frames import Frame, Pixels, Source, UnreadableSource
 from medosjepa.video.images import ImageSequence
+from medosjepa.video.viewing import Viewing
 from medosjepa.weights.backbones import Backbone, locate
 from medosjepa.weights.encoders import open_encoder
 from medosjepa.weights.frozen import FrozenEncoder
-from medosjepa.weights.store import STARTER, STARTER_FILES, load, model_path, weights_path
+from medosjepa.weights.store import (
+    STARTER,
+    STARTER_FILES,
+    UNFINISHED_PREFIX,
+    load,
+    model_path,
+    weights_path,
+)
 from medosjepa.workflows.arguments import Paths, as_paths, default_folder
+from medosjepa.workflows.encode_earlier import holds_rows_of, in_earlier_order, parts_out_of_reach
 from medosjepa.workflows.encode_inputs import find_inputs, plan_parts
 from medosjepa.workflows.encode_job import EncodeJob
 
@@ -52,6 +62,7 @@ class EncodeResult:
     reused: int  # those whose rows an earlier call had made
 
 
+@without_tf32()
 def encode(
     inputs: Paths,
     *,
@@ -59,7 +70,9 @@ def encode(
     out: StrPath | None = None,
     fps: float | None = None,
     features: str = "cls",
-    folder_fps: float = 1.0,
+    folder_fps: float | None = None,
+    layout: str = "auto",
+    tone: str = "auto",
     device: str | None = None,
     observer: Observer | None = None,
 ) -> EncodeResult:
@@ -70,17 +83,19 @@ def encode(
     paths = as_paths(inputs)
     recorder = WarningRecorder(observer)
     torch_device = choose_device(device, recorder.warn)
-    out = Path(out or default_folder("encode", paths) / EMBEDDINGS_FILE)
-    require_suffix(out, ".npz")
-    if out.is_dir():
-        raise UserError(f"{out} is a folder. Give the name of a file to write.")
     if fps is not None and not 0 < fps < math.inf:
         raise UserError(f"--fps is {fps}. Give a rate above 0, or leave it out for every frame.")
     features = features.lower().replace("_", "-")
     if features not in _FEATURES:
         raise UserError(f"Unknown features '{features}'. Use {', '.join(_FEATURES)}.")
+    viewing = Viewing.of(layout, tone)
+    needs_rates = fps is not None or features == "fused"
+    find = partial(find_inputs, paths, folder_fps, viewing, needs_rates, recorder)
+    found = find()
+    is_own = partial(holds_rows_of, paths, found.sources)
+    out = Path(out or default_folder("encode", paths, is_own=is_own) / EMBEDDINGS_FILE)
+    require_suffix(out, ".npz")
     check_outputs([out], [*paths, model_path(model)], recorder.note)
-    found = find_inputs(paths, folder_fps)
     encoder, backbone = open_encoder(model, recorder)
     if features == "salience":
         _check_salience(backbone, model)
@@ -105,23 +120,37 @@ def encode(
         encoder.network.to(torch_device)
         to_rows = partial(token_batches, encoder, features)
     rate = fps and float(fps)  # 1 and 1.0 must give one key
-    plan = plan_parts(found, f"{_ROWS_VERSION} {model_hash} {features} {rate}", recorder)
+    settings = f"{_ROWS_VERSION} {model_hash} {features} {rate}"
+    plan = plan_parts(found, settings, recorder)
     if features in ("patches", "salience"):
-        sources = [source for _, group in plan for source in group]
+        sources = [source for planned in plan for source in planned.sources]
         _check_size(encoder, features, _expected_rows(sources, fps), out, recorder)
 
     with finished_parts(out, recorder.note) as finished:
-        job = EncodeJob(finished, to_rows, fps, encoder.image_size, found.skipped, recorder)
+        kept = parts_out_of_reach(finished, plan, paths, settings, recorder)
+        job = EncodeJob(
+            finished, to_rows, fps, partial(_squeezed, features, encoder.image_size), recorder
+        )
         parts = job.run(plan)
-        name = _lasting_name(model)
-        finished.join(Record(name, model_hash, features, float(folder_fps), str(Path.cwd()), parts))
+        if job.is_plan_outdated:  # only once, since a video that is being recorded keeps changing
+            found = find()
+            plan = plan_parts(found, settings, recorder)
+            kept = parts_out_of_reach(finished, plan, paths, settings, recorder)
+            parts = job.run(plan)
+        skipped = found.skipped | job.skipped
+        if not parts:
+            name, reason = next(iter(skipped.items()))
+            raise UnreadableSource(name, reason, "Give a video or picture that opens elsewhere.")
+        parts = in_earlier_order(parts, kept, finished.earlier_sources)
+        record = Record(_lasting_name(model), model_hash, features, folder_fps, str(Path.cwd()))
+        finished.join(replace(record, parts=parts, settings=settings, **asdict(viewing)))
     try:
         arrays = mapped_rows(out)
     except OSError as error:
         raise cannot_write(out.parent, error) from error
     if is_relative:
         _warn_of_single_samples(parts, recorder)
-    for name, reason in found.skipped.items():
+    for name, reason in skipped.items():
         recorder.warn(f"Skipped {name}: {reason}.")
     rows, *grid, width = arrays.embedding.shape + ((1,) if features == "salience" else ())
     return EncodeResult(
@@ -130,13 +159,22 @@ def encode(
         rows,
         width,
         grid or None,
-        found.skipped,
+        skipped,
         recorder.warnings,
         *arrays,
         duplicates=found.duplicates,
-        encoded=job.encoded,
-        reused=job.reused,
+        encoded=_count_sources(part for part in parts if part.key in job.encoded),
+        reused=_count_sources(part for part in parts if part.key not in job.encoded),
     )
+
+
+def _squeezed(features: str, side: int, frame: Frame) -> Pixels:
+    """A frame as (side, side, 3). For fused features it is what `predict` shows the model."""
+    return frame.model_input(side) if features == "fused" else frame.pixels((side, side))
+
+
+def _count_sources(parts: Iterable[Part]) -> int:
+    return sum(len(part.counts) - part.counts.count(0) for part in parts)
 
 
 def _lasting_name(model: StrPath) -> str:
@@ -144,7 +182,8 @@ def _lasting_name(model: StrPath) -> str:
     path, hub_name = locate(model)
     if hub_name or (isinstance(model, str) and model.lower() in STARTER_FILES):
         return str(model)
-    return str(path.resolve())
+    prefix = UNFINISHED_PREFIX if str(model).startswith(UNFINISHED_PREFIX) else ""
+    return f"{prefix}{path.resolve()}"
 
 
 def _warn_of_single_samples(parts: list[Part], observer: Observer) -> None:

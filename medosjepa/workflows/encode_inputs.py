@@ -1,17 +1,19 @@
 """`encode`'s inputs: finding them, leaving out duplicates, and dividing them into parts."""
 
-import hashlib
 import itertools
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from medosjepa.core.errors import UserError
 from medosjepa.core.observer import Observer
-from medosjepa.video.discovery import DRAWN, discover, natural_order
+from medosjepa.inference.embeddings import part_key
+from medosjepa.video.discovery import DRAWN, natural_order
 from medosjepa.video.drawings import is_drawn
 from medosjepa.video.fingerprint import fingerprint
 from medosjepa.video.frames import Source, UnreadableSource
 from medosjepa.video.images import ImageSequence
+from medosjepa.video.viewing import Viewing
+from medosjepa.workflows.sources import assumed_rate, find_sources, require_rates
 
 _STILLS_IN_A_PART = 256
 
@@ -23,47 +25,73 @@ class Inputs:
     duplicates: dict[str, str] = field(default_factory=dict)  # the source that each one repeats
 
 
-def find_inputs(paths: list[Path], folder_fps: float) -> Inputs:
-    """The sources, in the order of `paths`."""
+@dataclass(frozen=True)
+class PlannedPart:
+    key: str
+    sources: list[Source]  # one video, or a run of still images
+    fingerprints: list[str]  # of each, when the plan was made
+
+
+def find_inputs(
+    paths: list[Path],
+    folder_fps: float | None,
+    viewing: Viewing,
+    needs_rates: bool,
+    observer: Observer,
+) -> Inputs:
+    """The sources, in the order of `paths`.
+
+    Args:
+        needs_rates: Whether the frame rate decides which rows there are, or what they hold.
+    """
     inputs = Inputs()
     for path in paths:
         if len(paths) > 1 and is_drawn(path):
             inputs.skipped[str(path)] = DRAWN
             continue
-        contents = discover([path], folder_fps)
+        contents = find_sources([path], folder_fps, viewing)
         if contents.prepared:
             raise UserError(f"{path} holds cropped training copies. Encode the source videos.")
         if not (contents.footage or contents.stills or contents.skipped):
             raise UserError(f"No video or picture was found in {path}. Check the path.")
+        # Pictures that have masks are a segmentation set, whose times mean nothing.
+        require_rates(
+            [
+                each
+                for each in contents.untimed
+                if needs_rates or each.name not in contents.segmented
+            ]
+        )
+        if contents.untimed:
+            observer.warn(assumed_rate(contents.untimed))
         sources = contents.footage + contents.stills
         inputs.sources += sorted(sources, key=lambda source: natural_order(source.name))
         inputs.skipped |= contents.skipped
     return inputs
 
 
-def plan_parts(inputs: Inputs, settings: str, observer: Observer) -> list[tuple[str, list[Source]]]:
-    """Each part's key and sources, in order. It fills `inputs.duplicates`, and adds to `skipped`.
+def plan_parts(inputs: Inputs, settings: str, observer: Observer) -> list[PlannedPart]:
+    """The parts, in order. It fills `inputs.duplicates`, and adds to `inputs.skipped`.
 
     Args:
         settings: All that a row depends on, but for its source.
     """
     hashed = []
+    fingerprints = {}
     for number, source in enumerate(inputs.sources):
         observer.progress("Looking", number, len(inputs.sources), f"{number} files")
         try:
             rate = source.fps if isinstance(source, ImageSequence) else None
-            hashed.append((source, f"{fingerprint(source)} {rate}"))
+            fingerprints[source.name] = fingerprint(source)
+            hashed.append((source, f"{fingerprints[source.name]} {rate}{source.picture.key}"))
         except UnreadableSource as error:
             inputs.skipped[source.name] = error.reason
-    groups: list[list[tuple[Source, str]]] = []
+    parts = []
     for are_stills, run in itertools.groupby(_unique(hashed, inputs), lambda x: _is_still(x[0])):
         while group := list(itertools.islice(run, _STILLS_IN_A_PART if are_stills else 1)):
-            groups.append(group)
-    parts = []
-    for group in groups:
-        sources, hashes = zip(*group, strict=True)
-        key = hashlib.sha256(f"{settings} {hashes}".encode()).hexdigest()[:24]
-        parts.append((key, list(sources)))
+            sources, contents = zip(*group, strict=True)
+            expected = [fingerprints[source.name] for source in sources]
+            parts.append(PlannedPart(part_key(settings, contents), list(sources), expected))
     return parts
 
 

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from medosjepa.archive.glance import warn_unless_plain
 from medosjepa.core.observer import Observer, WarningRecorder
 from medosjepa.inference.embedding_rows import NamedSamples
 from medosjepa.inference.embeddings import Part, Rows
 from medosjepa.inference.finished_parts import FinishedParts
-from medosjepa.video.frames import Source, UnreadableSource
+from medosjepa.video.frames import Frame, Pixels, UnreadableSource
+from medosjepa.video.source_reading import SourceChanged, read_samples
+from medosjepa.workflows.encode_inputs import PlannedPart
 
 
 @dataclass
@@ -19,87 +20,75 @@ class EncodeJob:
     finished: FinishedParts
     to_rows: Callable[[NamedSamples], Iterator[Rows]]
     fps: float | None  # samples a second; None takes every frame
-    size: int  # the side of the square to which frames are squeezed, in pixels
-    skipped: dict[str, str]  # unreadable sources are added, with the reason
+    to_pixels: Callable[[Frame], Pixels]  # squeezes a frame to the model's square
     observer: Observer
 
     def __post_init__(self) -> None:
-        self.encoded = 0  # sources
-        self.reused = 0
+        self.encoded: set[str] = set()  # the keys of the parts that this job has made
+        self.skipped: dict[str, str] = {}  # the reason, by source name
+        self.is_plan_outdated = False  # whether a source has changed since it was planned
         self._pending = 0  # the sources that are to be read
         self._begun = 0
         self._frames = 0
 
-    def run(self, plan: list[tuple[str, list[Source]]]) -> list[Part]:
-        """The parts that have rows, in the order of `plan`. Having none is an error."""
-        found = {key: self.finished.find(key) for key, _ in plan}
-        self._pending = sum(len(sources) for key, sources in plan if not found[key])
-        self._announce(plan)
+    def run(self, plan: list[PlannedPart]) -> list[Part]:
+        """The parts that have rows, in the order of `plan`."""
+        self.skipped = {}
+        self.is_plan_outdated = False
+        found = {each.key: self.finished.find(each.key) for each in plan}
+        self._begun = 0
+        self._pending = sum(len(each.sources) for each in plan if not found[each.key])
+        total = sum(len(each.sources) for each in plan)
+        if done := total - self._pending:
+            self.observer.note(f"{done} of {total} input(s) are encoded already.")
         parts = []
-        for key, sources in plan:
-            if earlier := found[key]:
-                parts.append(self._reuse(earlier, sources))
-            elif part := self._encode(key, sources):
+        for planned in plan:
+            if earlier := found[planned.key]:
+                parts.append(self._reuse(earlier, planned))
+            elif part := self._encode(planned):
                 parts.append(part)
-        if not parts:
-            name, reason = next(iter(self.skipped.items()))
-            raise UnreadableSource(name, reason, "Give a video or picture that opens elsewhere.")
         self.observer.progress("Encoding", 1, 1, f"{self._frames} frames")
         return parts
 
-    def _announce(self, plan: list[tuple[str, list[Source]]]) -> None:
-        """Say what is kept, and what the earlier file will lose, while there is time to stop."""
-        names = [source.name for _, sources in plan for source in sources]
-        if done := len(names) - self._pending:
-            self.observer.note(f"{done} of {len(names)} input(s) are encoded already.")
-        present = {*names, *(key for key, _ in plan)}
-        changed = [part for part in self.finished.earlier_parts if part.key not in present]
-        if lost := [name for part in changed for name in part.sources if name not in present]:
-            self.observer.note(
-                f"The rows of {len(lost)} earlier input(s), such as {lost[0]}, are dropped, since "
-                "they are not among this command's."
-            )
-
-    def _reuse(self, part: Part, sources: list[Source]) -> Part:
+    def _reuse(self, part: Part, planned: PlannedPart) -> Part:
         """A finished part under its sources' present names, with its warnings given again."""
-        names = [source.name for source in sources]
+        names = [source.name for source in planned.sources]
         warnings = [text.replace(part.sources[0], names[0]) for text in part.warnings]
         for warning in warnings:
             self.observer.warn(warning)
-        self.reused += len(sources)
-        return replace(part, sources=names, warnings=warnings)
+        return replace(part, sources=names, warnings=warnings, fingerprints=planned.fingerprints)
 
-    def _encode(self, key: str, sources: list[Source]) -> Part | None:
+    def _encode(self, planned: PlannedPart) -> Part | None:
         """A new part, or None if none of its sources can be read to its end."""
         recorder = WarningRecorder(self.observer)
-        counts = [0] * len(sources)
-        row_shape = self.finished.save_rows(
-            key, self.to_rows(self._samples(sources, counts, recorder))
-        )
+        counts = [0] * len(planned.sources)
+        samples = self._samples(planned, counts, recorder)
+        row_shape = self.finished.save_rows(planned.key, self.to_rows(samples))
         if not any(counts):
             return None
-        self.encoded += sum(map(bool, counts))
-        names = [source.name for source in sources]
-        part = Part(key, names, counts, row_shape, recorder.warnings)
+        self.encoded.add(planned.key)
+        names = [source.name for source in planned.sources]
+        part = Part(planned.key, names, counts, row_shape, recorder.warnings, planned.fingerprints)
         if all(counts):
             self.finished.keep(part)
         return part
 
-    def _samples(
-        self, sources: list[Source], counts: list[int], observer: Observer
-    ) -> NamedSamples:
+    def _samples(self, planned: PlannedPart, counts: list[int], observer: Observer) -> NamedSamples:
         """Frames squeezed to the model's size. `counts` gets each source's, or 0 if it fails."""
-        for index, source in enumerate(sources):
-            warn_unless_plain(source, observer.warn)
+        for index, source in enumerate(planned.sources):
             try:
                 expected = source.expected_frames() or math.inf
-                for frame in source.sampled(self.fps, observer.warn):
-                    yield source.name, (frame.number, frame.time, frame.pixels((self.size,) * 2))
+                fingerprint = planned.fingerprints[index]
+                for sample in read_samples(
+                    source, fingerprint, self.fps, self.to_pixels, observer.warn
+                ):
+                    yield source.name, sample
                     counts[index] += 1
                     self._frames += 1
-                    done = self._begun + min(frame.number / expected, 0.99)
+                    done = self._begun + min(sample[0] / expected, 0.99)
                     observer.progress("Encoding", done, self._pending, f"{self._frames} frames")
             except UnreadableSource as error:
                 self.skipped[source.name] = error.reason
+                self.is_plan_outdated |= isinstance(error, SourceChanged)
                 counts[index] = 0
             self._begun += 1

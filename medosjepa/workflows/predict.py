@@ -3,14 +3,21 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from medosjepa.compute.devices import choose_device
+from medosjepa.compute.devices import choose_device, without_tf32
 from medosjepa.core.config import Vocabulary
 from medosjepa.core.csv_files import csv_bytes
 from medosjepa.core.editable_files import file_hash
-from medosjepa.core.errors import UserError
-from medosjepa.core.files import StrPath, check_outputs, remove_leftovers, require_suffix
+from medosjepa.core.errors import DiskFault, UserError
+from medosjepa.core.files import (
+    StrPath,
+    check_outputs,
+    remove_leftovers,
+    require_suffix,
+    sole_writer,
+)
 from medosjepa.core.observer import Observer, WarningRecorder
 from medosjepa.core.text import printable
 from medosjepa.datasets.episode import Signals
@@ -18,9 +25,9 @@ from medosjepa.datasets.inputs import warn_of_unmatched_inputs
 from medosjepa.datasets.readers.episode_csv import read_signals
 from medosjepa.inference.predictions import refuse_to_replace_labels
 from medosjepa.medos.model import MedOS
-from medosjepa.video.discovery import discover
-from medosjepa.video.frames import Source, UnreadableSource
+from medosjepa.video.frames import Source
 from medosjepa.video.reader import VideoFile
+from medosjepa.video.viewing import Viewing
 from medosjepa.video.writer import refuse_to_replace_recording
 from medosjepa.weights.store import load, read_card, weights_path
 from medosjepa.workflows.arguments import default_folder, seconds_of
@@ -29,9 +36,11 @@ from medosjepa.workflows.predict_video import (
     Case,
     PredictedVideo,
     VideoPredictor,
+    holds_predictions_of,
     refuse_to_replace_corrections,
     write_unless_edited,
 )
+from medosjepa.workflows.sources import find_sources, require_rates
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,7 @@ class PredictResult:
     summary: Path | None  # for a folder: each video's minutes in each step
 
 
+@without_tf32()
 def predict(
     video: StrPath,
     *,
@@ -56,7 +66,9 @@ def predict(
     episode: StrPath | None = None,
     starts_at: float | str | None = None,
     offline: bool = False,
-    folder_fps: float = 1.0,
+    folder_fps: float | None = None,
+    layout: str = "auto",
+    tone: str = "auto",
     device: str | None = None,
     observer: Observer | None = None,
 ) -> PredictResult:
@@ -75,8 +87,12 @@ def predict(
     overlay = Path(overlay) if overlay else None
     episode = Path(episode) if episode else None
     require_suffix(overlay, ".mp4")
-    folder = Path(out or default_folder("predict", [video]))
-    sources, skipped = _find_videos(video, folder, folder_fps)
+    found = find_sources([video], folder_fps, Viewing.of(layout, tone))
+    is_own = partial(holds_predictions_of, found.footage)
+    folder = Path(out or default_folder("predict", [video], is_own=is_own))
+    sources = _videos_outside(folder, video, found.footage)
+    require_rates([source for source in found.untimed if source in sources])
+    skipped = found.skipped
     # A folder that holds just one video counts as that video, unless `out` is a folder too.
     names_a_csv = not out or folder.suffix.lower() == ".csv"
     is_single = len(sources) == 1 and (names_a_csv or sources[0].name == str(video))
@@ -90,24 +106,24 @@ def predict(
         cases = _cases_of_folder(video, sources, out, overlay, episode)
         if episode and (alone := [case.name for case in cases if not case.episode]):
             recorder.warn(printable(f"{episode} has no CSV for {', '.join(alone)}."))
-    network = _load_finetuned(model).to(torch_device)
-    predictor = VideoPredictor(
-        network, file_hash(weights_path(model)), recorder, starts_at, offline
-    )
-    vocabulary = predictor.vocabulary
-    for case in cases:
-        files = [case.predictions, case.record_file, *case.step_files, case.overlay]
-        remove_leftovers(filter(None, files))
-    summary = None
-    if is_single:
-        videos = [
-            predictor.predict(cases[0], _signals(cases[0], vocabulary, recorder), "Predicting")
-        ]
-    else:
-        videos = _predict_all(predictor, cases, skipped, recorder)
-        summary = out / "summary.csv"
-        remove_leftovers([summary])
-        write_unless_edited(summary, _summary_csv(videos), recorder.warn)
+    summary = None if is_single else out / "summary.csv"
+    with sole_writer(summary or out):
+        network = _load_finetuned(model).to(torch_device)
+        model_hash = file_hash(weights_path(model))
+        predictor = VideoPredictor(network, model_hash, recorder, starts_at, offline)
+        vocabulary = predictor.vocabulary
+        for case in cases:
+            files = [case.predictions, case.record_file, *case.step_files, case.overlay]
+            remove_leftovers(filter(None, files))
+        for name, reason in skipped.items():
+            _warn_of_skipping(name, reason, recorder)
+        if summary:
+            videos = _predict_all(predictor, cases, skipped, recorder)
+            remove_leftovers([summary])
+            write_unless_edited(summary, _summary_csv(videos), recorder.warn)
+        else:
+            signals = _signals(cases[0], vocabulary, recorder)
+            videos = [predictor.predict(cases[0], signals, "Predicting")]
     return PredictResult(
         out=out,
         overlay=overlay if is_single else None,
@@ -116,36 +132,34 @@ def predict(
         heads=_outputs_of(network),
         warnings=recorder.warnings,
         videos=videos,
-        skipped={} if is_single else skipped,
+        skipped=skipped,
         summary=summary,
     )
 
 
 def _outputs_of(network: MedOS) -> list[str]:
     vocabulary = network.config.vocabulary
-    heads = [head for head in vocabulary.heads if head != "world"]
-    has_surprise = network.world is not None and not network.is_design_1
-    return [
-        *heads,
-        *["salience"] * network.shows_salience,
-        *vocabulary.forecasts,
-        *["surprise"] * has_surprise,
-    ]
+    heads: list[str] = [head for head in vocabulary.heads if head != "world"]
+    if network.shows_salience:
+        heads.append("salience")
+    heads += vocabulary.forecasts
+    if network.world is not None and not network.is_design_1:
+        heads.append("surprise")
+    return heads
 
 
-def _find_videos(root: Path, out: Path, folder_fps: float) -> tuple[list[Source], dict[str, str]]:
-    """The videos under `root` but for overlays in `out`, and why any others cannot be used."""
+def _videos_outside(out: Path, root: Path, footage: list[Source]) -> list[Source]:
+    """The videos under `root`, but for overlays in `out`."""
     if root.is_dir() and root.resolve().is_relative_to(out.resolve()):
         raise UserError(f"{out} holds the videos. Give the results a folder of their own.")
-    found = discover([root], folder_fps)
     sources = [
         source
-        for source in found.footage
+        for source in footage
         if not (root.is_dir() and source.files[0].resolve().is_relative_to(out.resolve()))
     ]
     if not sources:
         raise UserError(f"{root} holds 0 videos. Give a video, its frames, or a folder of either.")
-    return sources, found.skipped
+    return sources
 
 
 def _relative_name(source: Source, root: Path) -> Path:
@@ -219,13 +233,6 @@ def _predict_all(
     predictor: VideoPredictor, cases: list[Case], skipped: dict[str, str], observer: Observer
 ) -> list[PredictedVideo]:
     """Predict the cases that are not done yet. One that has a fault is added to `skipped`."""
-
-    def skip(source: str, reason: str) -> None:
-        skipped[source] = reason
-        observer.warn(printable(f"Skipped {source}: {reason.rstrip('.')}."))
-
-    for source, reason in list(skipped.items()):
-        skip(source, reason)
     videos = []
     for number, case in enumerate(cases, 1):
         try:
@@ -234,16 +241,19 @@ def _predict_all(
                 videos.append(finished)
                 continue
             _check_outputs(case, observer.note)
-        except UserError as error:
-            skip(case.source.name, getattr(error, "reason", str(error)))
-            continue
-        try:
             videos.append(predictor.predict(case, signals, f"Predicting {number} of {len(cases)}"))
-        except UnreadableSource as error:  # any other error, such as a full disk, stops them all
-            skip(case.source.name, error.reason)
+        except UserError as error:
+            if isinstance(error, DiskFault):  # every other video would meet it too
+                raise
+            skipped[case.source.name] = getattr(error, "reason", str(error))
+            _warn_of_skipping(case.source.name, skipped[case.source.name], observer)
     if not videos:
         raise UserError("Every video was skipped. The warnings give each one's reason.")
     return videos
+
+
+def _warn_of_skipping(name: str, reason: str, observer: Observer) -> None:
+    observer.warn(printable(f"Skipped {name}: {reason.rstrip('.')}."))
 
 
 def _summary_csv(videos: list[PredictedVideo]) -> bytes:

@@ -14,7 +14,8 @@ from typing import IO
 import numpy as np
 from pydantic import BaseModel
 
-from medosjepa.archive.glance import warn_unless_plain
+from medosjepa.archive.concealing import concealer
+from medosjepa.archive.hidden import users_records
 from medosjepa.core.editable_files import file_hash, is_replaceable, write_editable
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import make_folder, write_atomically
@@ -22,18 +23,19 @@ from medosjepa.core.observer import Observer, WarningRecorder
 from medosjepa.datasets.episode import Signals
 from medosjepa.datasets.inputs import warn_of_late_inputs
 from medosjepa.inference.elan import elan_document
-from medosjepa.inference.extraction import extract_features
+from medosjepa.inference.extraction import Sample, extract_features
 from medosjepa.inference.online import OnlinePredictor
 from medosjepa.inference.overlay import Overlay, overlay_size
 from medosjepa.inference.predictions import Predictions, predictions_csv
 from medosjepa.inference.segments import Segment, seconds_by_step, segments_csv, step_segments
 from medosjepa.medos.model import MedOS
-from medosjepa.medos.operation import check_start, other_than_present
+from medosjepa.medos.operation import check_start, consistent_forecasts
 from medosjepa.reporting.charts import class_colours
 from medosjepa.reporting.figures import timeline
 from medosjepa.video.fingerprint import fingerprint
 from medosjepa.video.frames import Pixels, Source
 from medosjepa.video.reader import VideoFile
+from medosjepa.video.source_reading import confirmed, fingerprints, read_samples
 from medosjepa.video.writer import write_drawn_video
 
 PREDICTIONS_FILE = "predictions.csv"
@@ -89,20 +91,34 @@ class _Record(BaseModel):
     inputs: str = ""  # a hash of the model, the video and its episode, once all files are written
     csv_hash: str = ""
     overlay: str = ""  # its file's name
+    hidden: str = ""  # a hash of what is black in that overlay
     rows: int = 0
     minutes: dict[str, float] = {}
     warnings: list[str] = []
 
 
-def _read_record(case: Case) -> _Record:
+def _read_record(path: Path) -> _Record:
     with suppress(OSError, ValueError):
-        return _Record.model_validate_json(case.record_file.read_bytes())
+        return _Record.model_validate_json(path.read_bytes())
     return _Record()
+
+
+def holds_predictions_of(sources: list[Source], folder: Path) -> bool:
+    """Whether a folder has finished predictions, and all are of these videos."""
+    records = map(_read_record, folder.rglob(f".{Path(PREDICTIONS_FILE).stem}.json"))
+    known = {record.inputs.split()[1] for record in records if " " in record.inputs}
+    return bool(known) and known <= fingerprints(sources)
+
+
+def _redaction(source: Source) -> str:
+    """A hash of what the user has masked or excluded of a video, or "" for nothing."""
+    record = users_records().read().get(fingerprint(source))
+    return record.hidden.redaction if record else ""
 
 
 def refuse_to_replace_corrections(case: Case) -> None:
     """Refuse to overwrite a CSV of predictions that has changed since it was written."""
-    written = _read_record(case).csv_hash
+    written = _read_record(case.record_file).csv_hash
     if written and case.predictions.is_file() and file_hash(case.predictions) != written:
         raise UserError(f"{case.predictions} was edited. Move it away, or choose another --out.")
 
@@ -149,12 +165,16 @@ class VideoPredictor:
 
     def finished(self, case: Case) -> PredictedVideo | None:
         """An earlier command's results, if they are from the same inputs and all still there."""
-        record = _read_record(case)
+        record = _read_record(case.record_file)
         result = self._result(case, record, cached=True)
         files = [result.predictions, result.segments, result.timeline, result.elan, result.overlay]
-        if record.inputs != self._inputs(case) or not all(f.is_file() for f in files if f):
+        if record.inputs != self._inputs(case, fingerprint(case.source)):
+            return None
+        if not all(path.is_file() for path in files if path):
             return None
         if case.overlay and case.overlay.name != record.overlay:  # it is an earlier model's
+            return None
+        if case.overlay and record.hidden != _redaction(case.source):
             return None
         for warning in record.warnings:
             self._observer.warn(warning)
@@ -165,13 +185,21 @@ class VideoPredictor:
         vocabulary = self.vocabulary
         source = case.source
         recorder = WarningRecorder(self._observer)
-        inputs = self._inputs(case)
+        content = fingerprint(source)
+        inputs = self._inputs(case, content)
         duration = (source.expected_frames() or 0) / source.frame_rate()
-        warn_unless_plain(source, recorder.warn)
+        side = self._network.config.backbone.image_size
+        samples = read_samples(
+            source,
+            content,
+            vocabulary.sample_rate,
+            lambda frame: frame.model_input(side),
+            recorder.warn,
+        )
         make_folder(case.predictions.parent)
         # The overlay's timeline needs the whole video first. Its heatmaps wait on the disk.
         with tempfile.TemporaryFile(dir=case.predictions.parent) as spool:
-            times, *likeliest = self._write_csv(case, signals, spool, recorder, task)
+            times, *likeliest = self._write_csv(case, samples, signals, spool, recorder, task)
             record = _Record(csv_hash=file_hash(case.predictions), rows=len(times))
             write_atomically(case.record_file, record.model_dump_json().encode())
             record.warnings = [text.encode(errors="replace").decode() for text in recorder.warnings]
@@ -184,19 +212,23 @@ class VideoPredictor:
                 record.minutes = {step: round(each / 60, 4) for step, each in seconds.items()}
                 self._write_step_files(case, segments)
             if case.overlay:
+                record.hidden = _redaction(source)
                 end = segments[-1].end if segments else max(duration, times[-1])
                 frames = self._overlaid_frames(source, _unspooled(spool), segments, (times[0], end))
-                write_drawn_video(case.overlay, frames, source.frame_rate())
+                write_drawn_video(
+                    case.overlay, confirmed(frames, source, content), source.frame_rate()
+                )
                 record.overlay = case.overlay.name.encode(errors="replace").decode()
         record.inputs = inputs
         write_atomically(case.record_file, record.model_dump_json().encode())
         return self._result(case, record, cached=False)
 
-    def _inputs(self, case: Case) -> str:
+    def _inputs(self, case: Case, content: str) -> str:
+        """All that the results depend on. `content` is the video's fingerprint."""
         source = case.source
         fps = None if isinstance(source, VideoFile) else source.frame_rate()
         episode = case.episode and file_hash(case.episode)
-        inputs = f"{self._model_hash} {fingerprint(source)} {fps} {episode}"
+        inputs = f"{self._model_hash} {content}{source.picture.key} {fps} {episode}"
         if self._starts_at is not None or self._offline:
             inputs += f" {self._starts_at} {self._offline}"
         return inputs
@@ -217,7 +249,13 @@ class VideoPredictor:
         )
 
     def _write_csv(
-        self, case: Case, signals: Signals, spool: IO[bytes], observer: Observer, task: str
+        self,
+        case: Case,
+        samples: Iterator[Sample],
+        signals: Signals,
+        spool: IO[bytes],
+        observer: Observer,
+        task: str,
     ) -> list[np.ndarray]:
         """Predict the video into its CSV and, for an overlay, into `spool`.
 
@@ -226,10 +264,7 @@ class VideoPredictor:
         """
         network = self._network
         rate = self.vocabulary.sample_rate
-        size = (network.config.backbone.image_size,) * 2
         expected_frames = case.source.expected_frames()
-        frames = case.source.sampled(rate, observer.warn)
-        samples = ((frame.number, frame.time, frame.pixels(size)) for frame in frames)
         features = extract_features(network.backbone, samples, rate)
         predictor = OnlinePredictor(network, signals, self._starts_at)
 
@@ -239,7 +274,7 @@ class VideoPredictor:
                 observer.progress(task, done, expected_frames, f"{chunk['time'][-1]:.0f} s")
                 yield chunk
 
-        chunks = _with_hindsight(online(), predictor, case) if self._offline else online()
+        chunks = _with_hindsight(online(), predictor, case, rate) if self._offline else online()
         kept = []
         with predictions_csv(case.predictions, self.vocabulary) as write_rows:
             for chunk in chunks:
@@ -279,16 +314,18 @@ class VideoPredictor:
         size = overlay_size(first.size)
         colours = class_colours(len(self.vocabulary.steps))
         overlay = Overlay(size, self.vocabulary, segments, colours, span)
+        conceal = concealer(source, self._observer.note)
         for count, frame in enumerate(itertools.chain([first], frames)):
             while upcoming and upcoming[0]["frame"][upcoming[1]] <= frame.number:
                 overlay.show(*upcoming)
                 upcoming = next(samples, None)
                 self._observer.progress("Drawing", count, expected_frames, f"{frame.time:.0f} s")
-            yield frame.time, overlay.on(frame.pixels(size), frame.time)
+            pixels = conceal(frame.pixels(size), frame.time, frame.number)
+            yield frame.time, overlay.on(pixels, frame.time)
 
 
 def _with_hindsight(
-    chunks: Iterator[Predictions], predictor: OnlinePredictor, case: Case
+    chunks: Iterator[Predictions], predictor: OnlinePredictor, case: Case, rate: float
 ) -> Iterator[Predictions]:
     """The same chunks, with the steps as the whole video shows them. They wait on the disk."""
     with tempfile.TemporaryFile(dir=case.predictions.parent) as spool:
@@ -300,9 +337,7 @@ def _with_hindsight(
         steps = predictor.operation.offline_steps(times, log_probs)
         for chunk in _unspooled(spool):
             chunk["step"], steps = np.split(steps, [len(chunk["time"])])
-            if "next_step" in chunk:
-                chunk["next_step"] = other_than_present(chunk["next_step"], chunk["step"])
-            yield chunk
+            yield chunk | consistent_forecasts(chunk, chunk["step"], rate)
 
 
 def _unspooled(spool: IO[bytes]) -> Iterator[Predictions]:

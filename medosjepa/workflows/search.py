@@ -1,12 +1,12 @@
 """`search`: the moments of an archive that look most like a picture, or like another moment."""
 
 import os
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from medosjepa.archive.concealing import concealer
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath, check_outputs
 from medosjepa.core.observer import Observer, WarningRecorder
@@ -19,8 +19,8 @@ from medosjepa.video.drawings import is_drawn
 from medosjepa.video.frames import Pixels
 from medosjepa.video.images import IMAGE_SUFFIXES, image_suffix, write_image
 from medosjepa.video.seeking import frame_at
-from medosjepa.workflows.arguments import default_folder, seconds_of
-from medosjepa.workflows.search_index import SearchIndex
+from medosjepa.workflows.arguments import default_folder, folder_name, seconds_of
+from medosjepa.workflows.search_index import SearchIndex, SourceReplaced
 
 _MAX_MATCHES = 10_000
 _MAX_SHOWN = 99  # matches on the contact sheet, each of which takes a seek in its video
@@ -76,25 +76,27 @@ def search(
     embeddings = Path(embeddings)
     if (embeddings / EMBEDDINGS_FILE).is_file():
         embeddings /= EMBEDDINGS_FILE
-    name = "matches" if seconds is None else f"matches-{seconds:g}s"
-    out = Path(out or default_folder("search", [path]) / f"{name}.png")
-    image_suffix(out)
-    check_outputs([out], [path], recorder.note, _refuse_to_replace_picture)
+    if out:
+        image_suffix(Path(out))
+        check_outputs([Path(out)], [path], recorder.note, _refuse_to_replace_picture)
 
     with open_embeddings(embeddings) as stored:
         index = SearchIndex(stored)
         own_source = index.source_called(path)
-        wanted = _stored_moment(index, own_source, seconds)
+        wanted = _stored_moment(index, own_source, seconds, recorder)
         if wanted is None:
             place = path if own_source is None else index.path_of(index.names[own_source])
             wanted = _embedded(index, place, seconds, model, device, recorder)
         if not np.isfinite(wanted.embedding).all():
             raise UserError(f"The embedding of {query} is not finite. Its model has diverged.")
+        out = Path(out or _default_sheet(path, seconds, embeddings, recorder))
         similarities = index.similarity.to_all(wanted.embedding)
         if broken := np.isnan(similarities).sum():
             recorder.warn(f"Left out {broken:,} row(s) of {embeddings} that are not finite.")
         if seconds is None and own_source is None:  # the picture may be one of a folder's frames
             own_source = index.source_called(path.parent)
+        elif other_videos and own_source is None:  # it may have been encoded under another name
+            own_source = index.copy_of(path)
         if other_videos and own_source is not None:
             similarities[index.sources == own_source] = np.nan
         elif other_videos:
@@ -134,12 +136,23 @@ def _parse(query: str) -> tuple[Path, float | None]:
     return path, seconds_of(time, query)
 
 
+def _default_sheet(
+    query: Path, seconds: float | None, embeddings: Path, observer: Observer
+) -> Path:
+    folder = default_folder("search", [query, embeddings], name=folder_name("search", [query]))
+    out = folder / ("matches.png" if seconds is None else f"matches-{seconds:.10g}s.png")
+    check_outputs([out], [query], observer.note, _refuse_to_replace_picture)
+    return out
+
+
 def _refuse_to_replace_picture(path: Path) -> None:
     if path.is_file() and path.stat().st_size and not is_drawn(path):
         raise UserError(f"{path} exists, and medosjepa did not draw it. Choose another name.")
 
 
-def _stored_moment(index: SearchIndex, source: int | None, seconds: float | None) -> _Query | None:
+def _stored_moment(
+    index: SearchIndex, source: int | None, seconds: float | None, observer: Observer
+) -> _Query | None:
     """The query as a row of the file, if one is near enough. That needs no model, and no video."""
     if source is None or seconds is None:
         return None
@@ -148,8 +161,12 @@ def _stored_moment(index: SearchIndex, source: int | None, seconds: float | None
     if abs(index.times[row] - seconds) > _SAME_MOMENT:
         return None
     pixels = None
-    with suppress(UserError, OSError):
-        pixels = index.pixels(row)
+    try:
+        pixels = _shown(index, row, observer)
+    except SourceReplaced:  # the row is not of the video that the query names
+        return None
+    except (UserError, OSError):
+        pass
     return _Query(index.similarity.row(row), float(index.times[row]), pixels)
 
 
@@ -164,13 +181,21 @@ def _embedded(
     """The query as the file's model sees it."""
     from medosjepa.workflows.search_model import QueryModel  # torch takes seconds to import
 
-    source = index.open_source(path)
+    source = index.open_source(path, needs_rate=True)
     network = QueryModel(index, model, device, observer)
     frame = frame_at(source, seconds or 0)
     time = None if seconds is None else frame.time
     if seconds is not None and frame.time > seconds + 1:
         observer.warn(f"{path} has no frame at {seconds:g} s. The next, at {time:g} s, is used.")
-    return _Query(network.embed(frame.pixels(network.size)), time, frame.pixels(None))
+    shown = concealer(source, observer.note)(frame.pixels(None), frame.time, None)
+    return _Query(network.embed(frame.pixels(network.size)), time, shown)
+
+
+def _shown(index: SearchIndex, row: int, observer: Observer) -> Pixels:
+    """A row's frame for the sheet, (H, W, 3), without what the user has hidden of it."""
+    frame = index.frame(row)
+    conceal = concealer(index.source_of(row), observer.note)
+    return conceal(frame.pixels(None), frame.time, index.frame_number(row))
 
 
 def _tiles(
@@ -182,11 +207,12 @@ def _tiles(
         observer.progress("Drawing", rank - 1, len(rows), f"match {rank}")
         image = None
         try:
-            image = thumbnail(index.pixels(row))
+            image = thumbnail(_shown(index, row, observer))
         except (UserError, OSError) as error:
             failures.append(error)
         caption = f"{rank}.  at {clock_text(match.time)},  similarity {match.similarity:.2f}"
         tiles.append(Tile(image, caption, match.source))
     if failures:
-        observer.warn(printable(f"The contact sheet lacks {len(failures)} frame(s). {failures[0]}"))
+        reasons = " ".join(list(dict.fromkeys(map(str, failures)))[:5])
+        observer.warn(printable(f"The contact sheet lacks {len(failures)} frame(s). {reasons}"))
     return tiles

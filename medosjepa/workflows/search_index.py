@@ -1,17 +1,25 @@
 """The embeddings that `search` looks through, and the way back from a row to its frame."""
 
+import itertools
 import os
 from pathlib import Path
 
 import numpy as np
 
 from medosjepa.core.errors import UserError
-from medosjepa.inference.embeddings import StoredEmbeddings
+from medosjepa.inference.embeddings import Part, Record, StoredEmbeddings, part_key
 from medosjepa.inference.similarity import Similarity
-from medosjepa.video.discovery import discover
-from medosjepa.video.frames import Pixels, Size, Source
+from medosjepa.video.fingerprint import fingerprint
+from medosjepa.video.frames import Source
 from medosjepa.video.images import ImageSequence
-from medosjepa.video.seeking import frame_at
+from medosjepa.video.seeking import TimedFrame, frame_at
+from medosjepa.video.source_reading import fingerprints
+from medosjepa.video.viewing import Viewing
+from medosjepa.workflows.sources import find_sources
+
+
+class SourceReplaced(UserError):
+    """A source's name now stands for other content than its rows were made from."""
 
 
 class SearchIndex:
@@ -37,6 +45,11 @@ class SearchIndex:
         if not np.isfinite(self.times).all():
             raise UserError(f"A time in {stored.path} is not a number. Remove that row.")
         self.similarity = Similarity(embeddings)
+        # These tell each source's content. An older file's run of stills does not.
+        parts = stored.record.parts if stored.record else []
+        checkable = (part for part in parts if part.fingerprints or len(part.sources) == 1)
+        self._parts = {each.sources[0]: each for part in checkable for each in part.by_source()}
+        self._opened: dict[str, Source] = {}
 
     def frame_number(self, row: int) -> int:
         return int(next(self.stored.arrays["frame"].blocks(row, row + 1))[0])
@@ -63,25 +76,69 @@ class SearchIndex:
                 raise UserError(f"{path} could be {first} or {second}. Give more of its path.")
         return same[0] if same else None
 
-    def open_source(self, path: Path) -> Source:
-        """The video, picture or series of frames at `path`, timed as `encode` would time it."""
+    def copy_of(self, path: Path) -> int | None:
+        """The source that had this video's content when it was encoded, under any name."""
+        content = fingerprints([self.open_source(path)])
+        known = (self._parts.get(name) for name in self.names)
+        same = (i for i, part in enumerate(known) if part and content & {*part.fingerprints})
+        return next(same, None)
+
+    def open_source(self, path: Path, needs_rate: bool = False) -> Source:
+        """The video, picture or series of frames at `path`, as `encode` would see and time it."""
         record = self.stored.record
-        found = discover([_on_disk(path)], record.folder_fps if record else 1)
+        viewing = Viewing.of(record.layout, record.tone) if record else Viewing()
+        found = find_sources([_on_disk(path)], record.folder_fps if record else 1, viewing)
         for source in found.footage + found.stills:
             if source.name == str(path):
+                if needs_rate and source in found.untimed:
+                    raise UserError(
+                        f"Nothing shows the frame rate of {path}. Give one of its pictures as the "
+                        "query."
+                    )
                 return source
         raise UserError(f"{path} is no video, picture or folder of frames. Check the path.")
 
-    def pixels(self, row: int, size: Size | None = None) -> Pixels:
-        """A row's frame, (H, W, 3), read from its source. `UserError` says why it cannot be."""
-        source = self.open_source(self.path_of(self.names[self.sources[row]]))
-        if not isinstance(source, ImageSequence):
-            lasts = self.times[self.sources == self.sources[row]].max()
-            return frame_at(source, float(self.times[row]), lasts).pixels(size)
-        number = self.frame_number(row)  # an older file does not record the folder's rate
-        if number not in source.numbers:
-            raise UserError(f"{source.name} no longer holds frame {number}.")
-        return frame_at(source, number / source.fps).pixels(size)
+    def source_of(self, row: int) -> Source:
+        """A row's source. `UserError` says why it cannot be had, or is no longer the same."""
+        name = self.names[self.sources[row]]
+        if name not in self._opened:
+            source = self.open_source(self.path_of(name))
+            record = self.stored.record
+            if record and name in self._parts and not _is_same(source, self._parts[name], record):
+                raise SourceReplaced(f"{name} has changed since it was encoded. Encode it again.")
+            self._opened[name] = source
+        return self._opened[name]
+
+    def frame(self, row: int) -> TimedFrame:
+        """A row's frame, read from its source. `UserError` says why it cannot be."""
+        source = self.source_of(row)
+        if isinstance(source, ImageSequence):
+            number = self.frame_number(row)  # an older file does not record the folder's rate
+            if number not in source.numbers:
+                raise UserError(f"{source.name} no longer holds frame {number}.")
+            return frame_at(source, number / source.fps)
+        part = self._parts.get(self.names[self.sources[row]])
+        start = 0.0
+        if not (part and part.fingerprints):  # older files count from the picture's first frame
+            first = next(source.frames(lambda _: None, threads=1))
+            start = first.time if first.number == 0 else 0
+        lasts = self.times[self.sources == self.sources[row]].max()
+        return frame_at(source, start + float(self.times[row]), start + lasts)
+
+
+def _is_same(source: Source, part: Part, record: Record) -> bool:
+    """Whether a source has the content from which the rows of its one-source `part` were made."""
+    content = fingerprint(source)
+    if part.fingerprints:
+        return content in part.fingerprints
+    # An older file has the fingerprint only within a key, beside a rate that it does not record.
+    contents = {f"{content} None"}
+    if isinstance(source, ImageSequence):
+        contents = {f"{content} {source.fps}", f"{content} {source.fps:g}"}  # 25.0, or 25
+    decimals = (k / 1000 for k in range(1, 120_001))
+    rates = itertools.chain([None], (1 / k for k in range(1, 601)), decimals)
+    settings = (f"1 {record.model_hash} {record.features} {rate}" for rate in rates)
+    return any(part_key(each, [text]) == part.key for each in settings for text in contents)
 
 
 def _on_disk(path: Path) -> Path:

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from medosjepa.compute.devices import choose_device
+from medosjepa.compute.devices import choose_device, without_tf32
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath
 from medosjepa.core.indices import evenly_spaced
@@ -58,6 +58,7 @@ class QueryModel:
         if not index.stored.is_as_written:
             self._check_against_rows(index, name, observer)
 
+    @without_tf32()
     def embed(self, pixels: Pixels, features: str | None = None) -> np.ndarray:
         """The (width,) embedding of (H, W, 3) pixels at `size`."""
         images = to_tensor([pixels], self._encoder.device)
@@ -73,7 +74,7 @@ class QueryModel:
         compared = 0
         for row in evenly_spaced(len(index.times), _TRIED_ROWS):
             with suppress(UserError, OSError):
-                pixels = index.pixels(row, self.size)
+                pixels = index.frame(row).pixels(self.size)
                 compared += 1
                 scores = {f: index.similarity.to_row(self.embed(pixels, f), row) for f in _FEATURES}
                 best = max(scores, key=scores.__getitem__)

@@ -19,7 +19,8 @@ def test_each_row_has_its_source_frame_and_time(command, run, videos, tmp_path, 
     for number in (10, 2):
         save_image(tmp_path / f"frames/{number}.png", texture(40, 50, number))
     inputs = [videos / "case1.mp4", "frames", save_image(tmp_path / "one.jpg", texture(33, 77))]
-    result = command.json("encode", *inputs, "--model", run, "--fps", 1, "--device", device)
+    rates = ["--fps", 1, "--folder-fps", 1]
+    result = command.json("encode", *inputs, "--model", run, *rates, "--device", device)
     stored = np.load(result["out"])
     assert stored["embedding"].shape == (6, 32) and stored["embedding"].dtype == np.float32
     assert stored["source"].tolist() == [str(inputs[index]) for index in (0, 0, 0, 1, 1, 2)]

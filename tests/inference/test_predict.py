@@ -1,11 +1,15 @@
 """What `predict` writes beside its CSV, and `predict` on a folder."""
 
 import csv
+import errno
 import os
 import shutil
+from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 from xml.etree import ElementTree
 
+import av
 import numpy as np
 import pytest
 
@@ -17,7 +21,7 @@ from medosjepa.inference.segments import Segment, step_segments
 from medosjepa.reporting import figures
 from medosjepa.workflows import predict_video
 
-from ..samples import Killed, save_image, save_video, scene_frames, texture
+from ..samples import Killed, Notes, save_image, save_video, scene_frames, texture
 
 NAME = "=<a> & $\\b$ 剪"
 
@@ -109,7 +113,8 @@ def test_characters_that_xml_and_fonts_lack_break_no_file(tmp_path):
 
 
 def test_a_folder_skips_a_bad_video_resumes_and_sums_up(model, archive, command, monkeypatch):
-    arguments = ["predict", archive, "-m", model, "--out", archive / "out", "--overlay", "o.mp4"]
+    arguments = ["predict", archive, "-m", model, "--folder-fps", 1]
+    arguments += ["--out", archive / "out", "--overlay", "o.mp4"]
     draw = predict_video.write_drawn_video
 
     def killed_at_the_second(path, *rest):
@@ -136,15 +141,17 @@ def test_a_folder_skips_a_bad_video_resumes_and_sums_up(model, archive, command,
     save_image(archive / "z/frames/3.png", texture(32, 32))
     again = command.json(*arguments[:-2])
     assert [video["cached"] for video in again["videos"]] == [False, True, False]
-    assert "must be a folder" in command.refusal(*arguments[:4], "--out", "one.csv")
-    assert "a folder of their own" in command.refusal(*arguments[:4], "--out", archive)
-    assert "a bare name" in command.refusal(*arguments[:4], "--overlay", "x/o.mp4")
+    assert "must be a folder" in command.refusal(*arguments[:6], "--out", "one.csv")
+    assert "a folder of their own" in command.refusal(*arguments[:6], "--out", archive)
+    assert "a bare name" in command.refusal(*arguments[:6], "--overlay", "x/o.mp4")
 
 
 def test_each_video_of_a_folder_takes_its_own_episode(model, archive, command):
     Path("signals/z").mkdir(parents=True)
     Path("signals/z/frames.csv").write_text("no header")
-    result = command.json("predict", archive, "-m", model, "--episode", "signals")
+    result = command.json(
+        "predict", archive, "-m", model, "--episode", "signals", "--folder-fps", 1
+    )
     assert result["warnings"][0] == "signals has no CSV for =a.mov, =a.mp4, bad."
     assert "frames.csv" in result["skipped"][str(archive / "z/frames")]
     assert [video["name"] for video in result["videos"]] == ["=a.mov", "=a.mp4"]
@@ -152,7 +159,7 @@ def test_each_video_of_a_folder_takes_its_own_episode(model, archive, command):
 
 def test_corrected_files_are_never_replaced(model, archive, command):
     arguments = ["predict", archive / "z/frames", "-m", model, "--out", "p.csv"]
-    command.json(*arguments)
+    command.json(*arguments, "--folder-fps", 1)
     corrected = {name: Path(name).read_bytes() + b"\n" for name in ("p.eaf", "p-segments.csv")}
     assert not command.json(*arguments, "--folder-fps", 0.5)["warnings"]
     assert read_elan(Path("p.eaf").read_bytes())[-1][1] == 6000
@@ -162,7 +169,7 @@ def test_corrected_files_are_never_replaced(model, archive, command):
     assert len(warnings) == 2 and "p.eaf was edited" in warnings[1]
     assert {name: Path(name).read_bytes() for name in corrected} == corrected
     Path("p.csv").write_bytes(Path("p.csv").read_bytes() + b"\n")
-    assert "p.csv was edited" in command.refusal(*arguments)
+    assert "p.csv was edited" in command.refusal(*arguments, "--folder-fps", 1)
 
 
 @pytest.mark.parametrize("size", [(1920, 1080), (256, 256), (90, 400)])
@@ -196,5 +203,58 @@ def test_what_a_killed_command_left_is_removed_but_not_a_running_ones(model, arc
         for path in map(Path, left + kept):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
-        command.json("predict", archive, "--model", model, "--out", "out")
+        command.json("predict", archive, "--model", model, "--out", "out", "--folder-fps", 1)
         assert {path.as_posix() for path in Path("out").rglob(".partial-*")} == set(kept)
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_videos_whose_long_names_begin_alike_keep_their_own_results(model, archive, is_listed):
+    predict = partial(medosjepa.predict, model=model, device="cpu")
+    names = [f"laparoscopic_cholecystectomy_2024-03-12_case{count}.mp4" for count in (2, 4)]
+    first = predict(save_video(Path(names[0]), scene_frames(0, 2, (48, 32)), fps=1)).out
+    if not is_listed:
+        Path("runs/.medosjepa-inputs.json").unlink(missing_ok=True)
+    second = predict(save_video(Path(names[1]), scene_frames(0, 4, (48, 32)), fps=1)).out
+    assert [len(read_rows(path)) for path in (first, second)] == [2, 4]
+    assert predict(names[0]).out == first
+
+
+def test_a_video_that_fails_for_its_own_reasons_is_skipped(model, archive, monkeypatch):
+    shutil.rmtree(archive / "z")
+    too_long = archive / f"{'n' * 250}.mp4"  # for the name of its ELAN file
+    shutil.copy(archive / "=a.mp4", too_long)
+    with av.open(archive / "0-ycgco.mkv", "w") as container:
+        stream = container.add_stream("libx264", rate=2, width=48, height=32)
+        stream.codec_context.colorspace = 8
+        for pixels in scene_frames(0, 3, (48, 32)):
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(format="yuv420p")
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    result = medosjepa.predict(archive, model=model, observer=Notes())
+    assert {"=a.mov", "=a.mp4"} <= {video.name for video in result.videos}
+    assert "too long" in result.skipped[str(too_long)]
+    assert len(result.videos) + len(result.skipped) == 5
+
+
+@pytest.mark.parametrize(
+    "error, raised",
+    [(OSError(errno.ENOSPC, "No space left"), medosjepa.UserError), (KeyError(), KeyError)],
+)
+def test_a_full_disk_or_a_bug_is_not_blamed_on_a_video(model, archive, monkeypatch, error, raised):
+    shutil.rmtree(archive / "z")
+    monkeypatch.setattr(
+        predict_video, "extract_features", lambda *_: map(Mock(side_effect=error), "x")
+    )
+    notes = Notes()
+    with pytest.raises(raised):
+        medosjepa.predict(archive, model=model, observer=notes)
+    assert "Skipped" not in notes.text
+
+
+def test_the_tables_open_rightly_in_excel_and_may_be_written_again(model, archive):
+    shutil.rmtree(archive / "z")
+    for starts_at in (0, 60):
+        result = medosjepa.predict(archive, model=model, starts_at=starts_at, observer=Notes())
+        assert [video.cached for video in result.videos] == [False, False]
+    for path in (result.summary, result.videos[0].predictions, result.videos[0].segments):
+        assert path.read_text("utf-8").rfind("\ufeff") == 0

@@ -30,7 +30,7 @@ def encoded(tmp_path_factory, run):
         save_image(folder / f"archive/frames/{side}_{number}.png", shot(len(side) * 10 + number))
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        medosjepa.encode("archive", model=run, fps=1, out="all.npz", device="cpu")
+        medosjepa.encode("archive", model=run, fps=1, folder_fps=1, out="all.npz", device="cpu")
     return folder
 
 
@@ -92,7 +92,7 @@ def test_other_videos_leaves_out_the_querys_own(command):
 def test_other_videos_leaves_out_the_folder_of_a_picture(run):
     for number in (1, 2):
         save_image(Path(f"case/{number}.png"), shot(number))
-    medosjepa.encode(["case", "query.png"], model=run, out="few.npz")
+    medosjepa.encode(["case", "query.png"], model=run, folder_fps=1, out="few.npz")
     matches = medosjepa.search("case/1.png", "few.npz", other_videos=True).matches
     assert [match.source for match in matches] == ["query.png"]
 
@@ -124,7 +124,7 @@ def test_the_sources_are_found_from_another_folder_or_else_named(tmp_path, monke
 
 @pytest.mark.parametrize("features", ["cls", "patch-mean"])
 def test_older_embeddings_take_a_model_and_reveal_their_features(run, features):
-    medosjepa.encode("archive", model=run, fps=1, out="all.npz", features=features)
+    medosjepa.encode("archive", model=run, fps=1, folder_fps=1, out="all.npz", features=features)
     expected = medosjepa.search("query.png", "all.npz").matches
     with pytest.raises(medosjepa.UserError, match="Give that with --model"):
         medosjepa.search("query.png", without_record())
@@ -149,7 +149,7 @@ def test_another_model_is_refused_with_or_without_a_record(run):
 
 def test_a_model_that_has_moved_or_trained_on_is_named(run):
     shutil.copytree(run, "mine")
-    medosjepa.encode("archive", model="mine", fps=1, out="all.npz")
+    medosjepa.encode("archive", model="mine", fps=1, folder_fps=1, out="all.npz")
     Path("mine").rename("moved")
     with pytest.raises(medosjepa.UserError, match="If it has moved, give --model"):
         medosjepa.search("query.png", "all.npz")
@@ -248,3 +248,34 @@ def test_names_that_are_not_utf_8_keep_their_record(run):
     medosjepa.encode(name, model=run, fps=1, out="odd.npz")
     assert medosjepa.encode(name, model=run, fps=1, out="odd.npz").reused == 1
     assert medosjepa.search("query.png", "odd.npz").matches[0].source == name
+
+
+def without_fingerprints():
+    """Leave the record as it was before it listed them."""
+    stored = dict(np.load("all.npz"))
+    record = json.loads(stored["record"].item())
+    for part in record["parts"]:
+        part.pop("fingerprints", None)
+    np.savez("all.npz", **stored | {"record": json.dumps(record)})
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_the_frames_of_a_video_that_was_replaced_are_left_out(command, run, is_older):
+    medosjepa.encode("archive", model=run, fps=1, folder_fps=1, out="all.npz")  # from this folder
+    if is_older:
+        without_fingerprints()
+    save_video(Path("archive/a.mp4"), [shot(12)] * 12 * FPS, FPS)
+    result = command.json("search", "query.png", "--in", "all.npz", "--gap", 2, "--top", 2)
+    tiles = {m["source"]: tile(result["out"], i) for i, m in enumerate(result["matches"], 1)}
+    assert np.abs(tiles["archive/día 2/b@c.mp4"] - shot(3)).mean() < 12
+    assert np.abs(tiles["archive/a.mp4"] - shot(12)).mean() > 30
+    assert "archive/a.mp4 has changed" in result["warnings"][0]
+    # A moment of that video is now what the new recording shows.
+    best = command.json("search", "archive/a.mp4@6", "--in", "all.npz", "--top", 1)["matches"][0]
+    assert (best["source"], best["time"] // 2) == ("archive/día 2/b@c.mp4", 2)
+
+
+def test_other_videos_leaves_out_the_querys_video_under_another_name(command):
+    shutil.copy("archive/a.mp4", "copy.mp4")
+    result = command.json("search", "copy.mp4@6", "--in", "all.npz", "--other-videos")
+    assert "archive/a.mp4" not in {match["source"] for match in result["matches"]}

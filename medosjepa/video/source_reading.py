@@ -1,10 +1,13 @@
 """Reading the sources of a long job, whose files may change or vanish while it runs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from medosjepa.video.fingerprint import file_state, fingerprint
-from medosjepa.video.frames import Source, UnreadableSource
+from medosjepa.video.frames import Frame, Pixels, Source, UnreadableSource
+
+Item = TypeVar("Item")
 
 
 class SourceChanged(UnreadableSource):
@@ -33,3 +36,28 @@ def unchanged(source: Source, expected: str) -> Iterator[None]:
     yield
     if file_state(source) != state:
         raise SourceChanged(source)
+
+
+def confirmed(items: Iterator[Item], source: Source, expected: str) -> Iterator[Item]:
+    """The `items` that are being read from a source, which must be `unchanged`.
+
+    The last comes only once that is confirmed, so a still that has changed gives nothing at all.
+    """
+    held: list[Item] = []
+    with unchanged(source, expected):
+        for item in items:
+            yield from held
+            held = [item]
+    yield from held
+
+
+def read_samples(
+    source: Source,
+    expected: str,
+    fps: float | None,
+    to_pixels: Callable[[Frame], Pixels],
+    warn: Callable[[str], None],
+) -> Iterator[tuple[int, float, Pixels]]:
+    """The number, the seconds and the pixels of each sample, `confirmed`."""
+    samples = ((frame.number, frame.time, to_pixels(frame)) for frame in source.sampled(fps, warn))
+    return confirmed(samples, source, expected)
