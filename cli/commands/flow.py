@@ -36,7 +36,9 @@ def flow(
     fps: Annotated[
         float | None, Option(help="A video's samples a second. By default every frame.")
     ] = None,
-    folder_fps: options.FolderFps = 1.0,
+    folder_fps: options.FolderFps = None,
+    layout: options.Layout = "auto",
+    tone: options.Tone = "auto",
     save_as: Annotated[str, Option(help="The format of a video's flows: flo, png or npy.")] = "flo",
     device: options.Device = None,
     as_json: options.Json = False,
@@ -54,6 +56,8 @@ def flow(
             views=views,
             fps=fps,
             folder_fps=folder_fps,
+            layout=layout,
+            tone=tone,
             save_as=save_as,
             device=device,
             observer=display,

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from medosjepa.core.indices import row_strips
 from medosjepa.optical_flow.files import FlowField
 from medosjepa.video.frames import Pixels
 
@@ -16,8 +17,8 @@ def colour_scale(flow: FlowField) -> float:
 
     It is a high percentile and not the maximum, so that a few outliers do not wash out the rest.
     """
-    magnitudes = np.nan_to_num(np.hypot(flow[..., 0], flow[..., 1]))
-    return max(float(np.percentile(magnitudes, 99.5)), _MIN_SCALE)
+    magnitudes = np.nan_to_num(np.hypot(flow[..., 0], flow[..., 1]), copy=False)
+    return max(float(np.percentile(magnitudes, 99.5, overwrite_input=True)), _MIN_SCALE)
 
 
 def flow_colours(flow: FlowField, scale: float) -> Pixels:
@@ -31,6 +32,10 @@ def flow_colours(flow: FlowField, scale: float) -> Pixels:
         (H, W, 3), RGB uint8. Still is white, right red, down yellow, left light blue, up violet,
         and unknown black.
     """
+    return np.vstack([_colours(flow[rows], scale) for rows in row_strips(*flow.shape[:2])])
+
+
+def _colours(flow: FlowField, scale: float) -> Pixels:
     dx, dy = np.nan_to_num(flow).transpose(2, 0, 1)
     position = np.arctan2(dy, dx) % (2 * np.pi) * (54 / (2 * np.pi))
     hue = np.stack([np.interp(position, _HUE_POSITIONS, channel) for channel in _HUES.T], -1)

@@ -1,6 +1,5 @@
 """Flow files: Middlebury .flo, KITTI .png and NumPy .npy. In memory, unknown flow is NaN."""
 
-import io
 import struct
 from pathlib import Path
 from tokenize import TokenError
@@ -10,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import require_file, write_atomically
+from medosjepa.core.files import atomic_path, require_file
+from medosjepa.core.indices import row_strips
 from medosjepa.video.drawings import marked_as_drawn
 from medosjepa.video.frames import refuse_oversize
 from medosjepa.video.images import decode_image
@@ -41,8 +41,9 @@ def read_flow(path: Path) -> FlowField:
     require_file(path, "a flow file")
     reader = {".flo": _read_flo, ".png": _read_kitti, ".npy": _read_npy}[flow_suffix(path)]
     flow = np.array(reader(path), np.float32)
-    known = (np.abs(flow) < _FLO_UNKNOWN).all(-1)
-    flow[~known] = np.nan
+    for rows in row_strips(*flow.shape[:2]):
+        strip = flow[rows]
+        strip[~(np.abs(strip) < _FLO_UNKNOWN).all(-1)] = np.nan
     return flow
 
 
@@ -54,21 +55,26 @@ def write_flow(path: Path, flow: FlowField) -> None:
         flow: (H, W, 2), as (dx, dy) in pixels, and NaN where the flow is unknown.
     """
     suffix = flow_suffix(path)
-    known = np.isfinite(flow).all(-1, keepdims=True)
-    if suffix == ".flo":
-        values = np.where(known, flow, 10 * _FLO_UNKNOWN).astype("<f4")
-        content = _FLO_HEADER.pack(_FLO_MAGIC, flow.shape[1], flow.shape[0]) + values.tobytes()
-    elif suffix == ".png":
-        stored = np.rint(np.nan_to_num(flow) * _KITTI_SCALE + _KITTI_ZERO)
-        # KITTI holds at most 512 px. Longer flow is marked unknown, since clipping falsifies it.
-        known &= ((stored >= 0) & (stored <= 65535)).all(-1, keepdims=True)
-        bgr = np.concatenate([known, stored[..., ::-1].clip(0, 65535)], -1).astype(np.uint16)
-        content = marked_as_drawn(cv2.imencode(".png", bgr)[1].tobytes())
-    else:
-        buffer = io.BytesIO()
-        np.save(buffer, flow)
-        content = buffer.getvalue()
-    write_atomically(path, content)
+    strips = (flow[rows] for rows in row_strips(*flow.shape[:2]))
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        if suffix == ".flo":
+            file.write(_FLO_HEADER.pack(_FLO_MAGIC, flow.shape[1], flow.shape[0]))
+            for strip in strips:
+                known = np.isfinite(strip).all(-1, keepdims=True)
+                file.write(np.where(known, strip, 10 * _FLO_UNKNOWN).astype("<f4").tobytes())
+        elif suffix == ".png":
+            bgr = np.vstack([_kitti_pixels(strip) for strip in strips])
+            file.write(marked_as_drawn(cv2.imencode(".png", bgr)[1].tobytes()))
+        else:
+            np.save(file, flow)
+
+
+def _kitti_pixels(flow: FlowField) -> np.ndarray:
+    """(H, W, 3), uint16 in OpenCV's order: whether the flow is known, dy and dx."""
+    stored = np.rint(np.nan_to_num(flow) * _KITTI_SCALE + _KITTI_ZERO)
+    # KITTI holds at most 512 px. Longer flow is marked unknown, since clipping falsifies it.
+    known = (np.isfinite(flow) & (stored >= 0) & (stored <= 65535)).all(-1, keepdims=True)
+    return np.concatenate([known, stored[..., ::-1].clip(0, 65535)], -1).astype(np.uint16)
 
 
 def _read_flo(path: Path) -> np.ndarray:
@@ -100,7 +106,7 @@ def _read_npy(path: Path) -> np.ndarray:
         flow = np.lib.format.open_memmap(path, mode="r")
     except (ValueError, EOFError, OverflowError, SyntaxError, TokenError, TypeError) as error:
         raise UserError(f"{path} is not a whole NumPy array. Save it with numpy.save.") from error
-    if flow.ndim != 3 or flow.shape[2] != 2 or flow.dtype.kind not in "fi":
+    if flow.ndim != 3 or flow.shape[2] != 2 or not flow.size or flow.dtype.kind not in "fi":
         raise UserError(f"{path} holds {flow.dtype} {flow.shape}. Flow is (height, width, 2).")
     refuse_oversize(path, flow.shape[1], flow.shape[0])
     return flow

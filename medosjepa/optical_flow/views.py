@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from medosjepa.compute.ops import in_bounds_mask, warp
+from medosjepa.compute.ops import inside_image, pixel_grid, sample_at
+from medosjepa.core.indices import row_strips
 from medosjepa.optical_flow.colour_wheel import colour_scale, flow_colours
 from medosjepa.optical_flow.files import FlowField
-from medosjepa.optical_flow.losses import non_occluded_mask
+from medosjepa.optical_flow.losses import returns_to_start
 from medosjepa.video.frames import Pixels
 from medosjepa.video.images import write_image
 from medosjepa.video.tensors import to_array, to_pixels, to_tensor
@@ -53,15 +54,21 @@ def draw_views(first: Pixels, second: Pixels, forward: Tensor, backward: Tensor)
         backward: (1, 2, H, W), the flow the other way, which the occlusion test needs.
     """
     flow = to_array(forward)[0]
-    in_bounds = in_bounds_mask(forward)
-    occluded = 1 - in_bounds * non_occluded_mask(forward, backward)
-    warped = warp(to_tensor([second], torch.device("cpu")), forward)
-    return FlowViews(
-        colours=_with_legend(flow),
-        arrows=_with_arrows(first, flow),
-        warped=to_pixels(in_bounds * warped)[0],
-        occlusion=to_pixels(occluded.expand(-1, 3, -1, -1))[0],
-    )
+    height, width = flow.shape[:2]
+    second_image = to_tensor([second], torch.device("cpu"))
+    warped = np.empty_like(first)
+    occlusion = np.empty_like(first)
+    for rows in row_strips(height, width):
+        strip = forward[:, :, rows]
+        positions = pixel_grid(*strip.shape[2:], strip.device)
+        positions[:, 1] += rows.start
+        positions += strip
+        in_bounds = inside_image(positions, height, width)
+        occluded = 1 - in_bounds * returns_to_start(strip, sample_at(backward, positions))
+        warped[rows] = to_pixels(in_bounds * sample_at(second_image, positions))[0]
+        occlusion[rows] = to_pixels(occluded)[0]
+    del second_image
+    return FlowViews(_with_legend(flow), _with_arrows(first, flow), warped, occlusion)
 
 
 def _with_legend(flow: FlowField) -> Pixels:

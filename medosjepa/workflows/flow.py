@@ -1,15 +1,17 @@
 """`flow`: optical flow between two images, or along a video."""
 
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from medosjepa.compute.devices import choose_device
+from medosjepa.compute.devices import choose_device, without_tf32
 from medosjepa.core.config import Quality
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import StrPath, check_outputs
+from medosjepa.core.files import StrPath, check_outputs, filling, sole_writer
+from medosjepa.core.indices import row_strips
 from medosjepa.core.observer import Observer, WarningRecorder
 from medosjepa.inference.video_flow import FlowFrame
 from medosjepa.mcjepa.model import MCJEPA
@@ -17,10 +19,10 @@ from medosjepa.optical_flow.colour_wheel import colour_scale, flow_colours
 from medosjepa.optical_flow.files import FlowField, flow_suffix, read_flow, write_flow
 from medosjepa.optical_flow.metrics import end_point_error
 from medosjepa.optical_flow.views import FlowViews, draw_views
-from medosjepa.video.discovery import one_source
 from medosjepa.video.frames import Pixels
 from medosjepa.video.images import IMAGE_SUFFIXES, image_suffix, read_image, write_image
 from medosjepa.video.tensors import to_array
+from medosjepa.video.viewing import Viewing
 from medosjepa.video.writer import refuse_to_replace_recording
 from medosjepa.weights.store import STARTER, model_path
 from medosjepa.workflows.arguments import default_folder
@@ -31,6 +33,7 @@ from medosjepa.workflows.flow_video import (
     motion_table_path,
     refuse_to_replace_other_than_motion,
 )
+from medosjepa.workflows.sources import one_source
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class FlowResult:
     motion: Path | None = None  # for a video, the CSV of the camera's and the instruments' motion
 
 
+@without_tf32()
 def flow(
     first: StrPath,
     second: StrPath | None = None,
@@ -60,7 +64,9 @@ def flow(
     truth: StrPath | None = None,
     views: StrPath | None = None,
     fps: float | None = None,
-    folder_fps: float = 1.0,
+    folder_fps: float | None = None,
+    layout: str = "auto",
+    tone: str = "auto",
     save_as: str = "flo",
     device: str | None = None,
     observer: Observer | None = None,
@@ -69,32 +75,41 @@ def flow(
     recorder = WarningRecorder(observer)
     torch_device = choose_device(device, recorder.warn)
     known_quality = checked_quality(quality)
+    viewing = Viewing.of(layout, tone)
     inputs = [Path(path) for path in (first, second) if path is not None]
-    out = Path(out or default_folder("flow", inputs) / ("flow.png" if second else "flow.mp4"))
     save = Path(save) if save else None
     truth = Path(truth) if truth else None
     views = Path(views) if views else None
-    table = None if second else motion_table_path(out)
-    outputs = [out, save, table, *(FlowViews.paths(views).values() if views else ())]
+    out = Path(out or default_folder("flow", inputs) / ("flow.png" if second else "flow.mp4"))
     protected = [*inputs, model_path(model), *([truth] if truth else [])]
     guards = refuse_to_replace_recording, refuse_to_replace_other_than_motion
-    check_outputs(outputs, protected, recorder.note, *guards)
     if second is not None:
-        if fps is not None or save_as != "flo":
-            raise UserError("--fps and --save-as are for a video. Leave them out for two pictures.")
-        network = open_flow_model(model, torch_device, recorder)
-        return _pair_flow(network, known_quality, inputs, out, save, truth, views, recorder)
+        if fps is not None or save_as != "flo" or viewing != Viewing():
+            raise UserError(
+                "--fps, --save-as, --layout and --tone are for a video. Leave them out for two "
+                "pictures."
+            )
+        outputs = [out, save, *(FlowViews.paths(views).values() if views else ())]
+        check_outputs(outputs, protected, recorder.note, *guards)
+        with ExitStack() as stack:
+            for path in filter(None, outputs):
+                stack.enter_context(sole_writer(path))
+            network = open_flow_model(model, torch_device, recorder)
+            return _pair_flow(network, known_quality, inputs, out, save, truth, views, recorder)
 
     save_as = save_as.lower().removeprefix(".")
     _check_video_options(inputs[0], out, fps, has_pair_options=bool(truth or views))
+    table = motion_table_path(out)
+    check_outputs([out, table], protected, recorder.note, *guards)
     if save:
         check_flow_folder(save, save_as)
-        if save.resolve() in out.resolve().parents:
+        if out.resolve().is_relative_to(save.resolve()):
             raise UserError(f"--save {save} is for the flows alone. Put --out somewhere else.")
-    source = one_source(inputs[0], folder_fps)
-    network = open_flow_model(model, torch_device, recorder)
-    video = VideoFlow(source, fps, network, known_quality, recorder)
-    video.write(out, save, save_as)
+    source = one_source(inputs[0], folder_fps, viewing)
+    with filling(save) if save else nullcontext() as flow_folder, sole_writer(out):
+        network = open_flow_model(model, torch_device, recorder)
+        video = VideoFlow(source, fps, network, known_quality, recorder)
+        video.write(out, flow_folder, save_as)
     return FlowResult(
         out, *video.size, video.pairs, video.colour_scale, recorder.warnings, save, motion=table
     )
@@ -140,28 +155,46 @@ def _pair_flow(
     true_flow = _read_truth(truth, first) if truth else None
     source, target = (FlowFrame.of(network, pixels) for pixels in (first, second))
     estimate = source.flow_to(target, quality)
-    final = to_array(estimate.final)[0]
+    metrics = {}
+    baselines = {}
+    if true_flow is not None:
+        flows = {"epe": estimate.final, "epe_patch_grid": estimate.patch_grid}
+        metrics = {key: _mean_error(each, true_flow) for key, each in flows.items()}
+        zero_flow = torch.zeros(1).expand(true_flow.shape)
+        baselines = {"zero_flow": dict.fromkeys(metrics, _mean_error(zero_flow, true_flow))}
+        del flows, true_flow
+    forward = estimate.final.cpu()
+    del estimate  # at 8K, each flow takes 265 MB
+    final = to_array(forward)[0]
+    forward = _as_tensor(final)
     height, width = final.shape[:2]
     scale = colour_scale(final)
     write_image(out, flow_colours(final, scale), drawn=True)
     if save:
         write_flow(save, final)
     if views:
-        backward = target.flow_to(source, quality).final
-        draw_views(first, second, estimate.final.cpu(), backward.cpu()).write(views)
-    metrics = {}
-    baselines = {}
-    if true_flow is not None:
-        known = true_flow.isfinite().all(1, keepdim=True)
-        flows = {"epe": estimate.final.cpu(), "epe_patch_grid": estimate.patch_grid.cpu()}
-        metrics = {
-            key: end_point_error(estimated, true_flow, known) for key, estimated in flows.items()
-        }
-        zero_flow_error = end_point_error(torch.zeros_like(true_flow), true_flow, known)
-        baselines = {"zero_flow": dict.fromkeys(metrics, zero_flow_error)}
+        backward = target.flow_to(source, quality).final.cpu()
+        draw_views(first, second, forward, backward).write(views)
     return FlowResult(
         out, width, height, 1, scale, recorder.warnings, save, metrics, baselines, final, views
     )
+
+
+def _mean_error(flow: torch.Tensor, truth: torch.Tensor) -> float:
+    """The end-point error of a (1, 2, H, W) flow, in pixels, where the truth is known."""
+    total = 0.0
+    count = 0
+    for rows in row_strips(*truth.shape[2:]):
+        known = truth[:, :, rows].isfinite().all(1, keepdim=True)
+        if pixels := int(known.sum()):
+            total += pixels * end_point_error(flow[:, :, rows].cpu(), truth[:, :, rows], known)
+            count += pixels
+    return total / count
+
+
+def _as_tensor(flow: FlowField) -> torch.Tensor:
+    """(H, W, 2) as (1, 2, H, W), without a copy."""
+    return torch.from_numpy(flow).permute(2, 0, 1)[None]
 
 
 def _read_truth(path: Path, image: Pixels) -> torch.Tensor:
@@ -174,4 +207,4 @@ def _read_truth(path: Path, image: Pixels) -> torch.Tensor:
         )
     if np.isnan(truth).all():
         raise UserError(f"{path} marks every pixel as unknown. Give flow that can be scored.")
-    return torch.from_numpy(truth).permute(2, 0, 1)[None]
+    return _as_tensor(truth)

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from medosjepa.archive.concealing import concealer
 from medosjepa.core.config import Quality
 from medosjepa.core.csv_files import csv_file, refuse_to_replace_other_table
 from medosjepa.core.disk import free_bytes
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import is_occupied, make_folder, write_folder
+from medosjepa.core.files import check_writable
 from medosjepa.core.indices import evenly_spaced
 from medosjepa.core.observer import Observer
 from medosjepa.inference.video_flow import FlowFrame
@@ -27,8 +28,9 @@ from medosjepa.video.frames import (
     resize_pixels,
     warn_of_other_size,
 )
-from medosjepa.video.images import ImageSequence, read_image
-from medosjepa.video.random_access import open_video
+from medosjepa.video.images import ImageSequence
+from medosjepa.video.random_access import Video
+from medosjepa.video.reader import VideoFile
 from medosjepa.video.tensors import to_array
 from medosjepa.video.writer import write_drawn_video
 
@@ -54,8 +56,7 @@ def check_flow_folder(folder: Path, save_as: str) -> None:
             f"A video has a flow for each pair of frames, so --save names a folder. Give "
             f"--save {folder.with_suffix('')} --save-as {folder.suffix[1:].lower()}."
         )
-    if is_occupied(folder):
-        raise UserError(f"{folder} exists, and is not an empty folder. Give --save a new one.")
+    check_writable(folder)
 
 
 @dataclass
@@ -79,10 +80,7 @@ class VideoFlow:
         self.size = head[0].size
         rate = self.source.frame_rate()
         if self.fps and self.fps > 1.01 * rate:
-            remedy = " Give its true rate as --folder-fps." * isinstance(self.source, ImageSequence)
-            warn(
-                f"{self.source.name} has only {rate:g} frame(s) a second, and all are used.{remedy}"
-            )
+            warn(f"{self.source.name} has only {rate:g} frame(s) a second, and all are used.")
         self._stride = max(rate / (self.fps or rate), 1)  # frames from one sample to the next
         expected = self.source.expected_frames()
         self._expected_pairs = max(int((expected - 1) / self._stride), 1) if expected else None
@@ -94,15 +92,8 @@ class VideoFlow:
         if flow_folder:
             self._check_space(flow_folder)
         self.colour_scale = self._common_colour_scale()
-
-        def write_all(folder: Path | None) -> None:
-            frames = self._side_by_side(motion_table_path(drawing), folder, save_as)
-            write_drawn_video(drawing, frames, self.source.frame_rate() / self._stride)
-
-        if flow_folder:
-            write_folder(flow_folder, write_all)
-        else:
-            write_all(None)
+        frames = self._side_by_side(motion_table_path(drawing), flow_folder, save_as)
+        write_drawn_video(drawing, frames, self.source.frame_rate() / self._stride)
 
     def _side_by_side(
         self, table: Path, folder: Path | None, save_as: str
@@ -114,8 +105,9 @@ class VideoFlow:
                 pixels = frame.pixels(self.size)
                 yield frame.number, frame.time, pixels, FlowFrame.of(self.model, pixels)
 
-        with csv_file(table) as add_rows:
-            for before, (_, next_time, _, second) in itertools.pairwise(loaded()):
+        conceal = concealer(self.source, self.observer.note)
+        with csv_file(table, "ascii") as add_rows:  # it holds only numbers
+            for before, (next_number, next_time, _, second) in itertools.pairwise(loaded()):
                 number, time, pixels, first = before
                 flow = first.flow_to(second, self.quality).final
                 seconds = next_time - time
@@ -129,14 +121,15 @@ class VideoFlow:
                 field = to_array(flow)[0]
                 if folder:
                     write_flow(folder / f"{number:06d}.{save_as}", field)
-                yield time, np.hstack([pixels, flow_colours(field, self.colour_scale)])
+                colours = conceal(flow_colours(field, self.colour_scale), time, number)
+                colours = conceal(colours, next_time, next_number)  # flow shows both frames' shapes
+                yield time, np.hstack([conceal(pixels, time, number), colours])
                 self.pairs += 1
                 total = self._expected_pairs and max(self._expected_pairs, self.pairs)
                 self.observer.progress("Flow", self.pairs, total, f"{self.pairs} pairs")
 
     def _check_space(self, folder: Path) -> None:
         needed = (self._expected_pairs or 0) * self.size[0] * self.size[1] * _BYTES_PER_PIXEL
-        make_folder(folder.absolute().parent)
         free = free_bytes(folder)
         size = f"The flows take up to {needed / 1e9:.1f} GB"
         if needed > free:
@@ -146,16 +139,17 @@ class VideoFlow:
 
     def _common_colour_scale(self) -> float:
         """One colour scale for the whole video, in pixels. One for each frame would flicker."""
-        files = self.source.files
+        source = self.source
         with ExitStack() as stack:
-            is_folder = isinstance(self.source, ImageSequence)
-            video = None if is_folder else stack.enter_context(open_video(files[0]))
-            count = len(files if video is None else video)
+            video = stack.enter_context(Video(source)) if isinstance(source, VideoFile) else None
+            count = len(source.files if video is None else video)
             gap = min(round(self._stride), count - 1)
 
             def frame_at(index: int) -> FlowFrame:
-                pixels = read_image(files[index]) if video is None else video[index]
-                return FlowFrame.of(self.model, resize_pixels(pixels, self.size))
+                if video is not None:
+                    return FlowFrame.of(self.model, resize_pixels(video[index], self.size))
+                assert isinstance(source, ImageSequence)
+                return FlowFrame.of(self.model, source.frame(index).pixels(self.size))
 
             scales = []
             for index in evenly_spaced(count - gap, _SCALE_SAMPLES):

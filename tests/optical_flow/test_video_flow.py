@@ -1,5 +1,6 @@
 import csv
 import math
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -92,3 +93,37 @@ def test_what_a_video_cannot_do_is_refused_and_nothing_is_lost(command, run, tmp
     monkeypatch.setattr("medosjepa.workflows.flow_video._BYTES_PER_PIXEL", 10**15)
     assert "are free" in command.refusal("flow", "clip.mp4", "--save", "f", "--model", run)
     assert (tmp_path / "mine-motion.csv").read_text() == "a,b\n" and not (tmp_path / "f").exists()
+
+
+@pytest.mark.parametrize("folder", ["link", "disk"])
+def test_flows_are_saved_into_a_link_or_beside_a_hidden_file(run, folder):
+    save_video(Path("clip.mp4"), panning(3))
+    Path("disk").mkdir()
+    Path("disk/.DS_Store").touch()
+    Path("link").symlink_to("disk")
+    medosjepa.flow("clip.mp4", model=run, quality="fast", save=folder)
+    names = sorted(path.name for path in Path("disk").iterdir())
+    assert names == [".DS_Store", "000000.flo", "000001.flo"] and Path("link").is_symlink()
+
+
+@pytest.mark.parametrize("shared", [{"save": "flows"}, {"out": "drawn/flow.mp4"}])
+def test_a_second_flow_into_one_place_is_refused_at_once(run, shared):
+    flow = partial(medosjepa.flow, model=run, quality="fast", **shared)
+    short, long = (save_video(Path(f"{count}.mp4"), panning(count)) for count in (3, 5))
+
+    class StartsAnother(medosjepa.Observer):
+        def progress(self, *_):
+            with pytest.raises(medosjepa.UserError, match="Another command is writing"):
+                flow(long)
+
+    result = flow(short, observer=StartsAnother())
+    assert len(rows_of(result.motion)) == 2
+    assert len(list(Path("flows").glob("*"))) == (2 if result.saved else 0)
+
+
+@pytest.mark.parametrize("flag, name", [("--out", "gone/f.mp4"), ("--save", "gone")])
+def test_a_place_that_cannot_be_written_is_refused_before_the_model_is_opened(command, flag, name):
+    save_video(Path("clip.mp4"), panning(3))
+    Path("gone").symlink_to("unplugged")
+    Path("model").mkdir()
+    assert "broken link" in command.refusal("flow", "clip.mp4", flag, name, "--model", "model")

@@ -22,6 +22,7 @@ from medosjepa.compute.ops import (
     warp,
 )
 from medosjepa.optical_flow.network.decoder import Decoder
+from medosjepa.optical_flow.network.full_size import resized
 from medosjepa.optical_flow.network.local_search import local_search
 from medosjepa.optical_flow.network.matching import Guide, enlarged
 from medosjepa.optical_flow.network.structure_tensor import structure_tensor
@@ -274,7 +275,7 @@ class RefinementUnit(nn.Module):
 def _image_pyramid(images: Tensor, finest_stride: float, coarsest_side: float) -> list[Tensor]:
     """Images of halving size, finest first, until the short side is `coarsest_side` or less."""
     finest_size = [math.ceil(side / finest_stride) for side in images.shape[-2:]]
-    pyramid = [resize(images, finest_size)]
+    pyramid = [resized(images, finest_size)]
     while min(pyramid[-1].shape[-2:]) > coarsest_side:
         half_size = [(side + 1) // 2 for side in pyramid[-1].shape[-2:]]
         pyramid.append(resize(pyramid[-1], half_size))
@@ -301,7 +302,7 @@ class Refiner(nn.Module):
         """Refine the flow of N pairs among B images.
 
         Args:
-            images: (B, 3, H, W), RGB in [0, 1].
+            images: (B, 3, H, W), RGB in [0, 1], or uint8.
             target_index: (N,). Pair i runs from image i to image `target_index[i]`.
             start: (N, 2, h, w), the flow on a coarse grid, in that grid's cells. It gets no
                 gradient.
