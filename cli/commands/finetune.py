@@ -37,7 +37,7 @@ def finetune(
         list[str] | None, Option(metavar="ID,ID", help="Videos that choose the checkpoint.")
     ] = None,
     train_videos: Annotated[
-        int | None, Option(metavar="N", help="Train on N whole videos, drawn by the seed.")
+        int | None, Option(metavar="N", help="Train on N videos, drawn by the seed.")
     ] = None,
     label_fraction: Annotated[
         float | None, Option(help="Train on this share of the labels, such as 0.1.")
@@ -60,6 +60,8 @@ def finetune(
     time_unit: options.TimeUnit = None,
     label_fps: options.LabelFps = None,
     folder_fps: options.PictureFps = None,
+    layout: options.Layout = None,
+    tone: options.Tone = None,
     device: options.Device = None,
     devices: options.Devices = 1,
     as_json: options.Json = False,
@@ -90,6 +92,8 @@ def finetune(
             time_unit=time_unit,
             label_fps=label_fps,
             folder_fps=folder_fps,
+            layout=layout,
+            tone=tone,
             device=device,
             observer=display,
         ),

@@ -61,6 +61,10 @@ def _show(result: "LabelsResult", console: Console) -> None:
         minutes = f"{video.seconds / 60:.1f}"
         videos.add_row(video.name, minutes, str(video.samples), f"{video.coverage:.0%}")
     console.print(videos)
+    if len(result.patients) < len(result.videos):
+        console.print(f"{len(result.patients)} patient(s). Every split keeps these together:")
+        for names in (names for names in result.patients if len(names) > 1):
+            console.print(f"  {', '.join(names)}")
     for head, classes in result.classes.items():
         table = new_table(head, "share", "videos")
         for each in classes:

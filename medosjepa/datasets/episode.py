@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -131,6 +131,10 @@ class TimeSeries:
         values[(index < 0) | (times + TIME_TOLERANCE >= self.end[index])] = absent
         return values
 
+    def later(self, seconds: float) -> "TimeSeries":
+        """The same values, each so much later."""
+        return replace(self, start=self.start + seconds, end=self.end + seconds)
+
     def where(self, kept: np.ndarray) -> "TimeSeries | None":
         """The values that a (K,) mask keeps, or None if it keeps none."""
         if not kept.any():
@@ -202,6 +206,8 @@ class Episode:
     risk: TimeSeries | None = None  # (K,) from 0 to 1
     # (K, max_boxes, 4): left, top, width and height as fractions of the image, padded with NaN.
     boxes: TimeSeries | None = None
+    # The name of its patient's first video, if known. A patient's own name is kept nowhere.
+    patient: str | None = None
 
     def label_series(self) -> dict[str, TimeSeries]:
         """The kinds of label that the episode has, by their fields' names."""
@@ -236,3 +242,12 @@ class Dataset:
     action_groups: dict[str, list[int]] = field(default_factory=dict)
     # For tables: the headings under which each role, such as "start" or "step", was found.
     columns: dict[str, list[str]] = field(default_factory=dict)
+    untimed: list[str] = field(default_factory=list)  # the frame folders whose rate nothing shows
+
+    def note_assumptions(self, note: Callable[[str], None]) -> None:
+        """Says what was assumed, since neither the files nor a flag gave it."""
+        if self.untimed:
+            note(
+                f"{len(self.untimed)} folder(s) of pictures, such as {self.untimed[0]}, are taken "
+                "to be numbered by the second. --folder-fps gives another rate."
+            )

@@ -95,16 +95,21 @@ def single_steps(series: TimeSeries, heading: str, warn: Warn) -> TimeSeries | N
     return series.where(~is_double)
 
 
-def with_multi_label_actions(dataset: Dataset, is_forced: bool, warn: Warn) -> Dataset:
+def with_multi_label_actions(
+    dataset: Dataset, is_forced: bool, warn: Warn, splits_lists: bool = False
+) -> Dataset:
     """Turns all actions into (K, classes) of 0 and 1, if several hold at once in any episode.
 
     Args:
         is_forced: Do so even if they never do, because the file has a column for each class.
+        splits_lists: Whether a cell such as "hook; bag" names several classes too.
     """
     column = [episode.action for episode in dataset.episodes if episode.action]
     cells = dict.fromkeys(cell for series in column for cell in series.values)
     parts = {cell: [name for name in map(str.strip, cell.split("|")) if name] for cell in cells}
-    _warn_of_other_separators({name for names in parts.values() for name in names}, warn)
+    if splits_lists:
+        lists = _listed_classes({name for names in parts.values() for name in names}, warn)
+        parts = {cell: [n for name in names for n in lists[name]] for cell, names in parts.items()}
     if not is_forced and all(len(names) < 2 for names in parts.values()):
         return dataset
     names = (name for series in column for cell in series.values for name in parts[cell])
@@ -125,15 +130,24 @@ def with_multi_label_actions(dataset: Dataset, is_forced: bool, warn: Warn) -> D
     return replace(dataset, action_classes=classes, action_groups=groups)
 
 
-def _warn_of_other_separators(names: set[str], warn: Warn) -> None:
-    """Warns of classes such as "hook;grasper", and of "hook, grasper" if a part is a class too."""
-    keys = set(map(class_key, names))
-    parts = {name: re.split("[,;+&/]| and ", name) for name in sorted(names)}
-    joined = [
-        f"'{name}'"
-        for name, each in parts.items()
-        if len(each) > 1 and (re.search("[;+].", name) or keys & set(map(class_key, each)))
-    ]
-    if joined:
-        more = f" So are {', '.join(joined[1:10])}." * (len(joined) > 1)
-        warn(f"The action {joined[0]} is read as one class.{more} Write several as 'a | b'.")
+def _listed_classes(names: set[str], warn: Warn) -> dict[str, list[str]]:
+    """The classes in each name: two in "hook;bag" and "hook + bag".
+
+    A class may itself have a comma or an "and", so those divide a name only into other classes.
+    """
+    lists = {name: re.split(r"\s*[;+]\s*(?=[^\s;+])", name.strip(";")) for name in sorted(names)}
+    keys = {class_key(each) for listed in lists.values() for each in listed}
+    doubtful = []
+    for name in lists:
+        pieces = re.split(r"\s*(?:[,&/]|\sand\s)\s*", name)
+        are_classes = [class_key(piece) in keys for piece in pieces]
+        if len(pieces) > 1 and all(are_classes):
+            lists[name] = pieces
+        elif len(pieces) > 1 and any(are_classes):
+            doubtful.append(f"'{name}'")
+    if doubtful:
+        warn(
+            f"The action(s) {', '.join(doubtful[:10])} are each read as one class, since not all "
+            "of their parts occur alone. Write several as 'a | b'."
+        )
+    return {name: list(filter(None, listed)) for name, listed in lists.items()}

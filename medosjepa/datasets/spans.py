@@ -6,6 +6,7 @@ Labels that just stop early are real, and get a warning.
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -16,6 +17,7 @@ from medosjepa.core.config import ReadingConfig
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import Warn, row_error
 from medosjepa.video.frames import Source, UnreadableSource
+from medosjepa.video.header import frame_times
 from medosjepa.video.images import ImageSequence
 
 Shape = Literal["changes", "intervals", "log"]
@@ -66,15 +68,27 @@ class _Guess:
     is_denied: bool  # whether the user has said what is so
 
 
-def video_seconds(source: Source, at_least: float = 0) -> float:
-    """A video's length. It is decoded only if its header has none, or a doubtful short one."""
+def first_time(source: Source) -> float:
+    """The time of frame 0, in seconds. In a video, the picture may start after the sound."""
+    if isinstance(source, ImageSequence):
+        return 0
+    with suppress(UnreadableSource):  # whoever decodes the video reports that
+        return next(frame_times(source), 0)
+    return 0
+
+
+def video_seconds(source: Source, last_label: float = 0) -> float:
+    """The time at which a video ends. Its header gives that, unless it is absent or in doubt.
+
+    Args:
+        last_label: A time in seconds. An estimated length that is far from it is in doubt.
+    """
     if isinstance(source, ImageSequence):
         return (source.numbers[-1] + _picture_step(source)) / source.fps
     seconds = (source.expected_frames() or 0) / source.frame_rate()
-    if not seconds or (
-        seconds < at_least and not source.name.lower().endswith(_STATE_THEIR_LENGTH)
-    ):
-        return max(frame.time for frame in source.frames(lambda _: None)) + 1 / source.frame_rate()
+    is_estimate = not source.name.lower().endswith(_STATE_THEIR_LENGTH)
+    if not seconds or (is_estimate and last_label and not last_label <= seconds < 2 * last_label):
+        return max(frame_times(source), default=0) + 1 / source.frame_rate()
     return seconds
 
 

@@ -16,7 +16,7 @@ from medosjepa.datasets.episode import (
 )
 from medosjepa.datasets.kinematics import TIME_TOLERANCE
 from medosjepa.datasets.labels import Labels, labels_at, spelled_classes
-from medosjepa.datasets.spans import video_seconds
+from medosjepa.datasets.spans import first_time, video_seconds
 from medosjepa.video.frames import sample_interval
 from medosjepa.video.images import ImageSequence
 
@@ -84,16 +84,18 @@ def sample_labels(
     last_label = max((series.start[-1] for series in episode.label_series().values()), default=0)
     seconds = video_seconds(source, last_label)
     rate = dataset.sample_rate
+    first = first_time(source)
     if isinstance(source, ImageSequence):
         last_frame = source.numbers[-1]
         intervals = [sample_interval(number / fps, rate) for number in source.numbers]
         frames = np.array(source.numbers)[np.unique(intervals, return_index=True)[1]]
     else:
-        last_frame = max(round(seconds * fps) - 1, 0)
-        starts = np.arange(sample_interval(last_frame / fps, rate) + 1) / rate
+        last_frame = max(round((seconds - first) * fps) - 1, 0)
+        starts = np.arange(sample_interval(first + last_frame / fps, rate) + 1) / rate - first
         frames = np.unique(np.ceil((starts - TIME_TOLERANCE / 2) * fps).clip(0)).astype(int)
-    times = frames / fps
-    episode.check_length(last_frame / (episode.signals.frame_rate or fps))
+    times = first + frames / fps
+    label_fps = episode.signals.frame_rate
+    episode.check_length(last_frame / label_fps if label_fps else first + last_frame / fps)
     if decode and not isinstance(source, ImageSequence):
         samples = [(frame.number, frame.time) for frame in source.sampled(rate, warn)]
         frames, times = map(np.array, zip(*samples, strict=True))

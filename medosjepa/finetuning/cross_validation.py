@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 from urllib.parse import quote
 
-from medosjepa.archive.glance import warn_unless_plain
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.config import FinetuneConfig
 from medosjepa.core.observer import Observer, WarningRecorder
@@ -21,6 +20,7 @@ from medosjepa.finetuning.task import FinetuneTask, FoldData
 from medosjepa.inference.feature_cache import FeatureCache
 from medosjepa.training.run_folder import MODEL_INPUT, RunFolder, TrainState
 from medosjepa.training.schedule import progress_of
+from medosjepa.video.stereo import boxes_in_eye
 from medosjepa.weights.backbones import Backbone, weights_hash
 from medosjepa.weights.store import WEIGHTS_FILE
 
@@ -158,13 +158,19 @@ def labelled_videos(
             detail = f"video {done + 1} of {len(episodes)}"
             observer.progress("Computing features", done + fraction, len(episodes), detail)
 
-        if current_dist_context().is_main:
-            warn_unless_plain(episode.source, observer.warn)
         features = cache.of(episode, sample_rate, extra, progress)
-        video = LabelledVideo.of(episode, features, data, sample_rate)
+        video = LabelledVideo.of(_as_seen(episode), features, data, sample_rate)
         videos[episode.name] = video
         warn_of_late_inputs(episode.signals, episode.name, video.clock[-1], observer.warn)
     return videos
+
+
+def _as_seen(episode: Episode) -> Episode:
+    """The episode with its boxes as shares of what the model sees: of stereo, that is one eye."""
+    if episode.boxes is None:
+        return episode
+    boxes = boxes_in_eye(episode.boxes.values, episode.source.picture.layout)
+    return replace(episode, boxes=replace(episode.boxes, values=boxes))
 
 
 def _has_boxes(episode: Episode) -> bool:

@@ -9,6 +9,7 @@ import torch
 from medosjepa.compute.devices import uses_bfloat16
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.config import FinetuneConfig, Vocabulary
+from medosjepa.datasets.patients import patient_numbers
 from medosjepa.evaluation.labelled_video import LabelledVideo
 from medosjepa.finetuning.calibrating import HeldOut, hold_out
 from medosjepa.finetuning.module import FinetuneModule
@@ -39,19 +40,21 @@ def held_out_answers(
     config: FinetuneConfig,
     progress: Callable[[float], None],
 ) -> Iterator[HeldOut]:
-    """Train heads like `model`'s without some of its videos, and answer those, for each third.
+    """Train heads like `model`'s without a third of its patients, and answer their videos, in turn.
 
     They learn from the cached features, also if the run itself trains the backbone. Every rank
     must run this to its end.
     """
     steps = inner_steps(config)
-    folds = min(_FOLDS, len(videos))
+    patients = patient_numbers([video.episode for video in videos])
+    folds = min(_FOLDS, len(set(patients)))
     if folds < 2 or not steps or not model.readouts:
         return
     config = config.model_copy(update={"freeze": True})
     device = model.device
     for fold in range(folds):
-        train = [video for index, video in enumerate(videos) if index % folds != fold]
+        train = [video for n, video in zip(patients, videos, strict=True) if n % folds != fold]
+        test = [video for n, video in zip(patients, videos, strict=True) if n % folds == fold]
         vocabulary = _inner_vocabulary(model.config.vocabulary, train)
         if not {*vocabulary.heads} - {"world"}:
             continue
@@ -71,7 +74,7 @@ def held_out_answers(
                 progress((fold + (step + 1) / steps) / folds)
         module.eval()
         samples = 0
-        for video in videos[fold::folds][:_MAX_HELD_OUT_VIDEOS]:
+        for video in test[:_MAX_HELD_OUT_VIDEOS]:
             if samples < _MAX_HELD_OUT:
                 yield from hold_out(inner, video, video.features.chunks(device))
             samples += len(video.clock)

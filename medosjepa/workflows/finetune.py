@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from medosjepa.compute.devices import choose_device, default_preset, device_name
+from medosjepa.compute.devices import choose_device, default_preset, device_name, without_tf32
 from medosjepa.compute.distributed import init_distributed
 from medosjepa.core.config import FinetuneConfig
 from medosjepa.core.config_loader import build_config, flatten, read_finetune_preset
@@ -22,6 +22,7 @@ from medosjepa.workflows.arguments import (
     default_folder,
     feature_cache_folder,
     fit_batch_to_world_size,
+    folder_name,
     safe_name,
     split_names,
     training_overrides,
@@ -32,6 +33,7 @@ from medosjepa.workflows.reading_flags import Columns, reading_from_flags, readi
 _MAX_SEEDS = 100
 
 
+@without_tf32()
 def finetune(
     dataset: StrPath,
     *,
@@ -58,6 +60,8 @@ def finetune(
     time_unit: str | None = None,
     label_fps: float | None = None,
     folder_fps: float | None = None,
+    layout: str | None = None,
+    tone: str | None = None,
     observer: Observer | None = None,
 ) -> FinetuneResult:
     """Train MedOS on a labelled dataset, and score it. The same call resumes its run."""
@@ -84,11 +88,12 @@ def finetune(
         fresh_config = build_config(FinetuneConfig, defaults, overrides)
         count = fresh_config.train_videos
         out = Path(out or _default_out(Path(dataset), model, count, seeds))
-        flags = reading_from_flags(labels, columns, time_unit, label_fps, folder_fps)
+        flags = reading_from_flags(labels, columns, time_unit, label_fps, folder_fps, layout, tone)
         overrides |= reading_of_run(out, fresh_config.reading, flags, recorder.note)
         reading = build_config(FinetuneConfig, defaults, overrides).reading
         with dist_ctx.main_process_first():
             data = read_dataset(Path(dataset), recorder.warn, reading)
+            data.note_assumptions(recorder.note)
             folds = make_folds(data, split, split_names(test), split_names(val), recorder.warn)
             run = run_folder(out, len(folds), seeds)
         folds_by_seed = {
@@ -137,12 +142,13 @@ def _seeds_from(first: int, count: int) -> list[int]:
 
 def _default_out(dataset: Path, model: StrPath, train_videos: int | None, seeds: int) -> Path:
     """The default run folder. Runs that are made to be compared get one each."""
-    folder = default_folder("finetune", [dataset])
-    if not train_videos and seeds == 1:
-        return folder
-    parts = [folder.name, safe_name(backbone_name(model))]
+    parts = [folder_name("finetune", [dataset])]
+    inputs = [dataset]
+    if train_videos or seeds > 1:
+        parts.append(safe_name(backbone_name(model)))
+        inputs.append(Path(model))
     if train_videos:
         parts.append(f"{train_videos}-videos")
     if seeds > 1:
         parts.append("seeds")
-    return folder.with_name("-".join(parts))
+    return default_folder("finetune", inputs, name="-".join(parts))

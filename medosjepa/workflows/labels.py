@@ -1,22 +1,25 @@
 """`labels`: show what is read from a dataset's label files, and write it as one table."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from medosjepa.core.config import FinetuneConfig
 from medosjepa.core.csv_files import csv_file, refuse_to_replace_other_table
 from medosjepa.core.files import StrPath, check_outputs, require_suffix
 from medosjepa.core.observer import Observer, WarningRecorder
 from medosjepa.datasets.episode import Dataset, Warn
 from medosjepa.datasets.inputs import warn_of_late_inputs
+from medosjepa.datasets.labels import sample_rate_of
+from medosjepa.datasets.patients import videos_by_patient
 from medosjepa.datasets.readers.detect import read_dataset
 from medosjepa.datasets.survey import SampledLabels, class_names, sample_labels
 from medosjepa.workflows.reading_flags import Columns, reading_from_flags
 
-_OUR_HEADER = r"video,frame,time,step,action,risk(,box[0-9]*_[a-z]+)+"
+_OUR_HEADER = r"video,frame,time,step,action,risk(,box[0-9]*_[a-z]+)+(,patient)?"
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class LabelsResult:
     classes: dict[str, list[ClassSummary]]  # of "step" and "action"
     out: Path | None
     warnings: list[str]
+    patients: list[list[str]]  # each one's videos, which every split keeps together
 
 
 def labels(
@@ -66,6 +70,8 @@ def labels(
     out = None if out is None else Path(out)
     require_suffix(out, ".csv")
     data = read_dataset(Path(dataset), recorder.warn, reading)
+    data.note_assumptions(recorder.note)
+    data = replace(data, sample_rate=sample_rate_of(data, FinetuneConfig()))
     files = {series.file for each in data.episodes for series in each.label_series().values()}
     guard = partial(refuse_to_replace_other_table, header=_OUR_HEADER, content="sampled labels")
     check_outputs([out], list(files), recorder.note, guard)
@@ -80,11 +86,15 @@ def labels(
         recorder.warn(f"No sample of {', '.join(empty[:10])} has a step, action, risk or box.")
     summaries = {head: _class_summaries(videos, head, names) for head, names in classes.items()}
     _warn_of_classes(data, summaries, recorder.warn)
+    patients = videos_by_patient(data.episodes)
     if out:
         max_boxes = max(1, *(video.max_boxes() for video in videos))
         with csv_file(out) as add_rows:
-            for video in videos:
-                add_rows(video.columns(max_boxes))
+            for video, episode in zip(videos, data.episodes, strict=True):
+                rows = video.columns(max_boxes)
+                if len(patients) < len(videos):  # so that the file reads back with the same splits
+                    rows["patient"] = [episode.patient] * len(video.frames)
+                add_rows(rows)
     return LabelsResult(
         format=data.kind,
         columns=data.columns,
@@ -99,6 +109,7 @@ def labels(
         classes=summaries,
         out=out,
         warnings=recorder.warnings,
+        patients=patients,
     )
 
 

@@ -17,6 +17,8 @@ def reading_from_flags(
     time_unit: str | None,
     label_fps: float | None,
     folder_fps: float | None,
+    layout: str | None = None,
+    tone: str | None = None,
 ) -> ReadingConfig:
     """The flags as settings, of which only those that were given count as set."""
     if isinstance(columns, Mapping):  # punctuation does not matter in a heading
@@ -29,6 +31,8 @@ def reading_from_flags(
         "time_unit": time_unit and time_unit.lower(),
         "label_fps": label_fps,
         "folder_fps": folder_fps,
+        "layout": layout,
+        "tone": tone,
     }
     return build_config(ReadingConfig, {k: v for k, v in flags.items() if v is not None})
 

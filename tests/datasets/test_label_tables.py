@@ -146,10 +146,11 @@ def test_several_actions_at_once_are_classes_of_their_own(text):
     assert shares == {"bag": 0.5, "hook": 0.6}
 
 
-def test_actions_joined_in_another_way_are_warned_of():
+@pytest.mark.parametrize("both", ["hook + bag", "hook;bag;", '"hook, bag"', "hook and bag"])
+def test_actions_joined_in_another_way_are_several(both):
     video()
-    put("set/op1.csv", "time,action\n0,hook\n5,hook + bag")
-    assert Read(warns="'hook + bag' is read as one class").runs("action") == "5 hook, 5 hook + bag"
+    put("set/op1.csv", f"time,action\n0,hook\n5,{both}\n7,bag\n9,needle/thread")
+    assert Read().runs("action") == "5 hook, 2 bag | hook, 2 bag, 1 needle/thread"
 
 
 def test_one_sheet_for_all_videos():

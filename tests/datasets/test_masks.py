@@ -138,9 +138,11 @@ def test_binary_masks_saved_in_two_ways_are_refused(tmp_path):
         read(tmp_path)
 
 
-def test_a_white_class_and_clips_of_one_video_are_warned_of(tmp_path):
+def test_a_white_class_is_warned_of_and_clips_of_one_video_are_one_patient(tmp_path):
     for name in ("video01_00080_frame_0", "video01_00160_frame_0", "case_1_5", "case_2_5"):
         save_pair(tmp_path, name, np.uint8([0, 127, 255])[CLASSES])
-    warnings = read(tmp_path)[1]
+    save_pair(tmp_path, "case_2-6", np.uint8([0, 127, 255])[CLASSES])
+    data, warnings = read(tmp_path)
     assert "50% of the pixels are 255" in warnings
-    assert "2 patients' names begin with video01_" in warnings
+    sizes = {patient: len(rows) for patient, rows in data.patients.items()}
+    assert sizes == {"case_1": 1, "case_2": 2, "video01": 2}

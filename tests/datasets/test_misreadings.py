@@ -62,10 +62,8 @@ def test_an_odd_row_does_not_break_a_log():
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (log("time,phase,was", "{},Anfang", "{},Ende"), "If was starts and stops the labels"),
-        ("time,step\n0,a\n2,b start\n3,b end\n5,c\n7,d", "'b start' and 'b end'"),
-        ("time,step\n0,a\n2,b\n8,End", "'End' in set/op1.csv is read as a class"),
-        ("start,end,tool\n0,5,hook;bag\n5,10,clip", "'hook;bag' is read as one class"),
+        ("time,step\n0,a\n2,scope in\n3,scope out\n5,c", "read as classes"),
+        ('time,tool\n0,hook\n5,"hook, bag"', "'hook, bag' are each read as one class"),
         ("start,end,step\n0,10,a", "The only step is 'a'"),
         ("start,end,step\n0,4.2,a\n4.2,4.8,b\n4.8,10,c", "No sample has the step(s) b,"),
     ],
@@ -82,7 +80,8 @@ def test_a_doubtful_table_is_warned_of(text, cause):
     ],
 )
 def test_an_unread_column_of_stops_is_named_with_its_cure(text, cure):
-    read(text, warns=f"--columns '{cure}'")
+    with pytest.raises(UserError, match=f"--columns '{cure}'"):
+        read(text)
     assert Read(columns=cure).runs() == GAPS
 
 
@@ -99,9 +98,25 @@ def test_minutes_and_seconds_around_a_dot(heading, unit):
     assert read(f"{heading},End,Phase\n0.01,0.04,cut\n0.06,0.09,sew", time_unit=unit).runs() == GAPS
 
 
-def test_minutes_that_could_be_dotted_are_warned_of():
+def test_minutes_that_could_be_dotted_are_refused():
     text = "Start (min),End (min),Phase\n0.00,0.10,a\n0.10,0.15,b"
-    assert read(text, warns="--time-unit m.ss").runs() == Read(time_unit="min").runs()
+    with pytest.raises(UserError, match=r"--time-unit m\.ss"):
+        read(text)
+    assert Read(time_unit="min").runs() == "6 a, 3 b, 1"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [log("time,phase,was", "{},Anfang", "{},Ende"), "time,step\n0,a\n2,b start\n3,b end\n5,c\n7,d"],
+)
+def test_a_list_of_changes_that_seems_to_hold_stops_is_refused(text):
+    with pytest.raises(UserError, match="until the next row, give --columns end="):
+        read(text)
+
+
+def test_a_row_that_only_says_end_is_no_class():
+    assert read("time,step\n0,a\n2,b\n8,End").runs() == "2 a, 6 b, 2"
+    assert Read(columns="end=").runs() == "2 a, 6 b, 2 End"
 
 
 @pytest.mark.parametrize("flag", [{"time_unit": "min"}, {"label_fps": 25}, {"folder_fps": 25}])

@@ -15,17 +15,32 @@ def prepare_boris(table: Table, media: list[str]) -> None:
     if offset := _OFFSET.search(table.title):
         table.columns["time_offset"] = [offset[1].replace(",", ".")] * len(table.rows)
     observations = table.columns.get("observation_id", [""] * len(table.rows))
+    if not media:
+        return
+    # BORIS writes this where it finds no video for an event's time, which may be 0.
+    cells = ["" if cell.casefold() == "not found" else cell for cell in table.columns[media[0]]]
+    sources = table.columns.get("source", [""] * len(cells))
     videos: dict[str, str] = {}
-    for column in media[:1]:
-        for row, observation, video in zip(
-            table.rows, observations, table.columns[column], strict=True
-        ):
-            if video and videos.setdefault(observation, video) != video:
-                problem = (
-                    "BORIS counts this observation's time through several videos. Join them into "
-                    "one, or make an observation for each."
-                )
-                raise row_error(table.path, row, problem)
+    for row, observation, video, source in zip(
+        table.rows, observations, cells, sources, strict=True
+    ):
+        is_later = video in _played(source)[1:]
+        if video and (is_later or videos.setdefault(observation, video) != video):
+            problem = (
+                "BORIS counts this observation's time through several videos. Join them into "
+                "one, or make an observation for each."
+            )
+            raise row_error(table.path, row, problem)
+    table.columns[media[0]] = [
+        videos.get(observation) or _played(source)[0]
+        for observation, source in zip(observations, sources, strict=True)
+    ]
+
+
+def _played(source: str) -> list[str]:
+    """The first player's videos in a cell such as "player #1:a.mp4;b.mp4|player #2:c.mp4"."""
+    first = re.sub(r"(?i)^player #[0-9]+:", "", source).partition("|")[0]
+    return [video.strip() for video in first.split(";")]
 
 
 def read_modifiers(table: Table, layout: Layout, warn: Warn) -> None:

@@ -3,6 +3,7 @@
 It has phases at 25 fps and instrument presence at 1 fps, for videos or for extracted frames.
 """
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,8 +20,11 @@ from medosjepa.datasets.episode import (
     is_count,
     per_frame,
     read_label_cells,
+    read_label_text,
     row_error,
 )
+from medosjepa.datasets.readers.layout import warn_of_fixed_format
+from medosjepa.datasets.readers.table import CLOCK
 from medosjepa.datasets.spans import Span, check_spans
 from medosjepa.video.discovery import discover
 from medosjepa.video.frames import Source
@@ -56,20 +60,70 @@ def read_cholec80(root: Path, top: Path, reading: ReadingConfig, warn: Warn) -> 
                     f"{path} has no video in {root / 'videos'} or {root / 'frames'}. "
                     "Restore the video, or remove its labels."
                 )
-    fps = reading.label_fps or _FPS
+    has_tools = (top / "tool_annotations").is_dir()
     episodes = []
     for name, source in sorted(sources.items()):
-        steps = _phases(top / "phase_annotations" / f"{name}-phase.txt", fps)
-        if isinstance(source, ImageSequence):
-            source = replace(source, fps=reading.folder_fps or _picture_rate(source, steps))
-        if steps:
-            check_spans([_span(source, steps, fps)], reading, warn)
-        source = _at_video_rate(source)
-        # At another rate than the video's own, the labels are matched to it by time.
-        episode = Episode(name, source, Signals(None if reading.label_fps else _FPS), step=steps)
-        if (top / "tool_annotations").is_dir():
-            episode.action = _tools(top / "tool_annotations" / f"{name}-tool.txt", fps)
-        episodes.append(episode)
+        phases = top / "phase_annotations" / f"{name}-phase.txt"
+        tools = top / "tool_annotations" / f"{name}-tool.txt" if has_tools else None
+        episodes.append(_episode(name, source, phases, tools, reading, warn))
+    return _dataset(episodes)
+
+
+def has_cholec80s_phases(files: list[Path]) -> bool:
+    """Whether files that are named as Cholec80's have its phases too, and not a lab's own."""
+    for path in files:
+        if not path.stem.lower().endswith("-tool"):
+            words = re.findall(r"(?m)^\W*[0-9][0-9:.]*\W+(\w.*?)\W*$", read_label_text(path))
+            return bool(words) and set(map(str.lower, words)) <= set(map(str.lower, PHASES))
+    return False
+
+
+def read_loose_cholec80(
+    sources: list[Source], files: list[Path], reading: ReadingConfig, warn: Warn
+) -> Dataset:
+    """Reads label files that lie outside the shipped folders, such as all in one with the videos.
+
+    A videoNN-timestamp.txt repeats videoNN-phase.txt, so it is read only where that is missing.
+    """
+    warn_of_fixed_format(reading, ["columns"], "Cholec80", warn)
+    labels: dict[str, dict[str, Path]] = {}
+    for path in files:
+        name, _, kind = path.stem.lower().partition("-")
+        if (first := labels.setdefault(name, {}).setdefault(kind, path)) != path:
+            raise UserError(f"{first} and {path} label one video. Choose with --labels.")
+    episodes = []
+    for source in sources:
+        name = Path(source.name).stem.lower()
+        if own := labels.get(name):
+            phases = own.get("phase") or own.get("timestamp")
+            episodes.append(_episode(name, source, phases, own.get("tool"), reading, warn))
+    lost = sorted(labels.keys() - {episode.name for episode in episodes})
+    if lost and len(sources) > 1:  # the files beside a single video are mostly those of others
+        warn(f"Left out the labels of {', '.join(lost[:10])}: no such video is here.")
+    return _dataset(episodes)
+
+
+def _episode(
+    name: str,
+    source: Source,
+    phases: Path | None,
+    tools: Path | None,
+    reading: ReadingConfig,
+    warn: Warn,
+) -> Episode:
+    fps = reading.label_fps or _FPS
+    steps = _phases(phases, fps) if phases else None
+    if isinstance(source, ImageSequence):
+        source = replace(source, fps=reading.folder_fps or _picture_rate(source, steps))
+    if steps:
+        check_spans([_span(source, steps, fps)], reading, warn)
+    # At another rate than the video's own, the labels are matched to it by time.
+    signals = Signals(None if reading.label_fps else _FPS)
+    action = _tools(tools, fps) if tools else None
+    return Episode(name, _at_video_rate(source), signals, step=steps, action=action)
+
+
+def _dataset(episodes: list[Episode]) -> Dataset:
     return Dataset(
         "Cholec80",
         episodes,
@@ -136,8 +190,25 @@ def _table(path: Path, columns: list[str]) -> tuple[list[int | str], list[int], 
     return rows, frames, table
 
 
+def _timestamps(path: Path, fps: float) -> tuple[list[int | str], list[int], list[list[str]]]:
+    """As `_table`, for rows of hh:mm:ss.ff and a phase, under a header in any words."""
+    rows: list[int | str] = []
+    frames = []
+    table = []
+    for row, cells in read_label_cells(path, r'[^\s,;"]+'):
+        if len(cells) == 2 and (clock := CLOCK.fullmatch(cells[0])):
+            hours, minutes, seconds = map(float, clock.groups(default="0"))
+            rows.append(row)
+            frames.append(round((3600 * hours + 60 * minutes + seconds) * fps))
+            table.append(cells[1:])
+        elif rows:
+            raise row_error(path, row, "expected a time as hh:mm:ss.ff, and a phase.")
+    return rows, frames, table
+
+
 def _phases(path: Path, fps: float) -> TimeSeries | None:
-    rows, frames, table = _table(path, ["Phase"])
+    is_timed = path.stem.lower().endswith("-timestamp")
+    rows, frames, table = _timestamps(path, fps) if is_timed else _table(path, ["Phase"])
     known = {name.lower(): name for name in PHASES}
     for row, (name,) in zip(rows, table, strict=True):
         if name.lower() not in known:

@@ -3,8 +3,9 @@
 import re
 from dataclasses import dataclass, replace
 
+from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import NO_CLASS, NotLabels, Warn
-from medosjepa.datasets.readers import events, headings, marks, reshaping
+from medosjepa.datasets.readers import events, headings, marks, patients, reshaping
 from medosjepa.datasets.readers.headings import METADATA, STATUSES, is_own, label_headings
 from medosjepa.datasets.readers.layout import HEADS, OTHER_ROLES, TIME_ROLES, Layout
 from medosjepa.datasets.readers.table import Table, column_name, is_time
@@ -20,6 +21,7 @@ class LabelTable:
     times: dict[str, TimeColumn]  # "start" and, for intervals, "end" or "duration"
     status: str | None  # the column that says whether a row starts or stops its label
     video_columns: list[str]  # those that may name each row's video, the likeliest first
+    patient_columns: dict[str, str]  # whether each holds a "patient" or a "case"
     origins: dict[str, list[str]]  # the file's own headings, by role
     is_multi_label: bool  # whether the actions have a column each
 
@@ -36,6 +38,7 @@ def interpret(table: Table, layout: Layout, warn: Warn) -> LabelTable:
     """
     roles = _Roles(table, layout, warn)
     roles.take_asked([*TIME_ROLES, *OTHER_ROLES])
+    patient_columns = roles.find_patients()
     roles.take_status()
     times = roles.take_times()
     # With "end=", the user says that each row holds until the next.
@@ -46,24 +49,30 @@ def interpret(table: Table, layout: Layout, warn: Warn) -> LabelTable:
     roles.take_asked(list(filter(is_own, layout.columns)))
     for name in list(filter(is_own, roles.free)):
         roles.take(name, [name])
-    roles.take_videos()
+    roles.take_videos(list(patient_columns))
     if layout.infer:
         roles.take_other_labels()
-    roles.check_what_is_left(may_be_events and not roles.first("status"))
+    roles.check_what_is_left()
+    if may_be_events and not roles.first("status"):
+        roles.refuse_unread_ends(times["start"].name)
 
     own = {role: names for role, names in roles.sources.items() if is_own(role) and names}
     shown = {role: [column.name] for role, column in times.items()} | own
+    if patient_columns:
+        shown["patient"] = list(patient_columns)
     origins = {role: [table.headings[name] for name in names] for role, names in shown.items()}
     if layout.infer:
         marks.refuse_unsaved(table, [name for names in roles.sources.values() for name in names])
         marks.refuse_unsaved(table, [column.name for column in times.values()])
-        for name in roles.sources["video"]:
+        for name in (*roles.sources["video"], *patient_columns):
             marks.repeat_dittos(table, name)
         for name in (name for head in HEADS for name in own.get(head, [])):
             marks.repeat_dittos(table, name)
             marks.empty_errors(table, name, warn)
     is_multi_label = any(_stands_for_a_class(table, name) for name in own.get("action", []))
     _rename(table, own)
+    for name in patient_columns:
+        patients.fill_down(table, name)
     video_columns = list(roles.sources["video"])
     for column in times.values():
         if column.unit == "pictures":
@@ -78,7 +87,9 @@ def interpret(table: Table, layout: Layout, warn: Warn) -> LabelTable:
     if not filled:
         raise NotLabels(f"{table.path} has no rows with times or labels. Add them.")
     part = table.select(filled)
-    return LabelTable(part, layout, times, status, video_columns, origins, is_multi_label)
+    return LabelTable(
+        part, layout, times, status, video_columns, patient_columns, origins, is_multi_label
+    )
 
 
 class _Roles:
@@ -159,13 +170,25 @@ class _Roles:
             elif words:
                 self._alternating.append(name)
 
-    def take_videos(self) -> None:
+    def find_patients(self) -> dict[str, str]:
+        """The columns that tell patients apart, each with its kind. They may name videos too."""
+        if "patient" in self.sources:
+            return dict.fromkeys(self.sources["patient"], "patient")
+        found = patients.patient_columns(self._table) if self._layout.infer else {}
+        asked = self._layout.asked_names() - set(self.sources.get("video", []))
+        found = {name: kind for name, kind in found.items() if name not in asked}
+        self.free = [name for name in self.free if name not in found]
+        return found
+
+    def take_videos(self, patient_columns: list[str]) -> None:
         """Takes the columns that may name videos, by their heading or by their cells."""
         names = [name for name in headings.VIDEO if name in self.free]
         others = [name for name in self._unknown() if name not in names]
         is_video = self._layout.is_video
         texts = [name for name in others if not self._table.is_numeric(name)]
-        self.take("video", names + [n for n in texts if any(map(is_video, self._table.values(n)))])
+        names += [name for name in texts if any(map(is_video, self._table.values(name)))]
+        # A patient may have several videos, so every other column is likelier to name one.
+        self.take("video", names + patient_columns[::-1])
 
     def take_times(self) -> dict[str, TimeColumn]:
         """Takes all columns of times, and gives those that are read."""
@@ -224,7 +247,7 @@ class _Roles:
                 f"{table.headings[likely[0]]}. If that is wrong, give --columns."
             )
 
-    def check_what_is_left(self, lists_changes: bool) -> None:
+    def check_what_is_left(self) -> None:
         """Refuses a table without labels or inputs, and warns of the columns that are not read."""
         table = self._table
         if not self._has_content():
@@ -237,24 +260,37 @@ class _Roles:
             self._warn(problem)
         if unread := [table.headings[name] for name in self._unknown()]:
             self._warn(
-                f"The column(s) {', '.join(unread[:20])} of {table.path} are not read. "
-                f"{self._advice_on_ends() * lists_changes}For labels, "
+                f"The column(s) {', '.join(unread[:20])} of {table.path} are not read. For labels, "
                 f"give --columns 'action={unread[0]}'. A vital sign's name starts with vital_, and "
                 "a fact about the case with context_."
             )
 
-    def _advice_on_ends(self) -> str:
-        """Sentences on an unread column that may say when labels stop, or ""."""
-        effect = "So each label holds until the next row, and fills any gap."
-        for name in filter(self._alternating.__contains__, self._unknown()):
-            heading = self._table.headings[name]
-            is_known = self._table.values(name) <= headings.EDGES.keys()
-            cure = f"give --columns 'status={heading}'" if is_known else "write start and stop"
-            return f"{effect} If {heading} starts and stops the labels, {cure}. "
-        for name in filter(self._holds_times, self._unknown()):
-            heading = self._table.headings[name]
-            return f"{effect} If {heading} holds their ends, give --columns 'end={heading}'. "
-        return ""
+    def refuse_unread_ends(self, start: str) -> None:
+        """Refuses a list of changes with a column that seems to say when the labels stop."""
+        table = self._table
+        for name in self._unknown():
+            heading = table.headings[name]
+            if name in self._alternating and table.values(name) <= headings.EDGES.keys():
+                cure = f"give --columns 'status={heading}'"
+            elif name in self._alternating:
+                cure = "write start and stop there"
+            elif self._holds_times(name) and self._holds_times(start) and self._ends(name, start):
+                cure = f"give --columns 'end={heading}'"
+            else:
+                continue
+            raise UserError(
+                f"The column {heading} of {table.path} seems to say when labels stop. If so, "
+                f"{cure}. If each label holds until the next row, give --columns end=."
+            )
+
+    def _ends(self, name: str, start: str) -> bool:
+        """Whether each of a column's times follows its row's start, and some leave a gap."""
+        try:
+            starts, ends = self._table.seconds(start), self._table.seconds(name)
+        except UserError:  # a cell such as 1,234, which is no fault in a column that is not read
+            return False
+        gaps = (starts[1:] - ends[:-1])[starts[1:] > starts[:-1]]  # each video begins anew
+        return not (ends <= starts).any() and not (gaps < 0).any() and bool((gaps > 0).any())
 
     def _holds_times(self, name: str) -> bool:
         values = self._table.values(name)

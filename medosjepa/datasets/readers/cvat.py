@@ -1,5 +1,6 @@
 """The boxes and tags in CVAT's XML 1.1, for video or for images. Its times are frames from 0."""
 
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -48,17 +49,15 @@ def cvat(path: Path, root: Element, warn: Warn, layout: Layout) -> Iterator[Anno
         size = [float(image.attrib[side]) for side in ("width", "height")]
         cells = [tags[tag] for tag in image.iterfind("tag")]
         for box in image.iterfind("box"):
-            cells.append(_cells(_corners(box), size, box.attrib["label"]))
+            cells.append(_cells(_shape(box), size, box.attrib["label"]))
         yield from (Annotation(f"frame {frame}", video, frame, frame + held, c) for c in cells)
     for track in tracks:
         sides = (root.findtext(f"meta//original_size/{side}", "") for side in ("width", "height"))
         size = list(map(float, sides))
         stop = int(root.findtext("meta//stop_frame") or 0)
-        for first, last, corners in _track_boxes(path, track, stop):
+        for first, last, shape in _track_boxes(path, track, stop):
             place = f"track {track.get('id')}, frame {first}"
-            yield Annotation(
-                place, video, first, last, _cells(corners, size, track.attrib["label"])
-            )
+            yield Annotation(place, video, first, last, _cells(shape, size, track.attrib["label"]))
 
 
 def _tag_cells(tags: list[Element], layout: Layout) -> dict[Element, dict[str, str]]:
@@ -85,7 +84,7 @@ def _tag_cells(tags: list[Element], layout: Layout) -> dict[Element, dict[str, s
 
 
 def _track_boxes(path: Path, track: Element, stop: int) -> Iterator[tuple[int, int, np.ndarray]]:
-    """The first frame, the last frame and the (4,) corners of each of a track's positions.
+    """The first frame, the last frame and the `_shape` of each of a track's positions.
 
     As in CVAT, a box moves evenly to the next that is listed, and the last stays until `stop`.
     """
@@ -97,23 +96,36 @@ def _track_boxes(path: Path, track: Element, stop: int) -> Iterator[tuple[int, i
         end = max(stop, first) + 1 if following is None else int(following.attrib["frame"])
         if end == first:
             raise row_error(path, f"track {track.get('id')}", f"frame {first} has two boxes.")
-        corners = _corners(box)
-        movement = np.zeros(4) if following is None else _corners(following) - corners
+        shape = _shape(box)
+        movement = np.zeros(5) if following is None else _shape(following) - shape
+        movement[4] = (movement[4] + 180) % 360 - 180  # a box turns the shorter way round
         if not movement.any():
-            yield first, end - 1, corners
+            yield first, end - 1, shape
             continue
         for frame in range(first, end):
-            yield frame, frame, corners + movement * (frame - first) / (end - first)
+            yield frame, frame, shape + movement * (frame - first) / (end - first)
 
 
-def _corners(box: Element) -> np.ndarray:
-    return np.array([float(box.attrib[corner]) for corner in _CORNERS])
+def _shape(box: Element) -> np.ndarray:
+    """(5,): the corners before the box is turned about its centre, and that angle in degrees."""
+    return np.array([*(box.attrib[corner] for corner in _CORNERS), box.get("rotation") or 0], float)
 
 
-def _cells(corners: np.ndarray, size: list[float], label: str) -> dict[str, str]:
+def _upright(shape: np.ndarray) -> list[float]:
+    """The corners, in pixels, of the upright box around a turned one."""
+    left, top, right, bottom, degrees = shape.tolist()
+    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    width, height = right - left, bottom - top
+    wider = (width * cos + height * sin - width) / 2
+    higher = (width * sin + height * cos - height) / 2
+    return [left - wider, top - higher, right + wider, bottom + higher]
+
+
+def _cells(shape: np.ndarray, size: list[float], label: str) -> dict[str, str]:
     """A box in pixels as the fractions of our own columns. CVAT lets a box leave the picture."""
+    corners = _upright(shape)
     left, top, right, bottom = (
-        min(max(float(corner) / side, 0), 1) for corner, side in zip(corners, size * 2, strict=True)
+        min(max(corner / side, 0), 1) for corner, side in zip(corners, size * 2, strict=True)
     )
     fractions = (f"{value:.6f}" for value in (left, top, right - left, bottom - top))
     return dict(zip(BOX, fractions, strict=True)) | {BOX_CLASS: label}

@@ -10,11 +10,12 @@ from medosjepa.datasets.readers.cholec80 import read_cholec80
 from medosjepa.datasets.readers.cholect import read_cholect45, read_cholect50
 from medosjepa.datasets.readers.episodes import read_episodes
 from medosjepa.datasets.readers.jigsaws import read_jigsaws, task_folders
-from medosjepa.datasets.readers.layout import parse_columns
+from medosjepa.datasets.readers.layout import parse_columns, warn_of_fixed_format
 from medosjepa.datasets.readers.masks import subfolder
 from medosjepa.datasets.readers.pairing import stem_of
 from medosjepa.video.discovery import discover
 from medosjepa.video.reader import VIDEO_SUFFIXES
+from medosjepa.video.viewing import Viewing
 
 
 def holds_masks(root: Path) -> bool:
@@ -42,6 +43,7 @@ def read_dataset(root: Path, warn: Warn, reading: ReadingConfig | None = None) -
             f"{root} is a file, and no video. Give the videos' folder, and a label file that lies "
             "elsewhere with --labels."
         )
+    viewing = Viewing.of(reading.layout, reading.tone)
     parse_columns(reading.columns)  # a fault in the flag is no fault of any one file
     if not reading.labels and holds_masks(root):
         raise UserError(
@@ -58,6 +60,8 @@ def read_dataset(root: Path, warn: Warn, reading: ReadingConfig | None = None) -
     name, count = Counter(episode.name.casefold() for episode in dataset.episodes).most_common(1)[0]
     if count > 1:
         raise UserError(f"{count} videos in {root} are called {name}. Rename or remove one.")
+    for episode in dataset.episodes:
+        episode.source = episode.source.viewed(viewing)
     return dataset
 
 
@@ -65,7 +69,7 @@ def _read_own_layout(
     root: Path, labels: Path, reading: ReadingConfig, warn: Warn
 ) -> Dataset | None:
     """The dataset, if the folder `labels` has a layout with a reader of its own."""
-    flags = {"columns", "time_unit", "label_fps", "folder_fps"}  # those that the layout fixes
+    flags = ["columns", "folder_fps", "label_fps", "time_unit"]  # those that the layout fixes
     if labels.name == "phase_annotations":
         labels = labels.parent
     if any(labels.glob("labels/VID*.json")):
@@ -74,12 +78,10 @@ def _read_own_layout(
         dataset = read_cholect45(root, labels)
     elif (labels / "phase_annotations").is_dir():
         dataset = read_cholec80(root, labels, reading, warn)
-        flags = {"columns"}
+        flags = ["columns"]
     elif labels == root and task_folders(root):
         dataset = read_jigsaws(root, warn)
     else:
         return None
-    for flag in sorted(flags):
-        if getattr(reading, flag):
-            warn(f"--{flag.replace('_', '-')} is not used: {dataset.kind} has one fixed format.")
+    warn_of_fixed_format(reading, flags, dataset.kind, warn)
     return dataset

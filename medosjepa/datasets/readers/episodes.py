@@ -2,6 +2,8 @@
 
 import re
 from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from medosjepa.core.config import ReadingConfig
@@ -14,7 +16,8 @@ from medosjepa.datasets.episode import (
     check_label_file,
 )
 from medosjepa.datasets.overlaps import with_multi_label_actions
-from medosjepa.datasets.readers.label_files import EPISODES, LABEL_SUFFIXES
+from medosjepa.datasets.readers.folder_rates import shown_rate
+from medosjepa.datasets.readers.label_files import EPISODES, LABEL_SUFFIXES, WORKBOOKS
 from medosjepa.datasets.readers.layout import Layout, parse_columns
 from medosjepa.datasets.readers.pairing import (
     find_label_files,
@@ -23,7 +26,9 @@ from medosjepa.datasets.readers.pairing import (
     stem_of,
 )
 from medosjepa.datasets.readers.parts import GENERAL_SUFFIXES, Part, PartReader
+from medosjepa.datasets.readers.patients import Mark, join_patients, name_marks
 from medosjepa.datasets.readers.public_sets import recognise
+from medosjepa.datasets.spans import first_time
 from medosjepa.video.discovery import discover
 from medosjepa.video.frames import Source
 from medosjepa.video.images import ImageSequence
@@ -47,9 +52,9 @@ def read_episodes(
     """
     reading = reading or ReadingConfig()
     if known:
-        sources = [episode.source for episode in known.episodes]
+        sources, untimed = [episode.source for episode in known.episodes], []
     else:
-        sources = discover([root], reading.folder_fps or 1).footage
+        sources, untimed = _find_sources(root, reading)
     all_files = find_label_files(root, reading.labels)
     public, files = recognise(all_files)
     beside = {} if reading.labels else _csvs_beside(sources, all_files)
@@ -58,15 +63,27 @@ def read_episodes(
     if public:  # if it has videos, its folders of pictures are extracted frames or masks
         sources = [each for each in sources if not isinstance(each, ImageSequence)] or sources
         beside = {}
+        if public.read:
+            dataset = public.read(sources, files, reading, warn)
+            read = {episode.source.name for episode in dataset.episodes}
+            _warn_of_left_out({}, [each for each in sources if each.name not in read], warn)
+            return dataset
     names = [episode.name for episode in known.episodes] if known else short_names(root, sources)
     reader = PartReader(sources, names, reading, public.layout if public else Layout())
     _read_files(reader, len(sources), beside, files)
     if not reader.parts:
         raise _nothing_found(root, sources, reader.left_out)
+    # With --columns patient=, the user says that nothing else shows the patients.
+    finds_patients = reading.infer and "patient" not in parse_columns(reading.columns)
+    labelling = {part.file for parts in reader.parts.values() for part in parts}
+    for path in all_files if finds_patients else []:
+        if path not in labelling or path.suffix.lower() in WORKBOOKS:
+            with suppress(UserError):  # it was not asked for, and may be any kind of table
+                reader.read_patient_lists(path)
 
     parts = [part for video in sorted(reader.parts) for part in reader.parts[video]]
     unlabelled = [source for video, source in enumerate(sources) if video not in reader.parts]
-    if {part.file for part in parts} <= {*beside.values()}:  # our own layout
+    if labelling <= {*beside.values()}:  # our own layout
         names = relative_names(root, sources)
         for source in unlabelled:
             check_label_file(Path(f"{stem_of(source)}.csv"))
@@ -75,13 +92,36 @@ def read_episodes(
     reader.pass_on_warnings(warn)
     _warn_of_idle_flags(reading, reader.units, parts, sources, warn)
     episodes = [_merged(names[video], reader.parts[video], warn) for video in sorted(reader.parts)]
+    marks: list[set[Mark]] = [reader.marks[video] for video in sorted(reader.parts)]
+    if finds_patients:
+        paths = names if known else relative_names(root, sources)
+        for own, video in zip(marks, sorted(reader.parts), strict=True):
+            own.update(name_marks(names[video], paths[video], public.parts if public else None))
+    join_patients(episodes, marks)
     if public and public.complete:
         public.complete(files[0].parent, episodes)
     if known:
         for episode, video in zip(episodes, sorted(reader.parts), strict=True):
             episode.signals.robot = episode.signals.robot or known.episodes[video].signals.robot
             episode.surgeon = episode.surgeon or known.episodes[video].surgeon
-    return _dataset(episodes, parts, public.kind if public else None, warn)
+    dataset = _dataset(episodes, parts, public.kind if public else None, warn)
+    dataset.untimed.extend(episode.name for episode in episodes if episode.source.name in untimed)
+    sheets = [part.sheet.labels for part in parts]
+    is_multi_label = any(each.is_multi_label or each.layout.is_multi_label for each in sheets)
+    return with_multi_label_actions(dataset, is_multi_label, warn, reading.infer)
+
+
+def _find_sources(root: Path, reading: ReadingConfig) -> tuple[list[Source], list[str]]:
+    """The footage, and the names of the frame folders that are taken to be at 1 fps."""
+    sources = discover([root], reading.folder_fps or 1).footage
+    untimed = []
+    for index, source in enumerate(sources):
+        if isinstance(source, ImageSequence) and reading.infer and not reading.folder_fps:
+            if rate := shown_rate(source):
+                sources[index] = replace(source, fps=rate)
+            else:
+                untimed.append(source.name)
+    return sources, untimed
 
 
 def _read_files(
@@ -181,8 +221,12 @@ def _merged(name: str, parts: list[Part], warn: Warn) -> Episode:
             warn(f"{problem} The first is read.")
         episode.surgeon = episode.surgeon or part.episode.surgeon
     # Frame numbers are the clock only if every table counts them.
-    rates = {part.episode.signals.frame_rate for part in givers.values()}
-    episode.signals.frame_rate = rates.pop() if len(rates) == 1 else None
+    rates = {field: part.episode.signals.frame_rate for field, part in givers.items()}
+    distinct = set(rates.values())
+    episode.signals.frame_rate = distinct.pop() if len(distinct) == 1 else None
+    for field, series in episode.label_series().items():
+        if rates[field] and not episode.signals.frame_rate:
+            setattr(episode, field, series.later(first_time(episode.source)))
     return episode
 
 
@@ -195,14 +239,12 @@ def _dataset(episodes: list[Episode], parts: list[Part], kind: str | None, warn:
             columns[role] |= dict.fromkeys(headings)
     kinds = {part.sheet.kind for part in parts}
     has_robot = any(episode.signals.robot for episode in episodes)
-    dataset = Dataset(
+    return Dataset(
         kind or (kinds.pop() if len(kinds) == 1 else EPISODES),
         episodes,
         _SAMPLE_RATE_WITH_ROBOT if has_robot else _SAMPLE_RATE,
         columns={role: list(headings) for role, headings in columns.items()},
     )
-    is_multi_label = any(part.sheet.labels.is_multi_label for part in parts)
-    return with_multi_label_actions(dataset, is_multi_label, warn)
 
 
 def _check_units_agree(parts: list[Part]) -> None:

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from itertools import pairwise
 
+from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import Warn, class_key
 from medosjepa.datasets.readers.headings import EDGES, PLAIN_EDGES
 from medosjepa.datasets.readers.table import Table
@@ -45,16 +46,17 @@ def split_events(table: Table, name: str, is_only_label: bool, warn: Warn) -> st
     )
     if not (is_log and is_only_label):
         if partners:
-            warn(
-                f"'{partners[0]}' and '{partners[1]}' in {table.path} are read as classes, each "
-                "until the next row. If they start and stop one label, write its row as start, "
-                "end and label. If they are classes, give --columns end=."
+            problem = (
+                f"'{partners[0]}' and '{partners[1]}' in {table.path} may start and stop one "
+                "label. If so, write its row as start, end and label. If they are classes, each "
+                "until the next row, give --columns end=."
             )
-        elif stops := [cell for cell in counts if PLAIN_EDGES.get(cell.casefold()) == "stop"]:
-            warn(
-                f"'{stops[0]}' in {table.path} is read as a class. If it only stops the label "
-                "before it, empty its cell. If it is a class, give --columns end=."
-            )
+            if partners[0] in plain:
+                raise UserError(problem)
+            warn(f"{problem} They are read as classes.")
+        # A row that says only "end" stops the label before it.
+        stops = {cell for cell in counts if PLAIN_EDGES.get(cell.casefold()) == "stop"}
+        table.columns[name] = ["" if cell in stops else cell for cell in cells]
         return None
     split = [events.get(cell, (cell, "point")) for cell in cells]
     table.columns[name] = [label for label, _ in split]

@@ -16,7 +16,7 @@ from medosjepa.datasets.episode import (
     place_name,
     read_label_text,
 )
-from medosjepa.datasets.readers import annotation_tools, headings
+from medosjepa.datasets.readers import annotation_tools, headings, via
 from medosjepa.datasets.readers.boris import prepare_boris, read_modifiers
 from medosjepa.datasets.readers.columns import LabelTable, interpret
 from medosjepa.datasets.readers.csv_table import find_header, parse_csv
@@ -28,9 +28,9 @@ from medosjepa.datasets.readers.tiers import read_xml, tier_table
 from medosjepa.datasets.readers.workbook import read_sheets
 
 EPISODES = "episodes"  # the kind of dataset that plain tables make
-_WORKBOOKS = (".xlsx", ".xlsm")
+WORKBOOKS = (".xlsx", ".xlsm")
 _XML = (".eaf", ".anvil", ".xml")
-LABEL_SUFFIXES = (".csv", ".tsv", ".txt", ".json", *_WORKBOOKS, *_XML)
+LABEL_SUFFIXES = (".csv", ".tsv", ".txt", ".json", *WORKBOOKS, *_XML)
 # Files that may well hold labels, but that are not read, and what to do with each.
 CONVERSIONS = {
     **dict.fromkeys([".xls", ".ods", ".numbers"], "Save it as .xlsx or CSV"),
@@ -72,8 +72,13 @@ def open_label_file(
     if suffix in (*_XML, ".json"):
         kind, table, layout = _exported_table(path, layout, reading.label_fps, warn)
         return [Sheet(interpret(table, layout.overridden(reading), warn), kind)]
-    if suffix not in _WORKBOOKS:
-        return [_sheet(_parse(path, read_label_text(path), layout), layout, warn)]
+    if suffix not in WORKBOOKS:
+        text = read_label_text(path)
+        if not (header := find_header(text, via.is_header)):
+            return [_sheet(_parse(path, text, layout), layout, warn)]
+        segments = via.exported_segments(parse_csv(path, text, *header), layout, warn)
+        table, layout = tier_table(path, segments)
+        return [Sheet(interpret(table, layout.overridden(reading), warn), "VIA")]
     sheets = []
     refusals = {}
     for title, text in read_sheets(path, layout.infer).items():
@@ -89,6 +94,13 @@ def open_label_file(
     if refusals:
         warn(f"No labels were found in the sheet(s) {', '.join(refusals)} of {path}.")
     return sheets
+
+
+def table_texts(path: Path) -> dict[str, str]:
+    """The text of a CSV file, or of each sheet of a workbook. Any other file has none."""
+    if path.suffix.lower() in WORKBOOKS:
+        return read_sheets(path)
+    return {"": read_label_text(path)} if path.suffix.lower() in (".csv", ".tsv") else {}
 
 
 def _parse(path: Path, text: str, layout: Layout) -> Table:
@@ -121,6 +133,7 @@ def _parse(path: Path, text: str, layout: Layout) -> Table:
 def _sheet(table: Table, layout: Layout, warn: Warn) -> Sheet:
     """Interprets a table, which its headings may show to be a tool's export."""
     kind = EPISODES
+    layout.prepare(table)
     names = table.columns.keys()
     media = [name for name in names if name.startswith("media_file")]
     if "behavior" in names and (media or "observation_id" in names):
@@ -152,8 +165,14 @@ def _exported_table(
             elif keys >= {"phases", "steps"}:
                 kind = "MultiBypass140"
                 annotations = annotation_tools.multibypass(content)
+            elif keys >= {"attribute", "file", "metadata", "view"}:
+                kind = "VIA"
+                annotations = via.project_segments(path, content, layout, warn)
             else:
-                raise NotLabels(f"{path} is not Label Studio's full JSON, nor MultiBypass140's.")
+                raise NotLabels(
+                    f"{path} is not Label Studio's full JSON, a project of VIA 3, or "
+                    "MultiBypass140's JSON."
+                )
         else:
             root = read_xml(path)
             tools: dict[str, tuple[str, Callable[..., Iterator]]] = {

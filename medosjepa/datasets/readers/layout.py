@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 
 from medosjepa.core.config import ReadingConfig
 from medosjepa.core.errors import UserError
+from medosjepa.datasets.episode import Warn
 from medosjepa.datasets.readers.headings import is_own
-from medosjepa.datasets.readers.table import column_name
+from medosjepa.datasets.readers.table import Table, column_name
 
 TIME_ROLES = ("time", "frame", "start", "end", "duration")
 HEADS = ("step", "action")  # the roles whose cells are class names
-OTHER_ROLES = ("video", "status", "tier")
+OTHER_ROLES = ("video", "patient", "status", "tier")
 
 
 @dataclass(frozen=True)
@@ -25,15 +26,17 @@ class Layout:
     inclusive: bool = False  # whether an interval's last frame is known to belong to it
     lists_changes: bool = False  # whether the last row is known to hold to the video's end
     is_exact: bool = False  # whether a tool wrote the times in a unit of its own
+    is_multi_label: bool = False  # whether actions are known to hold several at once
     infer: bool = True  # as in `ReadingConfig`
     is_video: Callable[[str], bool] = lambda cell: False  # whether a cell is a video's very name
+    prepare: Callable[[Table], None] = lambda table: None  # rewrites a format's cells as ours
 
     def overridden(self, reading: ReadingConfig) -> "Layout":
         """This layout with what the user's flags say."""
         asked = parse_columns(reading.columns)
         if self.is_exact:  # only the meaning of a tool's tiers is open, and whether they end
             ends = {"end": ""} if reading.infer and asked.get("end") == "" else {}
-            asked = {role: heading for role, heading in asked.items() if is_own(role)} | ends
+            asked = {r: name for r, name in asked.items() if is_own(r) or r == "patient"} | ends
         kept = {
             role: heading for role, heading in self.columns.items() if heading not in asked.values()
         }
@@ -65,3 +68,10 @@ def parse_columns(text: str | None) -> dict[str, str]:
             )
         columns[role] = "+".join(filter(None, [columns.get(role), heading.strip()]))
     return columns
+
+
+def warn_of_fixed_format(reading: ReadingConfig, flags: list[str], kind: str, warn: Warn) -> None:
+    """Warns of those among the settings `flags` that were given, though the format fixes them."""
+    for flag in flags:
+        if getattr(reading, flag):
+            warn(f"--{flag.replace('_', '-')} is not used: {kind} has one fixed format.")

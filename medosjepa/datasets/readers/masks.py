@@ -18,7 +18,8 @@ from medosjepa.video.discovery import natural_order
 from medosjepa.video.images import IMAGE_SUFFIXES, read_image
 
 _MASK_SUFFIXES = IMAGE_SUFFIXES | {".gif", ".pgm"}
-_PATIENT_FRAME = re.compile(r"(.+)_(?:frame)?[0-9]+", re.IGNORECASE)
+# As in 12_0450, or in 12-0450 and case12frame450 if a number ends the patient's name.
+_PATIENT_FRAME = re.compile(r"(.+(?=_)|.*[0-9])(?:[-_. ]|[-_. ]?frame[-. ]?)[0-9]+", re.IGNORECASE)
 _CLIP = re.compile(r"(.*[0-9])_(?:clip)?[0-9]+(?:_frame)?", re.IGNORECASE)  # as in video01_00080
 _MAX_UNKNOWN_SHARE = 0.1  # with more unknown pixels than this, 255 may be meant as a class
 _RARE_SHARE = 1e-4  # a class with less of the labelled pixels is warned of
@@ -119,29 +120,23 @@ def _warn_left_out(paths: Sequence[Path], which: str, warn: Callable[[str], None
 
 
 def _by_patient(images: Sequence[Path], warn: Callable[[str], None]) -> dict[str, list[Path]]:
-    """The images of each patient. Letter case does not make another patient."""
+    """The images of each patient. Letter case makes no other patient, nor does another clip."""
+    matches = {image: _PATIENT_FRAME.fullmatch(image.stem) for image in images}
+    names = {image: match[1] if match else image.stem for image, match in matches.items()}
+    clips = {name: match[1] for name in names.values() if (match := _CLIP.fullmatch(name))}
+    counts = Counter(map(str.casefold, clips.values()))
     spellings: dict[str, str] = {}
     groups: dict[str, list[Path]] = {}
-    unnamed = []
-    for image in images:
-        match = _PATIENT_FRAME.fullmatch(image.stem)
-        if not match:
-            unnamed.append(image)
-        patient = match[1] if match else image.stem
+    for image, name in names.items():
+        patient = clips[name] if counts[clips.get(name, "").casefold()] > 1 else name
         groups.setdefault(spellings.setdefault(patient.casefold(), patient), []).append(image)
+    unnamed = [image for image, match in matches.items() if not match]
     if unnamed:
         warn(
             f"{len(unnamed)} image(s), such as {unnamed[0].name}, are not named PATIENT_FRAME, so "
             "each counts as a patient. If some share a patient, the scores are too good: rename "
             "them like 12_0450.png."
         )
-    videos = Counter(match[1] for name in groups if (match := _CLIP.fullmatch(name.casefold())))
-    for video, count in videos.most_common(1):
-        if count > 1:
-            warn(
-                f"{count} patients' names begin with {video}_. If they are clips of one operation, "
-                "the scores are too good: keep one underscore in each name, after the patient."
-            )
     return groups
 
 

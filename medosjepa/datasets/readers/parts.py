@@ -8,9 +8,12 @@ from pathlib import Path
 from medosjepa.core.config import ReadingConfig
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import Episode, NotLabels, Unparsable, Warn, row_error
+from medosjepa.datasets.readers import patients
 from medosjepa.datasets.readers.columns import LabelTable
+from medosjepa.datasets.readers.csv_table import find_header, parse_csv
 from medosjepa.datasets.readers.episode_csv import episode_of
-from medosjepa.datasets.readers.label_files import Sheet, open_label_file
+from medosjepa.datasets.readers.headings import VIDEO, is_label_heading
+from medosjepa.datasets.readers.label_files import Sheet, open_label_file, table_texts
 from medosjepa.datasets.readers.layout import Layout
 from medosjepa.datasets.readers.pairing import VideoIndex, names_no_video
 from medosjepa.datasets.spans import check_spans
@@ -38,6 +41,7 @@ class PartReader:
 
     Attributes:
         parts: What has been read, by the video's index in `sources`.
+        marks: What the tables say of each video's patient, by the same index.
         left_out: The files that gave nothing, each with a sentence that says why.
         units: The units of time that had a bearing on any labels.
     """
@@ -52,6 +56,7 @@ class PartReader:
         self._layout = replace(layout, is_video=self._index.has)
         self._warnings: dict[str, list[str]] = defaultdict(list)  # by their text without the file
         self.parts: dict[int, list[Part]] = defaultdict(list)
+        self.marks: dict[int, set[patients.Mark]] = defaultdict(set)
         self.left_out: dict[Path, str] = {}
         self.units: set[str] = set()
 
@@ -81,6 +86,7 @@ class PartReader:
             for video, labels in self._split(sheet, named, is_asked, warnings.append):
                 name = self._names[video]
                 episode, span = episode_of(name, self._sources[video], labels, warnings.append)
+                self.marks[video] |= patients.column_marks(labels.table, labels.patient_columns)
                 if span or video == named:
                     self.parts[video].append(Part(episode, sheet, video == named))
                     self.left_out.pop(path, None)
@@ -92,6 +98,31 @@ class PartReader:
         if path not in self.left_out:
             for message in dict.fromkeys(warnings):
                 self._warnings[message.replace(str(path), "")].append(message)
+
+    def read_patient_lists(self, path: Path) -> None:
+        """Reads the file's tables that give no labels, but a patient for each video."""
+
+        def video_column(names: list[str]) -> str | None:
+            """The column that names the videos, if another names their patients."""
+            column = min({*VIDEO} & {*names}, key=rank, default=None)
+            others = (name for name in names if name != column)
+            return column if any(map(patients.heading_kind, others)) else None
+
+        def rank(name: str) -> tuple[bool, int]:
+            return bool(patients.heading_kind(name)), VIDEO.index(name)
+
+        for text in table_texts(path).values():
+            header = find_header(text, lambda names: bool(video_column(names)))
+            table = header and parse_csv(path, text, *header)
+            if not table or any(map(is_label_heading, table.columns)):
+                continue
+            kinds = patients.patient_columns(table)
+            for name in kinds:
+                patients.fill_down(table, name)
+            for index, cell in enumerate(table.columns[str(video_column(list(table.columns)))]):
+                if (video := self._index.find(cell, path)) is not None:
+                    self.marks[video] |= patients.column_marks(table.select([index]), kinds)
+                    self.left_out.pop(path, None)
 
     def _named_video(self, path: Path, sheets: list[Sheet]) -> int | None:
         """The video in a file's name. If that fits several, the file's cells may decide."""
@@ -119,6 +150,13 @@ class PartReader:
         """
         labels = sheet.labels
         path = labels.table.path
+        if named is not None:  # the number of this video's patient names no other video
+            columns = [
+                name
+                for name in labels.video_columns
+                if name not in labels.patient_columns or len(labels.table.values(name)) > 1
+            ]
+            labels = replace(labels, video_columns=columns)
         cells, videos = self._video_column(labels)
         matched = set(videos.values()) - {None}
         if matched and (named is None or len(videos) > 1):

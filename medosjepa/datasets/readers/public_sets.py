@@ -2,24 +2,41 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from medosjepa.datasets.episode import Episode, class_key, read_label_text
+from medosjepa.core.config import ReadingConfig
+from medosjepa.datasets.episode import (
+    CLASS_SEPARATOR,
+    NO_CLASS,
+    Dataset,
+    Episode,
+    Warn,
+    class_key,
+    read_label_text,
+)
+from medosjepa.datasets.readers.cholec80 import has_cholec80s_phases, read_loose_cholec80
 from medosjepa.datasets.readers.csv_table import read_csv
 from medosjepa.datasets.readers.layout import Layout
+from medosjepa.datasets.readers.surgvu import read_surgvu
+from medosjepa.datasets.readers.table import Table
+from medosjepa.video.frames import Source
 
 
 @dataclass(frozen=True)
 class PublicSet:
     kind: str
     files: str  # a pattern for the names of its label files, in lower case
-    layout: Layout
+    layout: Layout = field(default_factory=Layout)
     content: bytes = b""  # a pattern for their first lines, where the names are common ones
     # It adds what the files in the labels' folder say of an episode.
     complete: Callable[[Path, list[Episode]], None] | None = None
+    parts: str | None = None  # a pattern for videos' names, whose group is their operation
+    # A set that no layout can describe has a reader, which is given the videos and its files.
+    read: Callable[[list[Source], list[Path], ReadingConfig, Warn], Dataset] | None = None
+    is_genuine: Callable[[list[Path]], bool] = bool  # whether those files are really this set's
 
     def has(self, path: Path) -> bool:
         """Whether this is one of the dataset's label files."""
@@ -54,6 +71,26 @@ def _complete_cataract101(folder: Path, episodes: list[Episode]) -> None:
         episode.surgeon = surgeons.get(episode.name.rpartition("_")[2]) or None
 
 
+def _prepare_pitvis(table: Table) -> None:
+    """Names the steps and instruments by the maps, and joins the two columns of instruments.
+
+    -1 is outside the patient, and has no label. Instrument 0 is none in view, and -2 no second one.
+    """
+    steps = _lookup(table.path.with_name("map_steps.csv"), "int_step", "str_step")
+    tools = _lookup(table.path.with_name("map_instruments.csv"), "int_instrument", "str_instrument")
+    tools |= {"0": NO_CLASS}
+
+    def named(column: str, names: dict[str, str]) -> list[str]:
+        numbers = table.numbers(column) if column in table.columns else [-1] * len(table.rows)
+        return [names.get(f"{n:g}") or f"{n:g}" if n >= 0 else "" for n in numbers]
+
+    pairs = zip(named("int_instrument1", tools), named("int_instrument2", tools), strict=True)
+    table.columns["int_instrument1"] = [CLASS_SEPARATOR.join(filter(None, pair)) for pair in pairs]
+    table.columns["int_step"] = named("int_step", steps)
+    for name in ("int_instrument2", "int_video"):  # the file's name gives the video
+        table.columns.pop(name, None)
+
+
 def _lookup(path: Path, key: str, value: str) -> dict[str, str]:
     """One column of a table by another, or nothing if the file is absent."""
     if not path.is_file():
@@ -63,6 +100,7 @@ def _lookup(path: Path, key: str, value: str) -> dict[str, str]:
 
 
 _BY_FRAME = ("frame", "step")
+_RARP_PARTS = r"(.*video_[0-9]+)_[0-9]+"
 # The first set that has any of a folder's files is the folder's.
 PUBLIC_SETS = [
     PublicSet(
@@ -92,14 +130,40 @@ PUBLIC_SETS = [
         "SAR-RARP50",
         r"action_continuous\.txt",
         Layout(headings=("start", "end", "step"), unit="frames", inclusive=True),
+        parts=_RARP_PARTS,
     ),
-    PublicSet("SAR-RARP50", r"action_discrete\.txt", Layout(headings=_BY_FRAME)),
+    PublicSet("SAR-RARP50", r"action_discrete\.txt", Layout(headings=_BY_FRAME), parts=_RARP_PARTS),
+    PublicSet(
+        "PitVis",
+        r"annotations_[0-9]+\.csv",
+        Layout(
+            {"time": "int_time", "step": "int_step", "action": "int_instrument1"},
+            unit="s",
+            is_multi_label=True,
+            prepare=_prepare_pitvis,
+        ),
+        content=rb"int.instrument1",
+    ),
+    PublicSet(
+        "SurgVU",
+        r"(tasks|tools)\.csv",
+        content=rb"(start|install.case).part|\A\Z",  # an empty one must be reported
+        read=read_surgvu,
+        is_genuine=lambda files: any(path.stat().st_size for path in files),
+    ),
+    PublicSet(
+        "Cholec80",
+        r"video[0-9]+-(phase|tool|timestamp)\.txt",
+        read=read_loose_cholec80,
+        is_genuine=has_cholec80s_phases,
+    ),
 ]
 
 
 def recognise(files: list[Path]) -> tuple[PublicSet | None, list[Path]]:
     """The public set that these files belong to, and its label files; or None, and all of them."""
     for public in PUBLIC_SETS:
-        if own := list(filter(public.has, files)):
+        own = list(filter(public.has, files))
+        if own and public.is_genuine(own):
             return public, own
     return None, files

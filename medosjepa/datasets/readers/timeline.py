@@ -1,7 +1,9 @@
-"""When each row of a label table holds: until the next row, over an interval, or between events."""
+"""When each row of a label table holds: for its frame, until the next row, or over an interval."""
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import get_args
 
 import numpy as np
@@ -9,16 +11,21 @@ import numpy as np
 from medosjepa.core.config import TimeUnit
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import TimeSeries, Warn, class_key, place_name, row_error
+from medosjepa.datasets.kinematics import TIME_TOLERANCE
 from medosjepa.datasets.readers.columns import LabelTable
-from medosjepa.datasets.readers.headings import EDGES
+from medosjepa.datasets.readers.headings import EDGES, is_own
 from medosjepa.datasets.readers.layout import HEADS
 from medosjepa.datasets.readers.table import CLOCK
-from medosjepa.datasets.spans import Span
+from medosjepa.datasets.spans import Span, first_time
 from medosjepa.video.frames import Source
 from medosjepa.video.images import ImageSequence
 
 _HOUR = 3600
+_LOG_GAPS = 4  # fewer rows than leave so many gaps are no log
 _DENSE_ROWS = 20  # a log with so many rows was made by a program, which would not stop early
+# Rows that label single frames, at most so many seconds apart, stand for the frames between them.
+_LOGGED_GAP = 1.05
+_LOGGED_BOX_GAP = 0.25  # an instrument soon leaves its box
 _DOTTED = re.compile(r"(?i)(?<![a-z:.])(mm?|min(ute)?s?)[.,](ss?|sec(ond)?s?)\W*$")  # as in mm.ss
 
 
@@ -41,14 +48,14 @@ class Timeline:
         if "frames" in self._units.values():
             own_rate = source.frame_rate()
             names_pictures = labels.times["start"].unit == "pictures"
-            is_own = names_pictures and isinstance(source, ImageSequence)
-            self._rate = own_rate if is_own else labels.layout.fps or own_rate
+            is_folder = names_pictures and isinstance(source, ImageSequence)
+            self._rate = own_rate if is_folder else labels.layout.fps or own_rate
             if self._rate == own_rate and self._units["start"] == "frames":
                 self.frame_rate = own_rate
         self._first_frame = self._find_first_frame()
         self._starts = self._seconds("start")
         self._is_dense = False
-        self._warn_of_dotted_minutes(warn)
+        self._refuse_dotted_minutes()
 
         ends = self._ends()
         self._has_ends = ends is not None
@@ -59,11 +66,23 @@ class Timeline:
         self.order = kept[self._starts[kept].argsort(kind="stable")]
         self.times = self._starts[self.order]
         self._rows = [self._table.rows[index] for index in self.order]
-        self._label_ends = self._nexts() if ends is None else ends[self.order]
+        if ends is not None:
+            self._label_ends = self._box_ends = ends[self.order]
+            return
+        # A box is true of one frame, unless the user or a stored run says that rows hold.
+        may_be_single = labels.layout.infer and labels.layout.columns.get("end") != ""
+        has_box = np.array([any(cells) for cells in self._box_cells()], bool)
+        are_boxes = may_be_single and 2 * has_box.sum() > len(self.times)
+        self._label_ends = self._box_ends = self._nexts(allow_repeats=are_boxes)
+        if may_be_single and has_box.any():
+            self._box_ends = self._frame_ends(_LOGGED_BOX_GAP)
+        if are_boxes or (may_be_single and self._describes_frames()):
+            self._label_ends = self._frame_ends(_LOGGED_GAP)
+            self._warn_of_unsampled(self._box_ends if are_boxes else self._label_ends, warn)
 
     def label_series(self, values: np.ndarray) -> TimeSeries | None:
-        """A label column. Its intervals may overlap, and an empty cell gives none."""
-        return self._series(values, self._label_ends)
+        """A label column, or (rows, boxes, 4). Intervals may overlap; an empty cell gives none."""
+        return self._series(values, self._box_ends if values.ndim == 3 else self._label_ends)
 
     def input_series(self, values: np.ndarray, hold_seconds: float) -> TimeSeries | None:
         """An input column, whose values hold until the next one, for at most `hold_seconds`."""
@@ -114,12 +133,13 @@ class Timeline:
         decimals = {cell.replace(",", ".").partition(".")[2].rstrip("0") for cell in cells} - {""}
         return decimals if all(len(each) <= 2 and each < "6" for each in decimals) else set()
 
-    def _warn_of_dotted_minutes(self, warn: Warn) -> None:
-        is_open = self._units["start"] == "min" and not self._labels.layout.unit
+    def _refuse_dotted_minutes(self) -> None:
+        layout = self._labels.layout
+        is_open = self._units["start"] == "min" and not layout.unit and layout.infer
         if is_open and len(self._dotted_seconds() - {"25", "5"}) > 1:
-            warn(
-                f"The times of {self._table.path} are read as minutes, so 1.30 is 78 s. If it is "
-                "90 s, give --time-unit m.ss, and otherwise --time-unit min."
+            raise UserError(
+                f"The times of {self._table.path} are minutes, and all could have seconds after "
+                "the point. If 1.30 is 90 s, give --time-unit m.ss, and if 78 s, --time-unit min."
             )
 
     def _units_read(self) -> set[str]:
@@ -174,6 +194,8 @@ class Timeline:
             assert self._rate
             first = 0 if role == "duration" else self._first_frame
             times = (self._table.whole_numbers(name) - first) / self._rate
+            if not self.frame_rate and role != "duration":  # they will be looked up by time
+                times += first_time(self._source)
         else:
             times = self._table.seconds(name, self._units[role])
             self._refuse_other_notation(name, self._units[role])
@@ -273,11 +295,63 @@ class Timeline:
                 f"and are left out.{remedy}"
             )
 
-    def _nexts(self) -> np.ndarray:
+    def _box_cells(self) -> Iterator[tuple[str, ...]]:
+        """Each row's left edges of boxes. There are no rows if the table has no such column."""
+        columns = self._table.columns
+        lefts = [name for name in columns if is_own(name) and re.fullmatch("box[0-9]*_left", name)]
+        return zip(*(columns[name] for name in lefts), strict=True)
+
+    def _describes_frames(self) -> bool:
+        """Whether the rows name pictures, or say which instruments are present in some frames."""
+        if self._labels.times["start"].unit == "pictures":
+            return True
+        if not self._labels.is_multi_label:
+            return False
+        # A list of changes gives times, begins with the video, and changes something in each row.
+        columns = [self._table.columns[head] for head in HEADS if head in self._table.columns]
+        rows = [[cells[index] for cells in columns] for index in self.order]
+        repeats = any(row == following for row, following in pairwise(rows))
+        return self._units["start"] == "frames" or self.times[0] > 0 or repeats or len(rows) < 2
+
+    def _frame_ends(self, max_gap: float) -> np.ndarray:
+        """(K,) seconds: the ends of rows that each label their own frame.
+
+        In a log whose usual gap is at most `max_gap`, each holds for that gap. Its rows would
+        otherwise miss every sample, if they lie a frame beside them.
+        """
+        times, places = np.unique(self.times, return_inverse=True)
+        if self._units["start"] == "frames":
+            assert self._rate
+            seconds = 1 / self._rate
+        else:  # the frame that follows the time, which a container may round by a millisecond
+            seconds = 1 / self._source.frame_rate() + TIME_TOLERANCE / 2
+        gaps = np.diff(times)
+        if len(gaps) >= _LOG_GAPS and np.median(gaps) <= max_gap:
+            seconds = max(seconds, np.median(gaps))
+        # Rounded times make a log's gaps uneven, which must not leave holes in it.
+        follows = np.append(gaps <= seconds + TIME_TOLERANCE / 2, False)
+        return np.where(follows, np.roll(times, -1), times + seconds)[places]
+
+    def _warn_of_unsampled(self, ends: np.ndarray, warn: Warn) -> None:
+        """Warns of a video's labelled frames that lie between its samples, and near no other."""
+        if isinstance(self._source, ImageSequence):
+            return
+        seconds = np.ceil(self.times - TIME_TOLERANCE)
+        sampled = seconds[seconds + TIME_TOLERANCE < ends]
+        lost = ~np.isin(seconds, sampled) & ~np.isin(seconds - 1, sampled)
+        if lost.any():
+            warn(
+                f"{lost.sum()} row(s) of {self._table.path}, from "
+                f"{place_name(self._rows[lost.argmax()])} on, label a frame between the samples, "
+                "which are a second apart. To train on those frames, save them as a folder of "
+                "pictures. If each row holds until the next, give --columns end=."
+            )
+
+    def _nexts(self, allow_repeats: bool) -> np.ndarray:
         """(K,) seconds: the ends of rows that each hold until the next."""
         gaps = np.diff(self.times)
         duplicates = np.flatnonzero(gaps == 0)
-        if duplicates.size:
+        if duplicates.size and not allow_repeats:  # a frame may have a row for each of its boxes
             index = duplicates[0]
             problem = (
                 f"{place_name(self._rows[index])} has the same {self._labels.times['start'].name}. "
@@ -286,7 +360,8 @@ class Timeline:
             raise self._error(self.order[index + 1], problem)
         # Dense rows are a log, which says nothing of what follows it, so its last labels hold for
         # one more gap. Sparse rows are a list of changes, whose last labels hold to the end.
-        is_log = len(gaps) >= 4 and np.median(gaps) <= 2 and not self._labels.layout.lists_changes
+        is_log = len(gaps) >= _LOG_GAPS and np.median(gaps) <= 2
+        is_log = is_log and not self._labels.layout.lists_changes
         self._is_dense = bool(is_log) and len(self.times) >= _DENSE_ROWS
         return np.append(self.times[1:], self.times[-1] + np.median(gaps) if is_log else np.inf)
 

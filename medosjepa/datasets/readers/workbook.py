@@ -39,9 +39,8 @@ def read_sheets(path: Path, as_shown: bool = True) -> dict[str, str]:
             sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
             for sheet in sheets:
                 sheet.reset_dimensions()  # some programs state a wrong size
-            return _as_csv(
-                path, {s.title: _shown_rows(s) if as_shown else s.values for s in sheets}
-            )
+            rows = {s.title: _shown_rows(s) if as_shown else s.values for s in sheets}
+            return _as_csv(path, rows, book.epoch)
     except (UserError, PermissionError):
         raise
     except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise
@@ -90,7 +89,9 @@ def _merged_and_unsaved(sheet: Any) -> tuple[dict[int, list[tuple]], dict[int, l
     return merged, unsaved
 
 
-def _as_csv(path: Path, sheets: dict[str, Iterable[tuple]]) -> dict[str, str]:
+def _as_csv(
+    path: Path, sheets: dict[str, Iterable[tuple]], epoch: datetime.datetime
+) -> dict[str, str]:
     texts = {}
     lines = 0
     cells = 0
@@ -108,18 +109,18 @@ def _as_csv(path: Path, sheets: dict[str, Iterable[tuple]]) -> dict[str, str]:
                     f"{path} has over {MAX_LABEL_LINES:,} rows, {_MAX_CELLS:,} cells or "
                     f"{MAX_WORKBOOK_BYTES // 10**6} MB of text. Remove some, or save it as CSV."
                 )
-            writer.writerow([None if value is None else _cell_text(value) for value in row])
+            writer.writerow([None if each is None else _cell_text(each, epoch) for each in row])
         texts[title] = text.getvalue()
     return texts
 
 
-def _cell_text(value: Any) -> str:
+def _cell_text(value: Any, epoch: datetime.datetime) -> str:
     """A cell on one line. A time is written as h:mm:ss, whatever format the sheet shows it in."""
     from openpyxl.utils.datetime import to_excel
 
-    # A time of a day or more comes as a date in 1900.
-    is_long_time = isinstance(value, datetime.datetime) and value.year <= 1900
+    # A time of a day or more comes as a date just after the workbook's epoch, in 1900 or 1904.
+    is_long_time = isinstance(value, datetime.datetime) and (value - epoch).days <= 366
     if is_long_time or isinstance(value, datetime.time | datetime.timedelta):
-        minutes, seconds = divmod(round(to_excel(value) * 86_400, 3), 60)
+        minutes, seconds = divmod(round(to_excel(value, epoch) * 86_400, 3), 60)
         return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:06.3f}"
     return " ".join(str(value).split())
