@@ -7,7 +7,8 @@ from measuring import report
 from medosjepa.compute.devices import choose_device, default_preset, uses_bfloat16
 from medosjepa.core.config import PretrainConfig
 from medosjepa.core.config_loader import build_config, read_preset
-from medosjepa.pretraining.reference_step import ReferenceStep, relative_errors
+from medosjepa.pretraining.reference_step import ReferenceStep
+from medosjepa.training.agreement import relative_errors
 
 
 def main() -> None:

@@ -12,35 +12,20 @@ from measuring import report
 from medosjepa.tests.pretend_gpu import pretend_gpu
 
 from medosjepa.compute.devices import default_preset
-from medosjepa.core.config import ModelConfig, PretrainConfig
-from medosjepa.core.config_loader import build_config, read_preset
+from medosjepa.core.config import PretrainConfig
 from medosjepa.pretraining.batch_size import fit_to_gpu
 from medosjepa.pretraining.recipe import recipe_config
 from medosjepa.pretraining.trial import Trial
+from medosjepa.weights.default_start import default_start_shape
 
 CARDS_GB = (80, 40, 24, 16, 12, 8)  # large ones first, so that the small ones reuse their counts
 CAPABILITIES = {"bfloat16": (8, 0), "float32": (7, 5)}
 GPU = torch.device("cuda:0")
-DINOV2_WIDTHS = {"small": 384, "base": 768}
 
 
 def default_config(preset: str, adapted: bool) -> PretrainConfig:
     """The preset from random weights, or from the DINOv2 of its own size."""
-    if not adapted:
-        return build_config(PretrainConfig, read_preset(preset))
-    width = DINOV2_WIDTHS[preset]
-    dinov2 = ModelConfig(
-        image_size=224,
-        patch_size=14,
-        width=width,
-        depth=12,
-        heads=width // 64,
-        position_grid=37,
-        layer_scale=True,
-        flow_width=0,
-        projector_width=0,
-    )
-    return recipe_config(preset, start=dinov2)
+    return recipe_config(preset, start=default_start_shape(preset) if adapted else None)
 
 
 def fit_on_each_card(precision: str, adapted: bool) -> None:

@@ -38,8 +38,8 @@ PEERS: dict[str, Callable[[peers.Setup], peers.Steps]] = {
 OURS = {
     "ours": {},
     "ours_content": {"loss.flow": 0},
-    "ours_eager": {"compile": False},
-    "ours_graph": {"cuda_graph": True},
+    "ours_eager": {"compile": False, "cuda_graph": False},
+    "ours_graph": {"compile": False},
     "ours_default": {},  # the preset as it is, with salient views
 }
 NEVER = 10**9

@@ -11,7 +11,9 @@ from medosjepa.cli.app import app
 from typer.testing import CliRunner
 
 import medosjepa
-from medosjepa.compute.devices import choose_device
+from medosjepa.compute.devices import choose_device, release_memory
+from medosjepa.core.config import PretrainConfig
+from medosjepa.core.config_loader import build_config
 from medosjepa.pretraining import validation
 from medosjepa.reporting import charts
 from medosjepa.synthetic.episodes import GeneratedEpisode
@@ -90,6 +92,14 @@ def _own_folder(tmp_path, tmp_path_factory, monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _gpu_memory_is_handed_back():
+    """The suite's other workers, and other people's jobs, share the card."""
+    yield
+    if _DEVICE != "cpu" and not _PRETEND:
+        release_memory()
+
+
 @pytest.fixture
 def shared_features(tmp_path_factory, monkeypatch):
     """One cache for the tests that ask for it. Its keys are hashes of the video and the weights."""
@@ -151,9 +161,8 @@ def small_checks(micro_preset, monkeypatch):
     """Gives `verify` the micro model to compare and to time, in place of `mini` and the default."""
     monkeypatch.setattr("medosjepa.workflows.device_checks._CHECKED_PRESET", micro_preset)
     monkeypatch.setattr("medosjepa.workflows.device_checks._TIMED_SECONDS", 0)
-    monkeypatch.setattr("medosjepa.workflows.device_checks.default_preset", lambda _: micro_preset)
-    if _DEVICE != "cpu" and not _PRETEND:  # `verify` has just done this, and compiling is slow
-        monkeypatch.setattr("medosjepa.workflows.verify.check_against_cpu", lambda *_: [])
+    micro = build_config(PretrainConfig, MICRO)
+    monkeypatch.setattr("medosjepa.workflows.device_checks.default_config", lambda _: micro)
 
 
 class Command:

@@ -54,19 +54,21 @@ HEADS = {"fast_width": 32, "slow_width": 32, "world_width": 16, "state_width": 4
 # The card chooses the precision, so that CUDA's autocast runs too.
 PRESET = MICRO | {
     "precision": "auto",
+    "cuda_graph": False,  # recording takes several steps, so only some runs do it
     "finetune": {"heads": HEADS, "batch_size": 8},
 }
 
 PRETRAIN = "pretrain {prepared} --preset {preset} --steps 1"
+GRAPH = "--set cuda_graph=true"
 FINETUNE = "finetune {episodes} --model {run} --preset {preset} --test op2 --steps 2"
 # Each name in braces is a path from the fixture `files`.
 RUNS = {
     "pretrain": f"{PRETRAIN} --workers 1",
     "pretrain-resumed": "pretrain {prepared} --preset {run}/config.yaml --steps 7 --out {run}",
-    "pretrain-adapted": f"{PRETRAIN} --steps 2 --init {{run}} --probe {{episodes}}",
-    "pretrain-taught": f"{PRETRAIN} --teacher {{run}} --set drop_path=0.2",
+    "pretrain-adapted": f"{PRETRAIN} --steps 2 --init {{run}} --probe {{episodes}} {GRAPH}",
+    "pretrain-taught": f"{PRETRAIN} --teacher {{run}} --set drop_path=0.2 {GRAPH}",
     "pretrain-generated": "pretrain --preset {preset} --steps 1 --set data.generated=true",
-    "pretrain-recomputed": f"{PRETRAIN} --set recompute=true --set compile=true",
+    "pretrain-recomputed": f"{PRETRAIN} --set recompute=true --set compile=true {GRAPH}",
     "pretrain-rotary": f"{PRETRAIN} --set model.rotary_base=100 --set model.swiglu=true",
     "finetune": FINETUNE,
     "finetune-unfrozen": f"{FINETUNE} --no-freeze",
@@ -176,8 +178,11 @@ def test_a_command_works_on_the_chosen_gpu_alone(name, command, files, less_work
     if name.startswith(("pretrain-", "demo")):  # `pretrain` and `verify` try the batch
         monkeypatch.setattr("medosjepa.workflows.pretrain.fit_to_gpu", lambda config, *_: config)
     arguments = [argument.format(**files) for argument in RUNS[name].split()]
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)  # as it is outside the tests
     with pretend_gpu((7, 5) if name in WITHOUT_BFLOAT16 else (8, 0)) as machine:
-        command.json(*arguments, "--device", GPU)
+        result = command.json(*arguments, "--device", GPU)
+    assert "speed-up" not in str(result.get("warnings"))
+    assert not machine.rounds_to_tf32
     other, chosen = machine.gpus
     assert chosen.kernels > 0
     assert other.kernels == other.memory.peak == 0

@@ -23,7 +23,12 @@ def pretrain(
     videos: Annotated[list[Path] | None, options.VIDEOS] = None,
     out: options.RunOut = None,
     init: Annotated[
-        str | None, Option(metavar="NAME_OR_PATH", help=f"Adapt this model. {options.ANY_MODEL}")
+        str | None,
+        Option(
+            metavar="NAME_OR_PATH",
+            help=f"Adapt this model. {options.ANY_MODEL} By default DINOv2, which is downloaded, "
+            "unless --preset or --teacher is given. random starts from nothing.",
+        ),
     ] = None,
     teacher: Annotated[
         str | None,

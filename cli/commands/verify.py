@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 
 def verify(
-    quick: Annotated[bool, Option("--quick", help="Stop before the test suite.")] = False,
+    quick: Annotated[
+        bool, Option("--quick", help="Leave out compiling and the test suite.")
+    ] = False,
     device: options.Device = None,
     devices: Annotated[
         int, Option(min=1, help="Also check a step that this many GPUs of this machine share.")
@@ -48,11 +50,12 @@ def _show(result: "VerifyResult", console: Console) -> None:
         console.print(f"  {name:<26}{shape}")
     _show_checks(result, console)
     if speed := result.speed:
+        ways = ", ".join(speed.fast_ways) or "eager"
         recomputed = ", recomputing activations" if speed.recompute else ""
         console.print(
-            f"\nPreset {speed.preset} at batch size {speed.batch_size}{recomputed}: "
-            f"{speed.pairs_per_second:.1f} pairs a second, uncompiled and without decoding, with "
-            f"a peak of {speed.peak_memory_gb:.1f} GB."
+            f"\nAdapting {speed.start} with preset {speed.preset} ({ways}{recomputed}) at batch "
+            f"size {speed.batch_size}: {speed.pairs_per_second:.1f} pairs a second without "
+            f"decoding, with a peak of {speed.peak_memory_gb:.1f} GB."
         )
     if suite := result.tests:
         console.print(
@@ -69,12 +72,14 @@ def _show(result: "VerifyResult", console: Console) -> None:
 def _show_checks(result: "VerifyResult", console: Console) -> None:
     if compared := [check for check in result.checks if check.errors]:
         console.print(
-            "\nRelative errors of one step's loss and gradients. The reference is float32 on the "
-            "CPU, or for several processes, one process."
+            "\nRelative errors of one step's loss and gradients. A precision is compared with "
+            "float32 on the CPU, a speed-up with the eager step, and several processes with one."
         )
-        table = new_table("step", *compared[0].errors)
+        parts = list(dict.fromkeys(part for check in compared for part in check.errors))
+        table = new_table("step", *parts)
         for check in compared:
-            table.add_row(check.name, *(f"{error:.1e}" for error in check.errors.values()))
+            errors = check.errors
+            table.add_row(check.name, *(f"{errors[p]:.1e}" if p in errors else "" for p in parts))
         console.print(table)
     for check in result.checks:
         if check.skipped:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
@@ -46,13 +46,8 @@ def compile_enabled(enabled: bool) -> Iterator[None]:
         _COMPILE_ENABLED.reset(token)
 
 
-def compile_only_if(worthwhile: bool) -> AbstractContextManager[None]:
-    """Turn compilation off unless `worthwhile`: a small input does not repay its compile time."""
-    return compile_enabled(worthwhile and _COMPILE_ENABLED.get())
-
-
 def why_no_compiler(device: torch.device) -> str | None:
-    """The reason why `torch.compile` fails on this device, or None if a small trial works."""
+    """Why this machine cannot compile at all, or None. It says nothing of a training step."""
     try:
         torch.compile(lambda values: values.sin() + 1)(torch.zeros(8, device=device))
     except RuntimeError as error:

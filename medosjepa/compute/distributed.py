@@ -40,6 +40,9 @@ class DistContext:
     world_size: int = 1
     control_group: Any = None  # a process group on the CPU, which never waits for a GPU
 
+    def __deepcopy__(self, memo: object) -> "DistContext":
+        return self  # a process group cannot be copied
+
     @property
     def is_main(self) -> bool:
         """Whether this is rank 0, which alone prepares data, evaluates and writes files."""

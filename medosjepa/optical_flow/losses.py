@@ -115,7 +115,11 @@ def non_occluded_mask(forward: Tensor, backward: Tensor) -> Tensor:
     Returns:
         (B, 1, H, W), 1 where a pixel returns near its start, and 0 where it counts as occluded.
     """
-    warped_backward = warp(backward, forward)
+    return returns_to_start(forward, warp(backward, forward))
+
+
+def returns_to_start(forward: Tensor, warped_backward: Tensor) -> Tensor:
+    """`non_occluded_mask` of any part of an image, given the backward flow at its destinations."""
     tolerance = 0.01 * (magnitude(forward) ** 2 + magnitude(warped_backward) ** 2) + 0.5
     return (magnitude(forward + warped_backward) ** 2 <= tolerance).float()
 

@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection
 
 import torch
 
+from medosjepa.compute.devices import release_memory
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.config import PretrainConfig
 from medosjepa.core.errors import BatchTooLarge
 from medosjepa.mcjepa.model import MCJEPA
-from medosjepa.pretraining.trial import Trial, release_memory
+from medosjepa.pretraining.trial import Trial
 
 # A size that we choose leaves the rest for scoring, NCCL and gaps between the allocator's blocks.
 _USABLE_FRACTION = 0.85

@@ -81,5 +81,6 @@ def refuse_other_videos(
         )
         raise UserError(
             f"{run.path} holds a run on other inputs: {'; '.join(listed)}. Give the same videos "
-            "and flags to go on, or choose another folder with --out."
+            "and flags to go on, or choose another folder with --out. What was masked or "
+            "excluded since stays hidden until prepare --unhide."
         )

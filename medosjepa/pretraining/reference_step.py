@@ -1,13 +1,13 @@
 """A fixed pretraining step, for checking that devices, precisions and world sizes agree."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from medosjepa.compute.devices import without_tf32
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.compute.ops import resize
 from medosjepa.compute.rng import BatchRNG
@@ -19,6 +19,7 @@ from medosjepa.pretraining.data.sampler import TextureSampler
 from medosjepa.pretraining.data.shuffle_buffer import FramePairs
 from medosjepa.pretraining.data.views import Scenes, WholeFrames, own_motion_side, whole_frames
 from medosjepa.pretraining.loss import pretraining_losses
+from medosjepa.training.agreement import StepResult, step_result
 from medosjepa.training.step import TrainStep
 
 _CPU = torch.device("cpu")
@@ -61,12 +62,8 @@ class ReferenceStep:
 
     def run(
         self, device: torch.device, bfloat16: bool = False, compiled: bool = False
-    ) -> dict[str, Tensor]:
-        """Run the forward and backward pass on a copy of the model.
-
-        Returns:
-            The scalar `loss`, and each top-level module's flattened gradient, all on the CPU.
-        """
+    ) -> StepResult:
+        """Run the forward and backward pass on a copy of the model."""
         model = copy.deepcopy(self._model).to(device)
         batch = tree_map_only(Tensor, lambda tensor: tensor.to(device), self._batch)
         train_step = TrainStep[PretrainBatch](
@@ -77,32 +74,5 @@ class ReferenceStep:
             compiled=compiled,
             has_unused_parameters=False,
         )
-        with _without_tf32():
-            results = {"loss": train_step(batch, 0.0)["loss"].cpu()}
-        for name, module in model.named_children():
-            gradients = [p.grad.flatten() for p in module.parameters() if p.grad is not None]
-            if gradients:  # a head whose loss is off has none
-                results[name] = torch.cat(gradients).cpu()
-        return results
-
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    """TF32's rounding would blur the difference between a right and a wrong float32 step."""
-    in_convolutions = torch.backends.cudnn.allow_tf32
-    matmul_precision = torch.get_float32_matmul_precision()
-    torch.backends.cudnn.allow_tf32 = False
-    torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = in_convolutions
-        torch.set_float32_matmul_precision(matmul_precision)
-
-
-def relative_errors(results: dict[str, Tensor], reference: dict[str, Tensor]) -> dict[str, float]:
-    """||result - reference|| / ||reference||, for each entry that `ReferenceStep.run` returns."""
-    return {
-        name: ((results[name] - expected).norm() / expected.norm()).item()
-        for name, expected in reference.items()
-    }
+        with without_tf32():
+            return step_result(model, train_step(batch, 0.0)["loss"])

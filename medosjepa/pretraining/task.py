@@ -41,13 +41,21 @@ NamedScores = dict[str, float | None]  # None stands for a score that was not fi
 
 
 @dataclass(frozen=True)
+class TrackedProbe:
+    """The labelled data that `--probe` names, scored at each validation."""
+
+    probe: Probe
+    leaked_videos: int  # test videos that the model has seen. The count is logged with the scores
+
+
+@dataclass(frozen=True)
 class PretrainInputs:
     """What a run is given besides its settings."""
 
     videos: dict[PreparedCopy, str]  # each training copy, and the name that reports show for it
     start: Backbone | None  # the model that `--init` names
     teacher: Backbone | None  # the model that `--teacher` names
-    probe: Probe | None  # the labelled data that `--probe` names, scored at each validation
+    probe: TrackedProbe | None
     footage: FootageRecord = field(default_factory=FootageRecord)
 
     def compresses_teacher(self, config: PretrainConfig) -> bool:
@@ -177,7 +185,11 @@ class PretrainTask:
         count = min(2 * config.content_frames, _MAX_TEACHER_FRAMES)
         frames = read_once(self._sampler.training_stills, count, config).frames[:, 0]
         batches = map(teach, frames.split(_WHITENING_BATCH))
-        getattr(self._model, TEACHER_HEADS).fit_whitening(batches)
+        heads = getattr(self._model, TEACHER_HEADS)
+        heads.fit_whitening(batches)
+        # Rounding can flip or swap components, and DDP sends rank 0's parameters but no buffer.
+        fitted = {name: values.cpu() for name, values in heads.state_dict().items()}
+        heads.load_state_dict(current_dist_context().broadcast(fitted))
         if needs_start and self._inputs.compresses_teacher(config):
             self._observer.note("Compressing the teacher into the student's first weights.")
             views = fitting_views(frames.to(self._device), config)
@@ -188,9 +200,12 @@ class PretrainTask:
         if train_state.step:
             for warning in diagnose(json_safe(scores), train_state.first_scores, self._config):
                 self._observer.warn(warning)
-        probe = self._inputs.probe
-        if probe and np.isfinite(scores["effective_rank"]):
-            probe_scores = average(probe.score(self._model, f"step {train_state.step}", keep=False))
+        tracked = self._inputs.probe
+        if tracked and np.isfinite(scores["effective_rank"]):
+            step = f"step {train_state.step}"
+            probe_scores = average(tracked.probe.score(self._model, step, keep=False))
+            if tracked.leaked_videos:
+                scores["probe_leaked_videos"] = tracked.leaked_videos
             for name in HEADLINE_SCORES:
                 if name in probe_scores:
                     scores[f"probe_{name}"] = float(np.mean(probe_scores[name]))
@@ -200,7 +215,9 @@ class PretrainTask:
         modules = {
             name: each for name, each in self._model.named_children() if name != TEACHER_HEADS
         }
-        save_weights(self._run.path / file_name, nn.ModuleDict(modules), self._model_card(steps))
+        # The mark is cleared once the run has ended in order.
+        card = self._model_card(steps).model_copy(update={"unfinished": file_name == WEIGHTS_FILE})
+        save_weights(self._run.path / file_name, nn.ModuleDict(modules), card)
 
     def _model_card(self, steps: int) -> ModelCard:
         """The weights' metadata after `steps` steps. It includes the starting model's history."""
@@ -237,6 +254,7 @@ class PretrainTask:
                 head for head in MCJEPA_HEADS if head in inherited_heads or (steps and trains[head])
             ],
             video_hashes=before.video_hashes,
+            public_sets=before.public_sets,
             # These are taken from file names.
             public_videos=[] if self._no_pictures else before.public_videos,
         )

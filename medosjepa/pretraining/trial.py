@@ -1,13 +1,12 @@
 """Pretraining steps on noise, to learn a run's memory and speed before it starts."""
 
-import gc
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from medosjepa.compute.devices import uses_bfloat16
+from medosjepa.compute.devices import free_bytes, release_memory, uses_bfloat16
 from medosjepa.compute.distributed import SINGLE_PROCESS
 from medosjepa.core.config import PretrainConfig
 from medosjepa.mcjepa.model import MCJEPA
@@ -16,7 +15,9 @@ from medosjepa.pretraining.data.batches import PretrainBatch
 from medosjepa.pretraining.data.loader import noise_batches
 from medosjepa.pretraining.loss import branches_of, pretraining_losses
 from medosjepa.pretraining.objectives.teacher import teaching
+from medosjepa.training.agreement import StepCheck
 from medosjepa.training.cpu_streams import TwoStreamStep, has_spare_cores
+from medosjepa.training.guarded_step import COMPILED, GuardedStep, fast_ways_for
 from medosjepa.training.optimiser import Optimiser
 from medosjepa.training.step import Terms, TrainStep
 
@@ -43,7 +44,7 @@ class Trial:
         self._baseline_bytes = torch.cuda.memory_allocated(device)
         free, total = torch.cuda.mem_get_info(device)
         self._own_limit = torch.cuda.get_per_process_memory_fraction(device)
-        self.available_bytes = min(free, int(total * self._own_limit) - self._baseline_bytes)
+        self.available_bytes = free_bytes(device)
         usable_bytes = self._baseline_bytes + _MAX_FRACTION_OF_FREE * free
         self._trial_limit = min(self._own_limit, usable_bytes / total)
 
@@ -52,8 +53,7 @@ class Trial:
         torch.cuda.reset_peak_memory_stats(self._device)
         torch.cuda.set_per_process_memory_fraction(self._trial_limit, self._device)
         try:
-            for _ in itertools.islice(self._steps(config, world_size), _STEPS_TO_PEAK):
-                pass
+            self._take_steps(config, world_size)
             peak = self._peak_so_far()
         except torch.OutOfMemoryError:
             peak = None
@@ -65,17 +65,31 @@ class Trial:
         release_memory()
         return peak
 
-    def speed(self, config: PretrainConfig, seconds: float) -> tuple[float, int]:
-        """Pairs a second and peak bytes, uncompiled and without decoding, over about `seconds`."""
+    def speed(
+        self,
+        config: PretrainConfig,
+        seconds: float,
+        fast_ways: Sequence[str],
+        report: Callable[[StepCheck], None],
+    ) -> tuple[float, int]:
+        """Pairs a second and peak bytes, without decoding, over about `seconds`.
+
+        `fast_ways` and `report` are as for `GuardedStep`.
+        """
         torch.cuda.reset_peak_memory_stats(self._device)
-        step_seconds = _seconds_per_step(self._steps(config, world_size=1), self._device, seconds)
+        steps = _steps_on_noise(
+            self._model, self._teacher, config, self._device, 1, fast_ways, report
+        )
+        step_seconds = _seconds_per_step(steps, self._device, seconds)
         return config.batch_size / step_seconds, self._peak_so_far()
+
+    def _take_steps(self, config: PretrainConfig, world_size: int) -> None:
+        steps = _steps_on_noise(self._model, self._teacher, config, self._device, world_size)
+        for _ in itertools.islice(steps, _STEPS_TO_PEAK):
+            pass
 
     def _peak_so_far(self) -> int:
         return torch.cuda.max_memory_allocated(self._device) - self._baseline_bytes
-
-    def _steps(self, config: PretrainConfig, world_size: int) -> Iterator[None]:
-        return _steps_on_noise(self._model, self._teacher, config, self._device, world_size)
 
 
 def expected_seconds(
@@ -84,7 +98,8 @@ def expected_seconds(
     """Roughly how long a run's steps take on this device, without compiling or decoding."""
     assert config.steps is not None
     model = starting_model(config, None, teacher)
-    steps = _steps_on_noise(model, teacher, config, device, world_size)
+    fast_ways = [way for way in fast_ways_for(config, device, True, 0.0) if way != COMPILED]
+    steps = _steps_on_noise(model, teacher, config, device, world_size, fast_ways)
     step_seconds = _seconds_per_step(steps, device, _ESTIMATE_SECONDS)
     del model, steps
     if device.type == "cuda":
@@ -115,6 +130,8 @@ def _steps_on_noise(
     config: PretrainConfig,
     device: torch.device,
     world_size: int,
+    fast_ways: Sequence[str] = (),
+    report: Callable[[StepCheck], None] = lambda _: None,
 ) -> Iterator[None]:
     """Take one rank's steps, without end. They change `model`."""
     config = config.model_copy(update={"batch_size": config.batch_size // world_size})
@@ -127,11 +144,12 @@ def _steps_on_noise(
         lambda batch, progress: pretraining_losses(model, batch, config, progress, adaptation),
         SINGLE_PROCESS,
         bfloat16=uses_bfloat16(device, config.precision),
-        compiled=False,
     )
     train_step: Callable[[PretrainBatch, float], Terms] = plain_step
     branches = branches_of(model, config)
-    if branches and world_size == 1 and has_spare_cores(device):
+    if fast_ways:
+        train_step = GuardedStep(plain_step, fast_ways, None, report)
+    elif branches and world_size == 1 and has_spare_cores(device):
         train_step = TwoStreamStep(plain_step, model, branches)
     # DDP keeps a second copy of the gradients in its buckets.
     trained = [weight for weight in model.parameters() if weight.requires_grad]
@@ -139,9 +157,3 @@ def _steps_on_noise(
     for batch in noise_batches(config, device, teaching(teacher, device, config)):
         optimiser.step(train_step(batch, _PROGRESS)["loss"], _PROGRESS)
         yield
-
-
-def release_memory() -> None:
-    """Hand the memory of dropped tensors back to the GPU's driver."""
-    gc.collect()
-    torch.cuda.empty_cache()

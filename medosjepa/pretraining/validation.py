@@ -87,7 +87,7 @@ class Validator:
         }
 
     def _cls_tokens(self, views: Tensor) -> Tensor:
-        return torch.cat([self._model.encode(batch) for batch in views.split(_VIEW_BATCH_SIZE)])
+        return torch.cat([self._model.encoder.cls(each) for each in views.split(_VIEW_BATCH_SIZE)])
 
     def _flow_scores(self, train_state: TrainState) -> dict[str, float]:
         known = self._known

@@ -37,6 +37,15 @@ class LossMeter:
         self._longest_skip_streak = self._longest_skip_streak.maximum(self._skip_streak)
         self._data_wait_seconds += data_wait_seconds
 
+    def skips_often(self) -> bool:
+        """Whether enough steps were skipped, in a row or since `restart`, to suspect a fault."""
+        skipped = (~torch.stack(self._rows)[:, -1].isfinite()).sum()
+        return skipped.maximum(self._longest_skip_streak).item() >= MAX_SKIPPED_IN_A_ROW
+
+    def forget_streak(self) -> None:
+        self._skip_streak.zero_()
+        self._longest_skip_streak.zero_()
+
     def read(self, step: int) -> tuple[dict[str, float], int]:
         """Summarise the steps since `restart`. This waits for the device.
 

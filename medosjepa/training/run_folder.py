@@ -72,6 +72,7 @@ class RunRecord(BaseModel):
     # `standing` is the stored name of the train state, here and in checkpoints. This one is that
     # of the last save, or None if nothing is saved yet.
     standing: TrainState | None = None
+    defaults: dict[str, str] = {}  # the `preset` and `init` that the first command chose by itself
 
 
 def json_safe(values: Mapping[str, float | None]) -> dict[str, float | None]:
@@ -167,6 +168,10 @@ class RunFolder:
             return {key: settings[key] for key in kept if key not in user_keys}
         kept = [key for key in (*kept, *_KEPT_ON_RESUME) if key not in user_keys]
         return {key: settings[key] for key in ("steps", "max_minutes", *kept)}
+
+    def earlier_defaults(self) -> dict[str, str] | None:
+        """What the run here chose by default when it began, or None if it has not begun."""
+        return self.record.defaults if self.record and self.record.standing else None
 
     def own_model(self, model: StrPath) -> StrPath:
         """`model`, unless that is `starter` and this run began when the word named the first."""

@@ -1,7 +1,7 @@
-"""The forward and backward pass of a training step, with DDP, autocast and CUDA graphs."""
+"""The forward and backward pass of a training step, with DDP and autocast."""
 
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from medosjepa.compute.compilation import compile_enabled
-from medosjepa.compute.distributed import DistContext
+from medosjepa.compute.distributed import SINGLE_PROCESS, DistContext
 
 Batch = TypeVar("Batch")
 Terms = dict[str, Tensor]  # scalar loss terms by name; the one called `loss` is minimised
-_CAPTURE_WARMUP_STEPS = 2  # eager steps before a CUDA graph is captured
 
 
 class _Objective(nn.Module):
@@ -38,7 +37,7 @@ class TrainStep(Generic[Batch]):
         dist_ctx: DistContext,
         *,
         bfloat16: bool,
-        compiled: bool,
+        compiled: bool = False,
         has_unused_parameters: bool = True,
     ) -> None:
         """Wrap the model in DDP if there are several ranks.
@@ -49,10 +48,12 @@ class TrainStep(Generic[Batch]):
             compiled: whether the regions marked `@compile_region` are compiled.
             has_unused_parameters: whether a trainable parameter may get no gradient in a step.
         """
-        self._device = next(model.parameters()).device
-        self._dist_ctx = dist_ctx
-        self._bfloat16 = bfloat16
-        self._compiled = compiled
+        self.model = model
+        self.device = next(model.parameters()).device
+        self._losses = losses
+        self.dist_ctx = dist_ctx
+        self.bfloat16 = bfloat16
+        self.compiled = compiled
         self._objective: nn.Module = _Objective(model, losses)
         if dist_ctx.world_size > 1:
             # A 1x1 convolution's weight has two equivalent layouts, and DDP warns if they differ.
@@ -65,14 +66,18 @@ class TrainStep(Generic[Batch]):
                     broadcast_buffers=False,
                 )
 
+    def alone(self) -> "TrainStep[Batch]":
+        """The eager step on the same model and this rank's batch, without any collective."""
+        return TrainStep(self.model, self._losses, SINGLE_PROCESS, bfloat16=self.bfloat16)
+
     @torch.enable_grad()  # a caller's no_grad() must not reach the training
     def forward(self, batch: Batch, progress: float) -> Terms:
         """The forward pass alone. The terms are this rank's, and carry their autograd graph."""
         # A CUDA graph must cast the weights again on each replay, so the casts are not cached.
         autocast = torch.autocast(
-            self._device.type, torch.bfloat16, enabled=self._bfloat16, cache_enabled=False
+            self.device.type, torch.bfloat16, enabled=self.bfloat16, cache_enabled=False
         )
-        with autocast, compile_enabled(self._compiled), self._dist_ctx.sync_batch_statistics():
+        with autocast, compile_enabled(self.compiled), self.dist_ctx.sync_batch_statistics():
             return self._objective(batch, progress)
 
     def __call__(self, batch: Batch, progress: float) -> Terms:
@@ -85,50 +90,4 @@ class TrainStep(Generic[Batch]):
         terms = self.forward(batch, progress)
         terms["loss"].backward()
         values = torch.stack([term.detach().float() for term in terms.values()])
-        return dict(zip(terms, self._dist_ctx.mean(values), strict=True))
-
-
-class CudaGraphStep(Generic[Batch]):
-    """A `TrainStep` replayed as one CUDA graph, as its kernels take longer to launch than to run.
-
-    Batches must be nested tuples of tensors that keep their shapes. The graph is captured again
-    whenever `phase_of(progress)` changes.
-    """
-
-    def __init__(self, train_step: TrainStep[Batch], phase_of: Callable[[float], Hashable]) -> None:
-        self._train_step = train_step
-        self._phase_of = phase_of
-        self._phase: Hashable = object()  # it equals no real phase
-
-    def __call__(self, batch: Batch, progress: float) -> Terms:
-        """As `TrainStep`, but the next call overwrites the tensors that are returned."""
-        phase = self._phase_of(progress)
-        if phase != self._phase:
-            self._capture(batch, progress)
-            self._phase = phase
-        else:
-            for static, new in zip(self._static_inputs, _tensors(batch), strict=True):
-                static.copy_(new)
-        self._graph.replay()
-        return self._terms
-
-    def _capture(self, batch: Batch, progress: float) -> None:
-        self._terms: Terms = {}
-        self._graph = torch.cuda.CUDAGraph()
-        self._static_inputs = _tensors(batch)
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        # Compiling and kernel tuning cannot be captured, so eager steps do them first.
-        with torch.cuda.stream(stream):
-            for _ in range(_CAPTURE_WARMUP_STEPS):
-                self._train_step(batch, progress)
-        # The mode is thread-local because the loader's thread goes on pinning memory meanwhile.
-        with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
-            self._terms = self._train_step(batch, progress)
-
-
-def _tensors(batch: object) -> list[Tensor]:
-    """The tensors in a nested tuple, in order."""
-    if isinstance(batch, tuple):
-        return [tensor for part in batch for tensor in _tensors(part)]
-    return [batch] if isinstance(batch, Tensor) else []
+        return dict(zip(terms, self.dist_ctx.mean(values), strict=True))

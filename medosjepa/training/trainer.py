@@ -2,33 +2,33 @@
 
 import math
 from collections.abc import Callable, Generator, Hashable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import nn
 
-from medosjepa.compute.compilation import why_no_compiler
 from medosjepa.compute.devices import uses_bfloat16
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.config import TrainingConfig
 from medosjepa.core.errors import TrainingError
 from medosjepa.core.interrupts import stop_requests
 from medosjepa.core.observer import Observer
+from medosjepa.training.agreement import StepCheck
 from medosjepa.training.clock import TrainingClock
 from medosjepa.training.cpu_streams import Branches, TwoStreamStep, has_spare_cores
+from medosjepa.training.guarded_step import COMPILED, GuardedStep, fast_ways_for
 from medosjepa.training.meters import LossMeter
 from medosjepa.training.optimiser import Optimiser
 from medosjepa.training.run_folder import RunFolder, TrainState, json_safe
 from medosjepa.training.schedule import LRSchedule, progress_of, rate_factor
-from medosjepa.training.step import CudaGraphStep, Terms, TrainStep
+from medosjepa.training.step import Terms, TrainStep
 from medosjepa.training.tensorboard import TensorBoardLog
 
 Batch = TypeVar("Batch")
+Result = TypeVar("Result")
 _REPORT_EVERY_SECONDS = 300  # the shortest time between two reports of a run in progress
-_MIN_STEPS_TO_COMPILE = 5000  # a shorter run is compiled only if its settings say so
-_ASSUMED_STEPS_PER_MINUTE = 600  # for that decision, in a run whose length is given in minutes
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,7 @@ class Trainer(Generic[Batch]):
         self._train_state = TrainState()
         self._loss_and_speed = ""  # for the progress bar, from the last row of the log
         self._last_report_seconds = 0.0
+        self._guarded_step: GuardedStep[Batch] | None = None
 
     def train(self) -> TrainState:
         """Start or resume the run, and train until its schedule or its time limit ends."""
@@ -82,8 +83,10 @@ class Trainer(Generic[Batch]):
                 self._take_steps()
             except (TrainingError, KeyboardInterrupt):
                 if self._dist_ctx.is_main:
-                    self._task.write_report(self._train_state)
+                    self._with_room(self._task.write_report)
                 raise
+            if self._guarded_step:
+                self._guarded_step.release()
         return self._train_state
 
     def _take_steps(self) -> None:
@@ -129,12 +132,17 @@ class Trainer(Generic[Batch]):
         save_due = done or step % self._config.checkpoint_every == 0
         if not (scores_due or save_due or step % self._config.log_every == 0):
             return
+        guarded = self._guarded_step
+        if guarded and guarded.is_fast and self._meter.skips_often():
+            # The run has diverged only if the eager step is not finite either.
+            guarded.give_up("gave values that are not finite")
+            self._meter.forget_streak()
         if self._dist_ctx.is_main:
             self._log_and_validate(scores_due)
             if save_due:
                 self._save()
             if not done and elapsed - self._last_report_seconds > _REPORT_EVERY_SECONDS:
-                self._task.write_report(self._train_state)
+                self._with_room(self._task.write_report)
                 self._last_report_seconds = elapsed
         # The other ranks wait here, because in the next step's all-reduce they would time out.
         self._dist_ctx.barrier()
@@ -184,47 +192,34 @@ class Trainer(Generic[Batch]):
     def _choose_train_step(self) -> Callable[[Batch, float], Terms]:
         """The fastest kind of step that the task, the device and the settings allow."""
         task = self._task
-        compiled = self._should_compile()
         train_step = TrainStep(
             task.model,
             task.losses,
             self._dist_ctx,
             bfloat16=uses_bfloat16(self._device, self._config.precision),
-            compiled=compiled,
             has_unused_parameters=task.has_unused_parameters,
         )
-        # Both faster steps need a single process. DDP's hooks run on the host, so a CUDA graph
-        # cannot capture them.
-        if self._dist_ctx.world_size > 1:
-            return train_step
-        if self._config.cuda_graph and self._device.type == "cuda" and task.phase:
-            return CudaGraphStep(train_step, task.phase)
-        if task.branches and has_spare_cores(self._device) and not compiled:
+        is_static = task.phase is not None
+        if fast_ways := fast_ways_for(self._config, self._device, is_static, self._progress()):
+            if COMPILED in fast_ways:
+                self._observer.note("Compiling the ViT. This takes minutes; a later start, less.")
+            self._guarded_step = GuardedStep(train_step, fast_ways, task.phase, self._warn_of)
+            return self._guarded_step
+        if task.branches and has_spare_cores(self._device) and self._dist_ctx.world_size == 1:
             return TwoStreamStep(train_step, task.model, task.branches)
         return train_step
 
-    def _should_compile(self) -> bool:
-        """Whether to compile the step. By default, only a long run on a GPU is compiled."""
-        config = self._config
-        compiled = config.compile
-        if compiled is None:
-            steps = config.steps or _ASSUMED_STEPS_PER_MINUTE * (config.max_minutes or 0)
-            static_on_gpu = self._device.type == "cuda" and self._task.phase is not None
-            compiled = static_on_gpu and steps >= _MIN_STEPS_TO_COMPILE
-        if not compiled:
-            return False
-        cause = why_no_compiler(self._device)
-        # The compiler may merge collectives, so either every rank compiles or none does.
-        (any_failed,) = self._dist_ctx.all_reduce_max(cause is not None)
-        if any_failed:
-            cause = cause or "another machine of this run has no working compiler"
-            self._observer.warn(
-                f"The steps are not compiled, and so are slower: {cause}. Install a C++ compiler, "
-                "or add --set compile=false to silence this."
-            )
-            return False
-        self._observer.note("Compiling. The first step takes minutes; a later start, less.")
-        return True
+    def _warn_of(self, check: StepCheck) -> None:
+        if check.problem:
+            self._observer.warn(f"The run goes on without a speed-up, since {check.problem}.")
+
+    def _with_room(self, work: Callable[[TrainState], Result]) -> Result:
+        """Do work between two steps. If memory runs out, a CUDA graph gives up its own first."""
+        if self._guarded_step and self._guarded_step.holds_graph:
+            with suppress(torch.OutOfMemoryError):
+                return work(self._train_state)
+            self._guarded_step.release()
+        return work(self._train_state)
 
     def _step(
         self, train_step: Callable[[Batch, float], Terms], batch: Batch, data_wait_seconds: float
@@ -261,7 +256,7 @@ class Trainer(Generic[Batch]):
         if self._task.evaluate is not None:
             self._task.model.eval()
             with torch.no_grad():
-                scores = self._task.evaluate(self._train_state)
+                scores = self._with_room(self._task.evaluate)
             self._task.model.train()
             self._train_state.scores = json_safe(scores)
             self._observer.scores(self._train_state.step, scores)

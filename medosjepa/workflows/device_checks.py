@@ -1,74 +1,58 @@
 """What `verify` checks on a GPU and on several processes: one step's results, speed and memory."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
-from torch import Tensor
 
 from medosjepa.compute.compilation import why_no_compiler
-from medosjepa.compute.devices import default_preset, uses_bfloat16
+from medosjepa.compute.devices import default_preset, release_memory, uses_bfloat16
 from medosjepa.compute.distributed import current_dist_context, single_process
 from medosjepa.core.config import PretrainConfig
 from medosjepa.core.config_loader import build_config, read_preset
 from medosjepa.core.errors import TrainingError
 from medosjepa.core.observer import Observer
 from medosjepa.pretraining.batch_size import fit_to_gpu
-from medosjepa.pretraining.reference_step import ReferenceStep, relative_errors
-from medosjepa.pretraining.trial import Trial, release_memory
+from medosjepa.pretraining.recipe import recipe_config
+from medosjepa.pretraining.reference_step import ReferenceStep
+from medosjepa.pretraining.trial import Trial
+from medosjepa.training.agreement import StepCheck, check_step
+from medosjepa.training.guarded_step import COMPILED, CUDA_GRAPH
+from medosjepa.weights.default_start import default_start_name, default_start_shape
 from medosjepa.workflows.arguments import fit_batch_to_world_size
 
 _CHECKED_PRESET = "mini"
-_TIMED_SECONDS = 5.0  # for how long `measure_speed` trains
-# The largest relative errors allowed in the loss and in each module's gradient. Rounding alone
-# moves a float32 gradient by up to 1e-4. In bfloat16 it moves one by up to 0.2, since it also tips
-# the choice between two patches that match nearly as well.
-_MODULES = ("encoder", "flow_head", "refiner", "content_head", "salience_head")
-_FLOAT32_LIMITS = {"loss": 1e-3} | dict.fromkeys(_MODULES, 0.01)
-_BFLOAT16_LIMITS = {"loss": 0.01} | dict.fromkeys(_MODULES, 0.4)
-
-
-@dataclass(frozen=True)
-class StepCheck:
-    """One training step, compared with a reference step."""
-
-    name: str
-    errors: dict[str, float] = field(default_factory=dict)  # relative, of the loss and gradients
-    problem: str | None = None  # what failed, and the setting that avoids it
-    skipped: str | None = None  # why the check was not run
+_TIMED_SECONDS = 3.0  # for how long `check_default_step` trains
+_REMEDIES = {
+    "float32": "Use --device cpu, or another driver or torch",
+    "bfloat16": "Add --set precision=float32",
+    COMPILED: "A run finds that by itself and goes on uncompiled, as with --set compile=false",
+    CUDA_GRAPH: "A run finds that by itself and goes on without, as with --set cuda_graph=false",
+}
 
 
 @dataclass(frozen=True)
 class Speed:
-    """Throughput and memory of the default preset on one GPU, uncompiled and without decoding."""
+    """Throughput and memory of the bare `pretrain` on one GPU, without decoding."""
 
     preset: str
     batch_size: int
     recompute: bool
     pairs_per_second: float
     peak_memory_gb: float
+    start: str  # the public model that has this shape
+    fast_ways: list[str]  # those that passed their checks, and were timed
 
 
-def check_against_cpu(device: torch.device, observer: Observer) -> list[StepCheck]:
-    """One step on the GPU in float32, in bfloat16 and compiled, against float32 on the CPU."""
+def check_against_cpu(device: torch.device) -> Iterator[StepCheck]:
+    """One step on the GPU in float32 and in bfloat16, against float32 on the CPU."""
     step = ReferenceStep(build_config(PretrainConfig, read_preset(_CHECKED_PRESET)))
     reference = step.run(torch.device("cpu"))
-    bfloat16 = uses_bfloat16(device, "auto")
-
-    def check(name: str, remedy: str, bfloat16: bool, compiled: bool) -> StepCheck:
-        limits = _BFLOAT16_LIMITS if bfloat16 else _FLOAT32_LIMITS
-        return _check(name, lambda: step.run(device, bfloat16, compiled), reference, limits, remedy)
-
-    remedy = "Use --device cpu, or another driver or torch"
-    checks = [check("float32", remedy, bfloat16=False, compiled=False)]
-    if bfloat16:
-        remedy = "Add --set precision=float32"
-        checks.append(check("bfloat16", remedy, bfloat16=True, compiled=False))
-    if cause := why_no_compiler(device):
-        reason = f"{cause}. Training will run uncompiled, as with --set compile=false"
-        return [*checks, StepCheck("compiled", skipped=reason)]
-    observer.note("Compiling a step. The first time, this takes minutes.")
-    return [*checks, check("compiled", "Add --set compile=false", bfloat16, compiled=True)]
+    for name in ("float32", "bfloat16") if uses_bfloat16(device, "auto") else ("float32",):
+        bfloat16 = name == "bfloat16"
+        check = check_step(name, partial(step.run, device, bfloat16), reference, bfloat16)
+        yield _with_remedy(check, _REMEDIES[name])
 
 
 def check_collective_step(device: torch.device, observer: Observer) -> StepCheck:
@@ -82,43 +66,52 @@ def check_collective_step(device: torch.device, observer: Observer) -> StepCheck
     if device.type == "cuda":
         remedy = "Set the environment variable NCCL_P2P_DISABLE=1, or use --devices 1"
     observer.note(f"Sharing a step among {dist_ctx.world_size} processes. If this hangs: {remedy}.")
-    step = ReferenceStep(config)
-    name = f"{dist_ctx.world_size} processes"
-    check = _check(name, lambda: step.run(device), reference, _FLOAT32_LIMITS, remedy)
+    run = partial(ReferenceStep(config).run, device)
+    check = check_step(f"{dist_ctx.world_size} processes", run, reference, bfloat16=False)
+    check = _with_remedy(check, remedy)
     if not check.errors:
         # The step crashed, so the other ranks wait in a collective until this one exits.
         raise TrainingError(f"On rank {dist_ctx.rank}, {check.problem}.")
     return check
 
 
-def measure_speed(device: torch.device, observer: Observer) -> Speed:
-    """Time the default preset's training step, with its batch fitted to the GPU's memory."""
+def default_config(preset: str) -> PretrainConfig:
+    """The settings of the bare `pretrain`, on a device that has this default preset."""
+    return recipe_config(preset, start=default_start_shape(preset))
+
+
+def check_default_step(
+    device: torch.device, quick: bool, observer: Observer, report: Callable[[StepCheck], None]
+) -> Speed:
+    """Take the largest step of the bare `pretrain` under a run's own guard, and time it.
+
+    The weights are random and the frames noise, so nothing is downloaded or read.
+
+    Args:
+        quick: whether to leave out compiling, which takes minutes.
+    """
     preset = default_preset(device)
-    config = build_config(PretrainConfig, read_preset(preset))
-    config = fit_to_gpu(config, device, user_keys=(), resuming=False, note=observer.note)
-    rate, peak_bytes = Trial(config, device).speed(config, _TIMED_SECONDS)
+    config = fit_to_gpu(default_config(preset), device, (), resuming=False, note=observer.note)
+    fast_ways = [CUDA_GRAPH]
+    if quick:
+        report(StepCheck(COMPILED, skipped="it takes minutes. Leave out --quick to check it"))
+    elif cause := why_no_compiler(device):
+        report(StepCheck(COMPILED, skipped=f"{cause.rstrip('.')}. Runs will go on uncompiled"))
+    else:
+        observer.note("Compiling the ViT. The first time, this takes minutes.")
+        fast_ways.insert(0, COMPILED)
+    passed: list[str] = []
+
+    def on_check(check: StepCheck) -> None:
+        if not check.problem:
+            passed.append(check.name)
+        report(_with_remedy(check, _REMEDIES.get(check.name, _REMEDIES[COMPILED])))
+
+    rate, peak_bytes = Trial(config, device).speed(config, _TIMED_SECONDS, fast_ways, on_check)
     release_memory()
-    return Speed(str(preset), config.batch_size, config.recompute, rate, peak_bytes / 1e9)
+    start = default_start_name(preset)
+    return Speed(preset, config.batch_size, config.recompute, rate, peak_bytes / 1e9, start, passed)
 
 
-def _check(
-    name: str,
-    run: Callable[[], dict[str, Tensor]],
-    reference: dict[str, Tensor],
-    limits: dict[str, float],
-    remedy: str,
-) -> StepCheck:
-    """Run a step, and hold its relative errors to `limits`. A crash is reported as a problem."""
-    try:
-        errors = relative_errors(run(), reference)
-    except Exception as error:  # drivers and compilers fail with errors of many classes
-        cause = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
-        return StepCheck(name, problem=f"the step ({name}) failed: {cause}. {remedy}")
-    # Unlike `error > limit`, this comparison also catches a NaN.
-    over_limit = [
-        f"{part} by {error:.2g}" for part, error in errors.items() if not error <= limits[part]
-    ]
-    if not over_limit:
-        return StepCheck(name, errors)
-    problem = f"the step ({name}) differs from the reference: {', '.join(over_limit)}. {remedy}"
-    return StepCheck(name, errors, problem)
+def _with_remedy(check: StepCheck, remedy: str) -> StepCheck:
+    return replace(check, problem=f"{check.problem}. {remedy}") if check.problem else check

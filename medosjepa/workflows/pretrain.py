@@ -10,7 +10,7 @@ import torch
 
 from medosjepa.archive.edits import MaskArgument, parse_edits
 from medosjepa.archive.store import PreparedCopy
-from medosjepa.compute.devices import choose_device, default_preset, device_name, uses_bfloat16
+from medosjepa.compute.devices import choose_device, device_name, uses_bfloat16, without_tf32
 from medosjepa.compute.distributed import current_dist_context, init_distributed
 from medosjepa.core.config import ModelConfig, PretrainConfig
 from medosjepa.core.config_loader import read_preset
@@ -27,25 +27,38 @@ from medosjepa.pretraining.data.loader import explain_worker_errors
 from medosjepa.pretraining.footage_record import FootageRecord, stored_footage
 from medosjepa.pretraining.recipe import recipe_config
 from medosjepa.pretraining.scaling import follow_batch, follow_footage, with_scaled_rates
-from medosjepa.pretraining.task import PretrainInputs, PretrainTask, scores_and_baselines
+from medosjepa.pretraining.task import (
+    PretrainInputs,
+    PretrainTask,
+    TrackedProbe,
+    scores_and_baselines,
+)
 from medosjepa.pretraining.validation import diagnose
 from medosjepa.reporting.page import REPORT_FILE
 from medosjepa.training.out_of_memory import explain_out_of_memory
 from medosjepa.training.run_folder import MODEL_INPUT, TEACHER_INPUT, RunFolder, TrainState
 from medosjepa.training.schedule import progress_of
 from medosjepa.weights.backbones import Backbone, open_backbone, weights_hash
-from medosjepa.weights.store import WEIGHTS_FILE, ModelCard
+from medosjepa.weights.store import WEIGHTS_FILE, ModelCard, mark_finished
 from medosjepa.workflows.arguments import (
     Paths,
     as_paths,
     default_folder,
     feature_cache_folder,
     fit_batch_to_world_size,
+    folder_name,
     training_overrides,
     user_set_keys,
 )
 from medosjepa.workflows.footage import find_footage
 from medosjepa.workflows.pretrain_footage import RunFootage, appetite_of, prepare_for_run
+from medosjepa.workflows.pretrain_start import (
+    Start,
+    choose_start,
+    cost_of_random_weights,
+    is_random,
+    names_a_model,
+)
 
 _TRACKED_FRAMES = 4000  # about how many labelled frames `--probe` uses at each validation
 
@@ -63,8 +76,10 @@ class PretrainResult:
     baselines: dict[str, dict[str, float | None]]
     skipped: dict[str, str]  # the reason, by source name
     warnings: list[str]
+    started_from: str | None = None  # the first weights; None is random ones
 
 
+@without_tf32()
 def pretrain(
     videos: Paths = (),
     *,
@@ -88,7 +103,10 @@ def pretrain(
     device: str | None = None,
     observer: Observer | None = None,
 ) -> PretrainResult:
-    """Train on videos, frame folders or prepared folders. The same call resumes its run."""
+    """Train on videos, frame folders or prepared folders. The same call resumes its run.
+
+    With no `init`, `preset`, `teacher` or `model.` setting, it downloads DINOv2 and adapts that.
+    """
     paths = as_paths(videos) if videos else []
     edits = parse_edits(mask, layout, tone)
     overrides = training_overrides(
@@ -101,12 +119,22 @@ def pretrain(
     )
     with init_distributed(choose_device(device)) as (dist_ctx, torch_device):
         recorder = WarningRecorder(observer if dist_ctx.is_main else Silent())
-        # The ranks' cards may differ, and all must train the same model.
-        preset = preset or dist_ctx.broadcast(default_preset(torch_device))
-        with dist_ctx.main_process_first():
+        footage = None
+        with dist_ctx.main_process_first():  # a mistyped path need not wait for a download
+            if paths and dist_ctx.is_main:
+                footage = find_footage(paths, folder_fps, edits, exclude, recorder)
             folder = out or _default_folder(paths, init, teacher, no_pictures)
             run = RunFolder(Path(folder), "pretrain")
             no_pictures = _keeps_no_pictures(run, no_pictures)
+        # A student starts from its teacher.
+        may_adapt = bool(paths) and not teacher and not names_a_model(overrides)
+        # The ranks' cards and caches may differ, and all must train the same model.
+        chosen = Start("", None)
+        if dist_ctx.is_main:
+            chosen = choose_start(run, preset, init, may_adapt, torch_device, recorder)
+        chosen = dist_ctx.broadcast(chosen)
+        preset, init = chosen.preset, chosen.init
+        with dist_ctx.main_process_first():
             start = open_backbone(run.own_model(init), recorder) if init else None
             taught_by = _open_teacher(teacher, recorder) if teacher else None
         teacher_network = taught_by.network if taught_by else None
@@ -129,14 +157,14 @@ def pretrain(
         origin = f", adapting {init}" if init else ""
         origin += f", taught by {teacher}" if teacher else ""
         recorder.note(f"Preset {preset} on {device_name(torch_device)}, in {precision}{origin}.")
+        if chosen.missed:
+            recorder.warn(
+                f"This run starts from random weights. {cost_of_random_weights(chosen.missed)}"
+            )
         obstacle = teacher_network and compression_obstacle(config.model, teacher_network.config)
         if obstacle and config.compress_teacher and not start:
             recorder.note(f"The student starts from random weights, since {obstacle}.")
         has_steps_left = config.steps != 0 and not dist_ctx.broadcast(run.finished_state(config))
-        with dist_ctx.main_process_first():  # a mistyped path need not wait for the trial below
-            footage = None
-            if paths and dist_ctx.is_main:
-                footage = find_footage(paths, folder_fps, edits, exclude, recorder)
         # Memory is checked before the videos are prepared, which can take hours.
         if torch_device.type == "cuda" and has_steps_left:
             run.check_unlocked()  # a running copy of this command would leave no memory
@@ -159,9 +187,13 @@ def pretrain(
         if labelled:
             tracked_probe = _tracked_probe(labelled, list(copies), [start, taught_by], recorder)
         inputs = PretrainInputs(copies, start, taught_by, tracked_probe, used.record)
-        train_state = _train(inputs, config, torch_device, run, recorder)
+        train_state = _train(inputs, config, chosen, torch_device, run, recorder)
         train_state = dist_ctx.broadcast(train_state)
 
+    if chosen.missed:  # the first warning has long scrolled away
+        recorder.warn(
+            f"This model began as random weights. {cost_of_random_weights(chosen.missed)}"
+        )
     scores, baselines = scores_and_baselines(train_state, inputs.starts_trained(config))
     return PretrainResult(
         out=run.path,
@@ -175,6 +207,7 @@ def pretrain(
         baselines=baselines,
         skipped=used.skipped,
         warnings=recorder.warnings,
+        started_from=start.name if start else None,
     )
 
 
@@ -191,6 +224,7 @@ def _open_teacher(teacher: StrPath, observer: Observer) -> Backbone:
 def _train(
     pretrain_inputs: PretrainInputs,
     config: PretrainConfig,
+    chosen: Start,
     device: torch.device,
     run: RunFolder,
     recorder: WarningRecorder,
@@ -205,12 +239,18 @@ def _train(
         train_state = current_dist_context().broadcast(run.finished_state(config))
         if run.record is not None and run.record.standing is None:
             _begin_folder(run.path, pretrain_inputs.footage)
+            run.update(defaults=chosen.defaults)
+        was_finished = train_state is not None
         if train_state is None:
-            return explain_out_of_memory(
+            train_state = explain_out_of_memory(
                 lambda: PretrainTask(pretrain_inputs, config, device, run, recorder).train(),
                 config,
                 device,
             )
+        if run.record is not None:
+            mark_finished(run.path / WEIGHTS_FILE)
+    if not was_finished:
+        return train_state
     recorder.note(f"{run.path} is finished. More --steps or --max-minutes extend it.")
     for problem in diagnose(train_state.scores, train_state.first_scores, config):
         recorder.warn(problem)
@@ -249,21 +289,21 @@ def _check_source(paths: list[Path], config: PretrainConfig) -> None:
 def _default_folder(
     paths: list[Path], init: StrPath | None, teacher: StrPath | None, no_pictures: bool
 ) -> Path:
-    if no_pictures:  # the folder's own name must not be a video's
-        return default_folder("pretrain", [Path("no-pictures")])
-    folder = default_folder("pretrain", paths or [Path("generated")])
-    for word, model in (("from", init), ("taught-by", teacher)):
-        if model:
-            folder = Path(f"{folder}-{default_folder(word, [Path(model)]).name}")
-    return folder
+    paths = paths or [Path("generated")]
+    named = {"from": None if is_random(init) else init, "taught-by": teacher}
+    models = {word: Path(model) for word, model in named.items() if model}
+    names = [folder_name("pretrain", paths), *(folder_name(w, [m]) for w, m in models.items())]
+    # Without pictures, the folder's own name must not be a video's.
+    name = "pretrain-no-pictures" if no_pictures else "-".join(names)
+    return default_folder("pretrain", [*paths, *models.values()], name=name)
 
 
 def _tracked_probe(
     data: Dataset, copies: list[PreparedCopy], origins: list[Backbone | None], observer: Observer
-) -> Probe:
+) -> TrackedProbe:
     """The probe that runs at each validation.
 
-    It warns if its test videos are seen by this run, or were by its start or its teacher.
+    Its test videos have leaked if this run sees them, or if its start or its teacher did.
     """
     folds = probe_folds(data, observer)
     start_card = ModelCard(model=ModelConfig())
@@ -272,6 +312,7 @@ def _tracked_probe(
     card = start_card.with_videos(
         (copy.summary.fingerprint, copy.summary.public_id) for copy in copies
     )
-    warn_of_leaks(data, folds, {"The probed model": card}, observer)
+    leaks = warn_of_leaks(data, folds, {"The probed model": card}, observer)
     frames_per_video = min(max(_TRACKED_FRAMES // len(data.episodes), 1), MAX_FRAMES)
-    return Probe(data, folds, frames_per_video, feature_cache_folder(), observer)
+    probe = Probe(data, folds, frames_per_video, feature_cache_folder(), observer)
+    return TrackedProbe(probe, leaked_videos=sum(map(len, leaks.values())))

@@ -2,6 +2,7 @@
 
 import platform
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import cast
@@ -9,7 +10,7 @@ from typing import cast
 import torch
 
 import medosjepa
-from medosjepa.compute.devices import choose_device, device_name, uses_bfloat16
+from medosjepa.compute.devices import choose_device, device_name, uses_bfloat16, without_tf32
 from medosjepa.compute.distributed import init_distributed, single_process
 from medosjepa.core.config import MedOSConfig, PretrainConfig
 from medosjepa.core.config_loader import build_config, read_preset
@@ -19,12 +20,12 @@ from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.model import MedOS
 from medosjepa.pretraining.data.batches import random_batch
 from medosjepa.pretraining.loss import pretraining_losses
+from medosjepa.training.agreement import StepCheck
 from medosjepa.workflows.device_checks import (
     Speed,
-    StepCheck,
     check_against_cpu,
     check_collective_step,
-    measure_speed,
+    check_default_step,
 )
 from medosjepa.workflows.pytest_runner import SuiteResult, run_suite
 
@@ -52,47 +53,80 @@ class VerifyResult:
     speed: Speed | None = None  # on a GPU
 
 
+@without_tf32()
 def verify(
     *, quick: bool = False, device: str | None = None, observer: Observer | None = None
 ) -> VerifyResult:
     """Check the models on a device, then run the test suite there.
 
-    On a GPU, also compare a training step with the CPU's, and measure the default preset. Under
-    torchrun, also compare a data-parallel step with the same step in one process.
+    On a GPU, also compare a training step with the CPU's, and check and time the step that the
+    bare `pretrain` takes there. Under torchrun, also compare a data-parallel step with the same
+    step in one process. `observer` is told of each check as it ends.
     """
     with init_distributed(choose_device(device)) as (dist_ctx, torch_device):
         observer = (observer or Observer()) if dist_ctx.is_main else Silent()
         name = device_name(torch_device)
-        checks = [check_collective_step(torch_device, observer)] if dist_ctx.world_size > 1 else []
+        observer.note(f"Checking {name}.")
+        findings = _Findings(observer)
+        if dist_ctx.world_size > 1:
+            findings.add_check(check_collective_step(torch_device, observer))
         result = None
         if dist_ctx.is_main:
             with single_process():
-                result = _verify_on_rank_zero(torch_device, name, checks, quick, observer)
+                result = _verify_on_rank_zero(torch_device, name, findings, quick)
         return dist_ctx.broadcast(cast(VerifyResult, result))
 
 
+@dataclass
+class _Findings:
+    """The results so far. Each is announced at once, so a stopped `verify` has shown them all."""
+
+    observer: Observer
+    checks: list[StepCheck] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    def add(self, what: str, problems: Sequence[str] = ()) -> None:
+        self.problems += problems
+        for problem in problems:
+            self.observer.note(f"Failed: {problem}.")
+        if not problems:
+            self.observer.note(f"Passed: {what}.")
+
+    def add_check(self, check: StepCheck) -> None:
+        self.checks.append(check)
+        if check.skipped:
+            self.observer.note(f"Not checked, {check.name}: {check.skipped}.")
+        elif check.problem:
+            self.add(check.name, [check.problem])
+        else:
+            self.add(f"the step ({check.name}) is within {max(check.errors.values()):.1e}")
+
+
 def _verify_on_rank_zero(
-    device: torch.device, name: str, checks: list[StepCheck], quick: bool, observer: Observer
+    device: torch.device, name: str, findings: _Findings, quick: bool
 ) -> VerifyResult:
+    observer = findings.observer
+    checks = findings.checks
+    problems = findings.problems
     if device.type == "cuda":
-        checks = [*check_against_cpu(device, observer), *checks]
-    problems = [check.problem for check in checks if check.problem]
-    # If an uncompiled step crashed, the same fault would end the checks below with a traceback.
-    steps_ran = all(check.errors or check.skipped for check in checks if check.name != "compiled")
-    if not steps_ran:
+        for check in check_against_cpu(device):
+            findings.add_check(check)
+    # If a step crashed, the same fault would end the checks below with a traceback.
+    if not all(check.errors for check in checks):
         return VerifyResult(False, name, _versions(), {}, {}, 0.0, None, problems, checks)
     losses, shapes, seconds, paper_problems = _check_the_papers_example(device)
-    problems += paper_problems
+    findings.add("the mini models have the paper's shapes, and finite gradients", paper_problems)
 
     speed = None
     if device.type == "cuda":
         try:
-            speed = measure_speed(device, observer)
-        except BatchTooLarge as error:
-            problems.append(f"the default preset cannot train. {error}")
+            speed = check_default_step(device, quick, observer, findings.add_check)
+            findings.add(f"the default step fits, at {speed.pairs_per_second:.1f} pairs a second")
+        except (BatchTooLarge, torch.OutOfMemoryError) as error:
+            cause = str(error).splitlines()[0].rstrip(".")
+            findings.add("the default step", [f"the default preset cannot train. {cause}"])
     tests = None
     if not quick:
-        observer.note(f"Running the test suite on {device_name(device)}. This takes a few minutes.")
         tests = run_suite(device, observer)
         problems += [f"{test}: {cause}" for test, cause in tests.failed.items()]
         if not tests.on_device:

@@ -10,7 +10,8 @@ and records each point at which the host would wait for the device:
 It cannot imitate:
 
 - CUDA's kernels, with their speed and rounding. `torch.compile` runs its function uncompiled.
-- Streams, events, CUDA graphs, NCCL, pinned memory, and hooks on tensors or autograd's nodes.
+- A CUDA graph's own pool of memory. A replay here repeats the recorded operators.
+- Streams, events, NCCL, pinned memory, and hooks on tensors or autograd's nodes.
 - Memory beyond that of tensors: the context, workspaces, and gaps between cached blocks.
 - Inference mode, which becomes `no_grad`.
 - `torch.save` of a device: the tensor loads on the CPU.

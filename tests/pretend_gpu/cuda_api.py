@@ -1,11 +1,12 @@
 """What `torch.cuda` answers on a pretend machine."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import torch
 
+from .graphs import Graph
 from .machine import ARCHITECTURES, Machine
 
 
@@ -98,7 +99,23 @@ class CudaApi:
         torch.set_rng_state(new_state)
 
     def is_current_stream_capturing(self) -> bool:
-        return False
+        return self._machine.recording is not None
+
+    # All work is done at once, so streams have nothing to order.
+    def Stream(self) -> SimpleNamespace:
+        return SimpleNamespace(wait_stream=lambda _: None)
+
+    def current_stream(self, device=None) -> SimpleNamespace:
+        return self.Stream()
+
+    def stream(self, stream) -> nullcontext:
+        return nullcontext()
+
+    def CUDAGraph(self) -> Graph:
+        return Graph(self._machine)
+
+    def graph(self, graph: Graph, stream=None, capture_error_mode="global"):
+        return graph.recording()
 
 
 def cuda_functions(machine: Machine) -> dict[str, Callable]:

@@ -63,6 +63,9 @@ class Machine:
             for index in range(count)
         ]
         self.waits: list[Wait] = []
+        self.rounds_to_tf32 = False  # whether cuDNN was free to round a float32 convolution
+        self.replays = 0  # of CUDA graphs
+        self.recording = None  # the CUDA graph that is being recorded
 
     def gpu(self, device: torch.device | str | int | None = None) -> Gpu:
         """The GPU of this name or index. Without an index, it is the current one."""
@@ -78,5 +81,7 @@ class Machine:
         return self.gpus[index]
 
     def record_wait(self, cause: str) -> None:
+        if self.recording:
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
         frames = traceback.walk_stack(sys._getframe())
         self.waits.append(Wait(cause, tuple((frame.f_code, line) for frame, line in frames)))

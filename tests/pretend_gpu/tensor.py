@@ -130,6 +130,8 @@ def _dispatch(operator: torch._ops.OpOverload, args: tuple, kwargs: dict) -> Any
             result = operator(*inner_args, **inner_kwargs)
     else:
         result = operator(*inner_args, **inner_kwargs)
+    if gpu.machine.recording:
+        gpu.machine.recording.add(operator, inner_args, inner_kwargs, result, traits.writes)
     if traits.writes:
         return _written(result, tensors, gpu)
     return _wrap(result, gpu, is_view=False) if stays_on_gpu else result
@@ -141,6 +143,8 @@ def _launch(gpu: Gpu, traits: Traits, args: tuple, kwargs: dict) -> None:
         if not machine.has_kernels:
             raise RuntimeError("CUDA error: no kernel image is available for execution")
         gpu.kernels += 1
+    if traits.name.startswith("convolution") and args[0].dtype == torch.float32:
+        machine.rounds_to_tf32 |= torch.backends.cudnn.allow_tf32
     if cause := cause_of_wait(traits, args, kwargs):
         machine.record_wait(cause)
 

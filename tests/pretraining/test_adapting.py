@@ -43,7 +43,7 @@ def test_the_vit_waits_for_the_new_heads_and_then_moves(adapt, public, device):
     options = {"settings": {"adapt.frozen_share": 0.5, "checkpoint_every": 1}, "device": device}
     with pytest.raises(Killed):
         adapt(observer=AtStep(2, kill), **options)
-    waiting = medosjepa.load("run")
+    waiting = medosjepa.load("unfinished:run")
     start = medosjepa.load("run/start.safetensors")
     assert torch.equal(waiting.encoder.vit.pos_embed, public.pos_embed)
     assert not torch.equal(waiting.content_head[0].weight, start.content_head[0].weight)

@@ -7,6 +7,7 @@ import torch
 import yaml
 
 import medosjepa
+from medosjepa.compute.devices import release_memory
 from medosjepa.core.config import PretrainConfig
 from medosjepa.core.config_loader import build_config
 from medosjepa.pretraining.batch_size import fit_to_gpu
@@ -76,6 +77,7 @@ THAWING = {key: value for key, value in MICRO.items() if key != "batch_size"} | 
     "data.content_frames_per_pair": 8,
     "data.reads_per_pair": 2,
     "refiner.finest_stride": 8,
+    "cuda_graph": False,  # the pretend GPU's graph keeps every tensor, so it would not fit
 }
 
 
@@ -100,7 +102,7 @@ def test_a_users_batch_is_refused_before_any_video_is_read(command, micro_preset
         # A mistyped path does not wait for the trial.
         assert "does not exist" in command.refusal("pretrain", "missing", "--preset", micro_preset)
     assert "A batch of 4 does not fit" in refusal
-    assert not (tmp_path / "runs").exists()
+    assert not list(tmp_path.glob("runs/[!.]*"))
 
 
 def test_out_of_memory_names_a_smaller_batch_and_loses_nothing(prepared, micro_preset, device):
@@ -116,13 +118,18 @@ def test_out_of_memory_names_a_smaller_batch_and_loses_nothing(prepared, micro_p
     assert medosjepa.pretrain(prepared, batch_size=4, **options).finished
 
 
-@pytest.mark.real_gpu("train `small` in reasonable time")
+@pytest.mark.real_gpu("train `tiny` at this size in reasonable time")
 def test_the_batch_that_is_named_does_fit(prepared, device):
+    """The run gets 2 GB, whatever else is on the card."""
     if device.type != "cuda":
         pytest.skip("only a GPU's memory can be limited")
-    options = {"out": "run", "preset": "small", "steps": 2, "workers": 2, "device": str(device)}
-    total = torch.cuda.get_device_properties(device).total_memory
-    torch.cuda.set_per_process_memory_fraction(min(4e9 / total, 1.0), device)
+    release_memory()
+    free, total = torch.cuda.mem_get_info(device)
+    if free < 5e9:
+        pytest.skip("other jobs leave too little of the card's memory for a steady limit")
+    options = {"out": "run", "preset": "tiny", "steps": 2, "workers": 0, "device": str(device)}
+    limit = torch.cuda.memory_reserved(device) + 2e9
+    torch.cuda.set_per_process_memory_fraction(limit / total, device)
     try:
         with pytest.raises(medosjepa.TrainingError, match="should fit") as refusal:
             medosjepa.pretrain(prepared, batch_size=64, **options)

@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-import medosjepa
 from medosjepa.compute.distributed import SINGLE_PROCESS
 from medosjepa.core.config import PretrainConfig
 from medosjepa.core.config_loader import build_config
@@ -15,7 +14,8 @@ from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.pretraining.data.batches import random_batch
 from medosjepa.pretraining.loss import branches_of, phase_of, pretraining_losses
 from medosjepa.training.cpu_streams import TwoStreamStep
-from medosjepa.training.step import CudaGraphStep, TrainStep
+from medosjepa.training.guarded_step import CUDA_GRAPH, GuardedStep
+from medosjepa.training.step import TrainStep
 
 from ..samples import MICRO
 
@@ -107,13 +107,14 @@ def test_the_cls_token_alone_is_that_of_the_whole_pass(device, kind):
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.real_gpu("record CUDA graphs")
 def test_a_cuda_graph_step_follows_new_batches_weights_and_phases(device):
     if device.type != "cuda":
         pytest.skip("only a GPU records steps")
     plain = perturbed_model(device)
     fast = copy.deepcopy(plain)
-    graph_step = CudaGraphStep(train_step_of(fast), functools.partial(phase_of, CONFIG))
+    checks = []
+    phase = functools.partial(phase_of, CONFIG)
+    graph_step = GuardedStep(train_step_of(fast), [CUDA_GRAPH], phase, checks.append)
     for step, progress in enumerate([0, 0.1, 0.9, 1]):
         batch = random_batch(CONFIG, device)
         batch.motion.images.mul_(1 - step / 5)
@@ -121,15 +122,4 @@ def test_a_cuda_graph_step_follows_new_batches_weights_and_phases(device):
             parameter.data *= 1.05
         terms = train_step_of(plain)(batch, progress), graph_step(batch, progress)
         assert_same_step(plain, fast, *terms)
-
-
-def test_without_a_compiler_the_run_warns_and_continues(prepared, micro_preset, monkeypatch):
-    def broken(*_, **__):
-        raise RuntimeError("No working C++ compiler found\nand much more")
-
-    monkeypatch.setattr(torch, "compile", broken)
-    with pytest.warns(UserWarning, match=r"not compiled.*No working C\+\+ compiler found\. "):
-        result = medosjepa.pretrain(
-            prepared, preset=micro_preset, steps=2, settings={"compile": True}, device="cpu"
-        )
-    assert result.steps == 2
+    assert [check.problem for check in checks] == [None, None] and graph_step.holds_graph

@@ -9,28 +9,35 @@ import torch
 import medosjepa
 from medosjepa.compute import devices
 from medosjepa.compute.distributed import init_distributed
+from medosjepa.pretraining.objectives.teacher import TeacherHeads
 from medosjepa.pretraining.reference_step import ReferenceStep
-from medosjepa.training import trainer
-from medosjepa.workflows import device_checks, pretrain
+from medosjepa.workflows import device_checks, pretrain_start
 
 from ..ranks import on_ranks
 
 
-def pretrain_on_unequal_machines(prepared, preset):
-    """Only rank 0 has a compiler, and rank 1's card would choose another preset."""
+def pretrain_on_unequal_machines(prepared, preset, teacher):
+    """Rank 1's card would choose another preset, and its teacher's components have other signs."""
     is_main = os.environ["RANK"] == "0"
-    trainer.why_no_compiler = lambda _: None if is_main else "No C++ compiler"
-    pretrain.default_preset = lambda _: preset if is_main else "mini"
-    options = {"batch_size": 8, "steps": 1, "settings": {"compile": True}, "device": "cpu"}
+    pretrain_start.default_preset = lambda _: str(preset) if is_main else "mini"
+    fit = TeacherHeads.fit_whitening
+    fitted = []
+
+    def fit_and_flip(heads, batches):
+        fit(heads, batches)
+        heads.whitening *= 1 if is_main else -1
+        fitted.append(heads)
+
+    TeacherHeads.fit_whitening = fit_and_flip
+    options = {"batch_size": 8, "steps": 1, "teacher": teacher, "device": "cpu"}
     with warnings.catch_warnings(action="ignore"):
         result = medosjepa.pretrain(prepared, **options)
-    return result.steps, result.warnings
+    return result.steps, fitted[-1].whitening.tolist()
 
 
-def test_all_ranks_take_one_preset_and_compile_only_if_all_can(prepared, micro_preset):
-    main, other = on_ranks(2, pretrain_on_unequal_machines, prepared, micro_preset)
-    assert main[0] == other[0] == 1
-    assert "another machine of this run has no working compiler" in main[1][0]
+def test_all_ranks_take_one_preset_and_one_whitening(prepared, micro_preset, run):
+    main, other = on_ranks(2, pretrain_on_unequal_machines, prepared, micro_preset, run)
+    assert main[0] == 1 and main == other
 
 
 def test_each_rank_checks_its_own_card(monkeypatch):

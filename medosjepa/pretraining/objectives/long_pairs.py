@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from medosjepa.compute.compilation import compile_only_if
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.optical_flow.chaining import chain, reliable_mask
 
@@ -28,8 +27,7 @@ def chained_truth(model: MCJEPA, frames: Tensor) -> tuple[Tensor, Tensor]:
     images = torch.cat([earlier, later])
     target_index = torch.arange(len(images), device=images.device).roll(len(earlier))
     zero_flow = images.new_zeros(len(images), 2, _START_SIDE, _START_SIDE)
-    with compile_only_if(False):  # this costs too little to repay compiling
-        flows = model.refiner(images, target_index, zero_flow, 1, lambda _: 1)[-1]
+    flows = model.refiner(images, target_index, zero_flow, 1, lambda _: 1)[-1]
     masks = reliable_mask(images, images[target_index], flows, flows[target_index])
 
     def in_order(links: Tensor) -> Tensor:

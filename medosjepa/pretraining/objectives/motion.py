@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from medosjepa.compute.compilation import compile_region
 from medosjepa.compute.ops import in_bounds_mask, resize, resize_flow, warp
 from medosjepa.core.config import LossConfig, PretrainConfig
 from medosjepa.mcjepa.encoder import Encoding
@@ -94,7 +93,6 @@ def weighted_flow_loss(terms: dict[str, Tensor], weights: LossConfig) -> Tensor:
     )
 
 
-@compile_region
 def _real_pair_terms(
     refined_flow: Tensor, patch_flow: Tensor, batch: MotionBatch, mask_occlusion: bool
 ) -> dict[str, Tensor]:
@@ -125,7 +123,6 @@ def _real_pair_terms(
     }
 
 
-@compile_region
 def _patch_grid_terms(
     patch_flow: Tensor, batch: MotionBatch, mask_occlusion: bool
 ) -> dict[str, Tensor]:

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from medosjepa.compute.compilation import compile_only_if
 from medosjepa.compute.ops import resize
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.mcjepa.salience import SalienceHead
@@ -43,8 +42,7 @@ def salience_target(model: MCJEPA, pairs: Tensor, masks: Tensor, grid_side: int)
     count = len(masks)
     target_index = torch.arange(count, 2 * count, device=pairs.device)
     zero_flow = pairs.new_zeros(count, 2, grid_side, grid_side)
-    with compile_only_if(False):  # this costs too little to repay compiling
-        flow = model.refiner(pairs, target_index, zero_flow, 1, lambda _: 1)[-1]
+    flow = model.refiner(pairs, target_index, zero_flow, 1, lambda _: 1)[-1]
     motion = F.adaptive_avg_pool2d(own_motion(flow, masks), grid_side)[:, 0] / pairs.shape[-1]
     squares = motion.square()
     peak = squares.amax((1, 2), keepdim=True)
