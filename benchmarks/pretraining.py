@@ -44,7 +44,8 @@ def main() -> None:
     lengths = {"trained": length, "untrained": ["--steps", "0"]}
     for name, length in lengths.items():
         out = options.out / name
-        run = run_command("pretrain", *unlabelled_footage(), "--out", out, *length, *extra_flags)
+        flags = ["--init", "random", *length, *extra_flags]  # a later --init wins
+        run = run_command("pretrain", *unlabelled_footage(), "--out", out, *flags)
         figures = {key: run[key] for key in ("steps", "wall_minutes", "peak_gb")}
         figures |= {label: flow_errors(out, label) for label in FLOW_SETS}
         figures["view_retrieval"] = retrieval(out, sorted(data.glob("cholect50/videos/*/*")))

@@ -35,7 +35,7 @@ def main() -> None:
         medosjepa.finetune(episodes, model="starter", out=scratch / "first", steps=1, device="cpu")
         jobs = {
             "finetune": ["finetune", episodes, "--model", "starter", "--steps", 150],
-            "pretrain": ["pretrain", prepared, "--steps", 20],
+            "pretrain": ["pretrain", prepared, "--init", "random", "--steps", 20],
         }
         for name, job in jobs.items():
             ratios = []
