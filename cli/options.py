@@ -37,7 +37,10 @@ Devices = Annotated[
 ]
 Quality = Annotated[str, Option(help="fast, standard or best.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object; all else goes to stderr.")]
-FolderFps = Annotated[float, Option(help="The frame rate of folders of numbered frames.")]
+FolderFps = Annotated[
+    float | None,
+    Option(help="The rate at which the names in folders of frames count, if nothing shows it."),
+]
 Exclude = Annotated[
     Path | None, Option(help="A table of video,start,end to leave out. A video alone drops it all.")
 ]
@@ -49,9 +52,10 @@ Mask = Annotated[
     ),
 ]
 Layout = Annotated[
-    str, Option(help="auto, plain, side-by-side or top-bottom. Of stereo, the left eye is used.")
+    str | None,
+    Option(help="auto, plain, side-by-side or top-bottom. Of stereo, the left eye is used."),
 ]
-Tone = Annotated[str, Option(help="auto, sdr, pq or hlg. HDR is tone-mapped.")]
+Tone = Annotated[str | None, Option(help="auto, sdr, pq or hlg. HDR is tone-mapped.")]
 
 RunOut = Annotated[Path | None, Option(help="The run folder. By default one under runs/.")]
 Preset = Annotated[

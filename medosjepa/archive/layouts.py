@@ -1,4 +1,4 @@
-"""Telling recordings that are not one plain picture: stereo, picture in picture, and very dark."""
+"""Telling recordings that are odd: a picture in the picture, and a very dark one."""
 
 from collections.abc import Sequence
 
@@ -8,80 +8,10 @@ import numpy as np
 from medosjepa.archive.edits import Box
 from medosjepa.archive.field_of_view import FieldOfView
 from medosjepa.core.indices import evenly_spaced
-from medosjepa.video.frames import Pixels, Size
+from medosjepa.video.frames import Pixels
 
-# Where the left eye lies, in each layout. A plain picture is its own.
-LEFT_EYE = {
-    "plain": Box(0, 0, 1, 1),
-    "side-by-side": Box(0, 0, 0.5, 1),
-    "top-bottom": Box(0, 0, 1, 0.5),
-}
-_EYE_SIDE = 96  # pixels; the two halves are compared at this size
-_TILE = 18  # pixels a side, of the 4 x 4 tiles that are looked for in the other half
-_MAX_DISPARITY = 12  # pixels, sideways
-_MAX_MISALIGNMENT = 2  # pixels, up or down
-_MIN_LIKENESS = 0.65  # the correlation of the two halves, blurred too much to show disparity
-_MIN_CORRELATION = 0.45  # of a tile with its best match; in a plain picture it is about 0.25
-_MAX_MISMATCH = 0.65  # one less that correlation, over the same for a match by chance
 _INSET_SIDES = (0.12, 0.6)  # the least and the most of the picture's side that an inset spans
 _DARK_LEVEL = 48  # of 255: a picture is very dark if nine tenths of it are below this
-
-
-def eye_size(size: Size, layout: str) -> Size:
-    """The display size of one eye. A recorder that squeezed both into a usual frame is undone."""
-    width, height = size
-    if layout == "side-by-side" and width >= 2 * height:
-        return width // 2, height
-    if layout == "top-bottom" and width <= height:
-        return width, height // 2
-    return size
-
-
-def guess_layout(frames: Sequence[Pixels]) -> str:
-    """The key of `LEFT_EYE` that fits a stretch of frames, each (H, W, 3) uint8."""
-    samples = [frames[index] for index in evenly_spaced(len(frames), 3)]
-    for layout, axis in (("side-by-side", 1), ("top-bottom", 0)):
-        misses = 0
-        for pixels in samples:
-            misses += not _halves_match(pixels, axis)
-            if 2 * misses >= len(samples):
-                break
-        else:
-            return layout
-    return "plain"
-
-
-def _halves_match(pixels: Pixels, axis: int) -> bool:
-    """Whether the halves look alike, and most tiles of one are in the other at some disparity."""
-    size = (_EYE_SIDE * (1 + axis), _EYE_SIDE * (2 - axis))
-    grey = cv2.resize(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), size, interpolation=cv2.INTER_AREA)
-    outlines = [
-        cv2.resize(h, (8, 8), interpolation=cv2.INTER_AREA) for h in np.split(grey, 2, axis)
-    ]
-    if cv2.matchTemplate(outlines[0], outlines[1], cv2.TM_CCOEFF_NORMED)[0, 0] < _MIN_LIKENESS:
-        return False
-    # The mixed derivative is blind to level and upright lines, which borders and colour bars share
-    # between their halves.
-    first, second = np.split(cv2.Sobel(grey, cv2.CV_32F, 1, 1), 2, axis)
-    starts = range(_MAX_DISPARITY, _EYE_SIDE - _MAX_DISPARITY, _TILE)
-
-    def best_match(tile: np.ndarray, top: int, left: int) -> float:
-        rows = slice(top - _MAX_MISALIGNMENT, top + _TILE + _MAX_MISALIGNMENT)
-        columns = slice(left - _MAX_DISPARITY, left + _TILE + _MAX_DISPARITY)
-        return cv2.minMaxLoc(cv2.matchTemplate(second[rows, columns], tile, cv2.TM_CCORR_NORMED))[1]
-
-    misses = 0
-    for index, top in enumerate(starts):
-        for left in starts:
-            tile = first[top : top + _TILE, left : left + _TILE]
-            score = best_match(tile, top, left)
-            # A blurred or regular tile matches anywhere, so it must match far worse in other rows.
-            misses += score < _MIN_CORRELATION or not (
-                1 - score < _MAX_MISMATCH * (1 - best_match(tile, starts[index - 2], left))
-            )
-            if 2 * misses >= len(starts) ** 2:
-                return False
-    return True
 
 
 def find_inset(frames: Sequence[Pixels], view: FieldOfView) -> Box | None:

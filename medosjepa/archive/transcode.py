@@ -16,14 +16,16 @@ import numpy as np
 from medosjepa.archive import store
 from medosjepa.archive.edits import Box, Edits
 from medosjepa.archive.field_of_view import Mask
-from medosjepa.archive.layouts import LEFT_EYE, eye_size, guess_layout
 from medosjepa.archive.parts import KeptFrame, Part, write_part
 from medosjepa.archive.recording import Recording
 from medosjepa.archive.shots import is_blank, is_repeat
 from medosjepa.archive.sketch import COLOURS_FILE, Notes, save_sketch
 from medosjepa.archive.store import CopySummary
+from medosjepa.core.indices import evenly_spaced
 from medosjepa.video.fingerprint import public_id
 from medosjepa.video.frames import Frame, Pixels, Size, Source, UnreadableSource
+from medosjepa.video.stereo import EYES, eye_size, guess_layout, with_both_eyes
+from medosjepa.video.viewing import Viewing
 
 SHORT_SIDE = 256  # pixels; the most that a copy's short side has, before cropping
 _MAX_LONG_SIDE = 1024  # pixels; the same for its long side
@@ -40,10 +42,6 @@ class NothingToCopy(UnreadableSource):
         causes = " or ".join(word for word, count in kinds if count) or "unreadable"
         super().__init__(name, f"all its frames are {causes}", "Leave it out.")
         self.counts = (blank_frames, excluded_frames)
-
-
-class _IsStereo(Exception):
-    """The frames that were taken for a plain picture have this layout, the exception's argument."""
 
 
 def copy_size(size: Size) -> Size:
@@ -68,29 +66,24 @@ def write_copy(
         warn: gets a frame folder's damage. A video's is stored in the copy's summary.
         threads: how many decode the source, and how many encode its parts.
     """
+    recording, layout = _open(source, edits)
+    with ThreadPoolExecutor(threads) as executor:
+        writer = _CopyWriter(folder, source.name, edits, layout, executor, threads - 1)
+        with closing(recording.frames(warn, threads)) as frames:
+            writer.copy(frames, on_frame)
+    writer.finish(source_hash, recording)
 
-    def write(layout: str) -> None:
-        recording = Recording(source, edits, SHORT_SIDE)
-        with ThreadPoolExecutor(threads) as executor:
-            writer = _CopyWriter(folder, source.name, edits, layout, executor, threads - 1)
-            with closing(recording.frames(warn, threads)) as frames:
-                writer.copy(frames, on_frame)
-        writer.finish(source_hash, recording)
 
-    # Nearly all videos are plain, so each is taken for one until its parts show otherwise. That
-    # costs a stereo video two parts, and saves every video a search ahead.
-    try:
-        write(edits.layout)
-    except _IsStereo as found:
-        for part in folder.iterdir():
-            part.unlink()
-        write(found.args[0])
+def _open(source: Source, edits: Edits) -> tuple[Recording, str]:
+    """The source's frames and their layout. They keep both eyes, since masks lie on the whole."""
+    layout = source.viewed(Viewing(edits.layout, edits.tone)).picture.layout
+    return Recording(source.viewed(Viewing("plain")), edits, SHORT_SIDE), layout
 
 
 def has_usable_frame(source: Source, edits: Edits) -> bool:
     """Whether a copy of the source would hold a frame. It reads no further than the first."""
-    layout = "plain" if edits.layout == "auto" else edits.layout
-    with closing(Recording(source, edits, SHORT_SIDE).frames(lambda _: None, 1)) as frames:
+    recording, layout = _open(source, edits)
+    with closing(recording.frames(lambda _: None, 1)) as frames:
         return any(
             not is_blank(_picture(frame, source.name, edits.masks, layout))
             for frame in frames
@@ -104,7 +97,7 @@ def _picture(frame: Frame, name: str, masks: tuple[Box, ...], layout: str) -> Pi
     if min(width, height) < _MIN_SIDE:
         reason = f"{frame.size[0]}x{frame.size[1]} is too small or too narrow to learn from"
         raise UnreadableSource(name, reason, "Leave it out.")
-    size = _with_both_eyes((width, height), layout)
+    size = with_both_eyes((width, height), layout)
     pixels = frame.pixels(size)
     if masks:
         pixels = pixels.copy()  # they may be the decoder's own
@@ -112,11 +105,6 @@ def _picture(frame: Frame, name: str, masks: tuple[Box, ...], layout: str) -> Pi
         pixels[box.covered(size)] = 0
     # A slice would keep the other eye in memory.
     return np.ascontiguousarray(pixels[:height, :width])
-
-
-def _with_both_eyes(size: Size, layout: str) -> Size:
-    eye = LEFT_EYE[layout]
-    return round(size[0] / eye.width), round(size[1] / eye.height)
 
 
 class _CopyWriter:
@@ -137,8 +125,7 @@ class _CopyWriter:
         self._folder = folder
         self._name = name
         self._edits = edits
-        self._is_guessing = layout == "auto"
-        self._layout = "plain" if self._is_guessing else layout
+        self._layout = layout
         self._guesses: Counter[str] = Counter()  # for each layout, the frames that seem to have it
         self._executor = executor
         self._max_pending = min(max_pending, _MAX_PENDING_PARTS)
@@ -174,11 +161,11 @@ class _CopyWriter:
                 self._repeated_frames += 1
             else:
                 if len(self._buffer) == PART_FRAMES or frame.size != self._source_size:
-                    self._flush_part(is_last=False)
+                    self._flush_part()
                 self._source_size = frame.size
                 self._buffer.append(KeptFrame(frame.number, frame.time, pixels, continuous))
                 continuous = True
-        self._flush_part(is_last=True)
+        self._flush_part()
 
     def finish(self, source_hash: str, recording: Recording) -> None:
         """Join the parts' tables and masks, and save them with the copy's summary."""
@@ -238,19 +225,18 @@ class _CopyWriter:
         if count > 0.5 * total:
             yield f"is very dark in {count / total:.0%} of its frames, which teach little."
 
-    def _flush_part(self, is_last: bool) -> None:
+    def _flush_part(self) -> None:
         """Hand the buffered frames to a background thread, so that reading can go on."""
         kept = self._buffer
         self._buffer = []
-        if kept and self._is_guessing:
-            self._guesses[guess_layout([frame.pixels for frame in kept])] += len(kept)
-            layout, count = self._guesses.most_common(1)[0]
-            # One part alone may be a test pattern, at the start of a plain video.
-            if layout != "plain" and (is_last or count > PART_FRAMES):
-                raise _IsStereo(layout)
+        if kept and (self._edits.layout, self._layout) == ("auto", "plain"):
+            samples = (kept[index].pixels for index in evenly_spaced(len(kept), 3))
+            self._guesses[guess_layout(samples)] += len(kept)
         if kept:
             path = store.part_path(self._folder, len(self._parts))
-            description = (self._source_size, LEFT_EYE[self._layout], self._hidden(kept[0].pixels))
+            across, down = EYES[self._layout]
+            eye = Box(0, 0, 1 / across, 1 / down)
+            description = (self._source_size, eye, self._hidden(kept[0].pixels))
             self._parts.append(self._executor.submit(write_part, path, kept, *description))
         # A part's raw frames take much memory, so reading waits if too many parts are pending.
         if len(self._parts) > self._max_pending:
@@ -261,7 +247,7 @@ class _CopyWriter:
         if not self._edits.masks:
             return None
         height, width = pixels.shape[:2]
-        size = _with_both_eyes((width, height), self._layout)
+        size = with_both_eyes((width, height), self._layout)
         hidden = np.zeros(size[::-1], bool)
         for box in self._edits.masks:
             hidden[box.covered(size)] = True

@@ -30,9 +30,10 @@ from medosjepa.medos.features import FrameFeatures
 from medosjepa.video.fingerprint import fingerprint
 from medosjepa.video.frames import Source, subsample
 from medosjepa.video.images import ImageSequence
+from medosjepa.video.source_reading import unchanged
 from medosjepa.weights.backbones import weights_hash
 
-# This is part of every key. Raise it when the same input would give other features.
+# This is part of every key. Raise it when stored features would no longer serve.
 _CACHE_VERSION = 3
 _INDEX_FILE = "index.json"
 _HALF_PRECISION = ("patches", "tokens", "salience")
@@ -128,11 +129,13 @@ class FeatureCache:
             progress: Called with the fraction of the video that has been decoded.
         """
         folder, video_hash = self._place_of(episode, rate, extra)
-        ensure_folder(
-            folder,
-            lambda partial: self._write(partial, episode, rate, extra, progress),
-            self._observer.note,
-        )
+
+        def fill(partial: Path) -> None:
+            # Otherwise another video's features could be kept under this one's hash.
+            with unchanged(episode.source, video_hash):
+                self._write(partial, episode, rate, extra, progress)
+
+        ensure_folder(folder, fill, self._observer.note)
         features = Features(folder, video_hash)
         for warning in features.warnings:
             for mark, path in _paths_in_warnings(episode):
@@ -174,6 +177,7 @@ class FeatureCache:
         """An entry's folder, and its video's hash."""
         video_hash = fingerprint(episode.source)
         key = f"{_CACHE_VERSION} {self._extractor_key} {video_hash} {rate:g} {extra}"
+        key += episode.source.picture.key
         # The same pictures give other samples at another --folder-fps.
         if isinstance(episode.source, ImageSequence) and episode.source.fps != 1:
             key += f" {episode.source.fps:g} fps"
@@ -212,7 +216,8 @@ class FeatureCache:
 
             def samples() -> Iterator[Sample]:
                 for frame in subsample(every_frame(), rate):
-                    pixels = frame.pixels((self._size, self._size))
+                    # What fine-tuning learns from must be what a stream will show its model.
+                    pixels = frame.model_input(self._size, in_rgb=self._backbone is not None)
                     append("frames", np.array([frame.number], np.int64))
                     append("times", np.array([frame.time], np.float64))
                     if extra == "pixels":

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from medosjepa.core.errors import UserError
+from medosjepa.video.viewing import Picture, Viewing
 
 Pixels = NDArray[np.uint8]  # (H, W, 3), RGB
 Size = tuple[int, int]  # width, height
@@ -35,12 +36,32 @@ class Frame:
     size: Size  # (width, height), upright and with square pixels
     pixels: Callable[[Size | None], Pixels]  # (H, W, 3) at the given size; None keeps `size`
 
+    def model_input(self, side: int, in_rgb: bool = True) -> Pixels:
+        """(side, side, 3), as a model is given it.
+
+        Args:
+            in_rgb: resize the finished RGB frame, as a stream must. Otherwise a video is shrunk
+                before it is RGB, which is quicker and gives slightly other pixels.
+        """
+        size = (side, side)
+        return resize_pixels(self.pixels(self.size), size) if in_rgb else self.pixels(size)
+
 
 class Source(Protocol):
-    """A video file or a sequence of images. Its methods report damage through `warn`."""
+    """A video file or a sequence of images. Its methods report damage through `warn`.
+
+    Its frames are upright, in the standard range, and of one eye.
+    """
 
     name: str  # as shown in messages and results
     files: list[Path]
+
+    @property
+    def picture(self) -> Picture:
+        """Which picture it gives. To tell stereo, the first request reads a few frames."""
+
+    def viewed(self, viewing: Viewing) -> Self:
+        """The same source, shown as the flags --layout and --tone ask."""
 
     def frames(self, warn: Callable[[str], None], threads: int = 0) -> Iterator[Frame]:
         """All intact frames, in order. With 0 threads, a video is decoded on every core."""

@@ -2,9 +2,11 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Self
 
 import cv2
 import numpy as np
@@ -23,6 +25,9 @@ from medosjepa.video.frames import (
     sample_interval,
     subsample,
 )
+from medosjepa.video.glimpses import PLACES, glimpse
+from medosjepa.video.stereo import guess_layout, left_eye, warn_of_guess
+from medosjepa.video.viewing import AUTOMATIC, Picture, Viewing
 
 IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".ppm"})
 MAX_IMAGE_BYTES = 500_000_000  # of one image file
@@ -84,6 +89,34 @@ class ImageSequence:
     files: list[Path]
     numbers: list[int]  # one for each file, increasing
     fps: float  # frame n is shown at n / fps seconds
+    viewing: Viewing = AUTOMATIC  # its tone does not apply, since images have the standard range
+
+    @cached_property
+    def picture(self) -> Picture:
+        if self.viewing.layout != "auto":
+            return Picture(self.viewing.layout)
+        # One image alone is too little to guess from.
+        return Picture(guess_layout(self._glimpses()) if len(self.files) > 1 else "plain")
+
+    def viewed(self, viewing: Viewing) -> Self:
+        return replace(self, viewing=viewing)
+
+    def frame(self, index: int) -> Frame:
+        """The frame in `files[index]`."""
+        return left_eye(self.whole_frame(index), self.picture.layout)
+
+    def whole_frame(self, index: int) -> Frame:
+        """The same, with both eyes."""
+        pixels = read_image(self.files[index])
+        number = self.numbers[index]
+        size = (pixels.shape[1], pixels.shape[0])
+        return Frame(number, number / self.fps, size, partial(resize_pixels, pixels))
+
+    def _glimpses(self) -> Iterator[Pixels]:
+        for index in dict.fromkeys(int(place * len(self.files)) for place in PLACES):
+            with suppress(UnreadableSource):  # `frames` reports it
+                if (pixels := glimpse(self.whole_frame(index))) is not None:
+                    yield pixels
 
     def frame_rate(self) -> float:
         return self.fps
@@ -99,15 +132,16 @@ class ImageSequence:
         return subsample(self.frames(warn), fps)
 
     def frames(self, warn: Callable[[str], None], threads: int = 0) -> Iterator[Frame]:
+        if self.viewing.layout == "auto":
+            warn_of_guess(self.name, self.picture.layout, warn)
         failures: list[UnreadableSource] = []
-        for number, path in zip(self.numbers, self.files, strict=True):
+        for index in range(len(self.files)):
             try:
-                pixels = read_image(path)
+                frame = self.frame(index)
             except UnreadableSource as error:
                 failures.append(error)
                 continue
-            size = (pixels.shape[1], pixels.shape[0])
-            yield Frame(number, number / self.fps, size, partial(resize_pixels, pixels))
+            yield frame
         if len(failures) == len(self.files):
             raise failures[0]
         if failures:

@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from medosjepa.core.files import StrPath
-from medosjepa.video.decoding import Decoding
+from medosjepa.video.decoding import DecodedFrame, Decoding
 from medosjepa.video.frames import Pixels, UnreadableSource
-from medosjepa.video.reader import VideoDecoder
+from medosjepa.video.reader import VideoFile
+from medosjepa.video.viewing import Viewing
 
 if TYPE_CHECKING:
     import av
@@ -32,12 +33,15 @@ class Video:
 
     `video[i]` is frame i as upright RGB uint8 with square pixels, shaped (H, W, 3). Damaged frames
     count towards `len(video)`, so that the others keep their numbers, but asking for one raises
-    `UserError`. `fps` is the nominal frame rate.
+    `UserError`. `fps` is the nominal frame rate. `layout` is "plain", or the kind of stereo of
+    which the frames are the left eye.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._decoder = VideoDecoder(path)
+    def __init__(self, source: VideoFile) -> None:
+        self._source = source
+        self._path = source.files[0]
+        self._decoder = source.decoder()
+        self.layout = source.picture.layout
         self._cursor: _NumberedFrames = iter(())  # the decoding that served the last request
         self._cursor_number: int | None = None  # the frame that it gave last
         self._decoding = Decoding(self._decoder.track)
@@ -55,7 +59,7 @@ class Video:
         if not self._length:
             self.close()
             raise UnreadableSource(
-                path, "none of its frames can be decoded", "Check that it plays."
+                self._path, "none of its frames can be decoded", "Check that it plays."
             )
 
     def __len__(self) -> int:
@@ -69,7 +73,7 @@ class Video:
         frame = self._find_frame(target) if target in self._pts_by_number else None
         if frame is None:
             raise UnreadableSource(self._path, f"frame {target} is damaged", "Use another frame.")
-        return self._decoder.pixels_of(frame)
+        return self._decoder.frame_of(DecodedFrame(target, target / self.fps, frame)).pixels(None)
 
     def __iter__(self) -> Iterator[Pixels]:
         return (self[index] for index in range(self._length))
@@ -138,7 +142,7 @@ class Video:
 
     def _reopen(self) -> None:
         self.close()
-        self._decoder = VideoDecoder(self._path)
+        self._decoder = self._source.decoder()
         self._decoding = Decoding(self._decoder.track)
 
     def _index_from_packets(self) -> dict[int, int | None]:
@@ -173,10 +177,11 @@ class Video:
         return {decoded.number: decoded.frame.pts for decoded in self._decoding}
 
 
-def open_video(path: StrPath) -> Video:
+def open_video(path: StrPath, *, layout: str = "auto", tone: str = "auto") -> Video:
     """Open a video file for exact access to its frames, at full size and with square pixels.
 
     MP4, MOV, MKV and WebM open from their packets. Other containers are decoded once, to count
-    their frames.
+    their frames. HDR is tone-mapped and stereo gives its left eye, unless `tone` is "sdr" or
+    `layout` is "plain".
     """
-    return Video(Path(path))
+    return Video(VideoFile(Path(path), Viewing.of(layout, tone)))

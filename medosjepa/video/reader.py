@@ -8,15 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from medosjepa.core.files import require_file
+from medosjepa.video.clock import Clock, listed_frames
 from medosjepa.video.decoding import DecodedFrame, Decoding
-from medosjepa.video.demuxer import Demuxer
+from medosjepa.video.demuxer import MAX_PAUSE_SECONDS, Demuxer
 from medosjepa.video.frames import (
     MAX_PIXELS,
     Frame,
@@ -27,8 +28,11 @@ from medosjepa.video.frames import (
     resize_pixels,
     subsample,
 )
+from medosjepa.video.glimpses import video_glimpses
 from medosjepa.video.sparse_decoding import CannotDecodeSparse, decode_sparse
+from medosjepa.video.stereo import guess_layout, left_eye, warn_of_guess
 from medosjepa.video.tone_mapping import HDR_TRANSFERS, ToneMapper
+from medosjepa.video.viewing import AUTOMATIC, Picture, Viewing
 
 if TYPE_CHECKING:
     import av
@@ -41,15 +45,18 @@ _REMEDY = "Check that it plays, or copy it again from the recorder."
 
 
 class VideoDecoder:
-    """An open video file: the demuxer of its first video stream, and the conversion to RGB."""
+    """An open video file: the track that a player shows, and its conversion to RGB."""
 
-    def __init__(self, path: Path, threads: int = 1, tone: str = "sdr") -> None:
+    def __init__(
+        self, path: Path, threads: int = 1, tone: str = "auto", layout: str = "plain"
+    ) -> None:
         """Open the file.
 
         Args:
             threads: how many cores decode it, or 0 for all.
             tone: "pq" or "hlg" tone-maps the frames as that kind of HDR, and "auto" those that are
                 marked as one. "sdr" takes the values as they are.
+            layout: of stereo, its frames are the left eye.
         """
         import av
         from av.video.reformatter import VideoReformatter
@@ -67,14 +74,18 @@ class VideoDecoder:
             raise UnreadableSource(path, str(error.strerror).lower(), _REMEDY) from error
         cover_art = av.stream.Disposition.attached_pic
         streams = [s for s in self.container.streams.video if not s.disposition & cover_art]
+        default = av.stream.Disposition.default
+        # Of several tracks, a player shows the first that is marked as the default.
+        self.track_number = next((i for i, s in enumerate(streams) if s.disposition & default), 0)
         try:
-            if not streams or streams[0].codec_context is None:
+            if not streams or streams[self.track_number].codec_context is None:
                 raise UnreadableSource(path, "it has no video track that can be decoded", _REMEDY)
-            refuse_oversize(path, streams[0].width, streams[0].height)
+            stream = streams[self.track_number]
+            refuse_oversize(path, stream.width, stream.height)
         except UnreadableSource:
             self.container.close()
             raise
-        codec = streams[0].codec_context
+        codec = stream.codec_context
         # PyAV's default is slice threading. It gains nothing on most files, which have one slice a
         # frame, and it hides damage in H.264.
         codec.thread_type = "FRAME"
@@ -82,11 +93,12 @@ class VideoDecoder:
         codec.thread_count = threads + 1 if threads > 1 else threads
         # The decoder needs a limit of its own, since frames may be larger than the header says.
         codec.options = {"max_pixels": str(2 * MAX_PIXELS)}
-        self.track = Demuxer(path, self.container, streams[0])
+        self.track = Demuxer(path, self.container, stream)
         self._scaler = VideoReformatter()
         self._converter = VideoReformatter()
         self._threads = threads
         self._tone = tone
+        self._layout = layout
         self._tone_mapper = ToneMapper()
         self.mapped_from: str | None = None  # the kind of HDR, once a frame has been tone-mapped
         self._mirrored: bool | None = None  # read from the first frame that is converted
@@ -110,10 +122,17 @@ class VideoDecoder:
 
     def frame_of(self, decoded: DecodedFrame) -> Frame:
         """The decoded frame as a `Frame`, which converts its pixels only on request."""
-        pixels = partial(self.pixels_of, decoded.frame)
-        return Frame(decoded.number, decoded.time, self.size_of(decoded.frame), pixels)
+        pixels = partial(self._pixels_of, decoded.frame)
+        whole = Frame(decoded.number, decoded.time, self._size_of(decoded.frame), pixels)
+        return left_eye(whole, self._layout)
 
-    def size_of(self, frame: av.VideoFrame) -> Size:
+    def hdr_of(self, transfer: int) -> str | None:
+        """The kind of HDR as which frames with this AVColorTransferCharacteristic are mapped."""
+        if self._tone == "auto":
+            return HDR_TRANSFERS.get(transfer)
+        return None if self._tone == "sdr" else self._tone
+
+    def _size_of(self, frame: av.VideoFrame) -> Size:
         """The display size (width, height): upright, with square pixels."""
         # Pixels are made square by stretching, never by squeezing, so that no detail is lost.
         aspect = self.track.pixel_aspect(frame)
@@ -122,7 +141,7 @@ class VideoDecoder:
         refuse_oversize(self.track.path, width, height)
         return (height, width) if round(frame.rotation / 90) % 2 else (width, height)
 
-    def pixels_of(self, frame: av.VideoFrame, size: Size | None = None) -> Pixels:
+    def _pixels_of(self, frame: av.VideoFrame, size: Size | None = None) -> Pixels:
         """Convert a decoded frame to upright RGB.
 
         Args:
@@ -132,19 +151,32 @@ class VideoDecoder:
         Returns:
             (H, W, 3), uint8.
         """
+        import av
+
+        try:
+            return self._converted(frame, size)
+        except av.FFmpegError as error:
+            # FFmpeg has no conversion for the rare matrices, such as YCgCo and ICtCp.
+            reason = (
+                f"its frames ({frame.format.name}, with colour matrix {frame.colorspace} of ITU-T "
+                "H.273) cannot be converted to RGB"
+            )
+            remedy = "Export it again in BT.709."
+            raise UnreadableSource(self.track.path, reason, remedy) from error
+
+    def _converted(self, frame: av.VideoFrame, size: Size | None) -> Pixels:
         quarter_turns = round(frame.rotation / 90) % 4
-        upright_size = size or self.size_of(frame)
+        upright_size = size or self._size_of(frame)
         # The frame is scaled before it is rotated.
         width, height = upright_size[::-1] if quarter_turns % 2 else upright_size
         one_field = size is not None and frame.interlaced_frame
         # Vertical scaling would blend the two fields, so it waits until one has been dropped.
         rows = frame.height if one_field else height
         scale = partial(self._scaler.reformat, interpolation="AREA", threads=self._threads)
-        transfer = HDR_TRANSFERS.get(frame.color_trc) if self._tone == "auto" else self._tone
-        if transfer in HDR_TRANSFERS.values():
+        if transfer := self.hdr_of(frame.color_trc):
             self.mapped_from = transfer
             codes = scale(frame, width, rows, "rgb48le").to_ndarray()
-            pixels: np.ndarray = self._tone_mapper(codes, str(transfer), frame.color_primaries)
+            pixels: np.ndarray = self._tone_mapper(codes, transfer, frame.color_primaries)
         elif frame.format.name.startswith("yuv") and width < frame.width and not one_field:
             # Shrinking in YUV and then converting takes half the time of doing both at once.
             small = scale(frame, width, rows, "yuv422p")
@@ -165,12 +197,44 @@ def _is_mirrored(frame: av.VideoFrame) -> bool:
     return matrix is not None and np.linalg.det(np.frombuffer(matrix, np.int32).reshape(3, 3)) < 0
 
 
+def _may_be_retimed(track: Demuxer) -> bool:
+    """Whether the picture starts after the sound, or its clock has room for a jump."""
+    if track.may_jump and (track.declared_seconds() or 0) > MAX_PAUSE_SECONDS:
+        return True
+    has_others = len(track.container.streams) > 1
+    return has_others and next(listed_frames(track, Clock(track)), (0, 0.0))[1] > 0
+
+
 class VideoFile:
     """A video file as a `Source`. Each call opens the file anew."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, viewing: Viewing = AUTOMATIC) -> None:
         self.name = str(path)
         self.files = [path]
+        self.viewing = viewing
+
+    @cached_property
+    def picture(self) -> Picture:
+        layout = self.viewing.layout
+        # Reading the frames reports what is wrong with a file.
+        with (
+            suppress(UnreadableSource),
+            VideoDecoder(self.files[0], 1, self.viewing.tone) as decoder,
+        ):
+            track = decoder.track
+            is_retimed = _may_be_retimed(track)
+            if layout == "auto":
+                layout = guess_layout(video_glimpses(decoder))
+            hdr = decoder.hdr_of(track.stream.codec_context.color_trc)
+            return Picture(layout, hdr, decoder.track_number, is_retimed)
+        return Picture()
+
+    def viewed(self, viewing: Viewing) -> Self:
+        return type(self)(self.files[0], viewing)
+
+    def decoder(self, threads: int = 1) -> VideoDecoder:
+        """The file, opened so that it gives this source's picture."""
+        return VideoDecoder(self.files[0], threads, self.viewing.tone, self.picture.layout)
 
     def frame_rate(self) -> float:
         with VideoDecoder(self.files[0]) as decoder:
@@ -181,18 +245,26 @@ class VideoFile:
             return round((decoder.track.declared_seconds() or 0) * decoder.track.fps) or None
 
     def frames(self, warn: Callable[[str], None], threads: int = 0) -> Iterator[Frame]:
-        with VideoDecoder(self.files[0], threads) as decoder:
-            yield from decoder.frames(lambda fault: warn(f"{self.name} {fault}"))
+        self._warn_of_guess(warn)
+        yield from self._every_frame(warn, threads)
 
     def sampled(self, fps: float | None, warn: Callable[[str], None]) -> Iterator[Frame]:
+        self._warn_of_guess(warn)
         last_number = -1
         if fps is not None:
-            with suppress(CannotDecodeSparse), VideoDecoder(self.files[0], threads=0) as decoder:
+            with suppress(CannotDecodeSparse), self.decoder(threads=0) as decoder:
                 for decoded in decode_sparse(decoder.track, fps):
                     yield decoder.frame_of(decoded)
                     last_number = decoded.number
                 return
         # If sparse decoding gave up midway, its frames must not be yielded a second time.
-        yield from (
-            frame for frame in subsample(self.frames(warn), fps) if frame.number > last_number
-        )
+        frames = subsample(self._every_frame(warn, threads=0), fps)
+        yield from (frame for frame in frames if frame.number > last_number)
+
+    def _every_frame(self, warn: Callable[[str], None], threads: int) -> Iterator[Frame]:
+        with self.decoder(threads) as decoder:
+            yield from decoder.frames(lambda fault: warn(f"{self.name} {fault}"))
+
+    def _warn_of_guess(self, warn: Callable[[str], None]) -> None:
+        if self.viewing.layout == "auto":
+            warn_of_guess(self.name, self.picture.layout, warn)

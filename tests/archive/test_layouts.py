@@ -10,10 +10,8 @@ import pytest
 import medosjepa
 from medosjepa.archive import transcode
 from medosjepa.archive.edits import parse_edits
-from medosjepa.archive.layouts import guess_layout
-from medosjepa.video.reader import VideoFile
 
-from ..samples import numbered_frame, panning, save_image, save_video, scene_frames, texture
+from ..samples import numbered_frame, panning, save_video, scene_frames, texture
 
 
 def prepare(path, **flags):
@@ -71,6 +69,8 @@ def test_stereo_is_found_after_a_plain_start_and_a_little_of_it_is_named(monkeyp
 
 
 def test_scopes_colour_bars_and_blur_are_plain():
+    from medosjepa.video.stereo import guess_layout
+
     bars = np.repeat(texture(1, 8), 16, 1).repeat(96, 0)
     blurred = ([cv2.resize(texture(24, 32, seed), (456, 256))] for seed in range(20))
     for frames in (scene_frames(0, 3), [bars], [numbered_frame(0b01010101)], *blurred):
@@ -129,15 +129,13 @@ def save_hdr(path, frames, transfer, marked=True):
 
 
 @pytest.mark.parametrize("transfer", ["pq", "hlg"])
-def test_hdr_is_tone_mapped_in_its_copy_alone(transfer):
+def test_hdr_is_tone_mapped_in_its_copy(transfer):
     frames = panning(5)
     path = save_hdr("a.mp4", frames, transfer)
     video, warned = prepare(path)
     assert video.hdr == transfer and "tone-mapped" in warned and error(video, frames) < 6
     untouched, _ = prepare(path, tone="sdr")
     assert untouched.hdr is None and error(untouched, frames) > 8
-    # Models are given what they always were.
-    assert error(untouched, [f.pixels(None) for f in VideoFile(path).frames(pytest.fail)]) < 4
     video, warned = prepare(save_hdr("bare.mp4", frames, transfer, marked=False), tone=transfer)
     assert error(video, frames) < 6 and not warned
 
@@ -155,24 +153,3 @@ def test_real_videos_are_plain(real_data):
     names = ["endonerf_cutting.mp4", "surgtoolloc_1fps.mp4", "cholec/video01_295.mp4"]
     result = medosjepa.prepare([real_data / "videos" / name for name in names])
     assert not result.warnings
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_commands_that_take_the_picture_as_it_is_name_stereo_and_hdr(run):
-    save_video(Path("data/plain.mp4"), panning(6, seed=1))
-    save_video(Path("data/both.mp4"), stereo(panning(6), 1))
-    save_hdr("data/bright.mp4", panning(6, seed=2), "hlg")
-    for number, frame in enumerate(stereo(panning(2), 0)):
-        save_image(Path(f"data/frames/{number}.png"), frame)
-    for name in ("plain", "both", "bright", "frames"):
-        Path(f"data/{name}.csv").write_text("time,step\n0,a\n")
-    tuned = medosjepa.finetune("data", model=run, test="plain", steps=1, batch_size=2, device="cpu")
-    results = [tuned, medosjepa.predict("data", model=tuned.model, device="cpu")]
-    results += [medosjepa.encode("data", model=run, device="cpu") for _ in ("new", "again")]
-    for result in results:
-        named = [text.split(",")[0] for text in result.warnings if "the model sees" in text]
-        assert sorted(Path(text).name for text in named) == [
-            "both.mp4 looks like side-by-side stereo",
-            "bright.mp4 is HDR (HLG)",
-            "frames looks like top-bottom stereo",
-        ]
