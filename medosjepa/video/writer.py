@@ -13,7 +13,8 @@ from medosjepa.video.frames import Pixels
 
 _DEFAULT_OPTIONS = {"crf": "18", "preset": "veryfast"}  # for videos that people watch
 _TIME_BASE = Fraction(1, 90_000)  # seconds a unit of pts, where frames bring their own times
-_BT601 = 6  # FFmpeg's tag for the colour matrix that it uses by default from RGB to YUV
+_BT709 = 1  # FFmpeg's tag for that colour matrix, and for its primaries and transfer function
+_LIMITED_RANGE = 1  # FFmpeg's AVCOL_RANGE_MPEG
 
 
 def repeatable(options: Mapping[str, str]) -> dict[str, str]:
@@ -34,7 +35,7 @@ def write_video(
     comment: str | None = None,
     times: Iterator[float] | None = None,
 ) -> None:
-    """Encode frames into an MP4, one at a time.
+    """Encode frames into an MP4, one at a time, in BT.709.
 
     Args:
         frames: at least one, each (H, W, 3) uint8 RGB, all of one size. H.264 in 4:2:0 needs even
@@ -61,9 +62,12 @@ def write_video(
         stream.width = width
         stream.height = height
         stream.pix_fmt = "yuv420p"
-        stream.codec_context.colorspace = _BT601
+        # Where a tag is missing, players guess, each in its own way.
+        codec = stream.codec_context
+        codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
+        codec.color_range = _LIMITED_RANGE
         if times is not None:
-            stream.codec_context.time_base = _TIME_BASE
+            codec.time_base = _TIME_BASE
         pts = -1
         for pixels in itertools.chain([first], remaining):
             frame = av.VideoFrame.from_ndarray(pixels[:height, :width], format="rgb24")
@@ -71,7 +75,8 @@ def write_video(
                 pts = max(round(next(times) / _TIME_BASE), pts + 1)  # the pts must increase
                 frame.pts = pts
                 frame.time_base = _TIME_BASE
-            container.mux(stream.encode(to_yuv.reformat(frame, format="yuv420p", threads=1)))
+            yuv = to_yuv.reformat(frame, format="yuv420p", dst_colorspace="ITU709", threads=1)
+            container.mux(stream.encode(yuv))
         container.mux(stream.encode(None))  # drains the encoder
 
 
