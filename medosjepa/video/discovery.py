@@ -3,9 +3,10 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from medosjepa.core.constants import PREPARED_MARKER, RUN_MARKER
 from medosjepa.core.errors import UserError
@@ -13,6 +14,7 @@ from medosjepa.video.drawings import is_drawn
 from medosjepa.video.frames import Source
 from medosjepa.video.images import IMAGE_SUFFIXES, ImageSequence
 from medosjepa.video.reader import VIDEO_SUFFIXES, VideoFile
+from medosjepa.video.segmentation_masks import find_masks, numbers_in
 
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,15})([^0-9]*)")  # prefix, last number, rest
 DRAWN = "medosjepa drew it"  # the reason for skipping an overlay, or a drawing of flow
@@ -27,6 +29,14 @@ class DiscoveredSources:
     prepared: list[Path] = field(default_factory=list)  # folders of training copies
     skipped: dict[str, str] = field(default_factory=dict)  # the reason, by source name
     others: Counter[str] = field(default_factory=Counter)  # counts of other files, by suffix
+    segmented: set[str] = field(default_factory=set)  # the names of frame folders that have masks
+    untimed: list[Source] = field(default_factory=list)  # frame folders whose rate is a guess
+
+
+class _Folder(NamedTuple):
+    path: Path
+    videos: list[Path]
+    images: list[Path]
 
 
 def natural_order(name: str) -> list[tuple[str, int]]:
@@ -37,8 +47,9 @@ def natural_order(name: str) -> list[tuple[str, int]]:
 def discover(paths: Sequence[Path], folder_fps: float = 1.0) -> DiscoveredSources:
     """Find the sources under `paths`, at any depth and in a fixed order.
 
-    Hidden files are ignored, and so is what medosjepa drew, unless it is the only path. A file that
-    is named in `paths` counts as a video whatever its suffix, unless that is an image's.
+    Hidden files are ignored, and so is what medosjepa drew, unless it is the only path. The
+    segmentation masks in a folder are skipped. A file that is named in `paths` counts as a video
+    whatever its suffix, unless that is an image's.
 
     Args:
         folder_fps: the frame rate to assume for frame folders, in frames a second.
@@ -53,7 +64,7 @@ def discover(paths: Sequence[Path], folder_fps: float = 1.0) -> DiscoveredSource
         if (path / PREPARED_MARKER).is_file():
             sources.prepared.append(path)
         elif path.is_dir():
-            _search(path, folder_fps, sources, visited)
+            _add_folder(path, folder_fps, sources, visited)
         elif len(paths) > 1 and is_drawn(path):  # a shell's *.mp4 names those too
             sources.skipped[str(path)] = DRAWN
         elif path.suffix.lower() in IMAGE_SUFFIXES:
@@ -63,22 +74,38 @@ def discover(paths: Sequence[Path], folder_fps: float = 1.0) -> DiscoveredSource
     return sources
 
 
-def one_source(video: Path, folder_fps: float) -> Source:
-    """The one video or folder of frames that a path names."""
-    footage = discover([video], folder_fps).footage
-    if len(footage) != 1:
-        raise UserError(
-            f"{video} holds {len(footage)} videos. Give one video, or one folder of frames."
-        )
-    return footage[0]
-
-
 def _still(path: Path) -> Source:
     return ImageSequence(str(path), [path], [0], 1.0)
 
 
-def _search(folder: Path, fps: float, sources: DiscoveredSources, visited: set[Path]) -> None:
-    """Add the sources in `folder` and below it to `sources`."""
+def _add_folder(root: Path, fps: float, sources: DiscoveredSources, visited: set[Path]) -> None:
+    """Add the sources in `root` and below it to `sources`."""
+    folders = list(_walk(root, sources, visited))
+    masks = find_masks(
+        root,
+        [path for folder in folders for path in folder.images],
+        [path for folder in folders for path in folder.videos],
+    )
+    if masks:  # one entry serves for all, since a dataset has hundreds of folders of them
+        sources.skipped[str(min(masks))] = (
+            f"it is a segmentation mask. All {len(masks)} masks in {root} are left out"
+        )
+    mask_numbers = set(map(numbers_in, masks))
+    for folder in folders:
+        videos = [path for path in folder.videos if path not in masks]
+        images = [path for path in folder.images if path not in masks]
+        sources.footage += map(VideoFile, videos)
+        if videos:  # numbered images beside videos are thumbnails or snapshots, not footage
+            sources.stills += (_still(path) for path in images if not is_drawn(path))
+            continue
+        for sequence in _sequences(folder.path, images, fps, sources):
+            sources.footage.append(sequence)
+            if masks and not mask_numbers.isdisjoint(map(numbers_in, sequence.files)):
+                sources.segmented.add(sequence.name)
+
+
+def _walk(folder: Path, sources: DiscoveredSources, visited: set[Path]) -> Iterator[_Folder]:
+    """`folder` and those below it. `sources` gets what cannot be used in them."""
     if folder.resolve() in visited:  # links may lead to a folder twice, or in a circle
         return
     visited.add(folder.resolve())
@@ -104,21 +131,17 @@ def _search(folder: Path, fps: float, sources: DiscoveredSources, visited: set[P
             images.append(path)
         else:
             sources.others[suffix] += 1
-    sources.footage += map(VideoFile, videos)
-    if videos:  # numbered images beside videos are thumbnails or snapshots, not footage
-        sources.stills += (_still(path) for path in images if not is_drawn(path))
-    else:
-        _add_sequences(folder, images, fps, sources)
+    yield _Folder(folder, videos, images)
     for child in folders:
         # What medosjepa wrote itself is not footage, even when it lies inside the archive.
         if not any(os.path.isfile(child / marker) for marker in (PREPARED_MARKER, RUN_MARKER)):
-            _search(child, fps, sources, visited)
+            yield from _walk(child, sources, visited)
 
 
-def _add_sequences(
+def _sequences(
     folder: Path, images: list[Path], fps: float, sources: DiscoveredSources
-) -> None:
-    """Group images whose names differ only in their last number, as the frames of one video."""
+) -> Iterator[ImageSequence]:
+    """Group images whose names differ only in their last number. `sources` gets the other ones."""
     groups: dict[str, list[tuple[int, Path]]] = defaultdict(list)
     for path in images:
         if match := _NUMBERED.fullmatch(path.stem):
@@ -136,7 +159,7 @@ def _add_sequences(
         numbers, files = zip(*sorted(group), strict=True)
         duplicate = next((i for i in range(1, len(group)) if numbers[i] == numbers[i - 1]), None)
         if duplicate is None:
-            sources.footage.append(ImageSequence(name, list(files), list(numbers), fps))
+            yield ImageSequence(name, list(files), list(numbers), fps)
         else:
             first, second = files[duplicate - 1 : duplicate + 1]
             sources.skipped[name] = (
