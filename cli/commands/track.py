@@ -20,7 +20,9 @@ def track(
     video: Annotated[Path, Argument(help="A video, or a folder of its numbered frames.")],
     points: Annotated[
         Path | None,
-        Option(help="A CSV of frame,point,x,y. By default the first marks of --truth, or a grid."),
+        Option(
+            help="A CSV of frame,point,x,y, or DeepLabCut's. By default from --truth, or a grid."
+        ),
     ] = None,
     model: options.Backbone = "starter",
     quality: options.Quality = "standard",
@@ -33,7 +35,9 @@ def track(
     truth: Annotated[
         Path | None, Option(help="Score against the marks in this CSV, as TAP-Vid does.")
     ] = None,
-    folder_fps: options.FolderFps = 1.0,
+    folder_fps: options.FolderFps = None,
+    layout: options.Layout = "auto",
+    tone: options.Tone = "auto",
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
@@ -48,6 +52,8 @@ def track(
             overlay=overlay,
             truth=truth,
             folder_fps=folder_fps,
+            layout=layout,
+            tone=tone,
             device=device,
             observer=display,
         ),

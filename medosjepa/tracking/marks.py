@@ -8,9 +8,10 @@ import numpy as np
 
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import require_file
-from medosjepa.datasets.episode import class_key, row_error
+from medosjepa.datasets.episode import class_key, read_label_text, row_error
 from medosjepa.datasets.readers.csv_table import read_csv
 from medosjepa.datasets.readers.table import Table
+from medosjepa.tracking.deeplabcut import deeplabcut_table
 from medosjepa.video.frames import Size
 
 MAX_POINTS = 10_000
@@ -67,13 +68,14 @@ def grid_marks(frame: int, size: Size) -> Marks:
     return Marks(names, frames, np.arange(len(cells)), places, np.array([frame]))
 
 
-def read_marks(path: Path, size: Size, first_frame: int) -> Marks:
-    """Read `frame,point,x,y`, for a video of this size whose first frame has this number.
+def read_marks(path: Path, size: Size, first_frame: int, video: str = "") -> Marks:
+    """Read `frame,point,x,y` or DeepLabCut's CSV, for a video of this size, first frame and name.
 
     A row whose x and y are empty, or whose `visible` is 0, says that its point is hidden.
     """
     require_file(path, "a CSV file of points")
-    table = read_csv(path, _is_header, "the columns frame, point, x and y")
+    table = deeplabcut_table(path, read_label_text(path), video)
+    table = table or read_csv(path, _is_header, "the columns frame, point, x and y")
     columns = _columns(table)
     places = np.stack([table.numbers(columns[axis]) for axis in "xy"], 1)
     frames = np.full(len(places), float(first_frame))

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from medosjepa.compute.devices import choose_device
+from medosjepa.archive.concealing import concealer
+from medosjepa.compute.devices import choose_device, without_tf32
 from medosjepa.core.csv_files import AddRows, csv_file, refuse_to_replace_other_table
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath, check_outputs, require_suffix
@@ -16,14 +17,17 @@ from medosjepa.tracking.marks import Marks, grid_marks, read_marks
 from medosjepa.tracking.scores import TruthScorer
 from medosjepa.tracking.tracker import Positions, follow_marks
 from medosjepa.tracking.trails import Trails
-from medosjepa.video.discovery import one_source
-from medosjepa.video.frames import Frame, Pixels, Source, warn_of_other_size
+from medosjepa.video.frames import Frame, Pixels, Size, Source, warn_of_other_size
 from medosjepa.video.images import ImageSequence
-from medosjepa.video.random_access import open_video
+from medosjepa.video.random_access import Video
+from medosjepa.video.reader import VideoFile
+from medosjepa.video.stereo import EYES
+from medosjepa.video.viewing import Viewing
 from medosjepa.video.writer import refuse_to_replace_recording, write_drawn_video
 from medosjepa.weights.store import STARTER, model_path
-from medosjepa.workflows.arguments import default_folder
+from medosjepa.workflows.arguments import default_folder, folder_name
 from medosjepa.workflows.flow_model import checked_quality, open_flow_model
+from medosjepa.workflows.sources import one_source
 
 _HEADER = "frame,time,point,x,y,visible"
 
@@ -39,6 +43,7 @@ class TrackResult:
     baselines: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
+@without_tf32()
 def track(
     video: StrPath,
     *,
@@ -48,7 +53,9 @@ def track(
     out: StrPath | None = None,
     overlay: StrPath | None = None,
     truth: StrPath | None = None,
-    folder_fps: float = 1.0,
+    folder_fps: float | None = None,
+    layout: str | None = "auto",
+    tone: str | None = "auto",
     device: str | None = None,
     observer: Observer | None = None,
 ) -> TrackResult:
@@ -60,21 +67,29 @@ def track(
     torch_device = choose_device(device, recorder.warn)
     known_quality = checked_quality(quality)
     video = Path(video)
-    out = Path(out or default_folder("track", [video]) / "tracks.csv")
+    viewing = Viewing.of(layout, tone)
+    mark_files = [Path(path) for path in (points, truth) if path]
+    if not out:  # other points on the same video get another folder
+        name = folder_name("track", [video])
+        out = default_folder("track", [video, *mark_files[:1]], name=name) / "tracks.csv"
+    out = Path(out)
     overlay = Path(overlay) if overlay else None
     require_suffix(out, ".csv")
     require_suffix(overlay, ".mp4")
-    inputs = [video, model_path(model), *(Path(path) for path in (points, truth) if path)]
+    inputs = [video, model_path(model), *mark_files]
     guards = _refuse_to_replace_marks, refuse_to_replace_recording
     check_outputs([out, overlay], inputs, recorder.note, *guards)
-    source = one_source(video, folder_fps)
-    first = next(source.frames(lambda _: None, threads=1))
-    true_marks = _read_marks(Path(truth), source, first) if truth else None
-    marks = _read_marks(Path(points), source, first) if points else true_marks
-    starts = marks.first() if marks else grid_marks(first.number, first.size)
+    source = one_source(video, folder_fps, viewing)
+    # Points count the file's own pixels, so an eye that the recorder squeezed stays squeezed.
+    first = next(source.viewed(Viewing("plain")).frames(lambda _: None, threads=1))
+    across, down = EYES[source.picture.layout]
+    size = (first.size[0] // across, first.size[1] // down)
+    true_marks = _read_marks(Path(truth), source, first, size) if truth else None
+    marks = _read_marks(Path(points), source, first, size) if points else true_marks
+    starts = marks.first() if marks else grid_marks(first.number, size)
     if points and marks and len(marks.frames) > len(starts.frames):
         recorder.note(f"Each point of {points} is followed from its first mark alone.")
-    scorer = TruthScorer(starts, true_marks, first.size, recorder.warn) if true_marks else None
+    scorer = TruthScorer(starts, true_marks, size, recorder.warn) if true_marks else None
     network = open_flow_model(model, torch_device, recorder)
     expected_frames = source.expected_frames()
     count = 0
@@ -84,9 +99,7 @@ def track(
         def followed() -> Iterator[tuple[Frame, Positions]]:
             nonlocal count
             frames = warn_of_other_size(source.frames(recorder.warn), recorder.warn)
-            for frame, positions in follow_marks(
-                network, known_quality, frames, starts, first.size
-            ):
+            for frame, positions in follow_marks(network, known_quality, frames, starts, size):
                 _write(add_rows, frame, starts.names, positions)
                 if scorer:
                     scorer.add(frame.number, positions)
@@ -97,8 +110,10 @@ def track(
 
         def drawn() -> Iterator[tuple[float, Pixels]]:
             trails = Trails()
+            conceal = concealer(source, recorder.note)
             for frame, positions in followed():
-                yield frame.time, trails.draw(frame.pixels(first.size), frame.time, positions)
+                pixels = conceal(frame.pixels(size), frame.time, frame.number)
+                yield frame.time, trails.draw(pixels, frame.time, positions)
 
         if overlay:
             write_drawn_video(overlay, drawn(), source.frame_rate())
@@ -115,13 +130,20 @@ def _refuse_to_replace_marks(path: Path) -> None:
     refuse_to_replace_other_table(path, _HEADER, "tracks")
 
 
-def _read_marks(path: Path, source: Source, first: Frame) -> Marks:
-    """The marks in a file. Each frame that it names must be one of the video's."""
-    marks = read_marks(path, first.size, first.number)
+def _read_marks(path: Path, source: Source, first: Frame, eye_size: Size) -> Marks:
+    """The marks in a file. They must lie in the video's frames, and in the eye that is tracked."""
+    name = Path(source.name).absolute()
+    marks = read_marks(path, first.size, first.number, name.name if name.is_dir() else name.stem)
+    if (marks.places > eye_size).any():
+        raise UserError(
+            f"{source.name} is taken for {source.picture.layout} stereo, and {path} marks a point "
+            "in its second eye. Give --layout plain to track in the whole picture."
+        )
     if isinstance(source, ImageSequence):
         numbers = np.array(source.numbers)
     else:
-        with open_video(source.files[0]) as video:
+        assert isinstance(source, VideoFile)
+        with Video(source) as video:
             numbers = np.arange(len(video))
     if len(absent := np.setdiff1d(marks.marked_frames, numbers)):
         gaps = ", with gaps" * bool(numbers[-1] - numbers[0] >= len(numbers))

@@ -64,12 +64,12 @@ def test_a_large_frame_folder_is_tracked_in_its_own_pixels_and_numbers(tmp_path,
 def test_frames_of_another_size_and_too_high_a_rate_are_warned_of(run, tmp_path):
     for number, width in enumerate((32, 40, 48)):
         save_image(tmp_path / "frames" / f"{number}.png", texture(32, width))
-    options = {"model": run, "quality": "fast"}
+    options = {"model": run, "quality": "fast", "folder_fps": 1}
     tracked = medosjepa.track("frames", **options).warnings
     flowed = medosjepa.flow("frames", fps=5, **options).warnings
     for warnings in (tracked, flowed):
         assert sum("Frame 1 is 40x32, and the first is 32x32" in each for each in warnings) == 1
-    assert any("--folder-fps" in each for each in flowed)
+    assert any("has only 1 frame" in each for each in flowed)
 
 
 def test_the_frames_that_are_kept_do_not_grow_with_the_video(run, monkeypatch):
