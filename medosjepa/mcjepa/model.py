@@ -10,11 +10,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from medosjepa.compute.ops import resize, resize_flow
+from medosjepa.compute.devices import without_tf32
 from medosjepa.core.config import ModelConfig, Quality
 from medosjepa.mcjepa.encoder import SharedEncoder
+from medosjepa.mcjepa.pictures import checked_pictures
 from medosjepa.mcjepa.projector import content_head
 from medosjepa.mcjepa.salience import SalienceHead
+from medosjepa.optical_flow.network.full_size import flow_at_size, resized
 from medosjepa.optical_flow.network.head import PyramidalFlowHead
 from medosjepa.optical_flow.network.local_search import blend_by_matching_cost
 from medosjepa.optical_flow.network.matching import matched_flow, token_similarity
@@ -85,6 +87,7 @@ class MCJEPA(nn.Module):
             del self.salience_head
             self.config = self.config.model_copy(update={"salience": False})
 
+    @without_tf32()
     def encode(self, pictures: Tensor) -> Tensor:
         """The content features of images.
 
@@ -94,8 +97,9 @@ class MCJEPA(nn.Module):
         Returns:
             (B, width), the CLS tokens.
         """
-        return self.encoder.cls(pictures)
+        return self.encoder.cls(checked_pictures(pictures))
 
+    @without_tf32()
     def salience(self, pictures: Tensor) -> Tensor:
         """How much each patch of a still image looks like something that moves by itself.
 
@@ -107,7 +111,8 @@ class MCJEPA(nn.Module):
         """
         if not self.config.salience:
             raise ValueError("this model has no salience head")
-        return self.salience_head(self.encoder.finish(self.encoder.embed(pictures)).patches)
+        hidden = self.encoder.embed(checked_pictures(pictures))
+        return self.salience_head(self.encoder.finish(hidden).patches)
 
     def flow(self, first: Tensor, second: Tensor, quality: Quality = "standard") -> Tensor:
         """The optical flow from `first` to `second`.
@@ -122,6 +127,7 @@ class MCJEPA(nn.Module):
         """
         return self.estimate_flow(first, second, quality).final
 
+    @without_tf32()
     def estimate_flow(
         self,
         first: Tensor,
@@ -134,8 +140,14 @@ class MCJEPA(nn.Module):
         Args:
             taps: `flow_taps` of the first images and then the second, if the caller has them.
         """
-        if first.shape != second.shape:
+        if checked_pictures(first).shape != checked_pictures(second).shape:
             raise ValueError(f"the shapes differ: {tuple(first.shape)} and {tuple(second.shape)}")
+        return self.flow_of_pixels(first, second, quality, taps)
+
+    def flow_of_pixels(
+        self, first: Tensor, second: Tensor, quality: Quality, taps: list[Tensor] | None
+    ) -> FlowEstimate:
+        """`estimate_flow` without its checks. Images may be uint8, which takes far less memory."""
         preset = (QUALITY_PRESETS if self.config.global_matching else UNGUIDED_PRESETS)[quality]
         size = first.shape[-2:]
         stride = max(math.sqrt(size.numel() / preset.max_pixels), 1)
@@ -146,7 +158,7 @@ class MCJEPA(nn.Module):
         taps = taps or self.flow_taps(images, quality)
         motion = self.motion(images, target_index, stride, preset.iterations, taps)
         flow = motion.refined_flows[-1]
-        first_resized, second_resized = resize(images, flow.shape[-2:]).chunk(2)
+        first_resized, second_resized = resized(images, flow.shape[-2:]).chunk(2)
         if size.numel() <= preset.max_flipped_pixels:
             # The network makes other mistakes on the pair upside down, so a blend mends some.
             flipped = self.motion(images.flip(2, 3), target_index, stride, preset.iterations)
@@ -156,11 +168,12 @@ class MCJEPA(nn.Module):
             flow = weighted_median_filter(first_resized, second_resized, flow, preset.always_filter)
             flow = variational_refine(first_resized, second_resized, flow)
 
+        del images  # before the flows are enlarged
         # Identical frames have no motion, but the network cannot tell so in their flat regions.
         frames_differ = (first != second).any((1, 2, 3), keepdim=True)
         return FlowEstimate(
-            final=resize_flow(flow, size) * frames_differ,
-            patch_grid=resize_flow(motion.patch_flows[-1], size) * frames_differ,
+            final=flow_at_size(flow * frames_differ, size),
+            patch_grid=flow_at_size(motion.patch_flows[-1] * frames_differ, size),
         )
 
     def flow_taps(self, images: Tensor, quality: Quality = "standard") -> list[Tensor]:
@@ -176,7 +189,7 @@ class MCJEPA(nn.Module):
             short_side = max(_VIT_MAX_SHORT_SIDE, self.config.image_size)
             scale = min(short_side / min(height, width), _VIT_MAX_LONG_SIDE / max(height, width))
         size = [max(2, round(side * min(scale, 1) / patch)) * patch for side in (height, width)]
-        return self.encoder(resize(images, size)).taps
+        return self.encoder(resized(images, size)).taps
 
     def motion(
         self,

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from medosjepa.compute.devices import without_tf32
 from medosjepa.core.errors import UserError
+from medosjepa.mcjepa.pictures import checked_pictures
 from medosjepa.medos.features import FrameFeatures, frame_features, motion_of
 from medosjepa.medos.operation import MAX_START_SECONDS, Answers, Operation, are_adjacent
 from medosjepa.video.frames import Pixels, resize_pixels, sample_interval
-from medosjepa.video.tensors import to_tensor
+from medosjepa.video.tensors import to_pixels, to_tensor
 
 if TYPE_CHECKING:
     from medosjepa.medos.model import MedOS
@@ -55,6 +57,7 @@ class Stream:
         self._sample: tuple[Tensor, FrameFeatures, StreamOutput] | None = None  # the last one
 
     @torch.no_grad()
+    @without_tf32()
     def __call__(
         self,
         frame: Pixels | Tensor,
@@ -108,19 +111,14 @@ class Stream:
         return output
 
     def _image(self, frame: Pixels | Tensor) -> Tensor:
-        """(1, 3, S, S) at the model's size."""
-        model = self._model
-        if isinstance(frame, Tensor):
-            if frame.is_floating_point() and frame.shape[:-2] in ((3,), (1, 3)) and frame.numel():
-                if not frame.isfinite().all():  # the memory would never recover
-                    raise UserError("This frame has values that are not finite. Leave it out.")
-                batch = frame.to(model.device, torch.float32, copy=True).view(1, *frame.shape[-3:])
-                return model.at_own_size(batch)
-        elif isinstance(frame, np.ndarray) and frame.dtype == np.uint8 and frame.shape[2:] == (3,):
-            size = model.config.backbone.image_size
-            if frame.size:
-                return to_tensor([resize_pixels(frame, (size, size))], model.device)
-        raise UserError("A frame must be a uint8 array (H, W, 3), or a float tensor (3, H, W).")
+        """(1, 3, S, S) at the model's size, with the resize that `predict` uses."""
+        if isinstance(frame, Tensor) and frame.shape[:-2] in ((3,), (1, 3)) and frame.numel():
+            frame = to_pixels(checked_pictures(frame.reshape(1, *frame.shape[-3:])))[0]
+        is_pixels = isinstance(frame, np.ndarray) and frame.dtype == np.uint8
+        if not (is_pixels and frame.shape[2:] == (3,) and all(frame.shape)):
+            raise UserError("A frame must be a uint8 array (H, W, 3), or a float tensor (3, H, W).")
+        size = self._model.config.backbone.image_size
+        return to_tensor([resize_pixels(np.asarray(frame), (size, size))], self._model.device)
 
     def _vitals(self, vitals: Sequence[float] | Tensor) -> Tensor:
         names = self._model.config.vocabulary.vitals
