@@ -45,12 +45,15 @@ class _Claim:
         return is_alive and not self.is_input_gone
 
 
-def claim_folder(wanted: Path, inputs: Sequence[Path], is_own: Callable[[Path], bool]) -> Path:
+def claim_folder(
+    wanted: Path, inputs: Sequence[Path], is_own: Callable[[Path], bool], is_run: bool
+) -> Path:
     """The folder of these inputs: `wanted`, or `wanted-2` and so on if that has other results.
 
     Args:
         is_own: Whether a folder's results are these inputs'. It is asked where the list cannot
             tell: of a folder that is not listed, or whose input has moved.
+        is_run: Whether it is for training, which goes on in any such folder that holds a run.
     """
     claim = _Claim(
         wanted.name, [_lasting_name(path) for path in inputs], platform.node(), os.getpid()
@@ -69,7 +72,7 @@ def claim_folder(wanted: Path, inputs: Sequence[Path], is_own: Callable[[Path], 
                 if other is None and not is_occupied(folder):
                     break
                 if other is None or other.is_input_gone:
-                    if (folder / RUN_MARKER).is_file():
+                    if is_run and (folder / RUN_MARKER).is_file():
                         return folder  # a run knows its inputs by content, and refuses others
                     if is_own(folder):
                         break

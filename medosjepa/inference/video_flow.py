@@ -22,7 +22,7 @@ class FlowFrame:
 
     @classmethod
     def of(cls, model: MCJEPA, pixels: Pixels) -> "FlowFrame":
-        values = torch.from_numpy(np.require(pixels, requirements="CW"))
+        values = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))
         return cls(model, values.to(next(model.parameters()).device).permute(2, 0, 1)[None])
 
     @cached_property

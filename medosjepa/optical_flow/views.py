@@ -60,7 +60,7 @@ def draw_views(first: Pixels, second: Pixels, forward: Tensor, backward: Tensor)
     occlusion = np.empty_like(first)
     for rows in row_strips(height, width):
         strip = forward[:, :, rows]
-        positions = pixel_grid(*strip.shape[2:], strip.device)
+        positions = pixel_grid(strip.shape[2], width, strip.device)
         positions[:, 1] += rows.start
         positions += strip
         in_bounds = inside_image(positions, height, width)

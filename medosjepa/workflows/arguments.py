@@ -49,7 +49,8 @@ def default_folder(
         name: The folder's name, if not `folder_name`'s. Other inputs of that name get a number.
         is_own: Recognises these inputs' results in a folder that was not reserved for them.
     """
-    return claim_folder(Path("runs", name or folder_name(command, inputs)), inputs, is_own)
+    wanted = Path("runs", name or folder_name(command, inputs))
+    return claim_folder(wanted, inputs, is_own, is_run=command in ("pretrain", "finetune"))
 
 
 def folder_name(command: str, inputs: Sequence[Path]) -> str:

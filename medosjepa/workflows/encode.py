@@ -71,8 +71,8 @@ def encode(
     fps: float | None = None,
     features: str = "cls",
     folder_fps: float | None = None,
-    layout: str = "auto",
-    tone: str = "auto",
+    layout: str | None = "auto",
+    tone: str | None = "auto",
     device: str | None = None,
     observer: Observer | None = None,
 ) -> EncodeResult:

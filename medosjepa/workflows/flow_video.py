@@ -80,7 +80,9 @@ class VideoFlow:
         self.size = head[0].size
         rate = self.source.frame_rate()
         if self.fps and self.fps > 1.01 * rate:
-            warn(f"{self.source.name} has only {rate:g} frame(s) a second, and all are used.")
+            problem = f"{self.source.name} has only {rate:g} frame(s) a second, and all are used."
+            is_folder = isinstance(self.source, ImageSequence)
+            warn(f"{problem} Check --folder-fps." if is_folder else problem)
         self._stride = max(rate / (self.fps or rate), 1)  # frames from one sample to the next
         expected = self.source.expected_frames()
         self._expected_pairs = max(int((expected - 1) / self._stride), 1) if expected else None

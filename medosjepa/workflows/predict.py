@@ -67,8 +67,8 @@ def predict(
     starts_at: float | str | None = None,
     offline: bool = False,
     folder_fps: float | None = None,
-    layout: str = "auto",
-    tone: str = "auto",
+    layout: str | None = "auto",
+    tone: str | None = "auto",
     device: str | None = None,
     observer: Observer | None = None,
 ) -> PredictResult:

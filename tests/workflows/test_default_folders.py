@@ -96,6 +96,19 @@ def test_flow_keeps_the_drawing_of_other_pictures_of_the_same_names(run):
     assert drawings[0].read_bytes() != drawings[1].read_bytes()
 
 
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_prepare_keeps_the_copies_and_the_review_page_of_another_archive(is_listed):
+    for seed, year in enumerate(["2023", "2024"]):
+        save_video(Path(year, "videos/a.mp4"), panning(8, seed=seed))
+    first = medosjepa.prepare("2023/videos", no_pictures=True)
+    if not is_listed:
+        forget_whose_they_are()
+    second = medosjepa.prepare("2024/videos", no_pictures=True)
+    assert first.out != second.out and first.review != second.review
+    again = medosjepa.prepare("2023/videos", no_pictures=True)
+    assert (again.out, again.review) == (first.out, first.review)
+
+
 def test_runs_without_pictures_get_a_folder_each_that_names_no_video(videos, micro_preset):
     pretrain = partial(medosjepa.pretrain, preset=micro_preset, steps=0, no_pictures=True)
     folders = [pretrain(videos / f"case{number}.mp4").out for number in (0, 1)]
