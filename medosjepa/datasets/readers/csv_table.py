@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from medosjepa.datasets.episode import NotLabels, read_label_text, row_error
+from medosjepa.datasets.episode import NotLabels, class_key, read_label_text, row_error
 from medosjepa.datasets.readers.table import Table, column_name, refuse_too_many_cells
 
 SEPARATORS = ",;\t|"
@@ -27,6 +27,14 @@ def read_csv(path: Path, is_header: IsHeader, expected: str) -> Table:
     if header := find_header(text, is_header):
         return parse_csv(path, text, *header)
     raise NotLabels(f"{path} has no header row with {expected}. Add one.")
+
+
+def lookup(path: Path, key: str, value: str) -> dict[str, str]:
+    """One column of a table by another, or nothing if the file is absent."""
+    if not path.is_file():
+        return {}
+    table = read_csv(path, lambda names: {key, value} <= {*names}, f"{key} and {value}")
+    return dict(zip(map(class_key, table.columns[key]), table.columns[value], strict=True))
 
 
 def find_header(

@@ -51,8 +51,9 @@ def read_episodes(
             surgeons and the robot's poses.
     """
     reading = reading or ReadingConfig()
+    untimed: list[str] = []
     if known:
-        sources, untimed = [episode.source for episode in known.episodes], []
+        sources = [episode.source for episode in known.episodes]
     else:
         sources, untimed = _find_sources(root, reading)
     all_files = find_label_files(root, reading.labels)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import accumulate
 
 from medosjepa.datasets.episode import Episode, class_key
 from medosjepa.datasets.readers.table import Table
@@ -49,7 +48,8 @@ def fill_down(table: Table, name: str) -> None:
     """If no patient stands twice in a column, each is named only in the first of their rows."""
     named = list(filter(None, table.columns[name]))
     if len(named) == len(set(named)):
-        table.columns[name] = list(accumulate(table.columns[name], lambda last, new: new or last))
+        last = ""
+        table.columns[name] = [last := cell or last for cell in table.columns[name]]
 
 
 def column_marks(table: Table, kinds: dict[str, str]) -> set[Mark]:

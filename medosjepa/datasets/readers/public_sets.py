@@ -8,20 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from medosjepa.core.config import ReadingConfig
-from medosjepa.datasets.episode import (
-    CLASS_SEPARATOR,
-    NO_CLASS,
-    Dataset,
-    Episode,
-    Warn,
-    class_key,
-    read_label_text,
-)
+from medosjepa.datasets.episode import Dataset, Episode, Warn, class_key, read_label_text
 from medosjepa.datasets.readers.cholec80 import has_cholec80s_phases, read_loose_cholec80
-from medosjepa.datasets.readers.csv_table import read_csv
+from medosjepa.datasets.readers.csv_table import lookup
 from medosjepa.datasets.readers.layout import Layout
+from medosjepa.datasets.readers.pitvis import prepare_pitvis
 from medosjepa.datasets.readers.surgvu import read_surgvu
-from medosjepa.datasets.readers.table import Table
 from medosjepa.video.frames import Source
 
 
@@ -65,38 +57,10 @@ def _complete_autolaparo(folder: Path, episodes: list[Episode]) -> None:
 
 def _complete_cataract101(folder: Path, episodes: list[Episode]) -> None:
     """phases.csv names the phases, and videos.csv gives each video's surgeon."""
-    _name_steps(episodes, _lookup(folder / "phases.csv", "phase", "meaning"))
-    surgeons = _lookup(folder / "videos.csv", "videoid", "surgeon")
+    _name_steps(episodes, lookup(folder / "phases.csv", "phase", "meaning"))
+    surgeons = lookup(folder / "videos.csv", "videoid", "surgeon")
     for episode in episodes:
         episode.surgeon = surgeons.get(episode.name.rpartition("_")[2]) or None
-
-
-def _prepare_pitvis(table: Table) -> None:
-    """Names the steps and instruments by the maps, and joins the two columns of instruments.
-
-    -1 is outside the patient, and has no label. Instrument 0 is none in view, and -2 no second one.
-    """
-    steps = _lookup(table.path.with_name("map_steps.csv"), "int_step", "str_step")
-    tools = _lookup(table.path.with_name("map_instruments.csv"), "int_instrument", "str_instrument")
-    tools |= {"0": NO_CLASS}
-
-    def named(column: str, names: dict[str, str]) -> list[str]:
-        numbers = table.numbers(column) if column in table.columns else [-1] * len(table.rows)
-        return [names.get(f"{n:g}") or f"{n:g}" if n >= 0 else "" for n in numbers]
-
-    pairs = zip(named("int_instrument1", tools), named("int_instrument2", tools), strict=True)
-    table.columns["int_instrument1"] = [CLASS_SEPARATOR.join(filter(None, pair)) for pair in pairs]
-    table.columns["int_step"] = named("int_step", steps)
-    for name in ("int_instrument2", "int_video"):  # the file's name gives the video
-        table.columns.pop(name, None)
-
-
-def _lookup(path: Path, key: str, value: str) -> dict[str, str]:
-    """One column of a table by another, or nothing if the file is absent."""
-    if not path.is_file():
-        return {}
-    table = read_csv(path, lambda names: {key, value} <= {*names}, f"{key} and {value}")
-    return dict(zip(map(class_key, table.columns[key]), table.columns[value], strict=True))
 
 
 _BY_FRAME = ("frame", "step")
@@ -140,7 +104,7 @@ PUBLIC_SETS = [
             {"time": "int_time", "step": "int_step", "action": "int_instrument1"},
             unit="s",
             is_multi_label=True,
-            prepare=_prepare_pitvis,
+            prepare=prepare_pitvis,
         ),
         content=rb"int.instrument1",
     ),

@@ -94,7 +94,7 @@ def _cells(values: dict[str, Any], attributes: dict[str, Any] | None) -> dict[st
     """An entry's values by name. With `attributes`, their keys and options are looked up."""
     cells = {}
     for key, value in values.items():
-        attribute = {"aname": key} if attributes is None else attributes.get(key)
+        attribute: Any = {"aname": key} if attributes is None else attributes.get(key)
         text = "" if value in (None, _NO_VALUE) else str(value)
         if not (attribute and text):  # deleting an attribute may leave its values behind
             continue
