@@ -20,6 +20,7 @@ from medosjepa.core.files import PARTIAL_PREFIX, ensure_folder
 from medosjepa.core.interrupts import stop_requests
 from medosjepa.core.observer import Observer
 from medosjepa.video.frames import UnreadableSource
+from medosjepa.video.source_reading import unchanged
 
 _MAX_THREADS = 15  # for one video; a decoder adds a spare, and FFmpeg advises against more than 16
 
@@ -119,9 +120,17 @@ def _copy(
     def fill(partial: Path) -> None:
         plan.refuse_if_known_empty(job)  # another command may have found that meanwhile
         try:
-            write_copy(
-                partial, job.source, job.fingerprint, job.edits, on_frame, observer.warn, threads
-            )
+            # Another video under this name would be copied without its own masks.
+            with unchanged(job.source, job.fingerprint):
+                write_copy(
+                    partial,
+                    job.source,
+                    job.fingerprint,
+                    job.edits,
+                    on_frame,
+                    observer.warn,
+                    threads,
+                )
         except NothingToCopy as error:
             plan.remember_empty(job, error)
             raise

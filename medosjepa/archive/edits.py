@@ -130,7 +130,9 @@ def _short_hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:12]
 
 
-def parse_edits(mask: MaskArgument | Sequence[MaskArgument], layout: str, tone: str) -> Edits:
+def parse_edits(
+    mask: MaskArgument | Sequence[MaskArgument], layout: str | None, tone: str | None
+) -> Edits:
     """The edits that the flags ask of every video. `mask` is one box or several."""
     viewing = Viewing.of(layout, tone)
     is_one = isinstance(mask, str) or any(isinstance(each, int | float) for each in mask)

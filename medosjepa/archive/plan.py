@@ -235,6 +235,15 @@ class Plan:
                 list(executor.map(attempt, items[start : start + _SOURCES_AT_ONCE]))
 
 
+def seen_fingerprints(root: Path) -> set[str]:
+    """The fingerprints of all the sources that were given to `prepare` for this folder."""
+    seen = set()
+    for shortcut in (root / _SEEN).glob("*"):
+        with suppress(OSError, ValueError):
+            seen.add(shortcut.read_text(encoding="ascii"))
+    return seen
+
+
 def _is_outdated(copy: Path, source: Source) -> bool:
     """Whether an earlier release made the copy with other times or another track than a player's.
 

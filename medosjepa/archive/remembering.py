@@ -5,15 +5,14 @@ colleague's, or from before there were records.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from medosjepa.archive.edits import Exclusion, redaction_of, whole_name
 from medosjepa.archive.hidden import STATE_VARIABLE, Hidden, Record, folders_records, users_records
 from medosjepa.archive.plan import Job, Plan
-from medosjepa.archive.store import PreparedCopy, copy_names, fingerprint_in, source_key
+from medosjepa.archive.store import PreparedCopy, copy_names, source_key
 from medosjepa.core.errors import UserError
 from medosjepa.core.observer import Observer
 from medosjepa.core.text import first_few
@@ -22,18 +21,6 @@ from medosjepa.video.images import ImageSequence
 
 # By fingerprint, and then by the hash in a copy's name: what it hides, or None if it does not say.
 Traces = Mapping[str, Mapping[str, Hidden | None]]
-
-
-def traces_in(prepared_folders: Iterable[Path]) -> Traces:
-    """The masks and exclusions with which these folders were prepared."""
-    traces: dict[str, dict[str, Hidden | None]] = defaultdict(dict)
-    for folder in prepared_folders:
-        for name in filter(redaction_of, copy_names(folder)):
-            traces[fingerprint_in(name)].setdefault(redaction_of(name), None)
-        with suppress(UserError):  # its copies then count as unknown
-            for name, record in folders_records(folder).read().items():
-                traces[fingerprint_in(name)][redaction_of(name)] = record.hidden
-    return traces
 
 
 def keep_hidden(plan: Plan, traces: Traces, unhide: bool, observer: Observer) -> None:

@@ -29,10 +29,14 @@ class Clock:
             time = demuxer.picture_delay(pts) or missing / demuxer.fps
         else:
             time = previous + (1 + missing) / demuxer.fps
-        if not demuxer.has_shuffled_pts and pts is not None:
+        if pts is not None:
             stamp = pts * demuxer.time_base
+            if self._origin is None or previous is None:
+                self._origin = stamp - time
+            elif demuxer.has_shuffled_pts:  # such stamps may repeat, and serve only to show a pause
+                stamp = max(stamp, self._origin + time)
             # Where the pts stalls or jumps, as between joined recordings, the origin moves.
-            if self._origin is None or previous is None or stamp - self._origin <= previous:
+            elif stamp - self._origin <= previous:
                 self._origin = stamp - time
             elif demuxer.is_clock_jump(self._origin + time, stamp):
                 self.skipped += stamp - time - self._origin

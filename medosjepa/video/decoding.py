@@ -67,11 +67,10 @@ class Decoding:
         number = -1
         previous_pts = None
         for mini_gop, dropped in self._intact_mini_gops():
-            if self._demuxer.has_shuffled_pts:
-                # These timestamps are in decoding order, so the last packet tells the position.
-                pts: int | None = max(frame.pts or 0 for frame in mini_gop)
-            else:
-                pts = mini_gop[-1].pts
+            stamps = [frame.pts for frame in mini_gop]
+            if self._demuxer.has_shuffled_pts:  # these timestamps are in decoding order
+                stamps = [*sorted(stamp or 0 for stamp in stamps)]
+            pts = stamps[-1]
             if dropped is None:
                 intact_frames = mini_gop
                 missing = 0
@@ -79,9 +78,9 @@ class Decoding:
                 intact_frames = mini_gop[-1:]
                 missing = self._count_missing(previous_pts, pts, dropped, at_start=number < 0)
             self._total_missing += missing
-            for frame in intact_frames:
+            for frame, stamp in zip(intact_frames, stamps[-len(intact_frames) :], strict=True):
                 number += 1 + missing
-                self._last_frame_seconds = self._clock.time_of(frame.pts, missing)
+                self._last_frame_seconds = self._clock.time_of(stamp, missing)
                 yield DecodedFrame(number, self._last_frame_seconds, frame)
             previous_pts = pts
             self._pending_pts = [p for p in self._pending_pts if pts is not None and p > pts]

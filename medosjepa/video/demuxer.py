@@ -47,7 +47,7 @@ class Demuxer:
         # AVI stores no pts, so with B-frames its timestamps leave the decoder out of order.
         self.has_shuffled_pts = self.format == "avi" and stream.codec_context.has_b_frames
         # MPEG's streams, for one, may be recordings joined together, each with its own clock.
-        self.may_jump = bool(container.format.flags & av.format.Flags.ts_discont.value)
+        self.may_jump = bool(container.format.flags & av.format.Flags.ts_discont.value)  # type: ignore[operator]
         self._seconds_with_sound: set[int] = set()  # of the packets so far, if the clock may jump
         self._aspect_by_size = {
             (stream.width, stream.height): float(stream.sample_aspect_ratio or 1)
@@ -104,7 +104,8 @@ class Demuxer:
             # FFmpeg scales an AVI's duration to the file's size, which would hide a truncation.
             return self.stream.frames * self.time_base
         if self.stream.duration:
-            delay = self.picture_delay(self.stream.start_time)
+            # A WMV gives every stream the duration of the whole file.
+            delay = 0 if self.format == "asf" else self.picture_delay(self.stream.start_time)
             return delay + self.stream.duration * self.time_base
         return self.container.duration / 1e6 if self.container.duration else None
 

@@ -1,6 +1,5 @@
 """What `prepare` and `pretrain` share: from the user's paths and flags to the training copies."""
 
-import os
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,10 +11,8 @@ from medosjepa.archive.copying import make_copies
 from medosjepa.archive.edits import Edits, Exclusion
 from medosjepa.archive.plan import Job, Plan
 from medosjepa.archive.remembering import (
-    Traces,
     keep_hidden,
     leave_traces,
-    traces_in,
     without_hidden,
 )
 from medosjepa.archive.sketch import notes_of
@@ -31,9 +28,10 @@ from medosjepa.core.shared_cache import cache_root
 from medosjepa.core.text import first_few, rough_duration
 from medosjepa.datasets.readers.exclusions import SourceNames, read_exclusions
 from medosjepa.video.discovery import DiscoveredSources
-from medosjepa.workflows.arguments import default_folder
 from medosjepa.video.source_reading import fingerprints
+from medosjepa.workflows.arguments import default_folder
 from medosjepa.workflows.sources import assumed_rate, find_sources, require_rates
+from medosjepa.workflows.traces import traces_near
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,19 +109,8 @@ def find_footage(
     if discovered.untimed:
         observer.note(assumed_rate(discovered.untimed))
     given = [copy for folder in discovered.prepared for copy in usable_copies(folder)]
-    ready = without_hidden(given, _traces_near(paths), observer) if given else []
+    ready = without_hidden(given, traces_near(paths), observer) if given else []
     return Footage(paths, discovered, edits, exclusions, ready, list(set(given) - set(ready)))
-
-
-def _traces_near(paths: list[Path]) -> Traces:
-    """What is hidden in the prepared folders among, in and beside `paths`, and in usual places."""
-    places = {Path.cwd(), Path("runs").absolute(), *filter(None, [cache_root()])}
-    places |= {place for path in map(Path.resolve, paths) for place in (path, path.parent)}
-    folders = set(places)
-    for place in places:
-        with suppress(OSError):  # it is a file, or not the user's to list
-            folders |= {Path(entry) for entry in os.scandir(place) if entry.is_dir()}
-    return traces_in(sorted(each for each in folders if os.path.isfile(each / PREPARED_MARKER)))
 
 
 def _default_root(footage: Footage) -> Path:
@@ -163,7 +150,7 @@ def planning(
     try:
         plan = Plan(sources, root, footage.edits, footage.exclusions, lenders, cores, observer)
         if sources:
-            keep_hidden(plan, _traces_near([*footage.paths, root]), unhide, observer)
+            keep_hidden(plan, traces_near([*footage.paths, root], sources), unhide, observer)
         yield plan
     finally:
         in_use = (root / PREPARED_MARKER).exists() or any(root.glob(f"{PARTIAL_PREFIX}*"))

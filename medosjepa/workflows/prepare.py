@@ -14,7 +14,7 @@ from medosjepa.core.files import StrPath
 from medosjepa.core.observer import Observer, Silent, WarningRecorder
 from medosjepa.core.shared_cache import cache_root
 from medosjepa.core.text import first_few
-from medosjepa.workflows.arguments import Paths, as_paths, default_folder
+from medosjepa.workflows.arguments import Paths, as_paths, default_folder, folder_name
 from medosjepa.workflows.footage import (
     PrepareResult,
     copy_footage,
@@ -31,8 +31,8 @@ def prepare(
     exclude: StrPath | None = None,
     mask: MaskArgument | Sequence[MaskArgument] = (),
     unhide: bool = False,
-    layout: str = "auto",
-    tone: str = "auto",
+    layout: str | None = "auto",
+    tone: str | None = "auto",
     no_pictures: bool = False,
     folder_fps: float | None = None,
     workers: int | None = None,
@@ -66,8 +66,7 @@ def prepare(
         _warn_of_other_copies(plan, recorder)
     if not (is_main and footage.discovered.footage):
         return result
-    # The page has file names, which a prepared folder must not hold.
-    folder = Path(f"{os.path.abspath(out)}-review") if out else default_folder("review", paths)  # noqa: PTH100
+    folder = _review_folder(paths, out, plan.root, no_pictures)
     try:
         return replace(
             result, review=write_review(folder, footage, plan, result, no_pictures, recorder)
@@ -75,6 +74,16 @@ def prepare(
     except UserError as error:
         recorder.warn(f"The copies are ready, but there is no review page. {error}")
         return result
+
+
+def _review_folder(paths: list[Path], out: StrPath | None, root: Path, no_pictures: bool) -> Path:
+    """The page's own folder, since it has file names, which the prepared folder must not hold."""
+    suffix = "-no-pictures" if no_pictures else ""
+    if out:
+        return Path(f"{os.path.abspath(out)}-review{suffix}")  # noqa: PTH100
+    if cache_root():
+        return default_folder("review", paths, name=folder_name("review", paths) + suffix)
+    return root.with_name(root.name.replace("prepare", "review", 1) + suffix)
 
 
 def _count(variable: str) -> int:

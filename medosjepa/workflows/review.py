@@ -22,6 +22,7 @@ from medosjepa.reporting.page import Page
 from medosjepa.video.frames import Pixels
 from medosjepa.video.random_access import open_video
 from medosjepa.workflows.footage import Footage, PreparedVideo, PrepareResult, findings
+from medosjepa.workflows.traces import EXCLUDED_BEFORE
 
 REVIEW_FILE = "review.html"
 VIDEOS_A_PAGE = 100
@@ -44,10 +45,8 @@ def write_review(
 ) -> Path:
     """Write the pages and the exclude file, and return the first page.
 
-    With `no_pictures`, they go into a folder of their own, which holds no frame and no file name.
+    With `no_pictures`, they hold no frame and no file name.
     """
-    if no_pictures:
-        folder = folder.with_name(f"{folder.name}-no-pictures")
     marker = folder / RUN_MARKER
     if is_occupied(folder) and not (marker.is_file() and marker.read_bytes() == _MARKER.encode()):
         raise UserError(f"{folder} holds something else. Move it away.")
@@ -139,7 +138,7 @@ class _Review:
     def _list_exclusions(self, page: Page, stretches: list[Stretch]) -> None:
         """Write the exclusions that hold, and the stretches, for the user to choose from."""
         before = [
-            (name, each, "excluded before")
+            (name, each, EXCLUDED_BEFORE)
             for name, job in self._jobs.items()
             for each in job.edits.exclusions
         ]

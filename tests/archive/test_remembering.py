@@ -5,11 +5,13 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import medosjepa
 from medosjepa.archive.store import copy_names
 from medosjepa.pretraining.task import PretrainTask
+from medosjepa.video.images import read_image
 
 from ..samples import Killed, Notes, panning, save_image, save_video
 from .test_exclusions import table
@@ -98,7 +100,7 @@ def test_new_flags_add_to_the_earlier_ones(flags):
         result.review.with_name(name).read_text() for name in ("exclude.csv", "exclude-2.csv")
     )
     assert "Doe.mp4,0:00:00.2,0:00:00.4" in next(listed) and "Doe.mp4,18," in next(listed)
-    assert prepared("in", exclude=shorter, unhide=True) == [PLAIN[0], (False, list(range(18)))]
+    assert prepared("in", exclude=shorter, unhide=True) == [(False, list(range(18))), PLAIN[1]]
 
 
 def test_a_frame_folder_keeps_its_excluded_frames_at_another_rate():
@@ -142,6 +144,14 @@ def test_masked_copies_from_before_there_were_records_count(flags, forget, comma
     assert prepared("in", out="q")[0][0]
 
 
+def test_a_video_that_was_left_out_before_there_were_records_stays_out(flags, forget):
+    medosjepa.prepare("in", out="p", exclude=table("video\nb", "whole.csv"))
+    Path("p/.hidden.json").unlink(missing_ok=True)
+    forget()
+    assert medosjepa.prepare("in").excluded == ["in/b.mp4"]
+    assert prepared("in", unhide=True) == prepared("in") == PLAIN
+
+
 def test_the_records_hold_no_name_and_the_archive_is_not_written_in(flags):
     medosjepa.prepare("in", out="p", **flags)
     records = Path(os.environ["MEDOSJEPA_STATE"], "hidden.json").read_text()
@@ -170,3 +180,39 @@ def test_commands_at_once_lose_none_of_each_others_masks():
         list(executor.map(hide, videos))
     other = save_video(Path("other.mp4"), panning(3, seed=9))
     assert len(medosjepa.prepare([*videos, other]).excluded) == len(videos)
+
+
+@pytest.mark.parametrize("verb", ["track", "flow"])
+def test_a_drawn_video_is_black_where_its_source_is_hidden(flags, run, verb):
+    medosjepa.prepare("in", **flags)
+    out = {"overlay" if verb == "track" else "out": "drawn.mp4"}
+    if verb == "track":
+        out["points"] = table("frame,x,y\n0,10,10", "points.csv")
+    getattr(medosjepa, verb)("in/Doe.mp4", model=run, quality="fast", **out)
+    with medosjepa.open_video("drawn.mp4") as drawn:
+        left = [drawn[number][:, : len(drawn[0]) * 4 // 3] for number in (0, 6)]
+    height, width = left[0].shape[:2]
+    assert left[0][height // 2, width // 2].max() < 16 < left[0].mean()
+    assert np.median(left[1]) < 16
+
+
+def test_a_contact_sheet_is_black_where_its_source_is_hidden(flags, run):
+    def black_share():
+        medosjepa.search("in/b.mp4@0", "b.npz", out="sheet.png")
+        return (read_image(Path("sheet.png")).max(2) == 0).mean()
+
+    medosjepa.encode("in", model=run, out="b.npz")
+    before = black_share()
+    medosjepa.prepare("in", **flags)
+    assert black_share() > before + 0.1
+
+
+def test_an_excluded_video_that_takes_anothers_name_is_not_copied(flags):
+    class Swapper(Notes):
+        def note(self, message):
+            if message.startswith("Preparing"):
+                Path("in/b.mp4").replace("in/Doe.mp4")
+
+    with pytest.raises(medosjepa.UserError, match="changed while the command ran"):
+        medosjepa.prepare("in", out="p", observer=Swapper(), **flags)
+    assert not copy_names(Path("p"))

@@ -98,6 +98,12 @@ def test_a_picture_that_starts_after_the_sound_has_the_players_times(name, delay
     assert kept(path, delay + 2, delay + 2.5) == [*range(50), *range(63, 75)]
 
 
+def test_an_avi_with_b_frames_keeps_time_through_the_frames_that_it_lacks():
+    excluded = set(range(75)) - set(kept(with_sound("a.avi", range(75, 150)), 5, 5.5))
+    # An AVI has no display times, so they are known only up to the frames that are reordered.
+    assert sorted(excluded) == pytest.approx(range(50, 63), abs=2)
+
+
 def test_an_encoders_own_delay_shifts_no_time():
     assert all_frames(with_sound("a.ts", range(10)))[0][1] == 0
 
