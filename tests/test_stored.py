@@ -82,8 +82,9 @@ def test_a_stored_fine_tune_resumes_with_its_own_config():
 
 @pytest.mark.parametrize("_unpacked", [1], indirect=True)
 def test_a_fine_tune_of_format_1_keeps_its_design_under_todays_defaults():
+    options = {"preset": "tiny", "settings": FINETUNING}  # a GPU has another default preset
     medosjepa.finetune(
-        "episodes", model="pretrained", out="tuned", test="case2", settings=FINETUNING, steps=8
+        "episodes", model="pretrained", out="tuned", test="case2", steps=8, **options
     )
     heads = medosjepa.load("tuned").config.heads
     assert (heads.design, heads.dropout, heads.direct_share, heads.step_memory) == (
@@ -106,6 +107,9 @@ def test_a_stored_fine_tune_predicts_the_video_as_it_did():
         for path in (out, "tuned/predictions/case2.csv")
     )
     assert now.dtype.names == tuple(name for name in stored.dtype.names if "true_" not in name)
+    if not is_design_1:  # its release let the last step end before the operation did
+        is_last = np.array(["(END)" in line for line in out.read_text("utf-8").splitlines()[1:]])
+        stored["step_change_minutes"][is_last] = stored["remaining_minutes"][is_last]
     for name in now.dtype.names:
         # The peak of an almost untrained heatmap is a tie. Names are read as NaN.
         if not name.startswith("heatmap"):

@@ -35,6 +35,8 @@ def probe(
     time_unit: options.TimeUnit = None,
     label_fps: options.LabelFps = None,
     folder_fps: options.PictureFps = None,
+    layout: options.Layout = None,
+    tone: options.Tone = None,
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
@@ -52,6 +54,8 @@ def probe(
             time_unit=time_unit,
             label_fps=label_fps,
             folder_fps=folder_fps,
+            layout=layout,
+            tone=tone,
             device=device,
             observer=display,
         ),

@@ -60,7 +60,8 @@ class RotaryAttention(EvaAttention):
         self.qkv.weight = plain.qkv.weight
         self.proj = plain.proj
         if key_bias:  # timm keeps zeros in its place
-            self.k_bias = nn.Parameter(torch.zeros(plain.qkv.in_features))
+            del self.k_bias
+            self.register_parameter("k_bias", nn.Parameter(torch.zeros(plain.qkv.in_features)))
 
     def forward(self, tokens: Tensor, rotation: Tensor) -> Tensor:  # type: ignore[override]
         """Attend among `tokens`, (B, tokens, width), with a `rotation` from `RotaryPositions`.

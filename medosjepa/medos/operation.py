@@ -205,8 +205,8 @@ class Operation:
         by_chain = self._chain.forecasts(beliefs)
         by_head = ForecastHead.answers(outputs)
         vocabulary = model.config.vocabulary
-        blended = {}
-        alone = {}
+        blended: Answers = {}
+        alone: Answers = {}
         for name in vocabulary.forecasts:
             with_world, alone[name] = by_head[name].cpu().numpy()
             share = model.calibration[f"chain_share_{name}"] * model.config.heads.world_model

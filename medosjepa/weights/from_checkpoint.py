@@ -85,7 +85,8 @@ def _vit_in(tensors: dict[str, Tensor], name: str) -> dict[str, Tensor]:
     prefix, *others = [each for each in prefixes if "teacher" in each] or prefixes
     if prefix.endswith("encoder.vit."):  # it lacks the card: its normalisation, and what it saw
         raise UserError(
-            f"{name} is a checkpoint, which serves only to resume. Give its run folder."
+            f"{name} is not a medosjepa model, but its weights alone or a checkpoint, which serves "
+            "only to resume. Give its run folder."
         )
     if others:
         raise UserError(

@@ -80,6 +80,8 @@ def probe(
     time_unit: str | None = None,
     label_fps: float | None = None,
     folder_fps: float | None = None,
+    layout: str | None = None,
+    tone: str | None = None,
     observer: Observer | None = None,
 ) -> ProbeResult:
     """Score the frozen features of one or more models, and save the scores in `out` if given.
@@ -94,7 +96,7 @@ def probe(
     if max_frames < 1:
         raise UserError(f"--max-frames is {max_frames}. Give 1 or more.")
     root = Path(dataset)
-    reading = reading_from_flags(labels, columns, time_unit, label_fps, folder_fps)
+    reading = reading_from_flags(labels, columns, time_unit, label_fps, folder_fps, layout, tone)
     masks = read_masks(root, max_frames, recorder) if not labels and holds_masks(root) else None
     data = masks.as_videos() if masks else read_dataset(root, recorder.warn, reading)
     folds = probe_folds(data, recorder, split, split_names(test))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import medosjepa
 from medosjepa.evaluation.label_metrics import calibration_error
@@ -16,7 +17,7 @@ from medosjepa.reporting.page import Page
 
 from ..finetuning.test_table import KEY, made_up
 from ..samples import Notes
-from ..weights.test_surgical_weights import save_mae
+from ..weights.test_surgical_weights import plain_vit
 
 MARK = "test data leaked"
 NAMES = ("VID01", "VID02", "VID80", "VID92")  # CholecT50's last is not among Cholec80's
@@ -33,9 +34,10 @@ def study(episodes, tmp_path_factory):
     (root / "videos").mkdir(parents=True)
     for number, name in enumerate(NAMES):
         shutil.copy(episodes / f"op{number}.mp4", root / f"videos/{name}.mp4")
-    rows = [f"{name},0,7,early\n{name},7,16,late\n" for name in NAMES]
+    rows = [f"{name},0,7,early\n{name},7,16,late\n" for name in NAMES[1:]]
+    rows.append("VID01,0,16,late\n")  # the model is too sure here, and not sure enough elsewhere
     (root / "steps.csv").write_text("video,start,end,step\n" + "".join(rows))
-    save_mae(root / "endovit.pth")
+    torch.save(plain_vit().state_dict(), root / "endovit.pth")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(root)
         options = {"model": root / "endovit.pth", "labels": root / "steps.csv", "steps": 2}
@@ -66,8 +68,7 @@ def test_probe_marks_only_the_model_that_saw_the_videos(study):
 
 def test_no_report_or_table_shows_an_absolute_path(study):
     twin = shutil.copytree(study / "tuned", study / "twin")
-    with pytest.warns():
-        files = medosjepa.table([study / "tuned", twin]).files
+    files = medosjepa.table([study / "tuned", twin], observer=Notes()).files
     for path in [*files, *study.rglob("report.html")]:
         assert "Doe" not in path.read_text("utf-8")
     assert "<td>steps.csv</td>" in (study / "tuned/folds/VID01/report.html").read_text()
@@ -112,6 +113,7 @@ def test_step_ece_pools_the_samples_of_all_folds(study):
     expected = abs(np.bincount(bins, np.subtract(is_right, confidence))).sum() / len(bins)
     saved = json.loads((study / "tuned/scores.json").read_text())
     assert saved["metrics"]["step_ece"] == pytest.approx(expected, abs=1e-3)
+    assert np.mean([video["step_ece"] for video in saved["videos"].values()]) > expected + 0.01
 
 
 def test_calibrated_answers_on_short_videos_have_a_small_step_ece():

@@ -83,4 +83,4 @@ def test_the_probe_of_videos_is_saved_too(command, episodes, run, tmp_path):
     assert result == json.loads((tmp_path / "scores/scores.json").read_text())
     report = (tmp_path / "scores/report.html").read_text()
     assert f"{result['models'][0]['metrics']['step_accuracy']:.1f}" in report
-    assert result["comparisons"][0]["sentence"] in report
+    assert result["comparisons"][0]["sentence"].replace(str(run), run.name) in report

@@ -91,22 +91,28 @@ def test_predict_assumes_no_start_unless_it_is_given(tuned, command):
     clip = save_frames(Path("clip"), Plain(5), range(SECONDS - 2, SECONDS))
 
     def first_step(*flags):
-        out = command.json("predict", clip, "-m", tuned.model, "--device", "cpu", *flags)["out"]
+        out = command.json(
+            "predict", clip, "-m", tuned.model, "--device", "cpu", "--folder-fps", 1, *flags
+        )["out"]
         return float(column(Path(out), "step:expose")[0])
 
     assert first_step() < 0.25 and first_step("--starts-at", "0:28") < 0.25
     assert first_step("--starts-at", "0") > 2 * first_step()
     for time, cause in (("soon", "is no time"), ("-5", "is no time"), ("99:00:00", "48 hours")):
-        assert cause in command.refusal("predict", clip, "-m", tuned.model, f"--starts-at={time}")
+        assert cause in command.refusal(
+            "predict", clip, "-m", tuned.model, "--folder-fps", 1, f"--starts-at={time}"
+        )
 
 
 def test_offline_looks_ahead_and_repeats_the_tests_score(tuned):
     episode = Plain(5)
     save_frames(Path("archive/op5"), episode, range(SECONDS))
     options = {"model": tuned.model, "out": "results", "starts_at": 0, "device": "cpu"}
-    (online,) = medosjepa.predict("archive", **options).videos
+    (online,) = medosjepa.predict("archive", folder_fps=1, **options).videos
     before = column(online.predictions, "step:dissect")
-    (offline,) = medosjepa.predict("archive", offline=True, overlay="o.mp4", **options).videos
+    (offline,) = medosjepa.predict(
+        "archive", folder_fps=1, offline=True, overlay="o.mp4", **options
+    ).videos
     assert not offline.cached and column(offline.predictions, "step:dissect") != before
     is_right = np.equal(column(offline.predictions, "step"), true_steps(episode, range(SECONDS)))
     assert 100 * is_right.mean() == pytest.approx(tuned.videos["op5"]["step_accuracy_offline"])
@@ -116,14 +122,16 @@ def test_surprise_peaks_at_an_unplanned_bleed(tuned):
     for seed, second in ((5, 11), (6, 19)):
         episode = Plain(seed, bleed_at=second - 1)
         folder = save_frames(Path(f"bleed{seed}"), episode, range(SECONDS))
-        out = medosjepa.predict(folder, model=tuned.model, device="cpu").out
+        out = medosjepa.predict(folder, folder_fps=1, model=tuned.model, device="cpu").out
         assert np.array(column(out, "surprise"), float).argmax() == second
 
 
 def test_a_stream_gives_predicts_answers_whatever_comes_between_its_samples(tuned, device):
     episode = Plain(5)
     folder = save_frames(Path("op"), episode, range(8))
-    out = medosjepa.predict(folder, model=tuned.model, starts_at=3, device=str(device)).out
+    out = medosjepa.predict(
+        folder, folder_fps=1, model=tuned.model, starts_at=3, device=str(device)
+    ).out
     model = medosjepa.load(tuned.model).to(device)
     stream = model.stream(starts_at=3)
     outputs = [stream(episode.image(frame / 2), frame / 2) for frame in range(16)]

@@ -345,7 +345,7 @@ def test_predict_replaces_its_own_files_and_no_others(tune, copied, command):
     short.mkdir()
     for number in range(2):
         save_image(short / f"{number}.png", np.zeros((32, 32, 3), np.uint8))
-    arguments = ["predict", short, "-m", tune().model]
+    arguments = ["predict", short, "-m", tune().model, "--folder-fps", 1]
     for flag, path in (("--out", copied / "op1.csv"), ("--overlay", copied / "op1.mp4")):
         before = path.read_bytes()
         stderr = command(*arguments, flag, path).stderr

@@ -61,7 +61,7 @@ def test_onnxruntime_gives_our_features_at_any_batch_size(tmp_path):
 def test_bad_requests_are_refused(command, run, monkeypatch):
     assert "Use timm or onnx" in command.refusal("export", run, "--format", "tflite")
     Path("kept").mkdir()
-    Path("kept/.gitkeep").touch()
+    Path("kept/notes.txt").touch()
     assert "is not empty. Remove it" in command.refusal("export", run, "--out", "kept")
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
     assert "medosjepa[onnx]" in command.refusal("export", run, "--format", "onnx")
