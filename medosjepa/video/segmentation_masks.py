@@ -26,6 +26,7 @@ _MASK_WORDS = re.compile(
     r"|(?<![a-z])(?:gts?|segs?|anns?|gtfine|gtcoarse)(?![a-z])",
     re.IGNORECASE,
 )
+_MASK_FOLDER = re.compile(r"(.*[_ -])?masks|gt|ground.?truth|segmentation(s|class)?", re.IGNORECASE)
 _SAMPLES = 5  # files of a series that are looked at
 _GRID = 96  # a picture is judged from at least so many pixels along its short side
 _MIN_BACKGROUND = 0.2  # the share of the commonest colour; a test pattern's bars each have less
@@ -74,7 +75,9 @@ def _series(images: Sequence[Path]) -> list[list[Path]]:
 
 
 def _is_named_so(root: Path, path: Path) -> bool:
-    return bool(_MASK_WORDS.search(f"{root.absolute().name}/{path.relative_to(root)}"))
+    # A whole project may be called "labelling study", so the top folder's name must be exact.
+    is_in_masks = _MASK_FOLDER.fullmatch(root.absolute().name)
+    return bool(is_in_masks or _MASK_WORDS.search(str(path.relative_to(root))))
 
 
 def _is_mask_video(path: Path) -> bool:

@@ -46,7 +46,7 @@ def write_video(
         times: the time of each frame, in seconds. Each is read only after its frame.
     """
     import av
-    from av.video.reformatter import VideoReformatter
+    from av.video.reformatter import Colorspace, VideoReformatter
 
     to_yuv = VideoReformatter()
     remaining = iter(frames)
@@ -75,7 +75,9 @@ def write_video(
                 pts = max(round(next(times) / _TIME_BASE), pts + 1)  # the pts must increase
                 frame.pts = pts
                 frame.time_base = _TIME_BASE
-            yuv = to_yuv.reformat(frame, format="yuv420p", dst_colorspace="ITU709", threads=1)
+            yuv = to_yuv.reformat(
+                frame, format="yuv420p", dst_colorspace=Colorspace.ITU709, threads=1
+            )
             container.mux(stream.encode(yuv))
         container.mux(stream.encode(None))  # drains the encoder
 
