@@ -99,6 +99,8 @@ def probe(
     reading = reading_from_flags(labels, columns, time_unit, label_fps, folder_fps, layout, tone)
     masks = read_masks(root, max_frames, recorder) if not labels and holds_masks(root) else None
     data = masks.as_videos() if masks else read_dataset(root, recorder.warn, reading)
+    if not masks:
+        data.note_assumptions(recorder.note)
     folds = probe_folds(data, recorder, split, split_names(test))
     candidates = _candidates(models, recorder)
     leaks = warn_of_leaks(data, folds, {each.name: each.card for each in candidates}, recorder)
