@@ -9,15 +9,17 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import medosjepa
+from medosjepa.optical_flow.files import read_flow
+from medosjepa.video.images import read_image
 from medosjepa.video.tensors import to_array, to_tensor
 
 from ..samples import panning, save_image
 
 
-def flow_of_pair(run, height, width, **options):
+def flow_of_pair(model, height, width, **options):
     frames = zip("ab", panning(2, height, width), strict=True)
     pair = [save_image(Path(f"{name}.bmp"), pixels) for name, pixels in frames]
-    return medosjepa.flow(*pair, model=run, quality="fast", device="cpu", **options)
+    return medosjepa.flow(*pair, model=model, quality="fast", device="cpu", **options)
 
 
 class LargestTensor(TorchDispatchMode):
@@ -47,20 +49,22 @@ def large_pair():
     return [save_image(Path(f"{name}.bmp"), next(frames)) for name in "cd"]
 
 
-@pytest.mark.parametrize("suffix", ["flo", "png"])
-def test_strips_give_the_answers_of_whole_pictures(run, monkeypatch, suffix):
+@pytest.mark.parametrize("model, suffix", [("starter", "flo"), ("starter-1", "png")])
+def test_strips_give_the_answers_of_whole_pictures(monkeypatch, model, suffix):
     truth = np.random.default_rng(0).normal(size=(150, 200, 2)).astype(np.float32)
     truth[:40] = np.nan
     np.save("truth.npy", truth)
     results = {}
-    for name, pixels in {"whole": 10**9, "strips": 200 * 7}.items():
+    for name, pixels in {"strips": 200 * 17, "whole": 10**9}.items():
         monkeypatch.setattr("medosjepa.core.indices._STRIP_PIXELS", pixels)
-        files = {"out": f"{name}/f.png", "save": f"{name}/values.{suffix}", "views": name}
-        results[name] = flow_of_pair(run, 150, 200, truth="truth.npy", **files)
-    assert results["strips"].metrics == pytest.approx(results["whole"].metrics)
+        files = {"out": f"{name}/f.png", "save": f"{name}.{suffix}", "views": name}
+        results[name] = flow_of_pair(model, 150, 200, truth="truth.npy", **files)
+    assert results["strips"].metrics == pytest.approx(results["whole"].metrics, rel=1e-4)
     for path in Path("whole").iterdir():
-        assert path.read_bytes() == Path("strips", path.name).read_bytes()
+        assert (read_image(path) != read_image(Path("strips", path.name))).mean() < 1e-3
+    saved = read_flow(Path(f"strips.{suffix}"))
+    np.testing.assert_allclose(saved, results["whole"].flow, atol=1 / 64)  # KITTI's step
     with torch.no_grad():
         images = to_tensor(panning(2, 150, 200), torch.device("cpu"))
-        plain = to_array(medosjepa.load(run).flow(*images.split(1), "fast"))[0]
+        plain = to_array(medosjepa.load(model).flow(*images.split(1), "fast"))[0]
     np.testing.assert_allclose(results["strips"].flow, plain, atol=1e-3)

@@ -135,6 +135,13 @@ class Guide(NamedTuple):
         flow = enlarged(self.flow, size) / scale
         return Guide(self.shortfalls, enlarged(self.patches, size), scale, flow, context)
 
+    def on_rows(self, rows: slice) -> "Guide":
+        """This guide, for a strip of its grid."""
+        patches, flow, context = (
+            each[:, :, rows] for each in (self.patches, self.flow, self.context)
+        )
+        return self._replace(patches=patches, flow=flow, context=context)
+
     def support(self, flows: Tensor) -> Tensor:
         """How well the tokens agree with K flows, (N, K, 2, H, W): (N, K, H, W), and 0 at best."""
         return read_maps(self.shortfalls, self.patches, flows * self.patches_per_pixel)

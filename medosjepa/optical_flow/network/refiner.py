@@ -12,15 +12,15 @@ from torch import Tensor, nn
 
 from medosjepa.compute.ops import (
     box_blur,
-    destinations,
-    in_bounds_mask,
+    inside_image,
     magnitude,
+    pixel_grid,
     resize,
     resize_flow,
     sample_at,
     shifted,
-    warp,
 )
+from medosjepa.core.indices import row_strips
 from medosjepa.optical_flow.network.decoder import Decoder
 from medosjepa.optical_flow.network.full_size import resized
 from medosjepa.optical_flow.network.local_search import local_search
@@ -39,6 +39,7 @@ _SUPPORT_WEIGHT = 20  # of the tokens' support in a candidate's score, before an
 # On a guided pyramid's coarsest level, an instrument is a few pixels that iterations wear away.
 _MAX_FIRST_ITERATIONS = 2
 _DAMPING = 0.02  # weight of ||flow - local mean flow||^2 in the Lucas-Kanade step
+_REACH = 18  # pixels from which one iteration draws: 7 in choosing, and then 11 in correcting
 
 
 def normalise_contrast(images: Tensor) -> Tensor:
@@ -51,13 +52,16 @@ def normalise_contrast(images: Tensor) -> Tensor:
     return detail * (variance + 1e-4).rsqrt()
 
 
-def lucas_kanade_step(first: Tensor, warped: Tensor, flow: Tensor) -> tuple[Tensor, Tensor]:
+def lucas_kanade_step(
+    first: Tensor, warped: Tensor, flow: Tensor, in_bounds: Tensor
+) -> tuple[Tensor, Tensor]:
     """One damped Lucas-Kanade step in 5x5 windows (Lucas and Kanade, IJCAI 1981).
 
     Args:
         first: (B, C, H, W), features of the first image.
         warped: (B, C, H, W), features of the second image, warped by `flow`.
         flow: (B, 2, H, W), in pixels.
+        in_bounds: (B, 1, H, W), 1 where the flow ends inside the image.
 
     Returns:
         The update to `flow`, (B, 2, H, W), of at most 2 pixels along each axis, and its
@@ -77,7 +81,7 @@ def lucas_kanade_step(first: Tensor, warped: Tensor, flow: Tensor) -> tuple[Tens
     moments = torch.cat([xx, xy, yy, bx, by], 1)
     # Pixels that match badly or leave the image count less.
     with torch.no_grad():
-        weights = in_bounds_mask(flow) * (0.05 + gt.square().mean(1, keepdim=True)).rsqrt()
+        weights = in_bounds * (0.05 + gt.square().mean(1, keepdim=True)).rsqrt()
     xx, xy, yy, bx, by = box_blur(weights * moments, 5).split(1, 1)
 
     # Where a window has no texture, the damping makes its mean flow the solution.
@@ -95,13 +99,13 @@ def lucas_kanade_step(first: Tensor, warped: Tensor, flow: Tensor) -> tuple[Tens
     return step, confidence
 
 
-def _matching_costs(first: Tensor, second: Tensor, candidates: Tensor) -> Tensor:
+def _matching_costs(first: Tensor, second: Tensor, grid: Tensor, candidates: Tensor) -> Tensor:
     """Mean absolute difference, (B, K, H, W), after warping by each of K flows, (B, K, 2, H, W)."""
     # One flow at a time stays in a CPU's cache. A GPU prefers few, large steps.
     chunk_size = candidates.shape[1] if candidates.is_cuda else 1
 
     def chunk_costs(flows: Tensor) -> Tensor:
-        positions = destinations(flows).transpose(1, 2)
+        positions = (grid + flows).transpose(1, 2)
         warped = sample_at(second, positions.flatten(2, 3)).unflatten(2, positions.shape[2:4])
         return warped.sub_(first[:, :, None]).abs_().mean(1)
 
@@ -174,17 +178,43 @@ class RefinementUnit(nn.Module):
 
     def forward(self, first: Tensor, second: Tensor, flow: Tensor, guide: Guide | None) -> Tensor:
         """Update the flow, (N, 2, H, W) in pixels, between two images' `features`."""
+        height, width = flow.shape[-2:]
+        grid = pixel_grid(height, width, flow.device)
+        strips = row_strips(height, width)
+        if len(strips) == 1 or torch.is_grad_enabled():
+            return self._update(first, second, grid, flow, guide)
+        # An update takes over 1 kB a pixel, so a large level is done in overlapping strips.
+        updated = torch.empty_like(flow)
+        for rows in strips:
+            top = max(rows.start - _REACH, 0)
+            wide = slice(top, rows.stop + _REACH)
+            part = guide.on_rows(wide) if guide else None
+            strip = self._update(
+                first[:, :, wide], second, grid[:, :, wide], flow[:, :, wide], part
+            )
+            updated[:, :, rows] = strip[:, :, rows.start - top : rows.stop - top]
+        return updated
+
+    def _update(
+        self, first: Tensor, second: Tensor, grid: Tensor, flow: Tensor, guide: Guide | None
+    ) -> Tensor:
+        """`forward` for the pixels at the (1, 2, h, W) places of `grid`. `second` is whole."""
         first_fixed = first[:, :_FIXED_CHANNELS].detach()
         second_fixed = second[:, :_FIXED_CHANNELS].detach()
-        flow = self._choose(first_fixed, second_fixed, flow, guide)
+        flow = self._choose(first_fixed, second_fixed, grid, flow, guide)
 
         colour = first[:, :_COLOUR_CHANNELS]
         first_texture = first[:, _COLOUR_CHANNELS:]
         second_texture = second[:, _COLOUR_CHANNELS:]
-        return self._correct(colour, first_texture, second_texture, flow, guide)
+        return self._correct(colour, first_texture, second_texture, grid, flow, guide)
 
     def _choose(
-        self, first_fixed: Tensor, second_fixed: Tensor, flow: Tensor, guide: Guide | None
+        self,
+        first_fixed: Tensor,
+        second_fixed: Tensor,
+        grid: Tensor,
+        flow: Tensor,
+        guide: Guide | None,
     ) -> Tensor:
         """Soft choice at each pixel among its own flow, eight neighbours', zero and the guide's.
 
@@ -192,13 +222,13 @@ class RefinementUnit(nn.Module):
         """
         others = [torch.zeros_like(flow), *([guide.flow] if guide else [])]
         candidates = torch.stack([*shifted(flow, _NEIGHBOURS), *others], 1)
-        pixel_costs = _matching_costs(first_fixed, second_fixed, candidates)
+        pixel_costs = _matching_costs(first_fixed, second_fixed, grid, candidates)
         changes = candidates - flow[:, None]
         costs = box_blur(pixel_costs, 3)
         distances = changes.square().sum(2).sqrt().log1p()
         current_cost = costs[:, :1]
         colour = first_fixed[:, :_COLOUR_CHANNELS]
-        in_bounds = in_bounds_mask(flow)
+        in_bounds = inside_image(grid + flow, *second_fixed.shape[-2:])
         cost_reductions = current_cost - costs
         colour_distances, neighbour_costs, divergences = _neighbourhood_cues(
             colour, current_cost, changes
@@ -238,13 +268,16 @@ class RefinementUnit(nn.Module):
         colour: Tensor,
         first_texture: Tensor,
         second_texture: Tensor,
+        grid: Tensor,
         flow: Tensor,
         guide: Guide | None,
     ) -> Tensor:
         """A gated Lucas-Kanade step and a residual, then smoothing with predicted 3x3 kernels."""
         initial_flow = flow.detach()
-        warped = warp(second_texture, initial_flow)
-        step, confidence = lucas_kanade_step(first_texture, warped, initial_flow)
+        positions = grid + initial_flow
+        warped = sample_at(second_texture, positions)
+        in_bounds = inside_image(positions, *second_texture.shape[-2:])
+        step, confidence = lucas_kanade_step(first_texture, warped, initial_flow, in_bounds)
         with torch.no_grad():
             costs = [
                 (first_texture - neighbour).abs().mean(1) for neighbour in shifted(warped, _WINDOW)
@@ -259,7 +292,7 @@ class RefinementUnit(nn.Module):
             step,
             confidence,
             roughness,
-            in_bounds_mask(initial_flow),
+            in_bounds,
             magnitude(step.detach()),
             *guidance,
         )
