@@ -20,7 +20,7 @@ from medosjepa.inference.embedding_rows import embed, fused_batches, token_batch
 from medosjepa.inference.embeddings import EMBEDDINGS_FILE, Part, Record, mapped_rows
 from medosjepa.inference.finished_parts import finished_parts, saved_bytes
 from medosjepa.medos.model import MedOS
-from medosjepa.video.frames import Frame, Pixels, Source, UnreadableSource
+from medosjepa.video.frames import Source, UnreadableSource
 from medosjepa.video.images import ImageSequence
 from medosjepa.video.viewing import Viewing
 from medosjepa.weights.backbones import Backbone, locate
@@ -108,11 +108,13 @@ def encode(
         )
 
     is_relative = False  # whether appearance is seen relative to the video so far
+    in_rgb = False  # whether frames are resized after their conversion, as for `predict`
     if features == "fused":
         fps = _fused_sample_rate(backbone, model, fps, recorder)
         medos = load(model).to(torch_device)
         assert isinstance(medos, MedOS)
         is_relative = medos.config.heads.makes_stills_alike
+        in_rgb = bool(medos.config.heads.rgb_resize)
         model_hash = file_hash(weights_path(model))
         to_rows = partial(fused_batches, medos, fps)
     else:
@@ -129,7 +131,11 @@ def encode(
     with finished_parts(out, recorder.note) as finished:
         kept = parts_out_of_reach(finished, plan, paths, settings, recorder)
         job = EncodeJob(
-            finished, to_rows, fps, partial(_squeezed, features, encoder.image_size), recorder
+            finished,
+            to_rows,
+            fps,
+            lambda frame: frame.model_input(encoder.image_size, in_rgb),
+            recorder,
         )
         parts = job.run(plan)
         if job.is_plan_outdated:  # only once, since a video that is being recorded keeps changing
@@ -166,11 +172,6 @@ def encode(
         encoded=_count_sources(part for part in parts if part.key in job.encoded),
         reused=_count_sources(part for part in parts if part.key not in job.encoded),
     )
-
-
-def _squeezed(features: str, side: int, frame: Frame) -> Pixels:
-    """A frame as (side, side, 3). For fused features it is what `predict` shows the model."""
-    return frame.model_input(side) if features == "fused" else frame.pixels((side, side))
 
 
 def _count_sources(parts: Iterable[Part]) -> int:

@@ -189,11 +189,12 @@ class VideoPredictor:
         inputs = self._inputs(case, content)
         duration = (source.expected_frames() or 0) / source.frame_rate()
         side = self._network.config.backbone.image_size
+        in_rgb = bool(self._network.config.heads.rgb_resize)
         samples = read_samples(
             source,
             content,
             vocabulary.sample_rate,
-            lambda frame: frame.model_input(side),
+            lambda frame: frame.model_input(side, in_rgb),
             recorder.warn,
         )
         make_folder(case.predictions.parent)
