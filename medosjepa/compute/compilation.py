@@ -4,17 +4,18 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec
 
 import torch
+from torch import Tensor
 
 Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 _COMPILE_ENABLED = ContextVar("compile_enabled", default=False)
+_PINNED = ContextVar("pinned_to_eager", default=False)
 _RECOMPILE_LIMIT = 64  # compiled variants of one region; each input shape needs its own
 
 
-def compile_region(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def compile_region(function: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
     """Decorate a function, so that it runs compiled inside `compile_enabled(True)`.
 
     It is compiled once for each input shape. Layers of one class share the compiled code, which
@@ -22,11 +23,14 @@ def compile_region(function: Callable[Arguments, Result]) -> Callable[Arguments,
     """
 
     @functools.wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tensor:
         if torch.compiler.is_compiling() or not _COMPILE_ENABLED.get():
             return function(*args, **kwargs)
         with torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT):
-            return _compiled(function)(*args, **kwargs)
+            result = _compiled(function)(*args, **kwargs)
+        if _PINNED.get():
+            return function(*args, **kwargs).detach() + (result - result.detach())
+        return result
 
     return call
 
@@ -44,6 +48,20 @@ def compile_enabled(enabled: bool) -> Iterator[None]:
         yield
     finally:
         _COMPILE_ENABLED.reset(token)
+
+
+@contextmanager
+def pinned_to_eager() -> Iterator[None]:
+    """Inside, a compiled region gives the eager values exactly, with its own backward pass.
+
+    This is for checking gradients. In bfloat16 the compiler rounds differently, which can tip the
+    flow to another match, and so change a right gradient by more than its own size.
+    """
+    token = _PINNED.set(True)
+    try:
+        yield
+    finally:
+        _PINNED.reset(token)
 
 
 def why_no_compiler(device: torch.device) -> str | None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +11,18 @@ from torch import Tensor, nn
 # The scalar `loss`, and the flattened gradient of each top-level module, all on the CPU.
 StepResult = dict[str, Tensor]
 
-# The largest relative errors allowed in the loss and in each module's gradient. Rounding alone
-# moves a float32 gradient by up to 1e-4. In bfloat16 it moves one by up to 0.2, since it also tips
-# the choice between two patches that match nearly as well.
-_FLOAT32_LIMITS = (1e-3, 0.01)
-_BFLOAT16_LIMITS = (0.01, 0.4)
+
+class Limits(NamedTuple):
+    """The largest relative errors that rounding explains."""
+
+    loss: float
+    gradient: float  # of each top-level module
+
+
+FLOAT32_LIMITS = Limits(1e-3, 0.01)  # rounding alone moves a gradient by up to 1e-4
+# Here by up to 0.3, since it also tips the choice between two patches that match nearly as well.
+BFLOAT16_LIMITS = Limits(0.01, 0.4)
+PINNED_BFLOAT16_LIMITS = Limits(0.01, 0.08)  # where both forward passes have the same values
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,7 @@ def relative_errors(result: StepResult, reference: StepResult) -> dict[str, floa
 
 
 def check_step(
-    name: str, run: Callable[[], StepResult], reference: StepResult, bfloat16: bool
+    name: str, run: Callable[[], StepResult], reference: StepResult, limits: Limits
 ) -> StepCheck:
     """Run a step, and compare it with `reference`. A crash is reported as a problem."""
     try:
@@ -63,11 +71,10 @@ def check_step(
     errors = relative_errors(result, reference)
     if not is_finite(result):
         return StepCheck(name, errors, f"the step ({name}) gave values that are not finite")
-    loss_limit, gradient_limit = _BFLOAT16_LIMITS if bfloat16 else _FLOAT32_LIMITS
     over_limit = [
         f"{part} by {error:.2g}"
         for part, error in errors.items()
-        if not error <= (loss_limit if part == "loss" else gradient_limit)
+        if not error <= (limits.loss if part == "loss" else limits.gradient)
     ]
     if not over_limit:
         return StepCheck(name, errors)

@@ -7,17 +7,23 @@ may end or spoil a run, so each fast way must first repeat the eager step on one
 import copy
 import math
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Generic
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from medosjepa.compute.compilation import pinned_to_eager
 from medosjepa.compute.devices import release_memory
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.config import TrainingConfig
 from medosjepa.core.errors import TrainingError
 from medosjepa.training.agreement import (
+    BFLOAT16_LIMITS,
+    FLOAT32_LIMITS,
+    PINNED_BFLOAT16_LIMITS,
     StepCheck,
     StepResult,
     check_step,
@@ -134,23 +140,19 @@ class GuardedStep(Generic[Batch]):
     def _check(self, batch: Batch, progress: float) -> None:
         """Compare each fast way with the eager step, and keep those that agree."""
         self.release()
-        dist_ctx = self._train_step.dist_ctx
         # Each rank checks alone, since a crash amid collectives would leave the others waiting.
         alone = self._train_step.alone()
         reference = self._result_of(alone, batch, progress)
-        if dist_ctx.all_reduce_max(not is_finite(reference))[0]:
+        if self._on_any_rank(not is_finite(reference)):
             return  # this batch can judge nothing, so the next one is tried
+        compiled_result: StepResult = {}
 
-        def passes(name: str, step: Callable[[Batch, float], Terms]) -> bool:
-            check = check_step(
-                name, lambda: self._result_of(step, batch, progress), reference, alone.bfloat16
-            )
-            if dist_ctx.all_reduce_max(check.problem is not None)[0]:
-                problem = check.problem or f"the step ({name}) failed on another rank"
-                check = StepCheck(name, check.errors, problem)
-                self.fast_ways.remove(name)
-            self._report(check)
-            return check.problem is None
+        def run_compiled() -> StepResult:
+            compiled_result.update(self._result_of(alone, batch, progress))
+            if not is_finite(compiled_result):
+                return compiled_result
+            with pinned_to_eager():
+                return self._result_of(alone, batch, progress) | {"loss": compiled_result["loss"]}
 
         def record_and_replay(batch: Batch, progress: float) -> Terms:
             self._graph = CudaGraphStep(alone, batch, progress)
@@ -158,10 +160,29 @@ class GuardedStep(Generic[Batch]):
 
         if COMPILED in self.fast_ways:
             alone.compiled = True
-            alone.compiled = self._train_step.compiled = passes(COMPILED, alone)
-        if CUDA_GRAPH in self.fast_ways and not passes(CUDA_GRAPH, record_and_replay):
-            self._drop_graph()
+            limits = PINNED_BFLOAT16_LIMITS if alone.bfloat16 else FLOAT32_LIMITS
+            passed = self._keep_if_right(check_step(COMPILED, run_compiled, reference, limits))
+            alone.compiled = self._train_step.compiled = passed
+            if passed:
+                reference = compiled_result  # a graph must repeat the step that it records
+        if CUDA_GRAPH in self.fast_ways:
+            run_graph = partial(self._result_of, record_and_replay, batch, progress)
+            limits = BFLOAT16_LIMITS if alone.bfloat16 else FLOAT32_LIMITS
+            if not self._keep_if_right(check_step(CUDA_GRAPH, run_graph, reference, limits)):
+                self._drop_graph()
         self._checked_phase = self._phase_of(progress)
+
+    def _keep_if_right(self, check: StepCheck) -> bool:
+        """Report a fast way's check, and say whether it passed on every rank."""
+        if self._on_any_rank(check.problem is not None):
+            problem = check.problem or f"the step ({check.name}) failed on another rank"
+            check = replace(check, problem=problem)
+            self.fast_ways.remove(check.name)
+        self._report(check)
+        return check.problem is None
+
+    def _on_any_rank(self, condition: bool) -> bool:
+        return bool(self._train_step.dist_ctx.all_reduce_max(condition)[0])
 
     def _result_of(
         self, step: Callable[[Batch, float], Terms], batch: Batch, progress: float

@@ -17,7 +17,7 @@ from medosjepa.pretraining.batch_size import fit_to_gpu
 from medosjepa.pretraining.recipe import recipe_config
 from medosjepa.pretraining.reference_step import ReferenceStep
 from medosjepa.pretraining.trial import Trial
-from medosjepa.training.agreement import StepCheck, check_step
+from medosjepa.training.agreement import BFLOAT16_LIMITS, FLOAT32_LIMITS, StepCheck, check_step
 from medosjepa.training.guarded_step import COMPILED, CUDA_GRAPH
 from medosjepa.weights.default_start import default_start_name, default_start_shape
 from medosjepa.workflows.arguments import fit_batch_to_world_size
@@ -51,7 +51,8 @@ def check_against_cpu(device: torch.device) -> Iterator[StepCheck]:
     reference = step.run(torch.device("cpu"))
     for name in ("float32", "bfloat16") if uses_bfloat16(device, "auto") else ("float32",):
         bfloat16 = name == "bfloat16"
-        check = check_step(name, partial(step.run, device, bfloat16), reference, bfloat16)
+        limits = BFLOAT16_LIMITS if bfloat16 else FLOAT32_LIMITS
+        check = check_step(name, partial(step.run, device, bfloat16), reference, limits)
         yield _with_remedy(check, _REMEDIES[name])
 
 
@@ -67,7 +68,7 @@ def check_collective_step(device: torch.device, observer: Observer) -> StepCheck
         remedy = "Set the environment variable NCCL_P2P_DISABLE=1, or use --devices 1"
     observer.note(f"Sharing a step among {dist_ctx.world_size} processes. If this hangs: {remedy}.")
     run = partial(ReferenceStep(config).run, device)
-    check = check_step(f"{dist_ctx.world_size} processes", run, reference, bfloat16=False)
+    check = check_step(f"{dist_ctx.world_size} processes", run, reference, FLOAT32_LIMITS)
     check = _with_remedy(check, remedy)
     if not check.errors:
         # The step crashed, so the other ranks wait in a collective until this one exits.

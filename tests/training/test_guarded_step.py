@@ -41,6 +41,7 @@ FAULTS = {
     "NaN": (lambda tokens: tokens * torch.nan, "not finite"),
     "NaN gradient": (in_backward(lambda gradient: gradient * torch.nan), "not finite"),
     "wrong gradient": (in_backward(lambda gradient: 1.1 * gradient), "encoder by 0."),
+    "wrong value": (lambda tokens: tokens.roll(1, 2), "loss by "),
     "lost gradient": (torch.Tensor.detach, "encoder by "),
 }
 
@@ -84,6 +85,18 @@ def test_a_faulty_compiler_costs_one_line_and_changes_no_weight(name, train, eag
     (line,) = result.warnings
     assert "(compiled)" in line and cause in line and "\n" not in line
     assert same_weights(result.model, eager.model)
+
+
+@pytest.mark.parametrize(
+    ("fault", "is_kept"),
+    [(lambda tokens: tokens.bfloat16().float(), True), (FAULTS["wrong gradient"][0], False)],
+)
+def test_in_bfloat16_other_rounding_is_told_from_a_wrong_gradient(
+    fault, is_kept, train, monkeypatch
+):
+    monkeypatch.setattr(compilation, "_compiled", compiler_with(fault))
+    result = train("run", compile=True, precision="bfloat16")
+    assert (not result.warnings) == is_kept
 
 
 def test_a_right_compiler_is_kept_and_its_checks_leave_no_trace(train, eager, monkeypatch):
