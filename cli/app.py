@@ -24,6 +24,7 @@ from .commands import (
     track,
     verify,
 )
+from .early_checks import checked_early
 
 app = typer.Typer(
     help="Learn motion and content from unlabelled surgical video. Research software, "
@@ -49,7 +50,7 @@ for command in (
     verify.verify,
     demo.demo,
 ):
-    app.command()(command)
+    app.command()(checked_early(command))
 
 
 def _show_version(requested: bool) -> None:

@@ -26,6 +26,22 @@ def is_main_process() -> bool:
     return not _is_distributed() or os.environ["RANK"] == "0"
 
 
+def exit_with_error(message: str, status: int, as_json: bool, label: str = "Error: ") -> NoReturn:
+    """Print an expected error without a traceback, and exit."""
+    plain_console(stderr=True).print(f"{label}{message}", style="red")
+    if as_json and is_main_process():
+        print(json.dumps({"error": message}))
+    _stop(status)
+
+
+def _stop(status: int) -> NoReturn:
+    if _is_distributed():  # an orderly exit would wait for ranks that wait for this one
+        from medosjepa.compute.distributed import exit_at_once
+
+        exit_at_once(status)
+    raise typer.Exit(status)
+
+
 def run(
     work: Callable[[Display], Result],
     show: Callable[[Result, Console], None],
@@ -44,35 +60,23 @@ def run(
     # Under torchrun only rank 0 prints the result, but every rank prints its own errors.
     is_main = is_main_process()
 
-    def stop(status: int) -> NoReturn:
-        if _is_distributed():  # an orderly exit would wait for ranks that wait for this one
-            from medosjepa.compute.distributed import exit_at_once
-
-            exit_at_once(status)
-        raise typer.Exit(status)
-
-    def fail(message: str, status: int, label: str = "Error: ") -> NoReturn:
-        display.console.print(f"{label}{message}", style="red")
-        if as_json and is_main:
-            print(json.dumps({"error": message}))
-        stop(status)
-
     try:
         with closing(display):
             before()
             result = work(display)
     except UserError as error:
-        fail(str(error), 2)
+        exit_with_error(str(error), 2, as_json)
     except TrainingError as error:
         if isinstance(error, PeerRankFailed) and not is_main:
-            stop(0)  # torchrun then reports the status of the rank that failed
-        fail(str(error), 1)
+            _stop(0)  # torchrun then reports the status of the rank that failed
+        exit_with_error(str(error), 1, as_json)
     except PermissionError as error:
-        fail(f"No permission to use {error.filename}. Check its owner and mode.", 2)
+        message = f"No permission to use {error.filename}. Check its owner and mode."
+        exit_with_error(message, 2, as_json)
     except KeyboardInterrupt as interruption:
         if not is_main:
-            stop(0)  # a failure would make torchrun stop rank 0, which is still saving
-        fail(f"Stopped. {interruption}".strip(), 130, label="")
+            _stop(0)  # a failure would make torchrun stop rank 0, which is still saving
+        exit_with_error(f"Stopped. {interruption}".strip(), 130, as_json, label="")
     if is_main and as_json:
         print(json.dumps(json_value(result)))
     elif is_main:

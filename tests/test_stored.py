@@ -61,7 +61,7 @@ def test_a_stored_pretraining_keeps_its_recipe_under_todays_defaults():
     assert same_weights(result.model, "by-config/model.safetensors")
     assert ("salience" in log_rows(result.out)[-1]) == (stored["format_version"] > 1)
     now = flatten(json.loads(Path("pretrained/medosjepa-run.json").read_text())["settings"])
-    assert now.items() >= (flatten(stored["settings"]) | {"steps": 8}).items()
+    assert now.items() >= (flatten(stored["settings"]) | {"steps": 8, "cuda_graph": True}).items()
     assert pretrain(out="pretrained", settings=PRETRAINING).steps == 8
 
 
@@ -81,10 +81,10 @@ def test_a_stored_fine_tune_resumes_with_its_own_config():
 
 
 @pytest.mark.parametrize("_unpacked", [1], indirect=True)
-def test_a_fine_tune_of_format_1_keeps_its_design_under_todays_defaults():
-    options = {"preset": "tiny", "settings": FINETUNING}  # a GPU has another default preset
+def test_a_fine_tune_of_format_1_keeps_its_design_under_todays_defaults(monkeypatch):
+    monkeypatch.setattr("medosjepa.workflows.finetune.default_preset", lambda _: "base")  # a GPU's
     medosjepa.finetune(
-        "episodes", model="pretrained", out="tuned", test="case2", steps=8, **options
+        "episodes", model="pretrained", out="tuned", test="case2", settings=FINETUNING, steps=8
     )
     heads = medosjepa.load("tuned").config.heads
     assert (heads.design, heads.dropout, heads.direct_share, heads.step_memory) == (

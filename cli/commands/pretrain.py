@@ -54,7 +54,7 @@ def pretrain(
     no_pictures: Annotated[
         bool, Option("--no-pictures", help="Keep frames and file names out of the run folder.")
     ] = False,
-    folder_fps: options.FolderFps = 1.0,
+    folder_fps: options.FolderFps = None,
     device: options.Device = None,
     devices: options.Devices = 1,
     as_json: options.Json = False,

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import torch
 
 from medosjepa.compute.distributed import current_dist_context
+from medosjepa.core.choices import device_choice
 from medosjepa.core.errors import UserError
 from medosjepa.core.text import counted
 
@@ -30,15 +31,12 @@ def choose_device(name: str | None, warn: Callable[[str], None] | None = None) -
     this warns and falls back to the CPU. Inference passes `warn`, since its results are the same
     on the CPU. Training does not, since the CPU would change its default preset.
     """
-    name = (name or "auto").strip().lower()
+    name = device_choice(name)
     if name == "cpu":
         return torch.device("cpu")
-    match = re.fullmatch(r"auto|cuda(?::(\d+))?", name)
-    if not match:
-        raise UserError(f"Unknown device '{name}'. Use cpu, cuda or cuda:N.")
     if name == "auto" and not torch.cuda.is_available() and not _has_nvidia_gpu():
         return torch.device("cpu")
-    index = int(match[1] or 0)
+    index = int(name.partition(":")[2] or 0)
     problem = _why_unusable(index)
     # Under torchrun a rank goes on to the GPU of its local rank, which may be an older card.
     local_rank = int(os.environ.get("LOCAL_RANK", 0))

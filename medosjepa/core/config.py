@@ -365,6 +365,9 @@ class HeadsConfig(Settings):
     # Whether the two systems and the step head see appearance minus its mean over the video so far.
     # With None, fine-tuning decides from its training videos. In a model, None acts as False.
     relative_appearance: bool | None = None
+    # Whether frames are resized as RGB, as a stream must, or else by the video's decoder. With
+    # None, fine-tuning chooses True. In a model, None acts as False, which keeps its answers.
+    rgb_resize: bool | None = None
     # The rest are for ablations, and design 1 ignores them.
     queries: Annotated[int, Field(ge=0, le=64)] = 4  # of System 1's patch attention; 0 is none
     motion: bool = True  # whether the heads see the flow

@@ -20,6 +20,10 @@ _NULL_WORDS = {"", "~", "null", "none"}
 Config = TypeVar("Config", bound=BaseModel)
 
 
+class SettingsConflict(UserError):
+    """Settings that are each valid, but do not fit together."""
+
+
 class _TextLoader(yaml.BaseLoader):
     """A YAML loader that leaves values as text for pydantic, and refuses duplicate keys.
 
@@ -130,19 +134,19 @@ def build_config(kind: type[Config], *layers: Mapping[str, Any]) -> Config:
     try:
         return kind.model_validate(nested)
     except ValidationError as error:
-        raise UserError(_explain(error)) from error
+        raise _explain(error) from error
 
 
-def _explain(error: ValidationError) -> str:
-    """The first of pydantic's errors, as a message for the user."""
+def _explain(error: ValidationError) -> UserError:
+    """The first of pydantic's errors, worded for the user."""
     first = error.errors()[0]
     cause = first["msg"].removeprefix("Value error, ")
     value = first["input"]
     if isinstance(value, dict):  # a validator of a whole section failed
-        return f"These settings do not fit together: {cause}."
+        return SettingsConflict(f"These settings do not fit together: {cause}.")
     key = ".".join(part for part in first["loc"] if isinstance(part, str))
     shown = value if isinstance(value, str | int | float | None) else "a list"
-    return f"The setting {key} cannot be {shown}. {cause}."
+    return UserError(f"The setting {key} cannot be {shown}. {cause}.")
 
 
 def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:

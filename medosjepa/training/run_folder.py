@@ -146,12 +146,15 @@ class RunFolder:
             raise cannot_write(self.path, error) from error
         return lock
 
-    def stored_settings(self, user_keys: Collection[str] = ()) -> dict[str, Any]:
+    def stored_settings(
+        self, user_keys: Collection[str] = (), by_device: Collection[str] = ()
+    ) -> dict[str, Any]:
         """The stored settings that a resumed run keeps, or none if there is nothing to resume.
 
         Args:
             user_keys: the settings that this command gives, by a flag or in the user's own preset
                 file. Those are left out, but for the length, which only a flag replaces.
+            by_device: settings that this command would take from its device, which may be another.
         """
         if self.record is None:
             return {}
@@ -159,7 +162,7 @@ class RunFolder:
         if self.record.standing is None and not any(self.path.glob("*/*/**/checkpoints/*")):
             return {}
         settings = flatten(upgraded(self.record.settings))
-        kept = []
+        kept = list(by_device)
         if self._command == "pretrain" and self.record.format_version == 1:
             kept += [*CHANGED_DEFAULTS, *FORMAT_1_RECIPE]
         if settings.get("heads.design") == 1:

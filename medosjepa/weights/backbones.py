@@ -3,7 +3,6 @@
 import difflib
 import hashlib
 import os
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,13 @@ import timm
 from medosjepa.core.config import ModelConfig
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath
+from medosjepa.core.model_names import (
+    FOLDER_PREFIX,
+    UNFINISHED_PREFIX,
+    WEIGHTS_SUFFIXES,
+    hub_repository,
+    is_one_word,
+)
 from medosjepa.core.observer import Observer
 from medosjepa.core.text import counted
 from medosjepa.mcjepa.model import MCJEPA
@@ -28,11 +34,7 @@ from medosjepa.weights.store import (
     model_path,
     read_card,
 )
-from medosjepa.weights.unfinished import UNFINISHED_PREFIX
 
-# timm puts these prefixes before a model's name.
-_HUB_PREFIX = "hf-hub:"
-_FOLDER_PREFIX = "local-dir:"
 # Stored runs hold hashes that cover these fields of ModelConfig, so this set never changes.
 _ALWAYS_HASHED = frozenset(
     {"image_size", "patch_size", "width", "depth", "heads", "mean", "std"}
@@ -104,7 +106,7 @@ def _open(model: StrPath, observer: Observer) -> tuple[MCJEPA | MedOS, ModelCard
         if timm.is_model(name):  # it can then be refused without the network
             from_timm.reference_model({"architecture": name.partition(".")[0]}, name)
         path = download(hub_name, observer)
-    is_weights = path.is_file() and path.suffix.lower() in hub.WEIGHTS_SUFFIXES
+    is_weights = path.is_file() and path.suffix.lower() in WEIGHTS_SUFFIXES
     has_public_files = any(
         (path / file).is_file() for file in (hub.CONFIG_FILE, hub.PICKLED_WEIGHTS_FILE)
     )
@@ -113,7 +115,7 @@ def _open(model: StrPath, observer: Observer) -> tuple[MCJEPA | MedOS, ModelCard
         origin = hub_name or known.name or "a public model's files"
         card = ModelCard(model=network.config, started_from=origin, public_sets=list(known.sets))
         return network, card
-    ours = model.removeprefix(_FOLDER_PREFIX) if isinstance(model, str) else model
+    ours = model.removeprefix(FOLDER_PREFIX) if isinstance(model, str) else model
     return store.load(ours), read_card(ours)
 
 
@@ -133,26 +135,15 @@ def locate(model: StrPath) -> tuple[Path, str | None]:
     """
     if not isinstance(model, str):
         return model_path(model), None
-    path = model_path(model.removeprefix(_FOLDER_PREFIX))
+    path = model_path(model.removeprefix(FOLDER_PREFIX))
     is_local = path.exists() or model.startswith(UNFINISHED_PREFIX)
     return path, None if is_local else _hub_name(model)
 
 
 def _hub_name(name: str) -> str | None:
-    """The hub repository that `name` means, or None if `name` looks like a path.
-
-    A mistyped path must not be sent to the hub, since it could name a patient.
-    """
-    bare = name.removeprefix(_HUB_PREFIX)
-    if name.lower().endswith(hub.WEIGHTS_SUFFIXES):
-        return None
-    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", bare, re.ASCII):
-        owner = bare.partition("/")[0]
-        if name.startswith(_HUB_PREFIX):
-            return bare
-        return None if owner == "runs" or Path(owner).exists() else bare
-    if not re.fullmatch(r"\w[\w.-]*", name):
-        return None
+    """The hub repository that `name` means, or None if `name` looks like a path."""
+    if not is_one_word(name):
+        return hub_repository(name)
     if repository := from_timm.hub_name(name):
         return repository
     close = difflib.get_close_matches(name, timm.list_models(), 1)

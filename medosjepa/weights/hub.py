@@ -24,7 +24,6 @@ PREPROCESSING_FILE = "preprocessor_config.json"
 PUBLIC_SETS_KEY = "public_sets"  # in the config of our exports, as in a model card
 SAFE_WEIGHTS_FILE = "model.safetensors"
 PICKLED_WEIGHTS_FILE = "pytorch_model.bin"
-WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt")
 # The entries under which training code keeps a network. A teacher is the one that gets evaluated.
 _NETWORK_ENTRIES = ("teacher", "target_encoder", "state_dict", "model_state_dict", "model")
 _MAX_JSON_BYTES = 20_000_000  # a config that names ImageNet-21k's classes takes 2 MB

@@ -14,9 +14,10 @@ import medosjepa
 from medosjepa.core.config import HeadsConfig, MedOSConfig, ModelConfig, Vocabulary
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath, check_format_version, write_atomically
+from medosjepa.core.model_names import UNFINISHED_PREFIX, missing_model
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.model import MedOS
-from medosjepa.weights.unfinished import UNFINISHED_PREFIX, record_shows_a_kill, refuse_unless_asked
+from medosjepa.weights.unfinished import record_shows_a_kill, refuse_unless_asked
 
 FORMAT_VERSION = 2
 WEIGHTS_FILE = "model.safetensors"
@@ -107,7 +108,7 @@ def weights_path(model: StrPath) -> Path:
     """The existing weights file that `model` names: itself, or the one in its run folder."""
     path = model_path(model)
     if not path.exists():
-        raise UserError(f"The model {path} does not exist. {_REMEDY}")
+        raise missing_model(path)
     if path.is_dir() and not (path / WEIGHTS_FILE).is_file():
         for part in ("fold", "seed"):
             if files := sorted(path.glob(f"{part}s/**/{WEIGHTS_FILE}")):

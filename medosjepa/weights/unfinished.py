@@ -6,8 +6,7 @@ from pathlib import Path
 from medosjepa.core.constants import RUN_MARKER
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath
-
-UNFINISHED_PREFIX = "unfinished:"  # before a model's name, it asks for such a model
+from medosjepa.core.model_names import UNFINISHED_PREFIX
 
 
 def refuse_unless_asked(model: StrPath, steps: int) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from medosjepa.compute.devices import without_tf32
+from medosjepa.core.choices import choice
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath, atomic_path, check_outputs, is_occupied, write_folder
 from medosjepa.core.observer import Observer, WarningRecorder
@@ -48,9 +49,7 @@ def export(
     A fine-tuned model's heads cannot be exported, so for one `encoder_only` must be given.
     """
     recorder = WarningRecorder(observer)
-    format = format.lower()
-    if format not in ("timm", "onnx"):
-        raise UserError(f"Unknown format '{format}'. Use timm or onnx.")
+    format = choice("--format", format)
     name = "timm" if format == "timm" else "encoder.onnx"
     out = Path(out or default_folder("export", [Path(model)]) / name)
     if format == "onnx":

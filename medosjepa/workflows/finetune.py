@@ -81,6 +81,7 @@ def finetune(
     )
     with init_distributed(choose_device(device)) as (dist_ctx, torch_device):
         recorder = WarningRecorder(observer if dist_ctx.is_main else Silent())
+        by_device = () if preset else flatten(read_finetune_preset("base"))  # the heads' sizes
         # The ranks' cards may differ, and all must train the same model.
         preset = preset or dist_ctx.broadcast(default_preset(torch_device))
         defaults = read_finetune_preset(preset)
@@ -101,7 +102,7 @@ def finetune(
             for each in _seeds_from(fresh_config.seed, seeds)
         }
         all_folds = [fold for drawn in folds_by_seed.values() for fold in drawn]
-        stored = dist_ctx.broadcast(run.stored_settings(user_keys))
+        stored = dist_ctx.broadcast(run.stored_settings(user_keys, by_device))
         # A resumed run keeps its stored settings. Only those that differ are set explicitly,
         # because a fold derives some settings if they are left unset.
         fresh_settings = flatten(dict(fresh_config))

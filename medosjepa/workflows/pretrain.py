@@ -96,10 +96,10 @@ def pretrain(
     seed: int | None = None,
     exclude: StrPath | None = None,
     mask: MaskArgument | Sequence[MaskArgument] = (),
-    layout: str = "auto",
-    tone: str = "auto",
+    layout: str | None = "auto",
+    tone: str | None = "auto",
     no_pictures: bool = False,
-    folder_fps: float = 1.0,
+    folder_fps: float | None = None,
     device: str | None = None,
     observer: Observer | None = None,
 ) -> PretrainResult:
@@ -119,13 +119,13 @@ def pretrain(
     )
     with init_distributed(choose_device(device)) as (dist_ctx, torch_device):
         recorder = WarningRecorder(observer if dist_ctx.is_main else Silent())
-        footage = None
-        with dist_ctx.main_process_first():  # a mistyped path need not wait for a download
-            if paths and dist_ctx.is_main:
-                footage = find_footage(paths, folder_fps, edits, exclude, recorder)
+        with dist_ctx.main_process_first():
             folder = out or _default_folder(paths, init, teacher, no_pictures)
             run = RunFolder(Path(folder), "pretrain")
             no_pictures = _keeps_no_pictures(run, no_pictures)
+            footage = None
+            if paths and dist_ctx.is_main:  # a mistyped path need not wait for a download
+                footage = find_footage(paths, folder_fps, edits, exclude, recorder)
         # A student starts from its teacher.
         may_adapt = bool(paths) and not teacher and not names_a_model(overrides)
         # The ranks' cards and caches may differ, and all must train the same model.

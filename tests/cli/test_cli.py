@@ -122,6 +122,6 @@ main()
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 def test_sigterm_stops_a_command_that_saves_nothing_as_ctrl_c_does():
-    command = [sys.executable, "-c", TERMINATED, "encode", "a.mp4", "--json"]
+    command = [sys.executable, "-c", TERMINATED, "encode", ".", "--json"]
     done = subprocess.run(command, capture_output=True)
     assert done.returncode == 130 and json.loads(done.stdout) == {"error": "Stopped."}

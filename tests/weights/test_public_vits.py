@@ -60,7 +60,7 @@ def test_a_hub_that_cannot_be_reached_is_a_message(monkeypatch):
     def unreachable(*_):
         raise ConnectionError
 
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", unreachable)
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", unreachable)
     with pytest.raises(medosjepa.UserError, match="hub cannot be reached"):
         opened("owner/model")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
@@ -83,6 +83,7 @@ def test_a_fault_of_the_hubs_cache_is_told_from_one_of_the_network(monkeypatch, 
     def failing(*_):
         raise error
 
+    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", lambda _: None)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", failing)
     with pytest.raises(medosjepa.UserError, match=cause):
         opened("owner/model")
