@@ -11,10 +11,12 @@ import numpy as np
 import torch
 
 from medosjepa.compute.devices import choose_device, without_tf32
+from medosjepa.core.choices import choice
 from medosjepa.core.disk import free_bytes
 from medosjepa.core.editable_files import file_hash
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath, cannot_write, check_outputs, require_suffix
+from medosjepa.core.model_names import UNFINISHED_PREFIX
 from medosjepa.core.observer import Observer, WarningRecorder
 from medosjepa.inference.embedding_rows import embed, fused_batches, token_batches
 from medosjepa.inference.embeddings import EMBEDDINGS_FILE, Part, Record, mapped_rows
@@ -29,7 +31,6 @@ from medosjepa.weights.frozen import FrozenEncoder
 from medosjepa.weights.store import (
     STARTER,
     STARTER_FILES,
-    UNFINISHED_PREFIX,
     load,
     model_path,
     weights_path,
@@ -39,7 +40,6 @@ from medosjepa.workflows.encode_earlier import holds_rows_of, in_earlier_order, 
 from medosjepa.workflows.encode_inputs import find_inputs, plan_parts
 from medosjepa.workflows.encode_job import EncodeJob
 
-_FEATURES = ("cls", "patch-mean", "patches", "salience", "fused")
 _LARGE_BYTES = 500_000_000  # a larger file of dense features is announced before it is written
 _ROWS_VERSION = 1  # it is in every part's key. Raise it when the same input would give other rows
 
@@ -85,9 +85,7 @@ def encode(
     torch_device = choose_device(device, recorder.warn)
     if fps is not None and not 0 < fps < math.inf:
         raise UserError(f"--fps is {fps}. Give a rate above 0, or leave it out for every frame.")
-    features = features.lower().replace("_", "-")
-    if features not in _FEATURES:
-        raise UserError(f"Unknown features '{features}'. Use {', '.join(_FEATURES)}.")
+    features = choice("--features", features)
     viewing = Viewing.of(layout, tone)
     needs_rates = fps is not None or features == "fused"
     find = partial(find_inputs, paths, folder_fps, viewing, needs_rates, recorder)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from medosjepa.compute.devices import choose_device, without_tf32
+from medosjepa.core.choices import choice
 from medosjepa.core.config import Quality
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import StrPath, check_outputs, filling, sole_writer
@@ -97,12 +98,12 @@ def flow(
             network = open_flow_model(model, torch_device, recorder)
             return _pair_flow(network, known_quality, inputs, out, save, truth, views, recorder)
 
-    save_as = save_as.lower().removeprefix(".")
+    save_as = choice("--save-as", save_as.removeprefix("."))
     _check_video_options(inputs[0], out, fps, has_pair_options=bool(truth or views))
     table = motion_table_path(out)
     check_outputs([out, table], protected, recorder.note, *guards)
     if save:
-        check_flow_folder(save, save_as)
+        check_flow_folder(save)
         if out.resolve().is_relative_to(save.resolve()):
             raise UserError(f"--save {save} is for the flows alone. Put --out somewhere else.")
     source = one_source(inputs[0], folder_fps, viewing)

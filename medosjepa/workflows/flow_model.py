@@ -1,9 +1,11 @@
 """The model of `flow` and `track`: one with a flow head, or any ViT with the starter's refiner."""
 
+from typing import cast
+
 import torch
 
-from medosjepa.core.config import QUALITIES, Quality
-from medosjepa.core.errors import UserError
+from medosjepa.core.choices import choice
+from medosjepa.core.config import Quality
 from medosjepa.core.files import StrPath
 from medosjepa.core.observer import Observer
 from medosjepa.mcjepa.model import MCJEPA
@@ -29,7 +31,4 @@ def open_flow_model(model: StrPath, device: torch.device, observer: Observer) ->
 
 def checked_quality(quality: str) -> Quality:
     """The value of `--quality`, in lower case."""
-    for known in QUALITIES:
-        if quality.lower() == known:
-            return known
-    raise UserError(f"Unknown quality '{quality}'. Use {', '.join(QUALITIES)}.")
+    return cast(Quality, choice("--quality", quality))

@@ -47,10 +47,8 @@ def refuse_to_replace_other_than_motion(path: Path) -> None:
     refuse_to_replace_other_table(path, "frame,time,seconds,camera_dx,.*", "motion")
 
 
-def check_flow_folder(folder: Path, save_as: str) -> None:
-    """Refuse what `--save` and `--save-as` cannot be for a video."""
-    if f".{save_as}" not in FLOW_SUFFIXES:
-        raise UserError(f"Unknown --save-as '{save_as}'. Use flo, png or npy.")
+def check_flow_folder(folder: Path) -> None:
+    """Refuse what `--save` cannot be for a video."""
     if folder.suffix.lower() in FLOW_SUFFIXES:
         raise UserError(
             f"A video has a flow for each pair of frames, so --save names a folder. Give "
