@@ -171,6 +171,8 @@ class FinetuneTask:
         if heads.relative_appearance is None and "step" in self._vocabulary.heads:
             relative = not needs_absolute_appearance(self._data, backbone_config.width)
             heads = heads.model_copy(update={"relative_appearance": relative})
+        if heads.rgb_resize is None:  # as the feature cache resizes
+            heads = heads.model_copy(update={"rgb_resize": True})
         config = MedOSConfig(backbone=backbone_config, heads=heads, vocabulary=self._vocabulary)
         return MedOS(config, network).to(self._device)
 
