@@ -1,5 +1,6 @@
 """What a user has hidden of each video, and the files that remember it. They hold no file name."""
 
+import hashlib
 import json
 import os
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Self
 from medosjepa.archive.edits import Box, Edits, Exclusion, redaction_of
 from medosjepa.core.errors import UserError
 from medosjepa.core.files import check_format_version, file_lock, make_folder, write_atomically
+from medosjepa.video.frames import Source
 
 FORMAT_VERSION = 1
 STATE_VARIABLE = "MEDOSJEPA_STATE"
@@ -65,11 +67,12 @@ class Hidden:
 
 @dataclass(frozen=True)
 class Record:
-    """What is remembered of one video. Both tuples are of hashes, as in `Hidden.redaction`."""
+    """What is remembered of one video. Its tuples are of hashes, as `Hidden.redaction` is one."""
 
     hidden: Hidden = Hidden()
     settled: tuple[str, ...] = ()  # of copies whose masks are among `hidden`, or were lifted
     unknown: tuple[str, ...] = ()  # of copies that were found, and do not say what they hide
+    places: tuple[str, ...] = ()  # of the paths at which it was hidden, to notice a changed video
 
 
 class RecordFile:
@@ -106,10 +109,20 @@ class RecordFile:
         return records
 
 
-def _record(hidden: dict, settled: list[str], unknown: list[str]) -> Record:
+def _record(hidden: dict, settled: list[str], unknown: list[str], places: list[str]) -> Record:
     exclusions = tuple(Exclusion(*each) for each in hidden["exclusions"])
     masks = tuple(Box(*each) for each in hidden["masks"])
-    return Record(Hidden(exclusions, masks, hidden["folder_fps"]), tuple(settled), tuple(unknown))
+    return Record(
+        Hidden(exclusions, masks, hidden["folder_fps"]),
+        tuple(settled),
+        tuple(unknown),
+        tuple(places),
+    )
+
+
+def place_of(source: Source) -> str:
+    """A hash of where a video or a frame folder lies."""
+    return hashlib.sha256(os.fsencode(os.path.realpath(source.name))).hexdigest()[:16]
 
 
 def users_records() -> RecordFile:

@@ -10,7 +10,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 from medosjepa.archive.edits import Exclusion, redaction_of, whole_name
-from medosjepa.archive.hidden import STATE_VARIABLE, Hidden, Record, folders_records, users_records
+from medosjepa.archive.hidden import (
+    STATE_VARIABLE,
+    Hidden,
+    Record,
+    folders_records,
+    place_of,
+    users_records,
+)
 from medosjepa.archive.plan import Job, Plan
 from medosjepa.archive.store import PreparedCopy, copy_names, source_key
 from medosjepa.core.errors import UserError
@@ -39,7 +46,10 @@ def keep_hidden(plan: Plan, traces: Traces, unhide: bool, observer: Observer) ->
             _refuse_empty_stretches(job, own.without(known).exclusions)
 
     plan.for_each("Checking the exclusions", [j for j in plan.jobs if j.edits.exclusions], check)
-    records = defaultdict(Record, _remember(asked, traces, unhide))
+    if not unhide:
+        _refuse_changed_videos(plan.jobs, before)
+    places = {place_of(job.source): job.fingerprint for job in plan.jobs}
+    records = defaultdict(Record, _remember(asked, traces, unhide, places))
     if unknown := [job.source.name for job in plan.jobs if records[job.fingerprint].unknown]:
         raise UserError(
             f"{len(unknown)} video(s) have copies that were made with --mask or --exclude, and "
@@ -68,7 +78,7 @@ def without_hidden(
     copies: Sequence[PreparedCopy], traces: Traces, observer: Observer
 ) -> list[PreparedCopy]:
     """The copies, less those of excluded videos. One that shows anything else hidden is refused."""
-    records = _remember({copy.summary.fingerprint: Hidden() for copy in copies}, traces, False)
+    records = _remember({copy.summary.fingerprint: Hidden() for copy in copies}, traces, False, {})
     kept = []
     excluded = {}
     revealing = []
@@ -108,15 +118,50 @@ def leave_traces(plan: Plan) -> None:
         folders_records(plan.root).change(changed)
 
 
-def _remember(asked: Mapping[str, Hidden], traces: Traces, unhide: bool) -> dict[str, Record]:
-    """Bring the user's records of these fingerprints up to date. An empty one is not returned."""
+def _refuse_changed_videos(jobs: Sequence[Job], records: Mapping[str, Record]) -> None:
+    """Refuse a new video where a hidden one lay, unless as much is hidden of it.
+
+    It may be the same recording, with a tag edited or a frame deleted. Its times may have moved,
+    so the old masks and exclusions are not simply applied.
+    """
+    by_place = {place: record.hidden for record in records.values() for place in record.places}
+    changed = [
+        job.source.name
+        for job in jobs
+        if job.fingerprint not in records
+        and by_place.get(place_of(job.source), Hidden()).without(hidden_by(job))
+    ]
+    if changed:
+        raise UserError(
+            f"{len(changed)} video(s) have changed since you masked or excluded parts of them: "
+            f"{first_few(changed)}. Give those flags again. To go on with others or none, run "
+            "prepare --unhide on them."
+        )
+
+
+def _remember(
+    asked: Mapping[str, Hidden], traces: Traces, unhide: bool, places: Mapping[str, str]
+) -> dict[str, Record]:
+    """Bring the user's records of these fingerprints up to date. An empty one is not returned.
+
+    Args:
+        places: the fingerprint of the video that lies at each of these places now.
+    """
+    places_of = defaultdict(set)
+    for place, video in places.items():
+        places_of[video].add(place)
+
+    def placed(video: str, record: Record) -> Record:
+        own = {place for place in record.places if place not in places} | places_of[video]
+        return replace(record, places=tuple(sorted(own)) if record.hidden else ())
 
     def changed(records: dict[str, Record]) -> dict[str, Record]:
         own = {
             video: _updated(records.get(video, Record()), hidden, traces.get(video, {}), unhide)
             for video, hidden in asked.items()
         }
-        return {video: each for video, each in (records | own).items() if each != Record()}
+        updated = {video: placed(video, each) for video, each in (records | own).items()}
+        return {video: each for video, each in updated.items() if each != Record()}
 
     file = users_records()
     before = file.read()
@@ -145,7 +190,8 @@ def _updated(
             settled.add(redaction)
     hidden = hidden.plus(asked)
     settled |= {asked.redaction, hidden.at_rate(asked.folder_fps).redaction} - {""}
-    return Record(hidden, tuple(sorted(settled)), tuple(sorted({*old.unknown, *found} - settled)))
+    unknown = {*old.unknown, *found} - settled
+    return Record(hidden, tuple(sorted(settled)), tuple(sorted(unknown)), old.places)
 
 
 def _refuse_empty_stretches(job: Job, stretches: Sequence[Exclusion]) -> None:

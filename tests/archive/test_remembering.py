@@ -216,3 +216,15 @@ def test_an_excluded_video_that_takes_anothers_name_is_not_copied(flags):
     with pytest.raises(medosjepa.UserError, match="changed while the command ran"):
         medosjepa.prepare("in", out="p", observer=Swapper(), **flags)
     assert not copy_names(Path("p"))
+
+
+@pytest.mark.parametrize("again", [{"mask": MASK}, {"unhide": True}])
+def test_a_frame_folder_that_loses_a_frame_does_not_lose_its_mask(again):
+    for number, frame in enumerate(panning(12)):
+        save_image(Path(f"frames/{number}.png"), frame)
+    assert prepared("frames", mask=MASK) == [(True, list(range(12)))]
+    Path("frames/11.png").unlink()
+    with pytest.raises(medosjepa.UserError, match="changed since you masked"):
+        medosjepa.prepare("frames")
+    expected = [("mask" in again, list(range(11)))]
+    assert prepared("frames", out="new", **again) == prepared("frames", out="new") == expected
