@@ -34,7 +34,7 @@ from medosjepa.video.source_reading import unchanged
 from medosjepa.weights.backbones import weights_hash
 
 # This is part of every key. Raise it when stored features would no longer serve.
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 _INDEX_FILE = "index.json"
 _HALF_PRECISION = ("patches", "tokens", "salience")
 _FOLDER_MARK, _SOURCE_MARK = "\0folder", "\0source"  # stand for the paths in a stored warning
