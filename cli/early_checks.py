@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from medosjepa.core.choices import choice, device_choice
-from medosjepa.core.config import FinetuneConfig, PretrainConfig, ReadingConfig
+from medosjepa.core.config import FinetuneConfig, PretrainConfig, ReadingConfig, TrainingConfig
 from medosjepa.core.config_loader import (
     SettingsConflict,
     build_config,
@@ -75,9 +75,8 @@ def _is_missing(path: str | Path) -> bool:
 
 def _check_paths(given: Mapping[str, Any]) -> None:
     paths = _values(given, _INPUTS)
-    if (query := given.get("query")) and _is_missing(query):  # a picture, or VIDEO@TIME
-        video = query.rpartition("@")[0]
-        paths.append(video if not _is_missing(video) else video.strip() or query)
+    if "@" not in given.get("query", "@"):  # a moment's video may be known only to the embeddings
+        paths.append(given["query"])
     for path in paths:
         if _is_missing(path):
             raise UserError(f"{path} does not exist. Check the path.")
@@ -105,10 +104,8 @@ def _check_words(given: Mapping[str, Any]) -> None:
 def _check_settings(command: str, given: Mapping[str, Any]) -> None:
     if command not in ("pretrain", "finetune"):
         return
-    kind, read = {
-        "pretrain": (PretrainConfig, read_preset),
-        "finetune": (FinetuneConfig, read_finetune_preset),
-    }[command]
+    kind: type[TrainingConfig] = PretrainConfig if command == "pretrain" else FinetuneConfig
+    read = read_preset if command == "pretrain" else read_finetune_preset
     preset = read(given["preset"]) if "preset" in given else {}
     flags = {name: given[name] for name in _TRAINING_FLAGS if name in given}
     # Whether settings fit together depends on the starting model, which is not open yet.

@@ -148,7 +148,7 @@ def without_tf32() -> Iterator[None]:
     By default cuDNN rounds a convolution's float32 inputs to TF32, which has 10 bits of mantissa.
     Matrix products are rounded so only if the caller has asked for it.
     """
-    was_allowed = torch.backends.cudnn.conv.fp32_precision == "tf32"
+    was_allowed = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
     torch.backends.cudnn.allow_tf32 = False
     try:
         yield

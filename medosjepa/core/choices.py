@@ -15,9 +15,10 @@ CHOICES: dict[str, tuple[str, ...]] = {
 
 def choice(flag: str, value: str) -> str:
     """The word that `value` is, in any letter case."""
-    word = value.lower().replace("_", "-")
+    word = value.lower().replace("_", "-").removeprefix(".")
     if word not in CHOICES[flag]:
-        raise UserError(f"Unknown {flag} '{value}'. Use {', '.join(CHOICES[flag])}.")
+        *others, last = CHOICES[flag]
+        raise UserError(f"Unknown {flag} '{value}'. Use {', '.join(others)} or {last}.")
     return word
 
 

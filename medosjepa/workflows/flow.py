@@ -98,7 +98,7 @@ def flow(
             network = open_flow_model(model, torch_device, recorder)
             return _pair_flow(network, known_quality, inputs, out, save, truth, views, recorder)
 
-    save_as = choice("--save-as", save_as.removeprefix("."))
+    save_as = choice("--save-as", save_as)
     _check_video_options(inputs[0], out, fps, has_pair_options=bool(truth or views))
     table = motion_table_path(out)
     check_outputs([out, table], protected, recorder.note, *guards)

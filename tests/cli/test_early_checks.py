@@ -28,7 +28,7 @@ MISTAKES = {
     "predict . --model unfinished:runs/missing": "The model runs/missing does not exist",
     "encode . missing": "missing does not exist",
     "encode . --features clss": "Unknown --features",
-    "search missing.mp4@1:00 --in .": "missing.mp4 does not exist",
+    "search case.mp4@1:00 --in missing.npz": "missing.npz does not exist",
     "search missing.png --in .": "missing.png does not exist",
     "flow . missing.png": "missing.png does not exist",
     "flow . --quality good": "Unknown --quality",

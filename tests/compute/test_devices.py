@@ -86,7 +86,7 @@ def test_inference_warns_of_an_old_driver_and_falls_back_to_the_cpu(machine, run
 
 def test_one_named_gpu_is_refused_for_several_processes(machine, command):
     machine(count=4)
-    refusal = command.refusal("pretrain", "videos", "--devices", 2, "--device", "cuda:2")
+    refusal = command.refusal("pretrain", ".", "--devices", 2, "--device", "cuda:2")
     assert "CUDA_VISIBLE_DEVICES" in refusal
 
 

@@ -39,7 +39,7 @@ def test_flow_needs_no_model_and_beats_opencvs_best(command, tmp_path, device):
     assert ours < np.nanmean(np.linalg.norm(theirs - truth, axis=-1))
     assert ours < fast < 0.5
     assert "Using the starter model" in command("flow", *pair).stderr
-    assert "Use fast, standard, best" in command.refusal("flow", *pair, "--quality", "good")
+    assert "Use fast, standard or best" in command.refusal("flow", *pair, "--quality", "good")
 
 
 def test_an_instrument_that_jumps_across_the_picture_is_followed(device):

@@ -82,7 +82,7 @@ def test_what_a_video_cannot_do_is_refused_and_nothing_is_lost(command, run, tmp
     for arguments, cause in [
         (["--save", "f.npy"], "--save f --save-as npy"),
         (["--save", "full"], "not an empty folder"),
-        (["--save", "f", "--save-as", "exr"], "Use flo, png, npy"),
+        (["--save", "f", "--save-as", "exr"], "Use flo, png or npy"),
         (["--save", "f", "--out", "f/flow.mp4"], "for the flows alone"),
         (["--out", "mine.mp4"], "holds no motion"),
         (["--fps", 0], "above 0"),

@@ -193,7 +193,7 @@ def test_a_run_that_diverges_says_so_and_keeps_good_weights(train, device):
     settings = {"learning_rate": 1e30, "head_learning_rate": 1e30}
     with pytest.raises(medosjepa.TrainingError, match="diverged"):
         train(steps=30, settings=settings, device=device)
-    assert all(weight.isfinite().all() for weight in medosjepa.load("run").parameters())
+    assert all(weight.isfinite().all() for weight in medosjepa.load("unfinished:run").parameters())
 
 
 def test_a_run_that_collapses_says_so(train, device):
