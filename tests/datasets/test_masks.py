@@ -21,7 +21,7 @@ def with_palette(indices, colours):
 
 def save_pair(root, name, mask, suffix=".png", **options):
     for folder in ("images", "masks"):
-        (root / folder).mkdir(exist_ok=True)
+        (root / folder).mkdir(parents=True, exist_ok=True)
     Image.new("RGB", (64, 64)).save(root / "images" / f"{name}.jpg")
     image = mask if isinstance(mask, Image.Image) else Image.fromarray(mask)
     image.save(root / "masks" / f"{name}{suffix}", **options)
@@ -146,3 +146,13 @@ def test_a_white_class_is_warned_of_and_clips_of_one_video_are_one_patient(tmp_p
     assert "50% of the pixels are 255" in warnings
     sizes = {patient: len(rows) for patient, rows in data.patients.items()}
     assert sizes == {"case_1": 1, "case_2": 2, "video01": 2}
+
+
+@pytest.mark.parametrize("name", ["{}", "frame{:03d}", "img-{}a"])
+def test_numbered_frames_are_not_taken_for_as_many_patients(tmp_path, name):
+    for number in (1, 2):
+        save_pair(tmp_path / "frames", name.format(number), CLASSES)
+        save_pair(tmp_path / "patients", f"patient{number}", CLASSES)
+    with pytest.raises(UserError, match="whether they are of one patient"):
+        read(tmp_path / "frames")
+    assert read(tmp_path / "patients")[0].patients == {"patient1": [0], "patient2": [1]}

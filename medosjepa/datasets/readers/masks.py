@@ -21,6 +21,8 @@ _MASK_SUFFIXES = IMAGE_SUFFIXES | {".gif", ".pgm"}
 # As in 12_0450, or in 12-0450 and case12frame450 if a number ends the patient's name.
 _PATIENT_FRAME = re.compile(r"(.+(?=_)|.*[0-9])(?:[-_. ]|[-_. ]?frame[-. ]?)[0-9]+", re.IGNORECASE)
 _CLIP = re.compile(r"(.*[0-9])_(?:clip)?[0-9]+(?:_frame)?", re.IGNORECASE)  # as in video01_00080
+_NUMBERED = re.compile(r"([^0-9]*)[0-9]+[^0-9]*")
+_PATIENT_WORD = re.compile(r"(?:p|pat|patient|case|subject)[-. ]?", re.IGNORECASE)
 _MAX_UNKNOWN_SHARE = 0.1  # with more unknown pixels than this, 255 may be meant as a class
 _RARE_SHARE = 1e-4  # a class with less of the labelled pixels is warned of
 
@@ -131,6 +133,7 @@ def _by_patient(images: Sequence[Path], warn: Callable[[str], None]) -> dict[str
         patient = clips[name] if counts[clips.get(name, "").casefold()] > 1 else name
         groups.setdefault(spellings.setdefault(patient.casefold(), patient), []).append(image)
     unnamed = [image for image, match in matches.items() if not match]
+    _refuse_numbered_series(unnamed)
     if unnamed:
         warn(
             f"{len(unnamed)} image(s), such as {unnamed[0].name}, are not named PATIENT_FRAME, so "
@@ -138,6 +141,20 @@ def _by_patient(images: Sequence[Path], warn: Callable[[str], None]) -> dict[str
             "them like 12_0450.png."
         )
     return groups
+
+
+def _refuse_numbered_series(images: Sequence[Path]) -> None:
+    """Names such as 1.png and 2.png are mostly one video's frames, which no split may part."""
+    series: dict[str, Path] = {}
+    for image in images:
+        if (match := _NUMBERED.fullmatch(image.stem)) and not _PATIENT_WORD.fullmatch(match[1]):
+            first = series.setdefault(match[1].casefold(), image)
+            if first != image:
+                raise UserError(
+                    f"{first.name} and {image.name} do not show whether they are of one patient, "
+                    "who must not be both trained and tested on. Name the files PATIENT_FRAME, "
+                    "such as 12_0450.png, or patient12.png if each has only one."
+                )
 
 
 def _check_alignment(image: Path, mask: MaskFile, warn: Callable[[str], None]) -> None:
