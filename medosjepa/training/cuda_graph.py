@@ -1,5 +1,8 @@
 """A training step recorded as a CUDA graph, as its kernels take longer to launch than to run."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Generic
 
 import torch
@@ -9,7 +12,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from medosjepa.compute.devices import free_bytes, release_memory
 from medosjepa.training.step import Batch, Terms, TrainStep
 
-_WARMUP_STEPS = 2  # eager steps before the recording
 # A graph keeps its memory between steps, so the batches and the optimiser need some beside it.
 _SPARE_MEMORY = 0.1  # as a fraction of what the process holds
 
@@ -34,7 +36,8 @@ class CudaGraphStep(Generic[Batch]):
         stream.wait_stream(torch.cuda.current_stream())
         # This block also restores the stream if the recording fails, which torch's own does not.
         with torch.cuda.stream(stream):
-            for _ in range(_WARMUP_STEPS):  # compiling and kernel tuning cannot be recorded
+            train_step(self._batch, progress)  # compiling and kernel tuning cannot be recorded
+            with _refusing_to_wait():
                 train_step(self._batch, progress)
             train_step.model.zero_grad()
             # The mode is thread-local because the loader's thread goes on pinning memory meanwhile.
@@ -55,3 +58,19 @@ class CudaGraphStep(Generic[Batch]):
         for weight, gradient in self._gradients.items():
             weight.grad = gradient
         return self._terms
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """Inside, a wait for the GPU is an ordinary error.
+
+    In a recording it is an error too, but one that can leave torch's allocator broken for the
+    eager steps that follow (pytorch/pytorch#180395).
+    """
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch calls this mode a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)

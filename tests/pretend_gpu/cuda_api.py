@@ -101,6 +101,12 @@ class CudaApi:
     def is_current_stream_capturing(self) -> bool:
         return self._machine.recording is not None
 
+    def get_sync_debug_mode(self) -> str:
+        return self._machine.sync_debug_mode
+
+    def set_sync_debug_mode(self, mode: str) -> None:
+        self._machine.sync_debug_mode = mode
+
     # All work is done at once, so streams have nothing to order.
     def Stream(self) -> SimpleNamespace:
         return SimpleNamespace(wait_stream=lambda _: None)

@@ -64,6 +64,7 @@ class Machine:
         ]
         self.waits: list[Wait] = []
         self.rounds_to_tf32 = False  # whether cuDNN was free to round a float32 convolution
+        self.sync_debug_mode = "default"
         self.replays = 0  # of CUDA graphs
         self.recording = None  # the CUDA graph that is being recorded
 
@@ -81,6 +82,8 @@ class Machine:
         return self.gpus[index]
 
     def record_wait(self, cause: str) -> None:
+        if self.sync_debug_mode == "error":
+            raise RuntimeError("called a synchronizing CUDA operation")
         if self.recording:
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
         frames = traceback.walk_stack(sys._getframe())

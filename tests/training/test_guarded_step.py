@@ -9,6 +9,7 @@ import torch
 import medosjepa
 from medosjepa.compute import compilation
 from medosjepa.core.config import PretrainConfig
+from medosjepa.pretraining.objectives.motion import weighted_flow_loss
 from medosjepa.pretraining.validation import Validator
 
 from ..pretend_gpu import graphs, pretend_gpu, why_no_pretend_gpu
@@ -204,18 +205,24 @@ def test_by_default_a_gpu_replays_a_graph_with_the_eager_weights(on_gpu, eager_o
 
 
 @needs_pretend_gpu
-@pytest.mark.parametrize("fault", ["NaN", "no memory"])
-def test_a_faulty_graph_costs_one_line(fault, on_gpu, eager_on_gpu, monkeypatch):
+@pytest.mark.parametrize("cause", ["not finite", "memory", "synchronizing"])
+def test_a_faulty_graph_costs_one_line(cause, on_gpu, eager_on_gpu, monkeypatch):
     def replay_wrongly(graph):
         graph._launches[-1][3].fill_(torch.nan)  # the loss terms, which are made last
 
-    if fault == "NaN":
-        monkeypatch.setattr(graphs.Graph, "replay", replay_wrongly)
-    else:
-        monkeypatch.setattr("medosjepa.training.cuda_graph.free_bytes", lambda _: 0)
+    def waiting_loss(terms, weights):
+        terms["photometric"].item()
+        return weighted_flow_loss(terms, weights)
+
+    faults = {
+        "not finite": (graphs.Graph, "replay", replay_wrongly),
+        "memory": ("medosjepa.training.cuda_graph.free_bytes", lambda _: 0),
+        "synchronizing": ("medosjepa.pretraining.loss.weighted_flow_loss", waiting_loss),
+    }
+    monkeypatch.setattr(*faults[cause])
     result, _ = on_gpu("run")
     (line,) = result.warnings
-    assert "(CUDA graph)" in line
+    assert "(CUDA graph)" in line and cause in line
     assert same_weights(result.model, eager_on_gpu.model)
 
 
