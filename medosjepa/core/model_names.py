@@ -10,7 +10,7 @@ from medosjepa.core.errors import UserError
 HUB_PREFIX = "hf-hub:"
 FOLDER_PREFIX = "local-dir:"
 UNFINISHED_PREFIX = "unfinished:"  # this one asks for the model of a run that was cut short
-WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt")
+WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt", ".tar")  # as in .pth.tar
 
 
 def hub_repository(name: str) -> str | None:

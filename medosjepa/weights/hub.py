@@ -35,6 +35,29 @@ class NotFetched(UserError):
     """The hub cannot be reached, or does not give this model."""
 
 
+class _Unread:
+    """Takes the place of a checkpoint's NumPy values, such as its best loss, which we never use."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+# What training scripts save beside their weights. The first two classes only hold values.
+_HARMLESS: list[Any] = [
+    argparse.Namespace,
+    PosixPath,
+    (_Unread, "numpy.dtype"),
+    (_Unread, "numpy.ndarray"),
+    (_Unread, "numpy.core.multiarray.scalar"),  # NumPy 1
+    (_Unread, "numpy.core.multiarray._reconstruct"),
+    (_Unread, "numpy._core.multiarray.scalar"),  # NumPy 2
+    (_Unread, "numpy._core.multiarray._reconstruct"),
+]
+
+
 def is_cached(name: str) -> bool:
     """Whether a hub model's weights are in Hugging Face's cache on this disk."""
     return _cached(name, HUB_FILES.get(name.lower(), SAFE_WEIGHTS_FILE)) is not None
@@ -138,8 +161,7 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], str]:
         if path.suffix.lower() == ".safetensors":
             stored: Any = load_file(path)
         else:
-            # Training scripts save their arguments in these two classes, which only hold values.
-            with torch.serialization.safe_globals([argparse.Namespace, PosixPath]):
+            with torch.serialization.safe_globals(_HARMLESS):
                 stored = torch.load(path, map_location="cpu", weights_only=True)
         arguments = str(stored.get("args", ""))
         for entry in _NETWORK_ENTRIES:

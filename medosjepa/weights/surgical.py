@@ -8,7 +8,8 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 # The file to fetch, for hub repositories that are in neither timm's layout nor transformers'.
 HUB_FILES = {"egeozsoy/endovit": "pytorch_model.bin"}
-_NAMELESS_FILES = ("model", "pytorch_model", "checkpoint", "weights")
+# Names that training code gives any model's file, such as MAE's checkpoint-14.pth.
+_NAMELESS_FILE = re.compile(r"(pytorch|model|checkpoint|weights|teacher|best|last|pth|[-_.\d])+")
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def recognise(path: Path, arguments: str = "") -> PublicWeights:
         arguments: The text of the training arguments that a checkpoint holds.
     """
     path = path.absolute()
-    if path.is_file() and path.stem.lower() in _NAMELESS_FILES:
+    if path.is_file() and _NAMELESS_FILE.fullmatch(path.stem.lower()):
         path = path.parent
     if path.parent.name == "snapshots":  # the hub's cache has REPOSITORY/snapshots/REVISION/
         path = path.parents[1]

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -59,6 +60,9 @@ def assert_same_features(name, theirs, normalisation, size):
     [
         ("endovit_SPR.pth", "endovit_SPR.pth", {}),
         ("EndoViT/pytorch_model.bin", "EndoViT", {}),
+        ("EndoViT/checkpoint-14.pth", "EndoViT/checkpoint-14.pth", {}),
+        ("EndoViT/model_best.pth.tar", "EndoViT/model_best.pth.tar", {}),
+        ("endovit.ckpt", "endovit.ckpt", {"best_loss": np.float64(0.2), "mean": np.ones(3)}),
         ("renamed.pth", "renamed.pth", {"data_path": "./datasets/Endo700k"}),
     ],
 )
