@@ -16,7 +16,14 @@ from medosjepa.archive.remembering import (
     without_hidden,
 )
 from medosjepa.archive.sketch import notes_of
-from medosjepa.archive.store import PreparedCopy, check_prepared_folder, copy_names, fingerprint_in
+from medosjepa.archive.store import (
+    SUMMARY_FILE,
+    TABLE_FILE,
+    PreparedCopy,
+    check_prepared_folder,
+    copy_names,
+    fingerprint_in,
+)
 from medosjepa.archive.transcode import NothingToCopy
 from medosjepa.archive.versions import bytes_of_other_versions, settle_other_versions, usable_copies
 from medosjepa.core.constants import PREPARED_MARKER
@@ -32,6 +39,8 @@ from medosjepa.video.source_reading import fingerprints
 from medosjepa.workflows.arguments import default_folder
 from medosjepa.workflows.sources import assumed_rate, find_sources, require_rates
 from medosjepa.workflows.traces import traces_near
+
+_EXCLUDED = "it is excluded until prepare --unhide"
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +99,13 @@ def find_footage(
     discovered = find_sources(paths, folder_fps)
     if not (discovered.footage or discovered.prepared):
         raise _nothing_usable(paths, discovered.skipped)
+    for source in discovered.footage:
+        # As a video of its own, it would escape the masks and the leak checks of its source.
+        if all((Path(source.name).parent / name).is_file() for name in (SUMMARY_FILE, TABLE_FILE)):
+            raise UserError(
+                f"{source.name} is a part of a training copy. Give the whole prepared folder, "
+                "or the videos themselves."
+            )
     if discovered.prepared and (exclude is not None or edits != Edits()):
         raise UserError(
             f"{discovered.prepared[0]} is prepared already, so --exclude, --mask, --layout and "
@@ -204,7 +220,7 @@ def copy_footage(
     excluded = [job.source.name for job in plan.excluded]
     excluded += sorted(str(copy.folder) for copy in footage.excluded)
     if not videos:
-        reasons = dict.fromkeys(excluded, "it is excluded until prepare --unhide")
+        reasons = dict.fromkeys(excluded, _EXCLUDED)
         raise _nothing_usable(footage.paths, skipped | reasons)
     for name, reason in skipped.items():
         recorder.warn(f"Skipped {name}: {reason}.")
@@ -289,7 +305,8 @@ def _nothing_usable(paths: list[Path], skipped: dict[str, str]) -> UserError:
     where = ", ".join(map(str, paths[:3]))
     if skipped:
         causes = "; ".join(f"{name}: {why}" for name, why in list(skipped.items())[:5])
-        return UserError(f"No video in {where} can be used ({causes}). Check that they play.")
+        remedy = "" if set(skipped.values()) == {_EXCLUDED} else " Check that they play."
+        return UserError(f"No video in {where} can be used ({causes}).{remedy}")
     return UserError(
         f"No video was found in {where}. Give video files (.mp4, .avi, .mov, .mkv and others), "
         "folders of numbered frames, or a prepared folder."

@@ -88,6 +88,13 @@ def test_prepare_keeps_what_pretrain_hid_until_it_is_asked_back(flags, trained_o
     assert prepared("in", out="p", **flags) == HIDDEN
 
 
+def test_copies_named_one_by_one_do_not_escape_a_later_mask(flags, trained_on):
+    medosjepa.prepare("in", out="p")
+    medosjepa.prepare("in", out="q", **flags)
+    with pytest.raises(medosjepa.UserError, match="Give the whole prepared folder"):
+        trained_on(list(Path("p").glob("[!.]*")))  # a shell's p/*
+
+
 def test_new_flags_add_to_the_earlier_ones(flags):
     medosjepa.prepare("in", **flags)
     shorter = table("video,start_frame,end_frame\nDoe,18,")
