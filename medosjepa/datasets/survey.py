@@ -16,8 +16,9 @@ from medosjepa.datasets.episode import (
 )
 from medosjepa.datasets.kinematics import TIME_TOLERANCE
 from medosjepa.datasets.labels import Labels, labels_at, spelled_classes
+from medosjepa.datasets.sampling import episode_samples, lone_labels
 from medosjepa.datasets.spans import first_time, video_seconds
-from medosjepa.video.frames import sample_interval
+from medosjepa.video.frames import Frame, Pixels, Size, sample_interval
 from medosjepa.video.images import ImageSequence
 
 
@@ -96,13 +97,24 @@ def sample_labels(
     times = first + frames / fps
     label_fps = episode.signals.frame_rate
     episode.check_length(last_frame / label_fps if label_fps else first + last_frame / fps)
-    if decode and not isinstance(source, ImageSequence):
-        samples = [(frame.number, frame.time) for frame in source.sampled(rate, warn)]
-        frames, times = map(np.array, zip(*samples, strict=True))
+    is_folder = isinstance(source, ImageSequence)
+    samples: Iterable[Frame] = source.sampled(rate, warn) if decode and not is_folder else []
+    if lone_labels(episode).size:
+        numbers = source.numbers if isinstance(source, ImageSequence) else range(last_frame + 1)
+        unread = (Frame(n, first + n / fps, (0, 0), _no_pixels) for n in numbers)
+        every = source.frames(warn) if decode and not is_folder else unread
+        samples = episode_samples(every, episode, rate)
+    if found := [(frame.number, frame.time) for frame in samples]:
+        frames, times = map(np.array, zip(*found, strict=True))
     clock = episode.signals.clock(frames, times)
     labels = labels_at(episode, dataset, clock, np.ones(len(clock), bool))
     names = {head: _names(getattr(labels, head), classes[head]) for head in classes}
     return SampledLabels(episode.name, seconds, frames, times, labels, names)
+
+
+def _no_pixels(size: Size | None) -> Pixels:
+    """Stands in for the picture of a frame of which only the time is needed."""
+    return np.empty((0, 0, 3), np.uint8)
 
 
 def _names(values: np.ndarray, classes: list[str]) -> list[list[str] | None]:

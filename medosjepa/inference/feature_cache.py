@@ -18,6 +18,7 @@ from medosjepa.core.disk import check_free_space, readable_size
 from medosjepa.core.files import ensure_folder
 from medosjepa.core.observer import Observer
 from medosjepa.datasets.episode import Episode
+from medosjepa.datasets.sampling import episode_samples, lone_labels
 from medosjepa.inference.extraction import (
     CHUNK_SIZE,
     Chunk,
@@ -28,7 +29,7 @@ from medosjepa.inference.extraction import (
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.features import FrameFeatures
 from medosjepa.video.fingerprint import fingerprint
-from medosjepa.video.frames import Source, subsample
+from medosjepa.video.frames import Source
 from medosjepa.video.images import ImageSequence
 from medosjepa.video.source_reading import unchanged
 from medosjepa.weights.backbones import weights_hash
@@ -181,6 +182,8 @@ class FeatureCache:
         # The same pictures give other samples at another --folder-fps.
         if isinstance(episode.source, ImageSequence) and episode.source.fps != 1:
             key += f" {episode.source.fps:g} fps"
+        if (lone := lone_labels(episode)).size:  # their frames are among the samples
+            key += f" {episode.signals.frame_rate} {lone.tolist()}"
         return self._root / hashlib.sha256(key.encode()).hexdigest()[:24], video_hash
 
     def _write(
@@ -215,7 +218,7 @@ class FeatureCache:
                     yield frame
 
             def samples() -> Iterator[Sample]:
-                for frame in subsample(every_frame(), rate):
+                for frame in episode_samples(every_frame(), episode, rate):
                     # What fine-tuning learns from must be what a stream will show its model.
                     pixels = frame.model_input(self._size, in_rgb=self._backbone is not None)
                     append("frames", np.array([frame.number], np.int64))

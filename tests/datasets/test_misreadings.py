@@ -186,8 +186,8 @@ def test_boris_modifiers():
 def test_cvat_tags_with_attributes_and_only_at_changes(label, attribute):
     tag = f'<tag label="{label}" frame="{{}}"><attribute name="{attribute}">{{}}</attribute></tag>'
     cvat(tag.format(0, "cut") + tag.format(125, "sew"))
-    sparse = Read(warns=["give --columns end=.", "No sample has the step(s) sew"])
-    assert sparse.runs() == "1 cut, 9"
+    sparse = Read(warns="give --columns end=.")
+    assert sparse.runs() == "1 cut, 5, 1 sew, 3"
     assert Read(columns="end=").runs() == "7 cut, 3 sew"
 
 

@@ -2,6 +2,7 @@
 
 import datetime
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
@@ -10,6 +11,9 @@ import pytest
 from openpyxl.utils.datetime import CALENDAR_MAC_1904
 
 import medosjepa
+from medosjepa.datasets.readers.detect import read_dataset
+from medosjepa.evaluation.labelled_video import LabelledVideo
+from medosjepa.inference.feature_cache import FeatureCache
 
 from ..label_samples import Read, pictures, put, video
 
@@ -66,10 +70,42 @@ def test_a_time_finds_its_frame_at_any_rate():
     assert labelled(Read(), "box_left") == list(range(0, 100, 2))
 
 
-def test_frames_between_the_samples_are_counted():
+@pytest.mark.parametrize(
+    ("header", "row", "column"),
+    [
+        (f"frame,{BOX}", "{frame},0,0,1,1", "box_left"),
+        ("frame,hook,bag", "{frame},1,1", "action"),
+        ("time,hook,bag", "{time},1,1", "action"),
+        ("image,phase", "op1_{frame}.png,s{frame}", "step"),
+    ],
+)
+def test_a_labelled_frame_between_the_seconds_is_a_sample(header, row, column):
     video()
-    put("set/op1.csv", f"frame,{BOX}\n40,0,0,1,1\n130,0,0,1,1\n170,0,0,1,1")
-    assert labelled(Read(warns="2 row(s) of set/op1.csv, from row 3 on"), "box_left") == [2]
+    rows = [row.format(frame=frame, time=frame / 20) for frame in (27, 75, 84, 120, 174)]
+    put("set/op1.csv", "\n".join([header, *rows]))
+    read = Read()
+    assert read.column("frame") == "0 27 40 60 75 84 100 120 140 160 174".split()
+    assert labelled(read, column) == [1, 4, 5, 7, 10]
+    assert medosjepa.labels("set").coverage["any"] == 5 / 11
+    assert Read(labels=Path("read.csv").rename("written.csv")).rows == read.rows
+
+
+def test_frequent_boxes_keep_the_sample_rate():
+    video(seconds=4)
+    put("set/op1.csv", f"frame,{BOX}\n" + "".join(f"{n},0,0,1,1\n" for n in range(1, 68, 7)))
+    assert Read().column("frame") == ["1", "22", "43", "57"]
+
+
+def test_training_gets_the_labelled_frames_and_not_those_of_earlier_labels():
+    video(seconds=3)
+    cache = FeatureCache(Path("cache"), 16, None, medosjepa.Observer())
+    for frame in (27, 13):
+        put("set/op1.csv", f"frame,{BOX}\n{frame},0,0,1,1")
+        data = read_dataset(Path("set"), pytest.fail)
+        samples = cache.of(data.episodes[0], 1, "pixels", lambda _: None)
+        labels = LabelledVideo.of(data.episodes[0], samples, data, 1).labels
+        assert samples.frames.tolist() == [0, frame, 40]
+        assert labels.known("heatmap").tolist() == [False, True, False]
 
 
 def test_labels_reports_the_rate_that_training_uses(command):

@@ -16,6 +16,7 @@ from medosjepa.datasets.readers.columns import LabelTable
 from medosjepa.datasets.readers.headings import EDGES, is_own
 from medosjepa.datasets.readers.layout import HEADS
 from medosjepa.datasets.readers.table import CLOCK
+from medosjepa.datasets.sampling import FRAME_LABEL_SECONDS
 from medosjepa.datasets.spans import Span, first_time
 from medosjepa.video.frames import Source
 from medosjepa.video.images import ImageSequence
@@ -26,6 +27,7 @@ _DENSE_ROWS = 20  # a log with so many rows was made by a program, which would n
 # Rows that label single frames, at most so many seconds apart, stand for the frames between them.
 _LOGGED_GAP = 1.05
 _LOGGED_BOX_GAP = 0.25  # an instrument soon leaves its box
+_SAMPLE_HEADINGS = ["video", "frame", "time", "step", "action", "risk", "box_left"]
 _DOTTED = re.compile(r"(?i)(?<![a-z:.])(mm?|min(ute)?s?)[.,](ss?|sec(ond)?s?)\W*$")  # as in mm.ss
 
 
@@ -78,7 +80,8 @@ class Timeline:
             self._box_ends = self._frame_ends(_LOGGED_BOX_GAP)
         if are_boxes or (may_be_single and self._describes_frames()):
             self._label_ends = self._frame_ends(_LOGGED_GAP)
-            self._warn_of_unsampled(self._box_ends if are_boxes else self._label_ends, warn)
+        if may_be_single and self._lists_moved_samples():
+            self._label_ends = self._box_ends = self._frame_ends(0)
 
     def label_series(self, values: np.ndarray) -> TimeSeries | None:
         """A label column, or (rows, boxes, 4). Intervals may overlap; an empty cell gives none."""
@@ -323,6 +326,8 @@ class Timeline:
         if self._units["start"] == "frames":
             assert self._rate
             seconds = 1 / self._rate
+            if not isinstance(self._source, ImageSequence):  # --label-fps may be a low rate
+                seconds = min(seconds, FRAME_LABEL_SECONDS)
         else:  # the frame that follows the time, which a container may round by a millisecond
             seconds = 1 / self._source.frame_rate() + TIME_TOLERANCE / 2
         gaps = np.diff(times)
@@ -332,20 +337,12 @@ class Timeline:
         follows = np.append(gaps <= seconds + TIME_TOLERANCE / 2, False)
         return np.where(follows, np.roll(times, -1), times + seconds)[places]
 
-    def _warn_of_unsampled(self, ends: np.ndarray, warn: Warn) -> None:
-        """Warns of a video's labelled frames that lie between its samples, and near no other."""
-        if isinstance(self._source, ImageSequence):
-            return
-        seconds = np.ceil(self.times - TIME_TOLERANCE)
-        sampled = seconds[seconds + TIME_TOLERANCE < ends]
-        lost = ~np.isin(seconds, sampled) & ~np.isin(seconds - 1, sampled)
-        if lost.any():
-            warn(
-                f"{lost.sum()} row(s) of {self._table.path}, from "
-                f"{place_name(self._rows[lost.argmax()])} on, label a frame between the samples, "
-                "which are a second apart. To train on those frames, save them as a folder of "
-                "pictures. If each row holds until the next, give --columns end=."
-            )
+    def _lists_moved_samples(self) -> bool:
+        """Whether `labels` wrote the rows, and frames with lone labels are among its samples."""
+        if list(self._table.positions.values())[:7] != _SAMPLE_HEADINGS or not self._rate:
+            return False
+        gaps = np.diff(self.times)
+        return bool(gaps.size and gaps.max() < 2 and np.ptp(gaps) > 1.5 / self._rate)
 
     def _nexts(self, allow_repeats: bool) -> np.ndarray:
         """(K,) seconds: the ends of rows that each hold until the next."""
