@@ -61,6 +61,12 @@ def test_cases_count_only_where_no_patient_is_named():
     assert held_out() == [["a", "c"], ["b"], ["d", "e"], ["f"]]
 
 
+@pytest.mark.parametrize(("heading", "kind"), [("Animal", "Pig"), ("Case", "elective")])
+def test_a_kind_of_subject_or_case_is_no_patient(heading, kind):
+    sheet(heading, {"a": kind, "b": kind, "c": f"{kind} 2", "d": f"{kind} 2"})
+    assert held_out() == [["a"], ["b"], ["c", "d"]]
+
+
 def test_a_patient_may_be_named_in_one_row_or_in_each_videos_own_file():
     for name in "abc":
         video(f"set/{name}.mp4")

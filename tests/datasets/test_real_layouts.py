@@ -93,6 +93,25 @@ def test_pitvis():
     assert read.runs("action") == "1, 1 none, 1 bag, 1 bag | hook, 1 hook"
 
 
+@pytest.mark.parametrize(
+    ("rows", "problem"),
+    [
+        ("int_step,str_step\n1,cut", "has no name for step 2"),
+        ("int_step,str_step\n1,cut\n2,sew\n2,tie", "row 4: step 2 has a second name"),
+        ("1,cut\n2,sew", r"^set.Map_Steps.CSV has no header row"),
+    ],
+)
+def test_a_pitvis_map_is_found_in_any_spelling_and_never_passed_over(rows, problem):
+    video("set/video_03.mp4", seconds=2)
+    put("set/annotations_03.csv", "int_time,int_step,int_instrument1\n0,1,4\n1,2,4")
+    put("set/Map_Steps.CSV", "int_step,str_step\n1,cut\n2,sew")
+    put("set/map_instrument.csv", "int_instrument,str_instrument\n4,bag")
+    assert (Read().runs(), Read().runs("action")) == ("1 cut, 1 sew", "2 bag")
+    put("set/Map_Steps.CSV", rows)
+    with pytest.raises(UserError, match=problem):
+        Read()
+
+
 @pytest.mark.parametrize("folder", ["labels", "videos"])
 def test_surgvu_in_parts(folder):
     parts = [f"case_00{case}_video_part_00{part}" for case, part in ("11", "12", "13", "22")]

@@ -16,6 +16,12 @@ _HEADINGS = {
 }
 # These may also hold a kind of operation or a topic. A number tells an ID.
 _IF_NUMBERED = {"subject": "patient", "operation": "case", "surgery": "case"}
+# Cells that tell no one from another: a kind of subject or of case, or no name at all.
+_NO_ONE = re.compile(
+    r"|unknown|none|anon(ym(ous|i[sz]ed)?)?|human|(fe)?male|adult|child|cadaver|phantom|pig|porcine"
+    r"|swine|sheep|ovine|bovine|dog|canine|rabbit|rat|mouse|chicken|elective|emergency|urgent"
+    r"|acute|routine|normal|control|easy|simple|difficult|complex"
+)
 # The first group of each is what the paths of one patient's videos have in common.
 _NAMES = [
     r"(.*[^\W_])[\W_]*(?<![a-z])(?:part|chapter)[\W_]*(?:[0-9]+|(?<![a-z])[a-z])[^0-9a-z/]*",
@@ -55,7 +61,7 @@ def fill_down(table: Table, name: str) -> None:
 def column_marks(table: Table, kinds: dict[str, str]) -> set[Mark]:
     """The marks in one video's rows, from the columns that `kinds` calls "patient" or "case"."""
     marks = {(kind, *_words(cell)) for name, kind in kinds.items() for cell in table.values(name)}
-    marks = {mark for mark in marks if mark[1:] not in ((), ("unknown",))}
+    marks = {mark for mark in marks if not _NO_ONE.fullmatch(" ".join(mark[1:]))}
     # Cases may be numbered anew for each patient, so they count only where no patient is named.
     return {mark for mark in marks if mark[0] == "patient"} or marks
 

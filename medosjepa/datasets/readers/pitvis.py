@@ -1,8 +1,11 @@
 """What the tables of PitVis-2023 need before they are read like any other."""
 
-from medosjepa.datasets.episode import CLASS_SEPARATOR, NO_CLASS
-from medosjepa.datasets.readers.csv_table import lookup
-from medosjepa.datasets.readers.table import Table
+from pathlib import Path
+
+from medosjepa.core.errors import UserError
+from medosjepa.datasets.episode import CLASS_SEPARATOR, NO_CLASS, row_error
+from medosjepa.datasets.readers.csv_table import read_csv
+from medosjepa.datasets.readers.table import Table, column_name
 
 
 def prepare_pitvis(table: Table) -> None:
@@ -10,16 +13,38 @@ def prepare_pitvis(table: Table) -> None:
 
     -1 is outside the patient, and has no label. Instrument 0 is none in view, and -2 no second one.
     """
-    steps = lookup(table.path.with_name("map_steps.csv"), "int_step", "str_step")
-    tools = lookup(table.path.with_name("map_instruments.csv"), "int_instrument", "str_instrument")
-    tools |= {"0": NO_CLASS}
 
-    def named(column: str, names: dict[str, str]) -> list[str]:
-        numbers = table.numbers(column) if column in table.columns else [-1] * len(table.rows)
-        return [names.get(f"{n:g}") or f"{n:g}" if n >= 0 else "" for n in numbers]
+    def named(column: str, kind: str) -> list[str]:
+        numbers = list(table.numbers(column)) if column in table.columns else [-1] * len(table.rows)
+        names = _names(table.path.parent, kind, {number for number in numbers if number > 0})
+        names[0] = NO_CLASS if kind == "instrument" else "0"
+        return [names.get(number, "") for number in numbers]
 
-    pairs = zip(named("int_instrument1", tools), named("int_instrument2", tools), strict=True)
+    first, second = (named(f"int_instrument{number}", "instrument") for number in (1, 2))
+    pairs = zip(first, second, strict=True)
     table.columns["int_instrument1"] = [CLASS_SEPARATOR.join(filter(None, pair)) for pair in pairs]
-    table.columns["int_step"] = named("int_step", steps)
+    table.columns["int_step"] = named("int_step", "step")
     for name in ("int_instrument2", "int_video"):  # the file's name gives the video
         table.columns.pop(name, None)
+
+
+def _names(folder: Path, kind: str, numbers: set[float]) -> dict[float, str]:
+    """The names of some numbers of a "step" or an "instrument". Without a map, they are numbers."""
+    maps = [
+        path for path in folder.iterdir() if column_name(path.stem).rstrip("s") == f"map_{kind}"
+    ]
+    if not maps:
+        return {number: f"{number:g}" for number in numbers}
+    path = min(maps, key=lambda path: (path.suffix.lower() != ".csv", path))
+    key, value = f"int_{kind}", f"str_{kind}"
+    try:
+        table = read_csv(path, lambda names: {key, value} <= {*names}, f"{key} and {value}")
+    except UserError as error:  # its subclasses would pass the annotations off as no labels
+        raise UserError(str(error)) from error
+    names: dict[float, str] = {}
+    for row, number, name in zip(table.rows, table.numbers(key), table.columns[value], strict=True):
+        if name and number in numbers and names.setdefault(number, name) != name:
+            raise row_error(path, row, f"{kind} {number:g} has a second name. Keep one.")
+    if unnamed := numbers - names.keys():
+        raise UserError(f"{path} has no name for {kind} {min(unnamed):g}. Add a row for it.")
+    return names
