@@ -36,7 +36,12 @@ from medosjepa.weights.store import (
     weights_path,
 )
 from medosjepa.workflows.arguments import Paths, as_paths, default_folder
-from medosjepa.workflows.encode_earlier import holds_rows_of, in_earlier_order, parts_out_of_reach
+from medosjepa.workflows.encode_earlier import (
+    holds_rows_of,
+    in_earlier_order,
+    parts_out_of_reach,
+    without_kept,
+)
 from medosjepa.workflows.encode_inputs import find_inputs, plan_parts
 from medosjepa.workflows.encode_job import EncodeJob
 
@@ -135,14 +140,14 @@ def encode(
             lambda frame: frame.model_input(encoder.image_size, in_rgb),
             recorder,
         )
-        parts = job.run(plan)
+        parts = job.run(without_kept(plan, kept))
         if job.is_plan_outdated:  # only once, since a video that is being recorded keeps changing
             found = find()
             plan = plan_parts(found, settings, recorder)
             kept = parts_out_of_reach(finished, plan, paths, settings, recorder)
-            parts = job.run(plan)
+            parts = job.run(without_kept(plan, kept))
         skipped = found.skipped | job.skipped
-        if not parts:
+        if not (parts or kept):
             name, reason = next(iter(skipped.items()))
             raise UnreadableSource(name, reason, "Give a video or picture that opens elsewhere.")
         parts = in_earlier_order(parts, kept, finished.earlier_sources)

@@ -1,10 +1,14 @@
 """The rows that an earlier `encode` stored: whose they are, and which of them must stay."""
 
+import glob
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
+
+import numpy as np
 
 from medosjepa.core.errors import UserError
 from medosjepa.core.observer import Observer
@@ -12,6 +16,8 @@ from medosjepa.core.text import first_few
 from medosjepa.inference.embeddings import EMBEDDINGS_FILE, Part, Record, open_embeddings
 from medosjepa.inference.finished_parts import FinishedParts
 from medosjepa.video.frames import Source
+from medosjepa.video.images import IMAGE_SUFFIXES
+from medosjepa.video.segmentation_masks import numbers_in
 from medosjepa.video.source_reading import fingerprints
 from medosjepa.workflows.encode_inputs import PlannedPart
 
@@ -43,16 +49,21 @@ def parts_out_of_reach(
     keys = {each.key for each in plan}
     names = {source.name for each in plan for source in each.sources}
     reused = [part for part in record.parts if part.key in keys]
-    names.update(name for part in reused for name in part.sources)
+    reused_names = {name for part in reused for name in part.sources}
     kept = []
     dropped = []
     for part in finished.earlier_sources:
-        if part.sources[0] not in names:
-            name = _name_among(paths, part.sources[0], record)
-            if name and _is_out_of_reach(Path(name)):
-                kept.append(replace(part, sources=[name]))
-            else:
-                dropped.append(part.sources[0])
+        if part.sources[0] in reused_names:
+            continue
+        is_planned = part.sources[0] in names
+        name = _name_among(paths, part.sources[0], record)
+        if name and (
+            (not is_planned and _is_out_of_reach(Path(name)))
+            or _has_frames_out_of_reach(Path(name), finished.read(part, "frame"))
+        ):
+            kept.append(replace(part, sources=[name]))
+        elif not is_planned:
+            dropped.append(part.sources[0])
     if kept:
         absent = f"{len(kept)} input(s) that are out of reach: "
         absent += first_few([part.sources[0] for part in kept])
@@ -69,6 +80,12 @@ def parts_out_of_reach(
             "since they are not among this command's."
         )
     return kept
+
+
+def without_kept(plan: list[PlannedPart], kept: list[Part]) -> list[PlannedPart]:
+    """`plan` without what is left of a frame folder whose earlier rows are kept."""
+    names = {part.sources[0] for part in kept}
+    return [each for each in plan if each.sources[0].name not in names]
 
 
 def in_earlier_order(parts: list[Part], kept: list[Part], earlier: Sequence[Part]) -> list[Part]:
@@ -91,6 +108,22 @@ def _name_among(paths: list[Path], name: str, record: Record | None) -> str | No
         if any(map(Path(os.path.abspath(path)).is_relative_to, roots)):  # noqa: PTH100
             return str(path)
     return None
+
+
+def _has_frames_out_of_reach(source: Path, stored_numbers: Iterable[np.ndarray]) -> bool:
+    """Whether a frame folder, or a series like `left_*`, lacks a stored frame for now."""
+    if source.is_dir():
+        folder, pattern = source, "*"
+    elif "*" in source.name:
+        folder, pattern = source.parent, "*".join(map(glob.escape, source.name.split("*")))
+    else:
+        return False
+    stored = {(number,) for block in stored_numbers for number in block.tolist()}
+    return any(
+        numbers_in(path)[-1:] in stored and _is_out_of_reach(path)
+        for path in folder.glob("*")
+        if path.suffix.lower() in IMAGE_SUFFIXES and fnmatchcase(path.stem, pattern)
+    )
 
 
 def _is_out_of_reach(path: Path) -> bool:

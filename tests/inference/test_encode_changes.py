@@ -61,3 +61,23 @@ def test_videos_that_swap_names_during_the_run_keep_their_own_rows(encode, frame
     during = encode(observer=AtFrame(frames_done, swap))
     afresh = encode(out="afresh.npz")
     assert same_rows(during, afresh) and same_rows(encode(), afresh)
+
+
+@pytest.mark.parametrize("other_series", [False, True])
+def test_a_frame_folder_keeps_its_rows_while_some_frames_are_out_of_reach(run, other_series):
+    for number in range(4):
+        save_image(Path(f"{'disk' if number > 1 else 'case'}/a[1]_{number}.png"), texture(32, 32))
+        if other_series:
+            save_image(Path(f"case/b_{number}.png"), texture(32, 32, 1))
+    links = [Path("case", frame.name) for frame in Path("disk").iterdir()]
+    for link in links:
+        link.symlink_to(Path("../disk", link.name))
+    encode = partial(
+        medosjepa.encode, "case", model=run, folder_fps=1, device="cpu", observer=Notes()
+    )
+    before = encode()
+    Path("disk").rename("unplugged")
+    assert same_rows(encode(), before) and same_rows(encode(), before)
+    for link in links:
+        link.unlink()
+    assert encode().rows == before.rows - 2
