@@ -140,7 +140,8 @@ class MCJEPA(nn.Module):
         Args:
             taps: `flow_taps` of the first images and then the second, if the caller has them.
         """
-        if checked_pictures(first).shape != checked_pictures(second).shape:
+        first, second = checked_pictures(first), checked_pictures(second)
+        if first.shape != second.shape:
             raise ValueError(f"the shapes differ: {tuple(first.shape)} and {tuple(second.shape)}")
         return self.flow_of_pixels(first, second, quality, taps)
 

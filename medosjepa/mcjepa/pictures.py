@@ -11,6 +11,8 @@ _OVERSHOOT = 0.25  # beyond [0, 1]; a bicubic resize rings by nearly so much at 
 def checked_pictures(pictures: Tensor) -> Tensor:
     """The same pictures, once they prove to be (B, 3, H, W) floats in [0, 1].
 
+    Float64, which NumPy's `frame / 255` gives, becomes the weights' float32.
+
     Other values would give wrong answers without an error. Reading them waits for a GPU, so a
     training step must not call this.
     """
@@ -32,4 +34,4 @@ def checked_pictures(pictures: Tensor) -> Tensor:
                 f"A frame's values must be finite and in [0, 1], and these run from {low:.3g} to "
                 f"{high:.3g}. Divide 8-bit values by 255, and leave normalising to the model."
             )
-    return pictures
+    return pictures.float() if pictures.dtype == torch.float64 else pictures

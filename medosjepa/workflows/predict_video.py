@@ -39,6 +39,7 @@ from medosjepa.video.source_reading import confirmed, fingerprints, read_samples
 from medosjepa.video.writer import write_drawn_video
 
 PREDICTIONS_FILE = "predictions.csv"
+_FORECASTS_VERSION = 2  # raise it when the same model would forecast otherwise
 
 
 @dataclass(frozen=True)
@@ -232,6 +233,8 @@ class VideoPredictor:
         inputs = f"{self._model_hash} {content}{source.picture.key} {fps} {episode}"
         if self._starts_at is not None or self._offline:
             inputs += f" {self._starts_at} {self._offline}"
+        if "remaining" in self.vocabulary.forecasts:
+            inputs += f" forecasts {_FORECASTS_VERSION}"
         return inputs
 
     def _result(self, case: Case, record: _Record, cached: bool) -> PredictedVideo:

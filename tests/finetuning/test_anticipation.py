@@ -1,6 +1,7 @@
 """A model that was trained on steps alone: any start, forecasts, hindsight and streams."""
 
 import csv
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -178,3 +179,29 @@ def test_a_trial_run_is_calibrated_once_when_it_is_extended(run, monkeypatch):
     assert (fitted := calibration_after(3))["is_fitted"]
     monkeypatch.setattr("medosjepa.finetuning.task.held_out_answers", None)
     assert calibration_after(4) == fitted
+
+
+def test_a_folders_forecasts_from_before_they_agreed_are_made_again(tuned):
+    save_frames(Path("archive/op5"), Plain(5), range(2))
+
+    def is_reused():
+        options = {"model": tuned.model, "out": "results", "folder_fps": 1, "device": "cpu"}
+        return medosjepa.predict("archive", **options).videos[0].cached
+
+    assert [is_reused(), is_reused()] == [False, True]
+    path = Path("results/op5/.predictions.json")
+    record = json.loads(path.read_text())
+    model_video_rate_episode = " ".join(record["inputs"].split()[:4])
+    path.write_text(json.dumps(record | {"inputs": model_video_rate_episode}))
+    assert not is_reused()
+
+
+def test_float64_pictures_give_float32s_answers(tuned):
+    model = medosjepa.load(tuned.model)
+    pictures = to_tensor([Plain(5).image(time) for time in (0, 1)], model.device)
+    for answer in (
+        model.belief_state,
+        model.backbone.encode,
+        lambda pair: model.backbone.flow(pair[:1], pair[1:], "fast"),
+    ):
+        assert torch.equal(answer(pictures.double()), answer(pictures))
