@@ -104,7 +104,10 @@ class SearchIndex:
         if name not in self._opened:
             source = self.open_source(self.path_of(name))
             record = self.stored.record
-            if record and name in self._parts and not _is_same(source, self._parts[name], record):
+            part = self._parts.get(name)
+            if part and not part.fingerprints and source.picture.track:  # older files took track 0
+                raise SourceReplaced(f"{name} was encoded from another track. Encode it again.")
+            if record and part and not _is_same(source, part, record):
                 raise SourceReplaced(f"{name} has changed since it was encoded. Encode it again.")
             self._opened[name] = source
         return self._opened[name]

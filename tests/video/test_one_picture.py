@@ -1,6 +1,7 @@
 """Every command sees the same picture: one eye, the standard range, and the default track."""
 
 import csv
+import json
 from pathlib import Path
 
 import numpy as np
@@ -147,3 +148,14 @@ def test_written_video_is_bt709_and_says_so():
         frame = next(container.decode(video=0))
     assert (frame.colorspace, frame.color_primaries, frame.color_trc) == (1, 1, 1)
     assert frame.to_ndarray()[8, 8] == pytest.approx(16 + 219 * 0.2126, abs=1)
+
+
+def test_search_draws_no_frame_for_older_rows_of_the_first_track(run):
+    result = medosjepa.encode(save_two_tracks("a.mkv"), model=run, device="cpu")
+    save_image(Path("query.png"), PLAIN[0])
+    assert not medosjepa.search("query.png", result.out, device="cpu").warnings
+    arrays = dict(np.load(result.out))
+    record = json.loads(arrays["record"].item())
+    record["parts"][0].pop("fingerprints", None)  # as older files have it
+    np.savez("older.npz", **arrays | {"record": json.dumps(record)})
+    assert "another track" in medosjepa.search("query.png", "older.npz", device="cpu").warnings[0]
