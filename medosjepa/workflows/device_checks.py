@@ -45,9 +45,19 @@ class Speed:
     fast_ways: list[str]  # those that passed their checks, and were timed
 
 
+def _compared_config() -> PretrainConfig:
+    """The step that two devices, which round differently, must agree on.
+
+    It has no global matching. Untrained, that turns float32's rounding into a change of 5% in the
+    refiner's gradient, so that a sound GPU would fail.
+    """
+    smooth = {"model": {"global_matching": False}}
+    return build_config(PretrainConfig, read_preset(_CHECKED_PRESET), smooth)
+
+
 def check_against_cpu(device: torch.device) -> Iterator[StepCheck]:
     """One step on the GPU in float32 and in bfloat16, against float32 on the CPU."""
-    step = ReferenceStep(build_config(PretrainConfig, read_preset(_CHECKED_PRESET)))
+    step = ReferenceStep(_compared_config())
     reference = step.run(torch.device("cpu"))
     for name in ("float32", "bfloat16") if uses_bfloat16(device, "auto") else ("float32",):
         bfloat16 = name == "bfloat16"
@@ -59,7 +69,7 @@ def check_against_cpu(device: torch.device) -> Iterator[StepCheck]:
 def check_collective_step(device: torch.device, observer: Observer) -> StepCheck:
     """A data-parallel step, against the same step in one process. Every rank must call this."""
     dist_ctx = current_dist_context()
-    config = build_config(PretrainConfig, read_preset(_CHECKED_PRESET))
+    config = _compared_config()
     config = fit_batch_to_world_size(config, dist_ctx.world_size, (), note=lambda _: None)
     with single_process():
         reference = ReferenceStep(config).run(device)
