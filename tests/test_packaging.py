@@ -3,9 +3,11 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 import medosjepa
 
@@ -111,3 +113,13 @@ def test_the_top_holds_no_module_and_no_folder_hides_a_public_function():
     modules = {path.name for path in (ROOT / "medosjepa").glob("*.py")}
     assert modules == {"__init__.py", "__main__.py"}
     assert not set(MAY_IMPORT) & set(medosjepa.__all__)
+
+
+@pytest.mark.parametrize(
+    ("library", "faulty"),
+    [("timm", "1.0.20"), ("pillow", "10.1"), ("av", "17.0"), ("torch", "2.9")],
+)
+def test_no_version_that_is_known_to_fail_is_accepted(library, faulty):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    (wanted,) = [each for each in map(Requirement, project["dependencies"]) if each.name == library]
+    assert faulty not in wanted.specifier

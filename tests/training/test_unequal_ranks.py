@@ -1,7 +1,7 @@
 """Ranks whose machines differ must still take the same decisions."""
 
 import os
-import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -11,33 +11,42 @@ from medosjepa.compute import devices
 from medosjepa.compute.distributed import init_distributed
 from medosjepa.pretraining.objectives.teacher import TeacherHeads
 from medosjepa.pretraining.reference_step import ReferenceStep
-from medosjepa.workflows import device_checks, pretrain_start
+from medosjepa.workflows import device_checks
 
 from ..ranks import on_ranks
 
 
-def pretrain_on_unequal_machines(prepared, preset, teacher):
-    """Rank 1's card would choose another preset, and its teacher's components have other signs."""
-    is_main = os.environ["RANK"] == "0"
-    pretrain_start.default_preset = lambda _: str(preset) if is_main else "mini"
+def pretrain_on_unequal_cards(prepared, preset):
+    own = str(preset) if os.environ["RANK"] == "0" else "mini"
+    with mock.patch("medosjepa.workflows.pretrain_start.default_preset", lambda _: own):
+        return medosjepa.pretrain(
+            prepared, init="random", batch_size=8, steps=1, device="cpu"
+        ).steps
+
+
+def test_all_ranks_take_the_first_ones_preset(prepared, micro_preset):
+    assert on_ranks(2, pretrain_on_unequal_cards, prepared, micro_preset) == [1, 1]
+
+
+def whitening_after_a_step(prepared, preset, teacher):
+    """Rank 1 finds the teacher's components with other signs, as rounding may have it."""
     fit = TeacherHeads.fit_whitening
     fitted = []
 
     def fit_and_flip(heads, batches):
         fit(heads, batches)
-        heads.whitening *= 1 if is_main else -1
+        heads.whitening *= 1 if os.environ["RANK"] == "0" else -1
         fitted.append(heads)
 
     TeacherHeads.fit_whitening = fit_and_flip
-    options = {"batch_size": 8, "steps": 1, "teacher": teacher, "device": "cpu"}
-    with warnings.catch_warnings(action="ignore"):
-        result = medosjepa.pretrain(prepared, **options)
-    return result.steps, fitted[-1].whitening.tolist()
+    options = {"preset": preset, "teacher": teacher, "device": "cpu"}
+    medosjepa.pretrain(prepared, batch_size=8, steps=1, **options)
+    return fitted[-1].whitening.tolist()
 
 
-def test_all_ranks_take_one_preset_and_one_whitening(prepared, micro_preset, run):
-    main, other = on_ranks(2, pretrain_on_unequal_machines, prepared, micro_preset, run)
-    assert main[0] == 1 and main == other
+def test_all_ranks_take_one_whitening(prepared, micro_preset, run):
+    main, other = on_ranks(2, whitening_after_a_step, prepared, micro_preset, run)
+    assert isinstance(main, list) and main == other
 
 
 def test_each_rank_checks_its_own_card(monkeypatch):
