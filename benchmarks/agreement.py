@@ -4,11 +4,11 @@ import argparse
 
 from measuring import report
 
+from medosjepa.checks.reference_step import ReferenceStep
 from medosjepa.compute.devices import choose_device, default_preset, uses_bfloat16
-from medosjepa.core.config import PretrainConfig
-from medosjepa.core.config_loader import build_config, read_preset
-from medosjepa.pretraining.reference_step import ReferenceStep
-from medosjepa.training.agreement import relative_errors
+from medosjepa.core.settings.loading import build_config, read_preset
+from medosjepa.core.settings.pretraining import PretrainConfig
+from medosjepa.training.steps.agreement import relative_errors
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ import torch
 from measuring import JIGSAWS_TEST, data_folder, report, run_command
 
 import medosjepa
-from medosjepa.core.csv_files import csv_bytes
+from medosjepa.core.storage.csv_files import csv_bytes
 from medosjepa.synthetic.episodes import GeneratedEpisode
 from medosjepa.video.tensors import to_tensor
 from medosjepa.video.writer import write_video

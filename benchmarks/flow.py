@@ -19,9 +19,10 @@ from torchvision.models.optical_flow import raft_small
 import medosjepa
 from medosjepa.compute.ops import in_bounds_mask, magnitude, masked_mean, warp
 from medosjepa.compute.rng import BatchRNG
-from medosjepa.core.config import QUALITIES, PretrainConfig, Quality
-from medosjepa.optical_flow.files import read_flow
-from medosjepa.optical_flow.metrics import end_point_error
+from medosjepa.core.settings.config import QUALITIES, Quality
+from medosjepa.core.settings.pretraining import PretrainConfig
+from medosjepa.motion.files import read_flow
+from medosjepa.motion.metrics import end_point_error
 from medosjepa.pretraining.data.sampler import TextureSampler
 from medosjepa.synthetic.layered_pairs import scene_pairs
 from medosjepa.synthetic.warped_pairs import KnownPairs

@@ -37,7 +37,7 @@ GOALS = {"plain": 6.0, "ceiling": 0.7}
 
 def verify(options: argparse.Namespace) -> dict[str, Any]:
     import medosjepa
-    from medosjepa.workflows.pytest_runner import SuiteResult
+    from medosjepa.checks.pytest_runner import SuiteResult
 
     # Only the full command compiles. Its test suite would take all the time there is.
     no_suite = mock.patch("medosjepa.workflows.verify.run_suite", return_value=SuiteResult(1, 1))

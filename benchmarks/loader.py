@@ -11,7 +11,7 @@ import torch
 from measuring import data_folder, report
 
 import medosjepa
-from medosjepa.core.config import PretrainConfig
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.pretraining.data.sampler import ClipSampler
 
 CPU_SECONDS = 10

@@ -12,7 +12,7 @@ from measuring import report
 from medosjepa.tests.pretend_gpu import pretend_gpu
 
 from medosjepa.compute.devices import default_preset
-from medosjepa.core.config import PretrainConfig
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.pretraining.batch_size import fit_to_gpu
 from medosjepa.pretraining.recipe import recipe_config
 from medosjepa.pretraining.trial import Trial

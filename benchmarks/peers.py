@@ -20,11 +20,11 @@ from medosjepa.compute.augment import Frames, flow_crops, photometric_noise
 from medosjepa.compute.devices import uses_bfloat16
 from medosjepa.compute.ops import sample_at
 from medosjepa.compute.rng import BatchRNG
-from medosjepa.core.config import PretrainConfig
-from medosjepa.core.config_loader import build_config, read_preset
+from medosjepa.core.settings.loading import build_config, read_preset
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa import vicreg
+from medosjepa.mcjepa.flow import head
 from medosjepa.mcjepa.model import MCJEPA
-from medosjepa.optical_flow.network import head
 from medosjepa.pretraining.data.batches import MotionBatch, PretrainBatch
 from medosjepa.pretraining.data.loader import default_workers
 from medosjepa.pretraining.data.views import content_views

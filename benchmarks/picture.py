@@ -6,7 +6,7 @@ import torch
 from flow import generated_pairs
 
 import medosjepa
-from medosjepa.optical_flow.colour_wheel import colour_scale, flow_colours
+from medosjepa.motion.colour_wheel import colour_scale, flow_colours
 from medosjepa.video.images import titled_grid, write_image
 from medosjepa.video.tensors import to_array, to_pixels
 

@@ -16,9 +16,9 @@ import numpy as np
 from generated_archive import measured_command
 from measuring import data_folder, report
 
-from medosjepa.inference.embeddings import open_embeddings
+from medosjepa.embeddings.search_index import SearchIndex
+from medosjepa.embeddings.store import open_embeddings
 from medosjepa.video.images import write_image
-from medosjepa.workflows.search_index import SearchIndex
 
 ROWS = 2_000_000
 VIDEO_ROWS = 4000  # of each made-up source

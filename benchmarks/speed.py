@@ -23,8 +23,8 @@ from measuring import data_folder
 import medosjepa
 from medosjepa.archive.store import PreparedCopy
 from medosjepa.compute.devices import choose_device, default_preset, device_name
-from medosjepa.core.config_loader import parse_assignments
 from medosjepa.core.constants import PREPARED_MARKER
+from medosjepa.core.settings.loading import parse_assignments
 from medosjepa.pretraining.data.loader import default_workers
 
 PEERS: dict[str, Callable[[peers.Setup], peers.Steps]] = {

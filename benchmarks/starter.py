@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from measuring import DINOV2, report, run_command
 
-from medosjepa.weights.store import STARTER_FILE, load, read_card, save_weights
+from medosjepa.training.saving import save_weights
+from medosjepa.weights.store import STARTER_FILE, load, read_card
 
 PATCH_SIZE = 16
 # The ViT is DINOv2-S's first four blocks, frozen: generated scenes cannot teach what real

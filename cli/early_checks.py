@@ -11,17 +11,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from medosjepa.core.choices import choice, device_choice
-from medosjepa.core.config import FinetuneConfig, PretrainConfig, ReadingConfig, TrainingConfig
-from medosjepa.core.config_loader import (
+from medosjepa.core.errors import UserError
+from medosjepa.core.settings.choices import choice, device_choice
+from medosjepa.core.settings.config import TrainingConfig
+from medosjepa.core.settings.finetuning import FinetuneConfig
+from medosjepa.core.settings.loading import (
     SettingsConflict,
     build_config,
     parse_assignments,
     read_finetune_preset,
     read_preset,
 )
-from medosjepa.core.errors import UserError
-from medosjepa.core.model_names import refuse_missing_model
+from medosjepa.core.settings.model_names import refuse_missing_model
+from medosjepa.core.settings.pretraining import PretrainConfig
+from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.video.viewing import Viewing
 
 from .running import exit_with_error

@@ -26,7 +26,7 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 _PUBLIC_MODULES = {
     "MCJEPA": "mcjepa.model",
     "MedOS": "medos.model",
-    "ModelConfig": "core.config",
+    "ModelConfig": "core.settings.config",
     "Observer": "core.observer",
     "TrainingError": "core.errors",
     "UserError": "core.errors",
@@ -37,7 +37,7 @@ _PUBLIC_MODULES = {
     "flow": "workflows.flow",
     "labels": "workflows.labels",
     "load": "weights.backbones",
-    "open_video": "video.random_access",
+    "open_video": "video.decoding.random_access",
     "predict": "workflows.predict",
     "prepare": "workflows.prepare",
     "pretrain": "workflows.pretrain",
@@ -50,13 +50,13 @@ _PUBLIC_MODULES = {
 __all__ = list(_PUBLIC_MODULES)
 
 if TYPE_CHECKING:
-    from medosjepa.core.config import ModelConfig as ModelConfig
     from medosjepa.core.errors import TrainingError as TrainingError
     from medosjepa.core.errors import UserError as UserError
     from medosjepa.core.observer import Observer as Observer
+    from medosjepa.core.settings.config import ModelConfig as ModelConfig
     from medosjepa.mcjepa.model import MCJEPA as MCJEPA
     from medosjepa.medos.model import MedOS as MedOS
-    from medosjepa.video.random_access import open_video as open_video
+    from medosjepa.video.decoding.random_access import open_video as open_video
     from medosjepa.weights.backbones import load as load
     from medosjepa.workflows.demo import demo as demo
     from medosjepa.workflows.encode import encode as encode

@@ -11,14 +11,14 @@ from medosjepa.cli.app import app
 from typer.testing import CliRunner
 
 import medosjepa
+from medosjepa.checks.pytest_runner import DEVICE_VARIABLE
 from medosjepa.compute.devices import choose_device, release_memory
-from medosjepa.core.config import PretrainConfig
-from medosjepa.core.config_loader import build_config
+from medosjepa.core.settings.loading import build_config
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.pretraining import validation
 from medosjepa.reporting import charts
 from medosjepa.synthetic.episodes import GeneratedEpisode
 from medosjepa.training import tensorboard
-from medosjepa.workflows.pytest_runner import DEVICE_VARIABLE
 
 from .pretend_gpu import PRETEND_VARIABLE, pretend_gpu
 from .samples import MICRO, save_video, scene_frames
@@ -159,10 +159,10 @@ def run(prepared, micro_preset, tmp_path_factory):
 @pytest.fixture
 def small_checks(micro_preset, monkeypatch):
     """Gives `verify` the micro model to compare and to time, in place of `mini` and the default."""
-    monkeypatch.setattr("medosjepa.workflows.device_checks._CHECKED_PRESET", micro_preset)
-    monkeypatch.setattr("medosjepa.workflows.device_checks._TIMED_SECONDS", 0)
+    monkeypatch.setattr("medosjepa.checks.device_checks._CHECKED_PRESET", micro_preset)
+    monkeypatch.setattr("medosjepa.checks.device_checks._TIMED_SECONDS", 0)
     micro = build_config(PretrainConfig, MICRO)
-    monkeypatch.setattr("medosjepa.workflows.device_checks.default_config", lambda _: micro)
+    monkeypatch.setattr("medosjepa.checks.device_checks.default_config", lambda _: micro)
 
 
 class Command:

@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 
 import medosjepa
-from medosjepa.core.config_loader import read_preset
+from medosjepa.core.settings.loading import read_preset
 from medosjepa.datasets.episode import read_label_text
-from medosjepa.datasets.readers.csv_table import read_csv
 from medosjepa.datasets.readers.detect import read_dataset
+from medosjepa.datasets.tables.csv_table import read_csv
 from medosjepa.video.images import read_image
 
 from .datasets.test_datasets import cholect50, vector

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -13,32 +14,40 @@ import medosjepa
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = {"medosjepa": "", "cli": "cli", "presets": "presets", "tests": "tests"}
-# The folders that each folder may import, besides `core`. A folder names only earlier ones.
-MAY_IMPORT = {
-    "core": "",
-    "compute": "",
-    "video": "",
-    "archive": "video",
-    "datasets": "video",
-    "datasets.readers": "video datasets",
-    "synthetic": "compute video",
-    "optical_flow.network": "compute",
-    "optical_flow": "compute video optical_flow.network",
-    "mcjepa": "compute optical_flow.network",
-    "medos": "compute video optical_flow mcjepa",
-    "weights": "mcjepa medos",
-    "inference": "compute video datasets mcjepa medos weights",
-    "tracking": "compute video datasets datasets.readers optical_flow.network mcjepa inference",
-    "evaluation": "compute video datasets mcjepa medos weights inference",
-    "reporting": "compute video datasets mcjepa inference evaluation",
-    "training": "compute weights",
-    "pretraining.data": "compute archive synthetic",
-    "pretraining.objectives": "compute optical_flow mcjepa weights pretraining.data",
-}
-MAY_IMPORT["finetuning"] = " ".join(name for name in MAY_IMPORT if "pretraining" not in name)
-MAY_IMPORT["pretraining"] = " ".join(name for name in MAY_IMPORT if name != "finetuning")
-for name in ("workflows", "cli", "cli.commands"):
-    MAY_IMPORT[name] = " ".join(MAY_IMPORT)
+# Each floor's folders. All may import from floors 1 and 2 below them, and from the folders named.
+FLOOR_3 = "mcjepa datasets archive synthetic training reporting"
+FLOOR_4 = "medos features motion evaluation preparing"
+FLOOR_5 = "formats prediction embeddings probing pretraining tracking"
+FLOOR_6 = "finetuning weights comparing checks"
+FLOORS = [
+    {"core": ""},
+    {"compute": "", "video": ""},
+    dict.fromkeys(FLOOR_3.split(), ""),
+    {
+        "medos": "mcjepa",
+        "features": "mcjepa datasets",
+        "motion": "mcjepa",
+        "evaluation": "datasets",
+        "preparing": "archive datasets reporting",
+    },
+    {
+        "formats": "mcjepa medos",
+        "prediction": f"{FLOOR_3} medos features",
+        "embeddings": f"{FLOOR_3} medos features",
+        "probing": f"{FLOOR_3} {FLOOR_4}",
+        "pretraining": f"{FLOOR_3} {FLOOR_4}",
+        "tracking": "mcjepa datasets motion",
+    },
+    {
+        "finetuning": f"{FLOOR_3} {FLOOR_4} prediction",
+        "weights": "mcjepa medos training formats",
+        "comparing": f"{FLOOR_3} {FLOOR_4} formats",
+        "checks": f"{FLOOR_3} {FLOOR_4} pretraining",
+    },
+    {"workflows": f"{FLOOR_3} {FLOOR_4} {FLOOR_5} {FLOOR_6}"},
+    {"cli": f"{FLOOR_3} {FLOOR_4} {FLOOR_5} {FLOOR_6} workflows"},
+]
+FLOOR_OF = {folder: number for number, floor in enumerate(FLOORS, 1) for folder in floor}
 WITHOUT_TORCH = ("core", "archive", "video")
 
 pytestmark = pytest.mark.skipif(
@@ -71,11 +80,11 @@ def test_the_wheel_holds_every_file_and_runs(tmp_path):
 
 
 def source_files():
-    """Each module of the product below a folder: its folder's dotted name, and its path."""
+    """Each module of the product below a folder: the name of its top folder, and its path."""
     for path in (ROOT / "medosjepa").glob("*/**/*.py"):
-        yield ".".join(path.parent.relative_to(ROOT / "medosjepa").parts), path
+        yield path.relative_to(ROOT).parts[1], path
     for path in (ROOT / "cli").rglob("*.py"):
-        yield ".".join(path.parent.relative_to(ROOT).parts), path
+        yield "cli", path
 
 
 def imported_names(path):
@@ -89,30 +98,44 @@ def imported_names(path):
 
 def folder_of(name):
     """The folder that an imported name belongs to, or None for another library's."""
-    if name in [f"medosjepa.{public}" for public in medosjepa.__all__]:
-        return "workflows"  # a public name is for the layers at the top
-    owners = [folder for folder in MAY_IMPORT if f"{name}.".startswith(f"medosjepa.{folder}.")]
-    return max(owners, key=len, default=None)
+    package, folder, *_ = f"{name}.".split(".")
+    if package != "medosjepa":
+        return None
+    return folder if folder in FLOOR_OF else "cli"  # the top package shares the top floor
 
 
-def test_each_folder_imports_only_what_it_may():
+def may_import(folder):
+    floor = FLOOR_OF[folder]
+    named = FLOORS[floor - 1][folder].split()
+    assert all(FLOOR_OF[each] < floor for each in named)
+    free = [each for each, number in FLOOR_OF.items() if number <= 2 and number < floor]
+    return {None, folder, *named, *free}
+
+
+def test_each_folder_imports_only_from_the_floors_below_it():
+    upwards = [
+        f"{path.relative_to(ROOT)} imports {name}"
+        for folder, path in source_files()
+        for name in imported_names(path)
+        if folder_of(name) not in may_import(folder)
+    ]
+    assert not upwards, "\n".join(upwards)
+
+
+def test_only_the_cli_prints_and_the_lowest_floors_need_no_torch():
     for folder, path in source_files():
-        assert folder in MAY_IMPORT, f"add {folder} to MAY_IMPORT"
-        allowed = {None, "core", folder, *MAY_IMPORT[folder].split()}
-        for name in imported_names(path):
-            assert folder_of(name) in allowed, f"{path} imports {name}"
-            if not folder.startswith("cli"):
-                library = name.split(".")[0]
-                assert library not in ("", "typer", "rich"), f"{path} imports {name}"
-                if folder in WITHOUT_TORCH and path.stem != "tensors":
-                    assert library != "torch", f"{path} imports torch"
-                    assert not name.startswith("medosjepa.video.tensors"), f"{path} needs torch"
+        for name in imported_names(path) if folder != "cli" else ():
+            library = name.split(".")[0]
+            assert library not in ("", "typer", "rich"), f"{path} imports {name}"
+            if folder in WITHOUT_TORCH and path.stem != "tensors":
+                assert library != "torch", f"{path} imports torch"
+                assert not name.startswith("medosjepa.video.tensors"), f"{path} needs torch"
 
 
 def test_the_top_holds_no_module_and_no_folder_hides_a_public_function():
     modules = {path.name for path in (ROOT / "medosjepa").glob("*.py")}
     assert modules == {"__init__.py", "__main__.py"}
-    assert not set(MAY_IMPORT) & set(medosjepa.__all__)
+    assert not set(FLOOR_OF) & set(medosjepa.__all__)
 
 
 @pytest.mark.parametrize(
@@ -123,3 +146,8 @@ def test_no_version_that_is_known_to_fail_is_accepted(library, faulty):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     (wanted,) = [each for each in map(Requirement, project["dependencies"]) if each.name == library]
     assert faulty not in wanted.specifier
+
+
+def test_no_folder_but_the_lists_of_readers_and_commands_has_over_14_modules():
+    sizes = Counter(path.parent for _, path in source_files() if path.stem != "__init__")
+    assert {folder.name for folder, size in sizes.items() if size > 14} <= {"readers", "workflows"}

@@ -11,11 +11,12 @@ import pytest
 import yaml
 
 from medosjepa import UserError
-from medosjepa.core.config import FinetuneConfig, PretrainConfig
-from medosjepa.core.config_loader import build_config, flatten, parse_assignments, read_preset
+from medosjepa.core.settings.finetuning import FinetuneConfig
+from medosjepa.core.settings.loading import build_config, flatten, parse_assignments, read_preset
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.datasets.readers.detect import read_dataset
 from medosjepa.datasets.readers.episode_csv import read_episode
-from medosjepa.optical_flow.files import read_flow, write_flow
+from medosjepa.motion.files import read_flow, write_flow
 from medosjepa.video.images import ImageSequence
 
 from .datasets.test_annotation_tools import eaf

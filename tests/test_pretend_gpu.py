@@ -23,11 +23,11 @@ from torch.utils.checkpoint import checkpoint
 
 import medosjepa
 from medosjepa.compute.ops import warp
-from medosjepa.core.config import PretrainConfig
-from medosjepa.core.config_loader import build_config
+from medosjepa.core.settings.loading import build_config
+from medosjepa.core.settings.pretraining import PretrainConfig
+from medosjepa.mcjepa.flow.quality import QUALITY_PRESETS
 from medosjepa.mcjepa.model import MCJEPA
-from medosjepa.optical_flow.files import write_flow
-from medosjepa.optical_flow.network.quality import QUALITY_PRESETS
+from medosjepa.motion.files import write_flow
 from medosjepa.pretraining import loss
 from medosjepa.pretraining.data import loader
 from medosjepa.pretraining.data.batches import random_batch
@@ -35,7 +35,7 @@ from medosjepa.pretraining.objectives import motion
 from medosjepa.synthetic.episodes import GeneratedEpisode
 from medosjepa.training.meters import LossMeter
 from medosjepa.training.optimiser import Optimiser
-from medosjepa.training.step import TrainStep
+from medosjepa.training.steps.step import TrainStep
 
 from .mask_samples import save_masks
 from .pretend_gpu import PRETEND_VARIABLE, pretend_gpu, why_no_pretend_gpu

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import medosjepa
-from medosjepa.core.config_loader import flatten
+from medosjepa.core.settings.loading import flatten
 
 from .samples import log_rows, same_weights
 from .stored import FINETUNING, PRETRAINING, answers, first_frames

@@ -6,7 +6,7 @@ from rich.console import Console
 from typer import Option
 
 import medosjepa
-from medosjepa.core.config_loader import parse_assignments
+from medosjepa.core.settings.loading import parse_assignments
 from medosjepa.core.text import counted, printable
 
 from .. import options

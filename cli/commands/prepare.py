@@ -14,7 +14,7 @@ from ..running import run
 from ..tables import new_table
 
 if TYPE_CHECKING:
-    from medosjepa.workflows.footage import PrepareResult
+    from medosjepa.preparing.footage import PrepareResult
 
 _LISTED_VIDEOS = 100  # the review page has them all
 

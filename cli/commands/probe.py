@@ -13,7 +13,7 @@ from ..running import run
 from ..tables import new_table, score_text
 
 if TYPE_CHECKING:
-    from medosjepa.reporting.probe_report import ProbedModel, ProbeResult
+    from medosjepa.probing.probe_report import ProbedModel, ProbeResult
 
 
 def probe(

@@ -54,7 +54,7 @@ def search(
 
 def _show(result: "SearchResult", console: Console) -> None:
     # These would make --help import OpenCV.
-    from medosjepa.inference.segments import clock_text
+    from medosjepa.prediction.segments import clock_text
     from medosjepa.video.images import IMAGE_SUFFIXES
 
     for match in result.matches:  # each line's end can be given as the next query

@@ -42,7 +42,7 @@ def table(
 
 
 def _show(result: "TableResult", console: Console) -> None:
-    from medosjepa.reporting.tables import grids
+    from medosjepa.comparing.tables import grids
 
     for grid in grids(result.rows, result.scores):
         console.print(grid.caption)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from medosjepa.archive.store import EDIT_SEPARATOR
 from medosjepa.core.errors import UserError
-from medosjepa.video.excerpts import Span
+from medosjepa.video.decoding.excerpts import Span
 from medosjepa.video.frames import Frame, Size
 from medosjepa.video.viewing import Viewing
 

@@ -10,7 +10,12 @@ from typing import Self
 
 from medosjepa.archive.edits import Box, Edits, Exclusion, redaction_of
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import check_format_version, file_lock, make_folder, write_atomically
+from medosjepa.core.storage.files import (
+    check_format_version,
+    file_lock,
+    make_folder,
+    write_atomically,
+)
 from medosjepa.video.frames import Source
 
 FORMAT_VERSION = 1

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from medosjepa.archive.edits import Edits
-from medosjepa.video.excerpts import decode_spans
+from medosjepa.video.decoding.excerpts import decode_spans
 from medosjepa.video.frames import Frame, Source
 from medosjepa.video.images import ImageSequence
 from medosjepa.video.reader import VideoDecoder

@@ -21,7 +21,12 @@ from numpy.typing import NDArray
 
 from medosjepa.core.constants import PREPARED_MARKER
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import cannot_write, check_format_version, is_occupied, write_atomically
+from medosjepa.core.storage.files import (
+    cannot_write,
+    check_format_version,
+    is_occupied,
+    write_atomically,
+)
 from medosjepa.video.frames import Pixels
 
 FORMAT_VERSION = 1

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 import torch
 
 from medosjepa.compute.distributed import current_dist_context
-from medosjepa.core.choices import device_choice
 from medosjepa.core.errors import UserError
+from medosjepa.core.settings.choices import device_choice
 from medosjepa.core.text import counted
 
 # pip's default torch is built for CUDA 13, which dropped cards before Turing and drivers

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from medosjepa.core.config import Forecast, Vocabulary
 from medosjepa.core.constants import STEP_CHANGE_CAP
+from medosjepa.core.settings.medos import Forecast, Vocabulary
 from medosjepa.datasets.episode import class_indices
 
 END = "(END)"  # the next step of an operation's last. No class key has capital letters

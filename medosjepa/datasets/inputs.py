@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from medosjepa.core.config import Vocabulary
 from medosjepa.core.constants import TOOL_STATE
 from medosjepa.core.errors import UserError
+from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.datasets.episode import Signals, TimeSeries, class_indices, class_key, row_error
 
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from medosjepa.core.config import FinetuneConfig, Head, Vocabulary
 from medosjepa.core.constants import MOVEMENT, WAYPOINT_SECONDS
 from medosjepa.core.errors import UserError
+from medosjepa.core.settings.finetuning import FinetuneConfig
+from medosjepa.core.settings.medos import Head, Vocabulary
 from medosjepa.datasets.episode import Dataset, Episode, TimeSeries, class_key
 from medosjepa.datasets.inputs import categories_of
 from medosjepa.video.images import ImageSequence

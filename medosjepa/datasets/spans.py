@@ -13,11 +13,11 @@ from typing import Literal
 
 import numpy as np
 
-from medosjepa.core.config import ReadingConfig
 from medosjepa.core.errors import UserError
+from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.episode import Warn, row_error
+from medosjepa.video.decoding.header import frame_times
 from medosjepa.video.frames import Source, UnreadableSource
-from medosjepa.video.header import frame_times
 from medosjepa.video.images import ImageSequence
 
 Shape = Literal["changes", "intervals", "log"]

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from medosjepa.core.config import Vocabulary
 from medosjepa.core.constants import WAYPOINT_SECONDS
+from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.datasets.episode import class_indices
+from medosjepa.datasets.predictions import Predictions
 from medosjepa.evaluation.label_metrics import inside_a_box, mean_of_known
-from medosjepa.evaluation.labelled_video import LabelledVideo
-from medosjepa.inference.predictions import Predictions
+from medosjepa.features.labelled_video import LabelledVideo
 
 _CLOCK_NEIGHBOURS = 0.1  # the fraction of the training labels, nearest in time, that vote
 # The candidates for a constant heatmap peak: a 24 x 24 grid, as fractions of the image.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from medosjepa.core.config import Vocabulary
+from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.datasets.episode import class_indices, class_key
 from medosjepa.evaluation.phase_metrics import ByClass
 from medosjepa.evaluation.scoring import (

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from medosjepa.core.config import Vocabulary
+from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.datasets.episode import class_indices
 from medosjepa.datasets.forecasts import forecast_targets, next_step_indices
-from medosjepa.evaluation.labelled_video import LabelledVideo
-from medosjepa.inference.predictions import Predictions
+from medosjepa.datasets.predictions import Predictions
+from medosjepa.features.labelled_video import LabelledVideo
 
 _NEIGHBOURS = 1 / 3  # the share of a step's training labels, nearest in time, that are asked
 _CLOCK_POINTS = 64  # times within a step at which the guess is worked out

@@ -1,11 +1,11 @@
 """Checks for data leakage: test videos that training or pretraining has already seen."""
 
+from medosjepa.core.model_card import ModelCard
 from medosjepa.core.observer import Observer
 from medosjepa.datasets.episode import Dataset
 from medosjepa.datasets.patients import videos_by_patient
 from medosjepa.datasets.splits import Fold
 from medosjepa.video.fingerprint import fingerprint, public_id
-from medosjepa.weights.store import ModelCard
 
 LEAK_MARK = "test data leaked"  # it stands beside a score that may be too good
 # Sets whose videos other sets have too, with those videos' `public_id`s. CholecT50 and CholecSeg8k

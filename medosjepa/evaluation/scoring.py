@@ -5,19 +5,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
-from medosjepa.core.config import Vocabulary
+from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.datasets.episode import class_key
 from medosjepa.datasets.forecasts import END, ForecastTargets
 from medosjepa.datasets.labels import Labels
+from medosjepa.datasets.predictions import Predictions
 from medosjepa.evaluation import label_metrics, phase_metrics
 from medosjepa.evaluation.label_metrics import CalibrationError, mean_of_known
 from medosjepa.evaluation.phase_metrics import ByClass
-from medosjepa.inference.predictions import Predictions
-from medosjepa.medos.model import MedOS
 
-ROLLOUT_STEPS = 3  # how many samples ahead the world model is scored
 MODEL = "model"  # the model's name, where its scores stand beside the baselines'
 _MOTION_ERRORS = ("waypoint_mm", "rollout_error")
 ERRORS = (*_MOTION_ERRORS, "step_ece", "step_change_mae", "remaining_mae")  # lower is better
@@ -181,45 +178,6 @@ def score_forecasts(
             scores[f"{name}_mae"] = float(
                 mean_of_known(abs(predictions[name] - getattr(truth, name)))
             )
-    return scores
-
-
-@torch.no_grad()
-def score_rollouts(
-    model: MedOS, states: np.ndarray, moves: np.ndarray, shuffled: bool
-) -> VideoScores:
-    """Scores the world model on rollouts of ROLLOUT_STEPS from every sample of one video.
-
-    Args:
-        model: A model with a world model.
-        states: (N, state width), the belief state D_t at each sample.
-        moves: (N, actions), the action a_t after each sample, or NaN.
-        shuffled: Whether to permute the action sequences among the rollouts, as a baseline.
-
-    Returns:
-        "rollout_error", the squared error of the final state over that of copying the first.
-        Unless shuffled, also "state_deviation", the states' mean standard deviation over time.
-        Nothing if no rollout has all its actions.
-    """
-    windows = np.arange(len(moves) - ROLLOUT_STEPS)[:, None] + np.arange(ROLLOUT_STEPS)
-    windows = windows[np.isfinite(moves[windows]).all((1, 2))]
-    if not len(windows):
-        return {}
-    actions = moves[windows]
-    if shuffled:
-        actions = np.random.default_rng(0).permutation(actions)
-    start = states[windows[:, 0]]
-    end = states[windows[:, -1] + 1]
-    device = next(model.parameters()).device
-    rollout = model.rollout(
-        torch.tensor(start, dtype=torch.float32, device=device),
-        torch.tensor(actions, dtype=torch.float32, device=device),
-    )
-    reached = rollout[:, -1].cpu().numpy()
-    error = np.square(reached - end).sum() / max(np.square(start - end).sum(), 1e-12)
-    scores: VideoScores = {"rollout_error": error}
-    if not shuffled:
-        scores["state_deviation"] = states.std(0).mean()
     return scores
 
 

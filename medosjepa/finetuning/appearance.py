@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from medosjepa.evaluation.classifiers import linear
-from medosjepa.finetuning.training_set import TrainingSet
+from medosjepa.finetuning.data.training_set import TrainingSet
 from medosjepa.medos.layers import Standardise
 
 _NUM_FOLDS = 6  # of the probe's cross-validation over the training patients

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from medosjepa.compute.distributed import single_process
-from medosjepa.evaluation.labelled_video import LabelledVideo
+from medosjepa.features.extraction import Chunk
+from medosjepa.features.labelled_video import LabelledVideo
+from medosjepa.finetuning.data.training_set import TrainingSet
 from medosjepa.finetuning.loss import label_terms
-from medosjepa.finetuning.training_set import TrainingSet
-from medosjepa.inference.extraction import Chunk
-from medosjepa.inference.online import OnlinePredictor
 from medosjepa.medos.calibration import Calibration
 from medosjepa.medos.heads import ForecastHead, blend_paths
 from medosjepa.medos.model import MedOS
 from medosjepa.medos.operation import chain_inference, other_than_present
 from medosjepa.medos.step_chain import ChainInference, tempered
+from medosjepa.prediction.online import OnlinePredictor
 
 _SHARES = np.array([0, 0.25, 0.5, 0.75, 1])
 _SLOW_SHARES = (0.0, 0.5, 1.0)

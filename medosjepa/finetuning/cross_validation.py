@@ -8,21 +8,21 @@ from typing import Any, cast
 from urllib.parse import quote
 
 from medosjepa.compute.distributed import current_dist_context
-from medosjepa.core.config import FinetuneConfig
+from medosjepa.core.model_card import WEIGHTS_FILE
 from medosjepa.core.observer import Observer, WarningRecorder
+from medosjepa.core.settings.finetuning import FinetuneConfig
 from medosjepa.datasets.episode import Dataset, Episode
 from medosjepa.datasets.inputs import warn_of_late_inputs
 from medosjepa.datasets.labels import sample_rate_of
 from medosjepa.datasets.splits import Fold
-from medosjepa.evaluation.labelled_video import LabelledVideo
+from medosjepa.features.feature_cache import FeatureCache
+from medosjepa.features.labelled_video import LabelledVideo
 from medosjepa.finetuning.results import FinetuneResult, ScoredFold, summarise
 from medosjepa.finetuning.task import FinetuneTask, FoldData
-from medosjepa.inference.feature_cache import FeatureCache
+from medosjepa.mcjepa.backbone import Backbone, weights_hash
 from medosjepa.training.run_folder import MODEL_INPUT, RunFolder, TrainState
 from medosjepa.training.schedule import progress_of
 from medosjepa.video.stereo import boxes_in_eye
-from medosjepa.weights.backbones import Backbone, weights_hash
-from medosjepa.weights.store import WEIGHTS_FILE
 
 
 @dataclass(frozen=True)

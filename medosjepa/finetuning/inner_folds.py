@@ -8,17 +8,18 @@ import torch
 
 from medosjepa.compute.devices import uses_bfloat16
 from medosjepa.compute.distributed import current_dist_context
-from medosjepa.core.config import FinetuneConfig, Vocabulary
+from medosjepa.core.settings.finetuning import FinetuneConfig
+from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.datasets.patients import patient_numbers
-from medosjepa.evaluation.labelled_video import LabelledVideo
+from medosjepa.features.labelled_video import LabelledVideo
 from medosjepa.finetuning.calibrating import HeldOut, hold_out
+from medosjepa.finetuning.data.training_set import TrainingSet
 from medosjepa.finetuning.module import FinetuneModule
 from medosjepa.finetuning.statistics import fit_statistics
-from medosjepa.finetuning.training_set import TrainingSet
 from medosjepa.medos.model import MedOS
 from medosjepa.training.optimiser import Optimiser
 from medosjepa.training.schedule import LRSchedule
-from medosjepa.training.step import TrainStep
+from medosjepa.training.steps.step import TrainStep
 
 _FOLDS = 3
 _MIN_STEPS = 100  # of an inner fold. A shorter run than this has nothing to calibrate

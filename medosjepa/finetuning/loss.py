@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from medosjepa.compute.ops import masked_mean
-from medosjepa.finetuning.training_set import TrainingSet
+from medosjepa.finetuning.data.training_set import TrainingSet
 from medosjepa.mcjepa.vicreg import variance_covariance_losses
 from medosjepa.medos.heads import ForecastHead
 from medosjepa.medos.model import MedOS

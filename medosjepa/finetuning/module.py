@@ -7,15 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from medosjepa.compute.distributed import all_gather_rows
-from medosjepa.core.config import FinetuneConfig
 from medosjepa.core.constants import LAGS
-from medosjepa.finetuning.augmentation import Augmentation
+from medosjepa.core.settings.finetuning import FinetuneConfig
+from medosjepa.finetuning.data.augmentation import Augmentation
+from medosjepa.finetuning.data.prefix_means import PrefixMeans
+from medosjepa.finetuning.data.stretches import draw_stretches
+from medosjepa.finetuning.data.training_set import FinetuneBatch, TrainingSet
 from medosjepa.finetuning.loss import forecast_loss, heatmap_loss, label_terms, world_terms
-from medosjepa.finetuning.prefix_means import PrefixMeans
-from medosjepa.finetuning.stretches import draw_stretches
-from medosjepa.finetuning.training_set import FinetuneBatch, TrainingSet
-from medosjepa.medos.design_1 import gather_history
-from medosjepa.medos.features import FrameFeatures, appearance_of, frame_features, motion_of
+from medosjepa.formats.design_1 import gather_history
+from medosjepa.mcjepa.frame_features import FrameFeatures, appearance_of, frame_features, motion_of
 from medosjepa.medos.interface import Observation
 from medosjepa.medos.memory import LeakyMemory, Recall
 from medosjepa.medos.model import MedOS

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from medosjepa.core.constants import SCORES_FILE
-from medosjepa.core.csv_files import csv_file
-from medosjepa.core.files import write_atomically
 from medosjepa.core.json_values import json_value
+from medosjepa.core.storage.csv_files import csv_file
+from medosjepa.core.storage.files import write_atomically
 from medosjepa.core.text import printable
 from medosjepa.datasets.splits import Fold
 from medosjepa.evaluation.by_class import (
@@ -28,9 +28,9 @@ from medosjepa.evaluation.scoring import (
     scores_of,
     spread,
 )
-from medosjepa.reporting import score_sections
+from medosjepa.finetuning import score_sections
+from medosjepa.mcjepa.backbone import Backbone
 from medosjepa.reporting.page import REPORT_FILE, Page
-from medosjepa.weights.backbones import Backbone
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from medosjepa.core.constants import STEP_CHANGE_CAP
+from medosjepa.finetuning.data.training_set import TrainingSet
 from medosjepa.finetuning.loss import with_instruments
-from medosjepa.finetuning.training_set import TrainingSet
-from medosjepa.medos.features import split_patches
+from medosjepa.mcjepa.frame_features import split_patches
 from medosjepa.medos.heads import Readout
 from medosjepa.medos.model import MedOS
 

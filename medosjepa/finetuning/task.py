@@ -12,8 +12,10 @@ import numpy as np
 import torch
 
 from medosjepa.compute.distributed import current_dist_context
-from medosjepa.core.config import FinetuneConfig, Head, MedOSConfig, Vocabulary
+from medosjepa.core.model_card import MCJEPA_HEADS, WEIGHTS_FILE, ModelCard
 from medosjepa.core.observer import Silent, WarningRecorder
+from medosjepa.core.settings.finetuning import FinetuneConfig
+from medosjepa.core.settings.medos import Head, MedOSConfig, Vocabulary
 from medosjepa.core.text import counted
 from medosjepa.datasets.episode import Dataset, class_indices, class_key, row_error
 from medosjepa.datasets.forecasts import closing_steps, forecast_targets, possible_forecasts
@@ -22,7 +24,6 @@ from medosjepa.datasets.labels import make_vocabulary
 from medosjepa.datasets.patients import patient_numbers
 from medosjepa.datasets.splits import Fold
 from medosjepa.evaluation.by_class import class_names
-from medosjepa.evaluation.labelled_video import LabelledVideo
 from medosjepa.evaluation.leakage import warn_of_leaks
 from medosjepa.evaluation.scoring import (
     MODEL,
@@ -32,35 +33,29 @@ from medosjepa.evaluation.scoring import (
     selection_score,
     single_label_classes,
 )
+from medosjepa.features.extraction import Chunk, extract_features
+from medosjepa.features.labelled_video import LabelledVideo
+from medosjepa.finetuning import score_sections
 from medosjepa.finetuning.appearance import needs_absolute_appearance
 from medosjepa.finetuning.calibrating import calibrate, describe_blend, hold_out
+from medosjepa.finetuning.data.training_set import TrainingSet
 from medosjepa.finetuning.inner_folds import held_out_answers
 from medosjepa.finetuning.module import FinetuneModule
 from medosjepa.finetuning.statistics import fit_statistics
 from medosjepa.finetuning.testing import Tester
-from medosjepa.finetuning.training_set import TrainingSet
-from medosjepa.inference.extraction import Chunk, extract_features
+from medosjepa.mcjepa.backbone import Backbone
 from medosjepa.medos.model import MedOS
-from medosjepa.medos.operation import are_adjacent
-from medosjepa.reporting import score_sections, sections
+from medosjepa.reporting import sections
 from medosjepa.reporting.page import Page
 from medosjepa.training.out_of_memory import explain_out_of_memory
 from medosjepa.training.run_folder import RunFolder, TrainState
+from medosjepa.training.saving import is_our_file, save_weights
 from medosjepa.training.schedule import LRSchedule, layerwise_decay
 from medosjepa.training.tensorboard import TensorBoardLog
 from medosjepa.training.trainer import Task, Trainer
 from medosjepa.video.fingerprint import public_id
-from medosjepa.weights.backbones import Backbone
-from medosjepa.weights.store import (
-    MCJEPA_HEADS,
-    WEIGHTS_FILE,
-    ModelCard,
-    is_our_file,
-    load,
-    mark_finished,
-    read_card,
-    save_weights,
-)
+from medosjepa.video.frames import are_adjacent
+from medosjepa.weights.store import load, mark_finished, read_card
 
 # These bound a run's length if the user gives no steps, minutes or epochs.
 _MIN_STEPS = 400

@@ -8,12 +8,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from medosjepa.core.config import Vocabulary
+from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.datasets.episode import Signals, class_indices
 from medosjepa.datasets.forecasts import forecast_targets
+from medosjepa.datasets.predictions import (
+    Predictions,
+    active_actions,
+    concatenate_predictions,
+    predictions_csv,
+)
 from medosjepa.evaluation.baselines import Baselines
 from medosjepa.evaluation.forecast_baselines import ForecastBaselines
-from medosjepa.evaluation.labelled_video import LabelledVideo
 from medosjepa.evaluation.scoring import (
     MODEL,
     ScoredVideo,
@@ -21,20 +26,16 @@ from medosjepa.evaluation.scoring import (
     predicted_classes_of,
     score_classes_and_segments,
     score_forecasts,
-    score_rollouts,
     score_video,
 )
-from medosjepa.inference.extraction import Chunk
-from medosjepa.inference.online import OnlinePredictor
-from medosjepa.inference.predictions import (
-    Predictions,
-    active_actions,
-    concatenate_predictions,
-    predictions_csv,
-)
-from medosjepa.medos.features import motion_of
+from medosjepa.features.extraction import Chunk
+from medosjepa.features.labelled_video import LabelledVideo
+from medosjepa.mcjepa.frame_features import motion_of
 from medosjepa.medos.model import MedOS
-from medosjepa.medos.operation import are_adjacent
+from medosjepa.prediction.online import OnlinePredictor
+from medosjepa.video.frames import are_adjacent
+
+ROLLOUT_STEPS = 3  # how many samples ahead the world model is scored
 
 _CLIP_SECONDS = 60
 
@@ -185,3 +186,42 @@ def _truth_columns(
     if "risk" in predictions:
         columns["true_risk"] = list(labels.risk)
     return columns
+
+
+@torch.no_grad()
+def score_rollouts(
+    model: MedOS, states: np.ndarray, moves: np.ndarray, shuffled: bool
+) -> VideoScores:
+    """Scores the world model on rollouts of ROLLOUT_STEPS from every sample of one video.
+
+    Args:
+        model: A model with a world model.
+        states: (N, state width), the belief state D_t at each sample.
+        moves: (N, actions), the action a_t after each sample, or NaN.
+        shuffled: Whether to permute the action sequences among the rollouts, as a baseline.
+
+    Returns:
+        "rollout_error", the squared error of the final state over that of copying the first.
+        Unless shuffled, also "state_deviation", the states' mean standard deviation over time.
+        Nothing if no rollout has all its actions.
+    """
+    windows = np.arange(len(moves) - ROLLOUT_STEPS)[:, None] + np.arange(ROLLOUT_STEPS)
+    windows = windows[np.isfinite(moves[windows]).all((1, 2))]
+    if not len(windows):
+        return {}
+    actions = moves[windows]
+    if shuffled:
+        actions = np.random.default_rng(0).permutation(actions)
+    start = states[windows[:, 0]]
+    end = states[windows[:, -1] + 1]
+    device = next(model.parameters()).device
+    rollout = model.rollout(
+        torch.tensor(start, dtype=torch.float32, device=device),
+        torch.tensor(actions, dtype=torch.float32, device=device),
+    )
+    reached = rollout[:, -1].cpu().numpy()
+    error = np.square(reached - end).sum() / max(np.square(start - end).sum(), 1e-12)
+    scores: VideoScores = {"rollout_error": error}
+    if not shuffled:
+        scores["state_deviation"] = states.std(0).mean()
+    return scores

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from medosjepa.compute.compilation import compile_region
-from medosjepa.core.config import ModelConfig
 from medosjepa.core.constants import TAPS
+from medosjepa.core.settings.config import ModelConfig
 from medosjepa.mcjepa.rotary import RotaryPositions
 from medosjepa.mcjepa.vit import build_vit
 

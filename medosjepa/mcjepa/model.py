@@ -11,19 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from medosjepa.compute.devices import without_tf32
-from medosjepa.core.config import ModelConfig, Quality
+from medosjepa.core.settings.config import ModelConfig, Quality
 from medosjepa.mcjepa.encoder import SharedEncoder
+from medosjepa.mcjepa.flow.full_size import flow_at_size, resized
+from medosjepa.mcjepa.flow.head import PyramidalFlowHead
+from medosjepa.mcjepa.flow.local_search import blend_by_matching_cost
+from medosjepa.mcjepa.flow.matching import matched_flow, token_similarity
+from medosjepa.mcjepa.flow.quality import QUALITY_PRESETS, UNGUIDED_PRESETS
+from medosjepa.mcjepa.flow.refiner import Refiner
+from medosjepa.mcjepa.flow.variational import variational_refine
+from medosjepa.mcjepa.flow.weighted_median import weighted_median_filter
 from medosjepa.mcjepa.pictures import checked_pictures
 from medosjepa.mcjepa.projector import content_head
 from medosjepa.mcjepa.salience import SalienceHead
-from medosjepa.optical_flow.network.full_size import flow_at_size, resized
-from medosjepa.optical_flow.network.head import PyramidalFlowHead
-from medosjepa.optical_flow.network.local_search import blend_by_matching_cost
-from medosjepa.optical_flow.network.matching import matched_flow, token_similarity
-from medosjepa.optical_flow.network.quality import QUALITY_PRESETS, UNGUIDED_PRESETS
-from medosjepa.optical_flow.network.refiner import Refiner
-from medosjepa.optical_flow.network.variational import variational_refine
-from medosjepa.optical_flow.network.weighted_median import weighted_median_filter
 
 # Without global matching, the ViT sees an image at the scale of the training copies at most.
 _VIT_MAX_SHORT_SIDE = 256  # pixels; a model with a larger `image_size` uses that

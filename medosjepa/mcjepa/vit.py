@@ -8,7 +8,7 @@ from timm.layers import SwiGLUPacked
 from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
-from medosjepa.core.config import ModelConfig
+from medosjepa.core.settings.config import ModelConfig
 from medosjepa.mcjepa.rotary import RotaryAttention
 
 

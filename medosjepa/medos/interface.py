@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from medosjepa.medos.features import FrameFeatures
+from medosjepa.mcjepa.frame_features import FrameFeatures
 from medosjepa.medos.memory import Recall
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from medosjepa.medos.features import FrameFeatures, appearance_of
+from medosjepa.mcjepa.frame_features import FrameFeatures, appearance_of
 
 _TIME_SCALES = (1, 3, 9, 27, 81, 243, 729, math.inf)  # in samples
 

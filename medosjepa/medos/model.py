@@ -9,14 +9,10 @@ from torch import Tensor, nn
 
 from medosjepa.compute.devices import without_tf32
 from medosjepa.compute.ops import resize
-from medosjepa.core.config import MedOSConfig
 from medosjepa.core.constants import MOVEMENT, TOOL_STATE, WAYPOINT_SECONDS
-from medosjepa.mcjepa.model import MCJEPA
-from medosjepa.mcjepa.pictures import checked_pictures
-from medosjepa.medos import planner
-from medosjepa.medos.calibration import Calibration
-from medosjepa.medos.design_1 import LaggedMemory, StepFilter
-from medosjepa.medos.features import (
+from medosjepa.core.settings.medos import MedOSConfig
+from medosjepa.formats.design_1 import LaggedMemory, StepFilter
+from medosjepa.mcjepa.frame_features import (
     MOTION_FEATURES,
     OWN_MOTION,
     FrameFeatures,
@@ -26,6 +22,10 @@ from medosjepa.medos.features import (
     motion_of,
     split_patches,
 )
+from medosjepa.mcjepa.model import MCJEPA
+from medosjepa.mcjepa.pictures import checked_pictures
+from medosjepa.medos import planner
+from medosjepa.medos.calibration import Calibration
 from medosjepa.medos.heads import ForecastHead, HeatmapHead, Readout, blend_paths, waypoint_readout
 from medosjepa.medos.interface import MedOSOutput, Observation
 from medosjepa.medos.layers import Standardise, zero_linear

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from medosjepa.core.constants import STEP_CHANGE_CAP
 from medosjepa.core.errors import UserError
-from medosjepa.medos.features import FrameFeatures
+from medosjepa.mcjepa.frame_features import FrameFeatures
 from medosjepa.medos.heads import ForecastHead, heatmap_peaks
 from medosjepa.medos.interface import Observation
 from medosjepa.medos.step_chain import ChainInference, Evidence, tempered
+from medosjepa.video.frames import are_adjacent
 
 if TYPE_CHECKING:
     from medosjepa.medos.model import MedOS
@@ -35,19 +36,6 @@ if TYPE_CHECKING:
 Answers = dict[str, np.ndarray]
 _AS_THEY_ARE = ("state", "world_action")
 MAX_START_SECONDS = 48 * 3600
-
-
-def are_adjacent(gaps: np.ndarray, rate: float) -> np.ndarray:
-    """Whether samples are neighbours, with none missing between them.
-
-    Args:
-        gaps: (n,), the seconds between two samples.
-        rate: Samples a second.
-
-    Returns:
-        (n,) bool.
-    """
-    return gaps < 1.5 / rate
 
 
 def check_start(model: "MedOS", starts_at: float | None) -> None:

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from medosjepa.compute.devices import without_tf32
 from medosjepa.core.errors import UserError
+from medosjepa.mcjepa.frame_features import FrameFeatures, frame_features, motion_of
 from medosjepa.mcjepa.pictures import checked_pictures
-from medosjepa.medos.features import FrameFeatures, frame_features, motion_of
-from medosjepa.medos.operation import MAX_START_SECONDS, Answers, Operation, are_adjacent
-from medosjepa.video.frames import Pixels, resize_pixels, sample_interval
+from medosjepa.medos.operation import MAX_START_SECONDS, Answers, Operation
+from medosjepa.video.frames import Pixels, are_adjacent, resize_pixels, sample_interval
 from medosjepa.video.tensors import to_pixels, to_tensor
 
 if TYPE_CHECKING:

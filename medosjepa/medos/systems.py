@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from medosjepa.core.config import HeadsConfig
-from medosjepa.medos.features import split_patches
+from medosjepa.core.settings.medos import HeadsConfig
+from medosjepa.mcjepa.frame_features import split_patches
 from medosjepa.medos.layers import SlotDropout, Standardise, first_output, transformer
 
 TIME_FEATURES = 20  # the width of a duration's encoding

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from medosjepa.core.config import Vocabulary
+from medosjepa.core.settings.medos import Vocabulary
 
 
 def instrument_of(vocabulary: Vocabulary) -> Tensor | None:

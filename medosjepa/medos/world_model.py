@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from medosjepa.core.config import HeadsConfig
+from medosjepa.core.settings.medos import HeadsConfig
 from medosjepa.medos.layers import Standardise, first_output, transformer, zero_linear
 
 _KEYPOINTS = 16  # image positions that the belief state learns to locate

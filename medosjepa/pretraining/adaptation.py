@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from medosjepa.core.config import PretrainConfig
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.encoder import Encoding
 from medosjepa.mcjepa.mimetic import mimetic_init
 from medosjepa.mcjepa.model import MCJEPA

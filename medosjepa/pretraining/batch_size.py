@@ -7,8 +7,8 @@ import torch
 
 from medosjepa.compute.devices import release_memory
 from medosjepa.compute.distributed import current_dist_context
-from medosjepa.core.config import PretrainConfig
 from medosjepa.core.errors import BatchTooLarge
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.pretraining.trial import Trial
 

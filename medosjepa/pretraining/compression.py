@@ -16,7 +16,8 @@ from torch import Tensor
 
 from medosjepa.compute.ops import resize
 from medosjepa.compute.rng import BatchRNG
-from medosjepa.core.config import ModelConfig, PretrainConfig
+from medosjepa.core.settings.config import ModelConfig
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.encoder import SharedEncoder
 from medosjepa.pretraining.data.content_frames import random_views
 

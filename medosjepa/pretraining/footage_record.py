@@ -7,10 +7,10 @@ from pydantic import BaseModel
 
 from medosjepa.archive.edits import whole_name
 from medosjepa.archive.store import source_key
-from medosjepa.archive.thinning import Selection
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import write_atomically
+from medosjepa.core.storage.files import write_atomically
 from medosjepa.core.text import first_few
+from medosjepa.preparing.thinning import Selection
 from medosjepa.training.run_folder import MODEL_INPUT, TEACHER_INPUT, RunFolder
 
 FOOTAGE_FILE = "footage.json"

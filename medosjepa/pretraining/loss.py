@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from medosjepa.core.config import PretrainConfig
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.encoder import Encoding
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.pretraining.adaptation import Adaptation
 from medosjepa.pretraining.data.batches import PretrainBatch
 from medosjepa.pretraining.objectives.content import content_terms, whole_frame_terms
 from medosjepa.pretraining.objectives.motion import motion_terms, weighted_flow_loss
-from medosjepa.training.cpu_streams import Branches
+from medosjepa.training.steps.cpu_streams import Branches
 
 # A wider ViT's backward pass takes so much longer than the refiner's that two streams do not pay.
 _MAX_TWO_STREAM_WIDTH = 192

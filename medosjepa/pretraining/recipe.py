@@ -4,10 +4,17 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from medosjepa.core.config import ModelConfig, PretrainConfig
-from medosjepa.core.config_loader import PRESETS, build_config, flatten, read_packaged, read_preset
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import StrPath
+from medosjepa.core.settings.config import ModelConfig
+from medosjepa.core.settings.loading import (
+    PRESETS,
+    build_config,
+    flatten,
+    read_packaged,
+    read_preset,
+)
+from medosjepa.core.settings.pretraining import PretrainConfig
+from medosjepa.core.storage.files import StrPath
 
 Layer = Mapping[str, Any]  # settings, by nested or dotted keys
 

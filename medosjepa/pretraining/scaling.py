@@ -7,10 +7,10 @@ import torch
 
 from medosjepa.archive.store import PreparedCopy
 from medosjepa.compute.distributed import current_dist_context
-from medosjepa.core.config import PretrainConfig
-from medosjepa.core.config_loader import PRESETS, build_config, read_preset
-from medosjepa.core.files import StrPath
 from medosjepa.core.observer import Observer
+from medosjepa.core.settings.loading import PRESETS, build_config, read_preset
+from medosjepa.core.settings.pretraining import PretrainConfig
+from medosjepa.core.storage.files import StrPath
 from medosjepa.core.text import rough_duration
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.pretraining.trial import expected_seconds

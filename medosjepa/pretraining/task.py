@@ -9,30 +9,31 @@ from torch import nn
 
 from medosjepa.archive.store import PreparedCopy
 from medosjepa.compute.distributed import current_dist_context
-from medosjepa.core.config import PretrainConfig
+from medosjepa.core.model_card import MCJEPA_HEADS, START_FILE, WEIGHTS_FILE, ModelCard
 from medosjepa.core.observer import WarningRecorder
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.core.text import counted
-from medosjepa.evaluation.frozen_probe import Probe
 from medosjepa.evaluation.scoring import average
 from medosjepa.evaluation.significance import HEADLINE_SCORES
+from medosjepa.mcjepa.backbone import Backbone
 from medosjepa.pretraining.adaptation import Adaptation, starting_model
 from medosjepa.pretraining.compression import compress, compression_obstacle, fitting_views
 from medosjepa.pretraining.data.batches import PretrainBatch
 from medosjepa.pretraining.data.content_frames import Teach
 from medosjepa.pretraining.data.loader import pretraining_batches, read_once
 from medosjepa.pretraining.data.sampler import SLOW_FPS, ClipSampler, TextureSampler
+from medosjepa.pretraining.feature_views import add_feature_views
 from medosjepa.pretraining.footage_record import FootageRecord
 from medosjepa.pretraining.loss import branches_of, phase_of, pretraining_losses
 from medosjepa.pretraining.objectives.teacher import TEACHER_HEADS, teaching
 from medosjepa.pretraining.validation import HELD_OUT_FRAMES, Validator, diagnose
+from medosjepa.probing.frozen_probe import Probe
 from medosjepa.reporting import sections
-from medosjepa.reporting.feature_views import add_feature_views
 from medosjepa.reporting.page import Page
 from medosjepa.training.run_folder import RunFolder, TrainState, json_safe
+from medosjepa.training.saving import save_weights
 from medosjepa.training.trainer import Task, Trainer
-from medosjepa.weights.backbones import Backbone
 from medosjepa.weights.starter import take_starters_refiner
-from medosjepa.weights.store import MCJEPA_HEADS, START_FILE, WEIGHTS_FILE, ModelCard, save_weights
 
 _MAX_TEACHER_FRAMES = 256  # on which a teacher is compressed and its tokens are whitened
 _WHITENING_BATCH = 4  # frames

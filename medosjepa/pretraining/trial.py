@@ -8,18 +8,18 @@ import torch
 
 from medosjepa.compute.devices import free_bytes, release_memory, uses_bfloat16
 from medosjepa.compute.distributed import SINGLE_PROCESS
-from medosjepa.core.config import PretrainConfig
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.pretraining.adaptation import Adaptation, starting_model
 from medosjepa.pretraining.data.batches import PretrainBatch
 from medosjepa.pretraining.data.loader import noise_batches
 from medosjepa.pretraining.loss import branches_of, pretraining_losses
 from medosjepa.pretraining.objectives.teacher import teaching
-from medosjepa.training.agreement import StepCheck
-from medosjepa.training.cpu_streams import TwoStreamStep, has_spare_cores
-from medosjepa.training.guarded_step import COMPILED, GuardedStep, fast_ways_for
 from medosjepa.training.optimiser import Optimiser
-from medosjepa.training.step import Terms, TrainStep
+from medosjepa.training.steps.agreement import StepCheck
+from medosjepa.training.steps.cpu_streams import TwoStreamStep, has_spare_cores
+from medosjepa.training.steps.guarded_step import COMPILED, GuardedStep, fast_ways_for
+from medosjepa.training.steps.step import Terms, TrainStep
 
 # At the end of a run the ViT has thawed and the occlusion masks are on, so its steps are largest.
 _PROGRESS = 1.0

@@ -11,11 +11,11 @@ from torch import Tensor
 from medosjepa.compute.augment import Frames
 from medosjepa.compute.ops import in_bounds_mask, resize, resize_flow
 from medosjepa.compute.rng import BatchRNG
-from medosjepa.core.config import PretrainConfig
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.evaluation.embedding_metrics import effective_rank, embedding_spread, view_retrieval
 from medosjepa.mcjepa.model import MCJEPA, FlowEstimate
-from medosjepa.optical_flow.colour_wheel import colour_scale, flow_colours
-from medosjepa.optical_flow.metrics import end_point_error
+from medosjepa.motion.colour_wheel import colour_scale, flow_colours
+from medosjepa.motion.metrics import end_point_error
 from medosjepa.pretraining.data.shuffle_buffer import Clips
 from medosjepa.pretraining.data.views import retrieval_views
 from medosjepa.synthetic.layered_pairs import scene_pairs

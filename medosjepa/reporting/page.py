@@ -11,7 +11,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from medosjepa.core.files import write_atomically
+from medosjepa.core.storage.files import write_atomically
 from medosjepa.reporting.paths import without_folders
 from medosjepa.video.frames import Pixels
 

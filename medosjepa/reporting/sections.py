@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from medosjepa.core.config import TrainingConfig
-from medosjepa.core.config_loader import flatten
+from medosjepa.core.settings.config import TrainingConfig
+from medosjepa.core.settings.loading import flatten
 from medosjepa.evaluation.significance import HEADLINE_SCORES
 from medosjepa.reporting import charts
 from medosjepa.reporting.charts import Panel

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from medosjepa.core.files import atomic_path, write_atomically
+from medosjepa.core.storage.files import atomic_path, write_atomically
 from medosjepa.synthetic.scenes import Instrument, Scene, SmoothPath
 from medosjepa.video.frames import Pixels
 from medosjepa.video.writer import write_video

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from medosjepa.compute.ops import box_blur, inside_image, magnitude, pixel_grid, sample_at, warp
-from medosjepa.optical_flow.network.refiner import normalise_contrast
+from medosjepa.mcjepa.flow.refiner import normalise_contrast
 
 # A link's doubt is 1, which makes a point hidden, at either of these errors.
 _MAX_TEXTURE_ERROR = 0.75  # the mean difference in colour and normalised contrast

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from medosjepa.core.config import Quality
 from medosjepa.core.errors import UserError
-from medosjepa.inference.video_flow import FlowFrame
+from medosjepa.core.settings.config import Quality
 from medosjepa.mcjepa.model import MCJEPA
+from medosjepa.motion.video_flow import FlowFrame
 from medosjepa.tracking.links import Link, look_difference, looks
 from medosjepa.tracking.marks import Marks
 from medosjepa.video.frames import Frame, Size

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from medosjepa.compute.devices import uses_bfloat16
-from medosjepa.core.config import TrainingConfig
+from medosjepa.core.settings.config import TrainingConfig
 from medosjepa.training.muon import Muon
 from medosjepa.training.schedule import LRSchedule
 

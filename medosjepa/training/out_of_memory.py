@@ -6,8 +6,8 @@ from typing import TypeVar
 import torch
 
 from medosjepa.compute.distributed import current_dist_context
-from medosjepa.core.config import TrainingConfig
 from medosjepa.core.errors import TrainingError
+from medosjepa.core.settings.config import TrainingConfig
 
 Result = TypeVar("Result")
 

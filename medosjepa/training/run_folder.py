@@ -15,11 +15,13 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from medosjepa.compute.distributed import current_dist_context
-from medosjepa.core.config import TrainingConfig
-from medosjepa.core.config_loader import build_config, flatten, upgraded
 from medosjepa.core.constants import RUN_MARKER
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import (
+from medosjepa.core.model_card import WEIGHTS_FILE
+from medosjepa.core.observer import Observer
+from medosjepa.core.settings.config import TrainingConfig
+from medosjepa.core.settings.loading import build_config, flatten, upgraded
+from medosjepa.core.storage.files import (
     PARTIAL_PREFIX,
     StrPath,
     atomic_path,
@@ -29,18 +31,18 @@ from medosjepa.core.files import (
     make_folder,
     write_atomically,
 )
-from medosjepa.core.observer import Observer
-from medosjepa.core.stored_settings import (
+from medosjepa.core.text import counted
+from medosjepa.formats.settings import (
     CHANGED_DEFAULTS,
     CHANGED_FINETUNING_DEFAULTS,
     FORMAT_1_FINETUNING,
     FORMAT_1_RECIPE,
 )
-from medosjepa.core.text import counted
+from medosjepa.mcjepa.backbone import weights_hash
+from medosjepa.training.saving import is_our_file
 from medosjepa.training.schedule import progress_of
-from medosjepa.weights.backbones import weights_hash
 from medosjepa.weights.starter import load_starter
-from medosjepa.weights.store import FIRST_STARTER, STARTER, WEIGHTS_FILE, is_our_file
+from medosjepa.weights.store import FIRST_STARTER, STARTER
 
 FORMAT_VERSION = 2
 MODEL_INPUT = "model:"  # in a run's inputs, the prefix of the hash of its starting weights

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from medosjepa.core.config import TrainingConfig
+from medosjepa.core.settings.config import TrainingConfig
 
 _MIN_RATE_FACTOR = 0.01  # of the peak rate: where the warm-up starts and the cosine ends
 

@@ -11,19 +11,19 @@ from torch import nn
 
 from medosjepa.compute.devices import uses_bfloat16
 from medosjepa.compute.distributed import current_dist_context
-from medosjepa.core.config import TrainingConfig
 from medosjepa.core.errors import TrainingError
 from medosjepa.core.interrupts import stop_requests
 from medosjepa.core.observer import Observer
-from medosjepa.training.agreement import StepCheck
+from medosjepa.core.settings.config import TrainingConfig
 from medosjepa.training.clock import TrainingClock
-from medosjepa.training.cpu_streams import Branches, TwoStreamStep, has_spare_cores
-from medosjepa.training.guarded_step import COMPILED, GuardedStep, fast_ways_for
 from medosjepa.training.meters import LossMeter
 from medosjepa.training.optimiser import Optimiser
 from medosjepa.training.run_folder import RunFolder, TrainState, json_safe
 from medosjepa.training.schedule import LRSchedule, progress_of, rate_factor
-from medosjepa.training.step import Terms, TrainStep
+from medosjepa.training.steps.agreement import StepCheck
+from medosjepa.training.steps.cpu_streams import Branches, TwoStreamStep, has_spare_cores
+from medosjepa.training.steps.guarded_step import COMPILED, GuardedStep, fast_ways_for
+from medosjepa.training.steps.step import Terms, TrainStep
 from medosjepa.training.tensorboard import TensorBoardLog
 
 Batch = TypeVar("Batch")

@@ -129,3 +129,16 @@ def warn_of_other_size(frames: Iterable[Frame], warn: Callable[[str], None]) -> 
                     "stretched to the first one's size, which may look like motion."
                 )
         yield frame
+
+
+def are_adjacent(gaps: np.ndarray, rate: float) -> np.ndarray:
+    """Whether samples are neighbours, with none missing between them.
+
+    Args:
+        gaps: (n,), the seconds between two samples.
+        rate: Samples a second.
+
+    Returns:
+        (n,) bool.
+    """
+    return gaps < 1.5 / rate

@@ -13,7 +13,8 @@ import numpy as np
 from PIL import Image
 
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import require_file, write_atomically
+from medosjepa.core.storage.files import require_file, write_atomically
+from medosjepa.video.decoding.glimpses import PLACES, glimpse
 from medosjepa.video.drawings import marked_as_drawn
 from medosjepa.video.frames import (
     MAX_PIXELS,
@@ -25,7 +26,6 @@ from medosjepa.video.frames import (
     sample_interval,
     subsample,
 )
-from medosjepa.video.glimpses import PLACES, glimpse
 from medosjepa.video.stereo import guess_layout, left_eye, warn_of_guess
 from medosjepa.video.viewing import AUTOMATIC, Picture, Viewing
 

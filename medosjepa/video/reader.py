@@ -14,10 +14,13 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from medosjepa.core.files import require_file
-from medosjepa.video.clock import Clock, listed_frames
-from medosjepa.video.decoding import DecodedFrame, Decoding
-from medosjepa.video.demuxer import MAX_PAUSE_SECONDS, Demuxer
+from medosjepa.core.storage.files import require_file
+from medosjepa.video.decoding.clock import Clock, listed_frames
+from medosjepa.video.decoding.demuxer import MAX_PAUSE_SECONDS, Demuxer
+from medosjepa.video.decoding.glimpses import video_glimpses
+from medosjepa.video.decoding.sequential import DecodedFrame, Decoding
+from medosjepa.video.decoding.sparse import CannotDecodeSparse, decode_sparse
+from medosjepa.video.decoding.tone_mapping import HDR_TRANSFERS, ToneMapper
 from medosjepa.video.frames import (
     MAX_PIXELS,
     Frame,
@@ -28,10 +31,7 @@ from medosjepa.video.frames import (
     resize_pixels,
     subsample,
 )
-from medosjepa.video.glimpses import video_glimpses
-from medosjepa.video.sparse_decoding import CannotDecodeSparse, decode_sparse
 from medosjepa.video.stereo import guess_layout, left_eye, warn_of_guess
-from medosjepa.video.tone_mapping import HDR_TRANSFERS, ToneMapper
 from medosjepa.video.viewing import AUTOMATIC, Picture, Viewing
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ import cv2
 import numpy as np
 
 from medosjepa.core.indices import evenly_spaced
+from medosjepa.video.decoding.glimpses import video_glimpses
 from medosjepa.video.frames import Pixels, UnreadableSource
-from medosjepa.video.glimpses import video_glimpses
 from medosjepa.video.images import decode_image
 from medosjepa.video.reader import VideoDecoder
 

@@ -7,7 +7,7 @@ from fractions import Fraction
 from pathlib import Path
 
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import atomic_path
+from medosjepa.core.storage.files import atomic_path
 from medosjepa.video.drawings import DRAWN_COMMENT, is_drawn
 from medosjepa.video.frames import Pixels
 

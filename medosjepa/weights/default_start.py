@@ -3,8 +3,8 @@
 Oquab et al., TMLR 2024. Its weights are under the Apache 2.0 licence.
 """
 
-from medosjepa.core.config import ModelConfig
 from medosjepa.core.observer import Observer
+from medosjepa.core.settings.config import ModelConfig
 from medosjepa.weights import hub
 from medosjepa.weights.backbones import download
 

@@ -1,11 +1,12 @@
 """Opening the model of `probe` or `encode`: one of our backbones, or else a timm baseline."""
 
-from medosjepa.core.files import StrPath
 from medosjepa.core.observer import Observer
+from medosjepa.core.storage.files import StrPath
+from medosjepa.mcjepa.backbone import Backbone
+from medosjepa.mcjepa.frozen import FrozenEncoder, FrozenViT
 from medosjepa.weights import hub
-from medosjepa.weights.backbones import Backbone, locate, open_backbone
-from medosjepa.weights.from_timm import BaselineOnly
-from medosjepa.weights.frozen import FrozenEncoder, FrozenViT
+from medosjepa.weights.backbones import locate, open_backbone
+from medosjepa.weights.importing.from_timm import BaselineOnly
 from medosjepa.weights.timm_baseline import load_baseline
 
 

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from medosjepa.core.config import ModelConfig
+from medosjepa.core.settings.config import ModelConfig
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.mcjepa.vit import timm_mlp_ratio
 from medosjepa.weights.hub import CONFIG_FILE, PUBLIC_SETS_KEY, SAFE_WEIGHTS_FILE

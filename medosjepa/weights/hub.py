@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from medosjepa.core.errors import UserError
-from medosjepa.weights.surgical import HUB_FILES
+from medosjepa.weights.importing.surgical import HUB_FILES
 
 CONFIG_FILE = "config.json"
 PREPROCESSING_FILE = "preprocessor_config.json"

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.optim.swa_utils import update_bn
 
 from medosjepa.core.errors import UserError
+from medosjepa.mcjepa.frozen import FrozenEncoder
 from medosjepa.weights import hub
-from medosjepa.weights.frozen import FrozenEncoder
 from medosjepa.weights.store import fill
 
 # timm has no error class of its own, and its models check their arguments in all these ways.

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from medosjepa.core.constants import RUN_MARKER
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import StrPath
-from medosjepa.core.model_names import UNFINISHED_PREFIX
+from medosjepa.core.settings.model_names import UNFINISHED_PREFIX
+from medosjepa.core.storage.files import StrPath
 
 
 def refuse_unless_asked(model: StrPath, steps: int) -> None:

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from medosjepa.compute.devices import choose_device
-from medosjepa.core.csv_files import csv_file
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import StrPath, is_occupied, write_atomically
 from medosjepa.core.observer import Observer
+from medosjepa.core.storage.csv_files import csv_file
+from medosjepa.core.storage.files import StrPath, is_occupied, write_atomically
 from medosjepa.finetuning.results import FinetuneResult
-from medosjepa.optical_flow.files import write_flow
+from medosjepa.motion.files import write_flow
 from medosjepa.synthetic.episodes import GeneratedEpisode
 from medosjepa.synthetic.scenes import Scene
 from medosjepa.video.images import write_image

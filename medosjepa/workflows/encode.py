@@ -11,23 +11,33 @@ import numpy as np
 import torch
 
 from medosjepa.compute.devices import choose_device, without_tf32
-from medosjepa.core.choices import choice
-from medosjepa.core.disk import free_bytes
-from medosjepa.core.editable_files import file_hash
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import StrPath, cannot_write, check_outputs, require_suffix
-from medosjepa.core.model_names import UNFINISHED_PREFIX
 from medosjepa.core.observer import Observer, WarningRecorder
-from medosjepa.inference.embedding_rows import embed, fused_batches, token_batches
-from medosjepa.inference.embeddings import EMBEDDINGS_FILE, Part, Record, mapped_rows
-from medosjepa.inference.finished_parts import finished_parts, saved_bytes
+from medosjepa.core.settings.choices import choice
+from medosjepa.core.settings.model_names import UNFINISHED_PREFIX
+from medosjepa.core.storage.default_paths import default_folder
+from medosjepa.core.storage.disk import free_bytes
+from medosjepa.core.storage.editable_files import file_hash
+from medosjepa.core.storage.files import StrPath, cannot_write, check_outputs, require_suffix
+from medosjepa.embeddings.embedding_rows import embed, fused_batches, token_batches
+from medosjepa.embeddings.encode_earlier import (
+    holds_rows_of,
+    in_earlier_order,
+    parts_out_of_reach,
+    without_kept,
+)
+from medosjepa.embeddings.encode_inputs import find_inputs, plan_parts
+from medosjepa.embeddings.encode_job import EncodeJob
+from medosjepa.embeddings.finished_parts import finished_parts, saved_bytes
+from medosjepa.embeddings.store import EMBEDDINGS_FILE, Part, Record, mapped_rows
+from medosjepa.mcjepa.backbone import Backbone
+from medosjepa.mcjepa.frozen import FrozenEncoder
 from medosjepa.medos.model import MedOS
 from medosjepa.video.frames import Source, UnreadableSource
 from medosjepa.video.images import ImageSequence
 from medosjepa.video.viewing import Viewing
-from medosjepa.weights.backbones import Backbone, locate
+from medosjepa.weights.backbones import locate
 from medosjepa.weights.encoders import open_encoder
-from medosjepa.weights.frozen import FrozenEncoder
 from medosjepa.weights.store import (
     STARTER,
     STARTER_FILES,
@@ -35,15 +45,7 @@ from medosjepa.weights.store import (
     model_path,
     weights_path,
 )
-from medosjepa.workflows.arguments import Paths, as_paths, default_folder
-from medosjepa.workflows.encode_earlier import (
-    holds_rows_of,
-    in_earlier_order,
-    parts_out_of_reach,
-    without_kept,
-)
-from medosjepa.workflows.encode_inputs import find_inputs, plan_parts
-from medosjepa.workflows.encode_job import EncodeJob
+from medosjepa.workflows.arguments import Paths, as_paths
 
 _LARGE_BYTES = 500_000_000  # a larger file of dense features is announced before it is written
 _ROWS_VERSION = 1  # it is in every part's key. Raise it when the same input would give other rows

@@ -9,15 +9,21 @@ import torch
 from torch import Tensor
 
 from medosjepa.compute.devices import without_tf32
-from medosjepa.core.choices import choice
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import StrPath, atomic_path, check_outputs, is_occupied, write_folder
 from medosjepa.core.observer import Observer, WarningRecorder
+from medosjepa.core.settings.choices import choice
+from medosjepa.core.storage.default_paths import default_folder
+from medosjepa.core.storage.files import (
+    StrPath,
+    atomic_path,
+    check_outputs,
+    is_occupied,
+    write_folder,
+)
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.weights import exporters
 from medosjepa.weights.backbones import open_backbone
 from medosjepa.weights.store import model_path
-from medosjepa.workflows.arguments import default_folder
 
 _TOLERANCE = 1e-4  # a larger absolute difference in the CLS token gives a warning
 _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")

@@ -6,28 +6,26 @@ from typing import Any
 
 from medosjepa.compute.devices import choose_device, default_preset, device_name, without_tf32
 from medosjepa.compute.distributed import init_distributed
-from medosjepa.core.config import FinetuneConfig
-from medosjepa.core.config_loader import build_config, flatten, read_finetune_preset
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import StrPath
 from medosjepa.core.observer import Observer, Silent, WarningRecorder
+from medosjepa.core.settings.finetuning import FinetuneConfig
+from medosjepa.core.settings.loading import build_config, flatten, read_finetune_preset
+from medosjepa.core.storage.default_paths import (
+    default_folder,
+    feature_cache_folder,
+    folder_name,
+    safe_name,
+)
+from medosjepa.core.storage.files import StrPath
 from medosjepa.datasets.readers.detect import read_dataset
 from medosjepa.datasets.splits import draw_training_videos, make_folds
 from medosjepa.evaluation.leakage import warn_of_leaks
+from medosjepa.features.feature_cache import FeatureCache
 from medosjepa.finetuning.cross_validation import FoldPlan, labelled_videos, run_folder, run_plan
 from medosjepa.finetuning.results import FinetuneResult
-from medosjepa.inference.feature_cache import FeatureCache
+from medosjepa.training.batch_size import fit_batch_to_world_size
 from medosjepa.weights.backbones import backbone_name, open_backbone
-from medosjepa.workflows.arguments import (
-    default_folder,
-    feature_cache_folder,
-    fit_batch_to_world_size,
-    folder_name,
-    safe_name,
-    split_names,
-    training_overrides,
-    user_set_keys,
-)
+from medosjepa.workflows.arguments import split_names, training_overrides, user_set_keys
 from medosjepa.workflows.reading_flags import Columns, reading_from_flags, reading_of_run
 
 _MAX_SEEDS = 100

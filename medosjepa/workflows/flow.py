@@ -8,33 +8,33 @@ import numpy as np
 import torch
 
 from medosjepa.compute.devices import choose_device, without_tf32
-from medosjepa.core.choices import choice
-from medosjepa.core.config import Quality
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import StrPath, check_outputs, filling, sole_writer
 from medosjepa.core.indices import row_strips
 from medosjepa.core.observer import Observer, WarningRecorder
-from medosjepa.inference.video_flow import FlowFrame
+from medosjepa.core.settings.choices import choice
+from medosjepa.core.settings.config import Quality
+from medosjepa.core.storage.default_paths import default_folder
+from medosjepa.core.storage.files import StrPath, check_outputs, filling, sole_writer
+from medosjepa.datasets.sources import one_source
 from medosjepa.mcjepa.model import MCJEPA
-from medosjepa.optical_flow.colour_wheel import colour_scale, flow_colours
-from medosjepa.optical_flow.files import FlowField, flow_suffix, read_flow, write_flow
-from medosjepa.optical_flow.metrics import end_point_error
-from medosjepa.optical_flow.views import FlowViews, draw_views
+from medosjepa.motion.colour_wheel import colour_scale, flow_colours
+from medosjepa.motion.files import FlowField, flow_suffix, read_flow, write_flow
+from medosjepa.motion.flow_video import (
+    VideoFlow,
+    check_flow_folder,
+    motion_table_path,
+    refuse_to_replace_other_than_motion,
+)
+from medosjepa.motion.metrics import end_point_error
+from medosjepa.motion.video_flow import FlowFrame
+from medosjepa.motion.views import FlowViews, draw_views
 from medosjepa.video.frames import Pixels
 from medosjepa.video.images import IMAGE_SUFFIXES, image_suffix, read_image, write_image
 from medosjepa.video.tensors import to_array
 from medosjepa.video.viewing import Viewing
 from medosjepa.video.writer import refuse_to_replace_recording
 from medosjepa.weights.store import STARTER, model_path
-from medosjepa.workflows.arguments import default_folder
 from medosjepa.workflows.flow_model import checked_quality, open_flow_model
-from medosjepa.workflows.flow_video import (
-    VideoFlow,
-    check_flow_folder,
-    motion_table_path,
-    refuse_to_replace_other_than_motion,
-)
-from medosjepa.workflows.sources import one_source
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from typing import cast
 
 import torch
 
-from medosjepa.core.choices import choice
-from medosjepa.core.config import Quality
-from medosjepa.core.files import StrPath
 from medosjepa.core.observer import Observer
+from medosjepa.core.settings.choices import choice
+from medosjepa.core.settings.config import Quality
+from medosjepa.core.storage.files import StrPath
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.weights.backbones import open_backbone
 from medosjepa.weights.starter import load_starter

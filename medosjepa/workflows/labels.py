@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from medosjepa.core.config import FinetuneConfig
-from medosjepa.core.csv_files import csv_file, refuse_to_replace_other_table
-from medosjepa.core.files import StrPath, check_outputs, require_suffix
 from medosjepa.core.observer import Observer, WarningRecorder
+from medosjepa.core.settings.finetuning import FinetuneConfig
+from medosjepa.core.storage.csv_files import csv_file, refuse_to_replace_other_table
+from medosjepa.core.storage.files import StrPath, check_outputs, require_suffix
 from medosjepa.datasets.episode import Dataset, Warn
 from medosjepa.datasets.inputs import warn_of_late_inputs
 from medosjepa.datasets.labels import sample_rate_of

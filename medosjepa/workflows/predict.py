@@ -7,31 +7,27 @@ from functools import partial
 from pathlib import Path
 
 from medosjepa.compute.devices import choose_device, without_tf32
-from medosjepa.core.config import Vocabulary
-from medosjepa.core.csv_files import csv_bytes
-from medosjepa.core.editable_files import file_hash
 from medosjepa.core.errors import DiskFault, UserError
-from medosjepa.core.files import (
+from medosjepa.core.observer import Observer, WarningRecorder
+from medosjepa.core.settings.medos import Vocabulary
+from medosjepa.core.storage.csv_files import csv_bytes
+from medosjepa.core.storage.default_paths import default_folder
+from medosjepa.core.storage.editable_files import file_hash
+from medosjepa.core.storage.files import (
     StrPath,
     check_outputs,
     remove_leftovers,
     require_suffix,
     sole_writer,
 )
-from medosjepa.core.observer import Observer, WarningRecorder
 from medosjepa.core.text import printable
 from medosjepa.datasets.episode import Signals
 from medosjepa.datasets.inputs import warn_of_unmatched_inputs
+from medosjepa.datasets.predictions import refuse_to_replace_labels
 from medosjepa.datasets.readers.episode_csv import read_signals
-from medosjepa.inference.predictions import refuse_to_replace_labels
+from medosjepa.datasets.sources import find_sources, require_rates
 from medosjepa.medos.model import MedOS
-from medosjepa.video.frames import Source
-from medosjepa.video.reader import VideoFile
-from medosjepa.video.viewing import Viewing
-from medosjepa.video.writer import refuse_to_replace_recording
-from medosjepa.weights.store import load, read_card, weights_path
-from medosjepa.workflows.arguments import default_folder, seconds_of
-from medosjepa.workflows.predict_video import (
+from medosjepa.prediction.predict_video import (
     PREDICTIONS_FILE,
     Case,
     PredictedVideo,
@@ -40,7 +36,12 @@ from medosjepa.workflows.predict_video import (
     refuse_to_replace_corrections,
     write_unless_edited,
 )
-from medosjepa.workflows.sources import find_sources, require_rates
+from medosjepa.video.frames import Source
+from medosjepa.video.reader import VideoFile
+from medosjepa.video.viewing import Viewing
+from medosjepa.video.writer import refuse_to_replace_recording
+from medosjepa.weights.store import load, read_card, weights_path
+from medosjepa.workflows.arguments import seconds_of
 
 
 @dataclass(frozen=True)

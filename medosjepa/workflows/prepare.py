@@ -6,22 +6,23 @@ from dataclasses import replace
 from pathlib import Path
 
 from medosjepa.archive.edits import MaskArgument, parse_edits
-from medosjepa.archive.plan import Plan
 from medosjepa.archive.store import copy_names, source_key
 from medosjepa.core.cpus import core_count
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import StrPath
 from medosjepa.core.observer import Observer, Silent, WarningRecorder
-from medosjepa.core.shared_cache import cache_root
+from medosjepa.core.storage.default_paths import default_folder, folder_name
+from medosjepa.core.storage.files import StrPath
+from medosjepa.core.storage.shared_cache import cache_root
 from medosjepa.core.text import first_few
-from medosjepa.workflows.arguments import Paths, as_paths, default_folder, folder_name
-from medosjepa.workflows.footage import (
+from medosjepa.preparing.footage import (
     PrepareResult,
     copy_footage,
     find_footage,
     planning,
 )
-from medosjepa.workflows.review import write_review
+from medosjepa.preparing.plan import Plan
+from medosjepa.preparing.review import write_review
+from medosjepa.workflows.arguments import Paths, as_paths
 
 
 def prepare(

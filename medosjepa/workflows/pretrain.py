@@ -12,20 +12,25 @@ from medosjepa.archive.edits import MaskArgument, parse_edits
 from medosjepa.archive.store import PreparedCopy
 from medosjepa.compute.devices import choose_device, device_name, uses_bfloat16, without_tf32
 from medosjepa.compute.distributed import current_dist_context, init_distributed
-from medosjepa.core.config import ModelConfig, PretrainConfig
-from medosjepa.core.config_loader import read_preset
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import StrPath
+from medosjepa.core.model_card import WEIGHTS_FILE, ModelCard
 from medosjepa.core.observer import Observer, Silent, WarningRecorder
+from medosjepa.core.settings.config import ModelConfig
+from medosjepa.core.settings.loading import read_preset
+from medosjepa.core.settings.pretraining import PretrainConfig
+from medosjepa.core.storage.default_paths import default_folder, feature_cache_folder, folder_name
+from medosjepa.core.storage.files import StrPath
 from medosjepa.datasets.episode import Dataset
 from medosjepa.datasets.readers.detect import read_dataset
-from medosjepa.evaluation.frozen_probe import MAX_FRAMES, Probe, probe_folds
 from medosjepa.evaluation.leakage import warn_of_leaks
+from medosjepa.mcjepa.backbone import Backbone, weights_hash
+from medosjepa.preparing.footage import find_footage
 from medosjepa.pretraining.batch_size import fit_to_gpu
 from medosjepa.pretraining.compression import compression_obstacle
 from medosjepa.pretraining.data.loader import explain_worker_errors
 from medosjepa.pretraining.footage_record import FootageRecord, stored_footage
 from medosjepa.pretraining.recipe import recipe_config
+from medosjepa.pretraining.run_footage import RunFootage, appetite_of, prepare_for_run
 from medosjepa.pretraining.scaling import follow_batch, follow_footage, with_scaled_rates
 from medosjepa.pretraining.task import (
     PretrainInputs,
@@ -34,24 +39,15 @@ from medosjepa.pretraining.task import (
     scores_and_baselines,
 )
 from medosjepa.pretraining.validation import diagnose
+from medosjepa.probing.frozen_probe import MAX_FRAMES, Probe, probe_folds
 from medosjepa.reporting.page import REPORT_FILE
+from medosjepa.training.batch_size import fit_batch_to_world_size
 from medosjepa.training.out_of_memory import explain_out_of_memory
 from medosjepa.training.run_folder import MODEL_INPUT, TEACHER_INPUT, RunFolder, TrainState
 from medosjepa.training.schedule import progress_of
-from medosjepa.weights.backbones import Backbone, open_backbone, weights_hash
-from medosjepa.weights.store import WEIGHTS_FILE, ModelCard, mark_finished
-from medosjepa.workflows.arguments import (
-    Paths,
-    as_paths,
-    default_folder,
-    feature_cache_folder,
-    fit_batch_to_world_size,
-    folder_name,
-    training_overrides,
-    user_set_keys,
-)
-from medosjepa.workflows.footage import find_footage
-from medosjepa.workflows.pretrain_footage import RunFootage, appetite_of, prepare_for_run
+from medosjepa.weights.backbones import open_backbone
+from medosjepa.weights.store import mark_finished
+from medosjepa.workflows.arguments import Paths, as_paths, training_overrides, user_set_keys
 from medosjepa.workflows.pretrain_start import (
     Start,
     choose_start,

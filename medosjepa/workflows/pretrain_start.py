@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from medosjepa.compute.devices import default_preset
-from medosjepa.core.config_loader import flatten
-from medosjepa.core.files import StrPath
 from medosjepa.core.observer import Observer
+from medosjepa.core.settings.loading import flatten
+from medosjepa.core.storage.files import StrPath
 from medosjepa.training.run_folder import RunFolder
 from medosjepa.weights.default_start import default_start_name, fetch_default_start
 

@@ -9,25 +9,28 @@ import numpy as np
 import torch
 
 from medosjepa.compute.devices import choose_device, without_tf32
-from medosjepa.core.config import ModelConfig
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import StrPath
+from medosjepa.core.model_card import START_FILE, WEIGHTS_FILE, ModelCard
 from medosjepa.core.observer import Observer, WarningRecorder
+from medosjepa.core.settings.config import ModelConfig
+from medosjepa.core.storage.default_paths import feature_cache_folder
+from medosjepa.core.storage.files import StrPath
 from medosjepa.datasets.episode import Dataset
 from medosjepa.datasets.patients import videos_by_patient
 from medosjepa.datasets.readers.detect import holds_masks, read_dataset
 from medosjepa.datasets.readers.masks import read_masks
 from medosjepa.datasets.segmentation import MASKS_KIND, MaskDataset
 from medosjepa.datasets.splits import Fold
-from medosjepa.evaluation.frozen_probe import MAX_FRAMES, Probe, probe_folds
 from medosjepa.evaluation.leakage import warn_of_leaks
 from medosjepa.evaluation.scoring import average, spread
 from medosjepa.evaluation.segmentation_metrics import MIOU, compare_miou, iou_scores
-from medosjepa.evaluation.segmentation_probe import SegmentationProbe, Segmented
 from medosjepa.evaluation.significance import HEADLINE_SCORES, compare
+from medosjepa.mcjepa.backbone import Backbone
+from medosjepa.mcjepa.frozen import FrozenEncoder, FrozenViT
 from medosjepa.mcjepa.model import MCJEPA
-from medosjepa.reporting.mask_views import add_mask_examples
-from medosjepa.reporting.probe_report import (
+from medosjepa.probing.frozen_probe import MAX_FRAMES, Probe, probe_folds
+from medosjepa.probing.mask_views import add_mask_examples
+from medosjepa.probing.probe_report import (
     ProbedModel,
     ProbeResult,
     Role,
@@ -35,12 +38,12 @@ from medosjepa.reporting.probe_report import (
     save_scores,
     scores_page,
 )
-from medosjepa.weights import surgical
-from medosjepa.weights.backbones import Backbone, locate, open_backbone
+from medosjepa.probing.segmentation_probe import SegmentationProbe, Segmented
+from medosjepa.weights.backbones import locate, open_backbone
 from medosjepa.weights.encoders import open_encoder
-from medosjepa.weights.frozen import FrozenEncoder, FrozenViT
-from medosjepa.weights.store import START_FILE, WEIGHTS_FILE, ModelCard, model_path
-from medosjepa.workflows.arguments import feature_cache_folder, split_names
+from medosjepa.weights.importing import surgical
+from medosjepa.weights.store import model_path
+from medosjepa.workflows.arguments import split_names
 from medosjepa.workflows.reading_flags import Columns, reading_from_flags
 
 UNTRAINED = "untrained"

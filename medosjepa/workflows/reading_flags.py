@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from medosjepa.core.config import ReadingConfig
-from medosjepa.core.config_loader import build_config
-from medosjepa.core.files import StrPath
+from medosjepa.core.settings.loading import build_config
+from medosjepa.core.settings.reading import ReadingConfig
+from medosjepa.core.storage.files import StrPath
 
 Columns = str | Mapping[str, str] | None
 

@@ -8,19 +8,20 @@ import numpy as np
 
 from medosjepa.archive.concealing import concealer
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import StrPath, check_outputs
 from medosjepa.core.observer import Observer, WarningRecorder
+from medosjepa.core.storage.default_paths import default_folder, folder_name
+from medosjepa.core.storage.files import StrPath, check_outputs
 from medosjepa.core.text import printable
-from medosjepa.inference.embeddings import EMBEDDINGS_FILE, open_embeddings
-from medosjepa.inference.segments import clock_text
-from medosjepa.inference.similarity import best_moments
-from medosjepa.reporting.contact_sheet import Tile, contact_sheet, thumbnail
+from medosjepa.embeddings.contact_sheet import Tile, contact_sheet, thumbnail
+from medosjepa.embeddings.search_index import SearchIndex, SourceReplaced
+from medosjepa.embeddings.similarity import best_moments
+from medosjepa.embeddings.store import EMBEDDINGS_FILE, open_embeddings
+from medosjepa.prediction.segments import clock_text
+from medosjepa.video.decoding.seeking import frame_at
 from medosjepa.video.drawings import is_drawn
 from medosjepa.video.frames import Pixels
 from medosjepa.video.images import IMAGE_SUFFIXES, image_suffix, write_image
-from medosjepa.video.seeking import frame_at
-from medosjepa.workflows.arguments import default_folder, folder_name, seconds_of
-from medosjepa.workflows.search_index import SearchIndex, SourceReplaced
+from medosjepa.workflows.arguments import seconds_of
 
 _MAX_MATCHES = 10_000
 _MAX_SHOWN = 99  # matches on the contact sheet, each of which takes a seek in its video
@@ -179,7 +180,7 @@ def _embedded(
     observer: Observer,
 ) -> _Query:
     """The query as the file's model sees it."""
-    from medosjepa.workflows.search_model import QueryModel  # torch takes seconds to import
+    from medosjepa.embeddings.search_model import QueryModel  # torch takes seconds to import
 
     source = index.open_source(path, needs_rate=True)
     network = QueryModel(index, model, device, observer)

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from medosjepa.core.editable_files import is_replaceable, write_editable
+from medosjepa.comparing import tables
+from medosjepa.comparing.figures import label_efficiency
+from medosjepa.comparing.run_scores import SPREADS, RunScores
+from medosjepa.comparing.run_table import TableRow, table_rows
+from medosjepa.comparing.saved_runs import read_run_scores
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import StrPath, check_outputs
 from medosjepa.core.observer import Observer, WarningRecorder
-from medosjepa.evaluation.run_scores import SPREADS, RunScores
-from medosjepa.evaluation.run_table import TableRow, table_rows
-from medosjepa.finetuning.saved_runs import read_run_scores
-from medosjepa.reporting import tables
-from medosjepa.reporting.figures import label_efficiency
-from medosjepa.workflows.arguments import Paths, as_paths, default_folder, split_names
+from medosjepa.core.storage.default_paths import default_folder
+from medosjepa.core.storage.editable_files import is_replaceable, write_editable
+from medosjepa.core.storage.files import StrPath, check_outputs
+from medosjepa.workflows.arguments import Paths, as_paths, split_names
 
 # Without `--scores`, those of these that every run has.
 _USUAL_SCORES = (

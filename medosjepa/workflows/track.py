@@ -9,25 +9,25 @@ import numpy as np
 
 from medosjepa.archive.concealing import concealer
 from medosjepa.compute.devices import choose_device, without_tf32
-from medosjepa.core.csv_files import AddRows, csv_file, refuse_to_replace_other_table
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import StrPath, check_outputs, require_suffix
 from medosjepa.core.observer import Observer, WarningRecorder
+from medosjepa.core.storage.csv_files import AddRows, csv_file, refuse_to_replace_other_table
+from medosjepa.core.storage.default_paths import default_folder, folder_name
+from medosjepa.core.storage.files import StrPath, check_outputs, require_suffix
+from medosjepa.datasets.sources import one_source
 from medosjepa.tracking.marks import Marks, grid_marks, read_marks
 from medosjepa.tracking.scores import TruthScorer
 from medosjepa.tracking.tracker import Positions, follow_marks
 from medosjepa.tracking.trails import Trails
+from medosjepa.video.decoding.random_access import Video
 from medosjepa.video.frames import Frame, Pixels, Size, Source, warn_of_other_size
 from medosjepa.video.images import ImageSequence
-from medosjepa.video.random_access import Video
 from medosjepa.video.reader import VideoFile
 from medosjepa.video.stereo import EYES
 from medosjepa.video.viewing import Viewing
 from medosjepa.video.writer import refuse_to_replace_recording, write_drawn_video
 from medosjepa.weights.store import STARTER, model_path
-from medosjepa.workflows.arguments import default_folder, folder_name
 from medosjepa.workflows.flow_model import checked_quality, open_flow_model
-from medosjepa.workflows.sources import one_source
 
 _HEADER = "frame,time,point,x,y,visible"
 

@@ -10,24 +10,25 @@ from typing import cast
 import torch
 
 import medosjepa
-from medosjepa.compute.devices import choose_device, device_name, uses_bfloat16, without_tf32
-from medosjepa.compute.distributed import init_distributed, single_process
-from medosjepa.core.config import MedOSConfig, PretrainConfig
-from medosjepa.core.config_loader import build_config, read_preset
-from medosjepa.core.errors import BatchTooLarge
-from medosjepa.core.observer import Observer, Silent
-from medosjepa.mcjepa.model import MCJEPA
-from medosjepa.medos.model import MedOS
-from medosjepa.pretraining.data.batches import random_batch
-from medosjepa.pretraining.loss import pretraining_losses
-from medosjepa.training.agreement import StepCheck
-from medosjepa.workflows.device_checks import (
+from medosjepa.checks.device_checks import (
     Speed,
     check_against_cpu,
     check_collective_step,
     check_default_step,
 )
-from medosjepa.workflows.pytest_runner import SuiteResult, run_suite
+from medosjepa.checks.pytest_runner import SuiteResult, run_suite
+from medosjepa.compute.devices import choose_device, device_name, uses_bfloat16, without_tf32
+from medosjepa.compute.distributed import init_distributed, single_process
+from medosjepa.core.errors import BatchTooLarge
+from medosjepa.core.observer import Observer, Silent
+from medosjepa.core.settings.loading import build_config, read_preset
+from medosjepa.core.settings.medos import MedOSConfig
+from medosjepa.core.settings.pretraining import PretrainConfig
+from medosjepa.mcjepa.model import MCJEPA
+from medosjepa.medos.model import MedOS
+from medosjepa.pretraining.data.batches import random_batch
+from medosjepa.pretraining.loss import pretraining_losses
+from medosjepa.training.steps.agreement import StepCheck
 
 # The output shapes of the paper's synthetic forward pass (section 3.2).
 _PAPER_SHAPES = {

@@ -13,7 +13,8 @@ import pytest
 from filelock import FileLock
 
 import medosjepa
-from medosjepa.archive import plan, transcode
+from medosjepa.archive import transcode
+from medosjepa.preparing import plan
 
 from ..samples import panning, save_image, save_video
 

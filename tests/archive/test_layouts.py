@@ -141,7 +141,7 @@ def test_hdr_is_tone_mapped_in_its_copy(transfer):
 
 
 def test_highlights_are_compressed_and_not_clipped():
-    from medosjepa.video.tone_mapping import ToneMapper
+    from medosjepa.video.decoding.tone_mapping import ToneMapper
 
     greys = 255 * (np.array([20, 203, 400, 700, 1000]) / 203) ** (1 / 2.4)
     codes = (65535 * as_hdr(greys[None, :, None].repeat(3, 2), "pq")).astype(np.uint16)

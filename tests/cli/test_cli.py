@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import medosjepa
+from medosjepa.checks.pytest_runner import SuiteResult, run_suite
 from medosjepa.workflows import verify
-from medosjepa.workflows.pytest_runner import SuiteResult, run_suite
 
 
 def test_help_does_not_import_torch():

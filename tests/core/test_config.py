@@ -1,8 +1,8 @@
 import pytest
 
 from medosjepa import UserError
-from medosjepa.core.config import PretrainConfig
-from medosjepa.core.config_loader import build_config, parse_assignments, read_preset
+from medosjepa.core.settings.loading import build_config, parse_assignments, read_preset
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.training.schedule import progress_of, rate_factor
 
 

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from medosjepa import UserError
-from medosjepa.core.disk import check_free_space, readable_size
+from medosjepa.core.storage.disk import check_free_space, readable_size
 
 
 def test_a_job_is_refused_with_both_sizes_only_if_it_does_not_fit(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import medosjepa
-from medosjepa.core.files import ensure_folder, write_atomically
+from medosjepa.core.storage.files import ensure_folder, write_atomically
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs Unix's groups")
 GROUP = 60_000

@@ -202,7 +202,7 @@ def test_cvat_tags_of_images_are_steps():
     ids=range(9),
 )
 def test_a_damaged_or_unknown_file_is_named(name, text, cause, monkeypatch):
-    monkeypatch.setattr("medosjepa.datasets.readers.tiers.MAX_XML_TAGS", 1000)
+    monkeypatch.setattr("medosjepa.datasets.tables.tiers.MAX_XML_TAGS", 1000)
     put(f"set/{name}", text)
     with pytest.raises(UserError, match=f"{name},? {cause}"):
         Read()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from medosjepa import UserError
-from medosjepa.core.config import ReadingConfig
+from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.episode import Dataset, Episode, Signals
 from medosjepa.datasets.kinematics import Kinematics, rotation_matrices, rotation_vectors
 from medosjepa.datasets.readers.detect import read_dataset

@@ -266,8 +266,8 @@ def test_a_workbook_past_its_limits_or_damaged_is_refused(monkeypatch):
         with pytest.raises(UserError, match=rf"op1\.xlsx {cause}"):
             Read()
 
-    monkeypatch.setattr("medosjepa.datasets.readers.workbook.MAX_WORKBOOK_BYTES", 10**6)
-    monkeypatch.setattr("medosjepa.datasets.readers.workbook.MAX_LABEL_LINES", 1000)
+    monkeypatch.setattr("medosjepa.datasets.tables.workbook.MAX_WORKBOOK_BYTES", 10**6)
+    monkeypatch.setattr("medosjepa.datasets.tables.workbook.MAX_LABEL_LINES", 1000)
     refused_with(lambda xml: xml + b" " * 10**6, "unpacks to over 1 MB")
     refused_with(lambda xml: xml.replace(b'<row r="2"', b'<row r="999999999"'), "has over 1,000")
     entity = b'<!DOCTYPE worksheet [<!ENTITY a "cut">]><worksheet'

@@ -6,7 +6,7 @@ import openpyxl
 import pytest
 
 from medosjepa import UserError
-from medosjepa.core.config import ReadingConfig
+from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.readers.detect import read_dataset
 
 from ..label_samples import Read, put, video

@@ -7,7 +7,7 @@ import pytest
 
 import medosjepa
 from medosjepa import UserError
-from medosjepa.core.config import ReadingConfig
+from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.readers.detect import read_dataset
 from medosjepa.datasets.splits import draw_training_videos, make_folds
 

@@ -12,8 +12,8 @@ from openpyxl.utils.datetime import CALENDAR_MAC_1904
 
 import medosjepa
 from medosjepa.datasets.readers.detect import read_dataset
-from medosjepa.evaluation.labelled_video import LabelledVideo
-from medosjepa.inference.feature_cache import FeatureCache
+from medosjepa.features.feature_cache import FeatureCache
+from medosjepa.features.labelled_video import LabelledVideo
 
 from ..label_samples import Read, pictures, put, video
 

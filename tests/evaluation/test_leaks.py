@@ -10,12 +10,12 @@ import pytest
 import torch
 
 import medosjepa
+from medosjepa.comparing import figures
 from medosjepa.evaluation.label_metrics import calibration_error
 from medosjepa.evaluation.scoring import average_folds
-from medosjepa.reporting import figures
 from medosjepa.reporting.page import Page
 
-from ..finetuning.test_table import KEY, made_up
+from ..comparing.test_table import KEY, made_up
 from ..samples import Notes
 from ..weights.test_surgical_weights import plain_vit
 

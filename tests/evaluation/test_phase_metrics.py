@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from medosjepa.core.config import Vocabulary
+from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.evaluation import phase_metrics
 from medosjepa.evaluation.by_class import confusions, scores_by_class
 from medosjepa.evaluation.scoring import (

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from medosjepa.core.config import Vocabulary
+from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.datasets.labels import Labels
 from medosjepa.evaluation.scoring import average, score_video, spread, unbeaten
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import medosjepa
-from medosjepa.core.csv_files import csv_bytes
+from medosjepa.core.storage.csv_files import csv_bytes
 from medosjepa.medos.calibration import Calibration
 from medosjepa.synthetic.episodes import GeneratedEpisode
 from medosjepa.video.tensors import to_tensor

@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 import medosjepa
-from medosjepa.medos.design_1 import running_mean
+from medosjepa.formats.design_1 import running_mean
 from medosjepa.video.writer import write_video
 from medosjepa.weights.store import read_card
 

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import medosjepa
-from medosjepa.core.config import FinetuneConfig
-from medosjepa.finetuning import testing, training_set
+from medosjepa.core.settings.finetuning import FinetuneConfig
+from medosjepa.features import feature_cache
+from medosjepa.finetuning import testing
+from medosjepa.finetuning.data import training_set
 from medosjepa.finetuning.task import learning_rate_of
-from medosjepa.inference import feature_cache
 from medosjepa.video.writer import write_video
 from medosjepa.weights.store import read_card
 

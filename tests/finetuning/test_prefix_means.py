@@ -2,7 +2,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from medosjepa.finetuning.prefix_means import PrefixMeans
+from medosjepa.finetuning.data.prefix_means import PrefixMeans
 
 LENGTHS = [1, 64, 65, 200, 7]
 

@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
 
-from medosjepa.core.config import ModelConfig
+from medosjepa.core.settings.config import ModelConfig
 from medosjepa.mcjepa.mimetic import mimetic_init
 from medosjepa.mcjepa.vit import build_vit
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from medosjepa import MedOS, ModelConfig
-from medosjepa.core.config import HeadsConfig, MedOSConfig, Vocabulary
-from medosjepa.inference.overlay import Overlay
+from medosjepa.core.settings.medos import HeadsConfig, MedOSConfig, Vocabulary
 from medosjepa.medos.operation import Operation
 from medosjepa.medos.step_chain import ChainInference, StepChain
+from medosjepa.prediction.overlay import Overlay
 
 from ..samples import MICRO
 

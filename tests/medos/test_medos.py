@@ -3,11 +3,11 @@ import pytest
 import torch
 
 from medosjepa import MedOS, ModelConfig, UserError
-from medosjepa.core.config import HeadsConfig, MedOSConfig, Vocabulary
 from medosjepa.core.constants import POSE
+from medosjepa.core.settings.medos import HeadsConfig, MedOSConfig, Vocabulary
 from medosjepa.datasets.kinematics import Kinematics
 from medosjepa.finetuning.loss import box_cover
-from medosjepa.medos.design_1 import StepFilter
+from medosjepa.formats.design_1 import StepFilter
 from medosjepa.medos.heads import heatmap_peaks, waypoint_readout
 from medosjepa.medos.layers import Standardise
 from medosjepa.medos.planner import plan

@@ -4,10 +4,15 @@ import pytest
 import torch
 
 from medosjepa.compute.rng import BatchRNG
-from medosjepa.finetuning.augmentation import Augmentation
+from medosjepa.finetuning.data.augmentation import Augmentation
+from medosjepa.finetuning.data.stretches import draw_stretches
 from medosjepa.finetuning.loss import box_cover
-from medosjepa.finetuning.stretches import draw_stretches
-from medosjepa.medos.features import KEPT_PATCHES, FrameFeatures, _kept_patches, split_patches
+from medosjepa.mcjepa.frame_features import (
+    KEPT_PATCHES,
+    FrameFeatures,
+    _kept_patches,
+    split_patches,
+)
 from medosjepa.medos.memory import LeakyMemory
 
 CPU = torch.device("cpu")

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from medosjepa.core.config import Vocabulary
+from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.datasets.forecasts import END, closing_steps, forecast_targets
 from medosjepa.evaluation.label_metrics import calibration_error
 from medosjepa.medos.step_chain import ChainInference, StepChain

@@ -6,7 +6,7 @@ import torch
 import yaml
 
 import medosjepa
-from medosjepa.core.stored_settings import FORMAT_1_RECIPE
+from medosjepa.formats.settings import FORMAT_1_RECIPE
 from medosjepa.weights.store import read_card
 
 from ..public_models import timm_folder

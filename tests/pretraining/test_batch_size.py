@@ -8,8 +8,8 @@ import yaml
 
 import medosjepa
 from medosjepa.compute.devices import release_memory
-from medosjepa.core.config import PretrainConfig
-from medosjepa.core.config_loader import build_config
+from medosjepa.core.settings.loading import build_config
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.pretraining.batch_size import fit_to_gpu
 from medosjepa.pretraining.trial import Trial
 from medosjepa.weights.store import read_card

@@ -8,8 +8,8 @@ from medosjepa.archive.store import FRAME_TABLE, PreparedCopy, open_prepared_fol
 from medosjepa.compute.augment import Frames
 from medosjepa.compute.ops import in_bounds_mask, warp
 from medosjepa.compute.rng import BatchRNG
-from medosjepa.core.config import PretrainConfig
-from medosjepa.core.config_loader import build_config
+from medosjepa.core.settings.loading import build_config
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.pretraining.data.batches import draw_batch
 from medosjepa.pretraining.data.loader import read_clips

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from medosjepa.compute.ops import resize
-from medosjepa.core.config import ModelConfig, PretrainConfig
+from medosjepa.core.settings.config import ModelConfig
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.encoder import SharedEncoder
 from medosjepa.pretraining.compression import compress, compression_obstacle, fitting_views
 

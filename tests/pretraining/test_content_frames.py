@@ -2,8 +2,8 @@ import torch
 
 from medosjepa.compute.ops import resize
 from medosjepa.compute.rng import BatchRNG
-from medosjepa.core.config import PretrainConfig
-from medosjepa.core.config_loader import build_config
+from medosjepa.core.settings.loading import build_config
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.pretraining.data.content_frames import ContentFrames
 from medosjepa.pretraining.data.loader import _Buffers
 from medosjepa.pretraining.data.shuffle_buffer import Clips

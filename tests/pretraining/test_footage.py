@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import medosjepa
-from medosjepa.archive import copying, thinning
 from medosjepa.archive.store import open_prepared_folder
+from medosjepa.preparing import copying, thinning
 from medosjepa.pretraining.task import PretrainTask
 from medosjepa.training import tensorboard
 

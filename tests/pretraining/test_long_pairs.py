@@ -3,8 +3,8 @@ import torch
 
 from medosjepa.compute.ops import magnitude
 from medosjepa.compute.rng import BatchRNG
-from medosjepa.core.config import PretrainConfig
-from medosjepa.core.config_loader import build_config
+from medosjepa.core.settings.loading import build_config
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.pretraining.data.batches import random_batch
 from medosjepa.pretraining.data.shuffle_buffer import Clips, ShuffleBuffer

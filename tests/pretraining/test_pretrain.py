@@ -8,8 +8,8 @@ import torch
 from filelock import FileLock
 
 import medosjepa
-from medosjepa.core.config import PretrainConfig
-from medosjepa.core.config_loader import build_config
+from medosjepa.core.settings.loading import build_config
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.pretraining.data.loader import pretraining_batches
 from medosjepa.pretraining.data.sampler import TextureSampler

@@ -6,9 +6,9 @@ import yaml
 
 import medosjepa
 from medosjepa import ModelConfig
-from medosjepa.core.config_loader import flatten, read_packaged
 from medosjepa.core.errors import UserError
-from medosjepa.core.stored_settings import CHANGED_DEFAULTS, FORMAT_1_RECIPE
+from medosjepa.core.settings.loading import flatten, read_packaged
+from medosjepa.formats.settings import CHANGED_DEFAULTS, FORMAT_1_RECIPE
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.pretraining import scaling, trial
 from medosjepa.pretraining.data.batches import random_batch

@@ -5,8 +5,8 @@ import torch
 import medosjepa
 from medosjepa.compute.ops import resize
 from medosjepa.compute.rng import BatchRNG
-from medosjepa.core.config import PretrainConfig
-from medosjepa.core.config_loader import build_config
+from medosjepa.core.settings.loading import build_config
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.mcjepa.salience import SalienceHead
 from medosjepa.pretraining.data.shuffle_buffer import FramePairs

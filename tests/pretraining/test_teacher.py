@@ -3,8 +3,8 @@ import torch
 from safetensors.torch import load_file
 
 import medosjepa
-from medosjepa.core.config import PretrainConfig
-from medosjepa.core.config_loader import build_config
+from medosjepa.core.settings.loading import build_config
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.encoder import Tokens
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.pretraining.adaptation import Adaptation

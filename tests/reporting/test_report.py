@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import medosjepa
-from medosjepa.reporting.feature_views import similarity_across_videos
+from medosjepa.pretraining.feature_views import similarity_across_videos
 
 NAME = "a&b <i onload='x'>"
 

@@ -5,7 +5,7 @@ import torch
 import medosjepa
 from medosjepa.compute.ops import in_bounds_mask, magnitude, warp
 from medosjepa.compute.rng import BatchRNG
-from medosjepa.optical_flow.own_motion import own_motion
+from medosjepa.mcjepa.flow.own_motion import own_motion
 from medosjepa.synthetic.layered_pairs import scene_pairs, stacked_layers
 from medosjepa.synthetic.long_gaps import LongGaps
 from medosjepa.synthetic.textures import random_texture

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import medosjepa
-from medosjepa.inference.video_flow import FlowFrame
+from medosjepa.motion.video_flow import FlowFrame
 from medosjepa.tracking.marks import grid_marks
 from medosjepa.tracking.tracker import follow_marks
 from medosjepa.video.frames import Frame

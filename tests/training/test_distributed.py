@@ -15,17 +15,17 @@ from torch.autograd.graph import saved_tensors_hooks
 
 import medosjepa
 from medosjepa.archive.store import open_prepared_folder
+from medosjepa.checks import device_checks
 from medosjepa.compute.distributed import DistContext, init_distributed
-from medosjepa.core.config import PretrainConfig
-from medosjepa.core.config_loader import PRESETS, build_config, read_preset
+from medosjepa.core.settings.loading import PRESETS, build_config, read_preset
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa import projector
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.mcjepa.vicreg import variance_covariance_losses
 from medosjepa.pretraining.data.batches import random_batch
 from medosjepa.pretraining.data.sampler import ClipSampler
 from medosjepa.pretraining.loss import pretraining_losses
-from medosjepa.training.step import TrainStep
-from medosjepa.workflows import device_checks
+from medosjepa.training.steps.step import TrainStep
 
 from ..ranks import on_ranks
 from ..samples import MICRO, AtStep, Killed, kill, log_rows
@@ -208,7 +208,7 @@ def test_what_a_rank_keeps_for_the_backward_pass_does_not_grow_with_the_ranks(mo
 
 
 def test_ddps_warning_about_strides_is_silenced(monkeypatch):
-    monkeypatch.setattr("medosjepa.training.step.DistributedDataParallel", lambda m, **_: m)
+    monkeypatch.setattr("medosjepa.training.steps.step.DistributedDataParallel", lambda m, **_: m)
     with warnings.catch_warnings(record=True) as shown:
         TrainStep(torch.nn.Linear(1, 1), dict, DistContext(0, 2), bfloat16=False, compiled=False)
         for message in ("Grad strides do not match bucket view strides. This may", "Another"):

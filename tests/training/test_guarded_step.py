@@ -8,7 +8,7 @@ import torch
 
 import medosjepa
 from medosjepa.compute import compilation
-from medosjepa.core.config import PretrainConfig
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.pretraining.objectives.motion import weighted_flow_loss
 from medosjepa.pretraining.validation import Validator
 
@@ -174,7 +174,7 @@ def test_all_ranks_go_on_without_a_compiler_that_crashes_on_one(prepared, micro_
     ],
 )
 def test_a_gpu_replays_a_graph_and_compiles_if_enough_steps_are_left(length, progress, expected):
-    from medosjepa.training.guarded_step import fast_ways_for
+    from medosjepa.training.steps.guarded_step import fast_ways_for
 
     config = PretrainConfig(**length)
     assert fast_ways_for(config, torch.device("cuda"), True, progress) == expected
@@ -216,7 +216,7 @@ def test_a_faulty_graph_costs_one_line(cause, on_gpu, eager_on_gpu, monkeypatch)
 
     faults = {
         "not finite": (graphs.Graph, "replay", replay_wrongly),
-        "memory": ("medosjepa.training.cuda_graph.free_bytes", lambda _: 0),
+        "memory": ("medosjepa.training.steps.cuda_graph.free_bytes", lambda _: 0),
         "synchronizing": ("medosjepa.pretraining.loss.weighted_flow_loss", waiting_loss),
     }
     monkeypatch.setattr(*faults[cause])

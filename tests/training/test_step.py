@@ -8,14 +8,14 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from medosjepa.compute.distributed import SINGLE_PROCESS
-from medosjepa.core.config import PretrainConfig
-from medosjepa.core.config_loader import build_config
+from medosjepa.core.settings.loading import build_config
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.pretraining.data.batches import random_batch
 from medosjepa.pretraining.loss import branches_of, phase_of, pretraining_losses
-from medosjepa.training.cpu_streams import TwoStreamStep
-from medosjepa.training.guarded_step import CUDA_GRAPH, GuardedStep
-from medosjepa.training.step import TrainStep
+from medosjepa.training.steps.cpu_streams import TwoStreamStep
+from medosjepa.training.steps.guarded_step import CUDA_GRAPH, GuardedStep
+from medosjepa.training.steps.step import TrainStep
 
 from ..samples import MICRO
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import medosjepa
+from medosjepa.checks import device_checks
+from medosjepa.checks.reference_step import ReferenceStep
 from medosjepa.compute import devices
 from medosjepa.compute.distributed import init_distributed
 from medosjepa.pretraining.objectives.teacher import TeacherHeads
-from medosjepa.pretraining.reference_step import ReferenceStep
-from medosjepa.workflows import device_checks
 
 from ..ranks import on_ranks
 

@@ -10,10 +10,10 @@ import pytest
 import medosjepa
 from medosjepa.archive.edits import Edits
 from medosjepa.archive.recording import Recording
+from medosjepa.video.decoding.seeking import frame_at
 from medosjepa.video.reader import VideoFile
-from medosjepa.video.seeking import frame_at
 
-from ..archive.test_exclusions import shown_numbers, table
+from ..preparing.test_exclusions import shown_numbers, table
 from ..samples import number_of, numbered_frame, save_numbered_video
 from .test_video import B_FRAMES, all_frames
 

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 import medosjepa
-from medosjepa.inference.segments import Segment
-from medosjepa.reporting.figures import timeline
+from medosjepa.prediction.segments import Segment
+from medosjepa.prediction.timeline import timeline
 from medosjepa.video.discovery import discover
 from medosjepa.video.drawings import is_drawn, marked_as_drawn
 from medosjepa.video.writer import write_drawn_video

@@ -10,10 +10,10 @@ import pytest
 import medosjepa
 from medosjepa.core.observer import Observer
 from medosjepa.datasets.episode import Episode, Signals
-from medosjepa.inference.feature_cache import FeatureCache
+from medosjepa.features.feature_cache import FeatureCache
+from medosjepa.video.decoding.seeking import frame_at
 from medosjepa.video.frames import resize_pixels
 from medosjepa.video.reader import VideoFile
-from medosjepa.video.seeking import frame_at
 from medosjepa.video.writer import write_video
 
 from ..archive.test_layouts import save_hdr, stereo

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import medosjepa
+from medosjepa.video.decoding.sparse import decode_sparse
 from medosjepa.video.frames import subsample
 from medosjepa.video.reader import VideoDecoder, VideoFile
-from medosjepa.video.sparse_decoding import decode_sparse
 
 from ..samples import number_of, numbered_frame, save_numbered_video
 from .test_video import B_FRAMES, OPEN_GOP, all_frames

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from medosjepa import UserError
+from medosjepa.video.decoding.seeking import frame_at
 from medosjepa.video.reader import VideoFile
-from medosjepa.video.seeking import frame_at
 
 from ..samples import number_of, save_numbered_video
 from .test_video import B_FRAMES, OPEN_GOP

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from medosjepa import MCJEPA, ModelConfig
-from medosjepa.weights.backbones import weights_hash
+from medosjepa.mcjepa.backbone import weights_hash
 
 SHAPE = {"image_size": 32, "width": 8, "depth": 1, "heads": 2, "flow_width": 0}
 STORED_HASH = "c36b3d3f032d5cf4a89f0433"  # as format 1's runs hold it

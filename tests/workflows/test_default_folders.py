@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import medosjepa
-from medosjepa.workflows.arguments import default_folder
+from medosjepa.core.storage.default_paths import default_folder
 
 from ..samples import panning, save_image, save_video
 

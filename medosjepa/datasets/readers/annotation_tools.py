@@ -9,9 +9,9 @@ from xml.etree.ElementTree import Element
 
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import Warn
-from medosjepa.datasets.readers.headings import is_label_heading
-from medosjepa.datasets.readers.table import column_name
-from medosjepa.datasets.readers.tiers import Annotation
+from medosjepa.datasets.tables.headings import is_label_heading
+from medosjepa.datasets.tables.table import column_name
+from medosjepa.datasets.tables.tiers import Annotation
 from medosjepa.video.reader import VIDEO_SUFFIXES
 
 # In MultiBypass140 these lie over the phases, and are no part of their sequence.

@@ -3,9 +3,9 @@
 import re
 
 from medosjepa.datasets.episode import Warn, row_error
-from medosjepa.datasets.readers.headings import is_label_heading
-from medosjepa.datasets.readers.layout import Layout
-from medosjepa.datasets.readers.table import Table, column_name
+from medosjepa.datasets.tables.headings import is_label_heading
+from medosjepa.datasets.tables.layout import Layout
+from medosjepa.datasets.tables.table import Table, column_name
 
 _OFFSET = re.compile(r"(?i)time offset \(s\)[\s,;\"]+(-?[0-9]+(?:[.][0-9]+|,[0-9]+)?)")
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from medosjepa.core.config import ReadingConfig
 from medosjepa.core.errors import UserError
+from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.episode import (
     Dataset,
     Episode,
@@ -23,9 +23,9 @@ from medosjepa.datasets.episode import (
     read_label_text,
     row_error,
 )
-from medosjepa.datasets.readers.layout import warn_of_fixed_format
-from medosjepa.datasets.readers.table import CLOCK
 from medosjepa.datasets.spans import Span, check_spans
+from medosjepa.datasets.tables.layout import warn_of_fixed_format
+from medosjepa.datasets.tables.table import CLOCK
 from medosjepa.video.discovery import discover
 from medosjepa.video.frames import Source
 from medosjepa.video.images import ImageSequence

@@ -10,10 +10,10 @@ import numpy as np
 
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import BOX, MAX_LABEL_LINES, Warn, row_error
-from medosjepa.datasets.readers.headings import is_label_heading, label_headings
-from medosjepa.datasets.readers.layout import Layout
-from medosjepa.datasets.readers.table import column_name
-from medosjepa.datasets.readers.tiers import Annotation
+from medosjepa.datasets.tables.headings import is_label_heading, label_headings
+from medosjepa.datasets.tables.layout import Layout
+from medosjepa.datasets.tables.table import column_name
+from medosjepa.datasets.tables.tiers import Annotation
 
 _CORNERS = ("xtl", "ytl", "xbr", "ybr")  # in pixels
 BOX_CLASS = "box class"  # the tier of the boxes' own labels, which is read only on request

@@ -3,16 +3,16 @@
 from collections import Counter
 from pathlib import Path
 
-from medosjepa.core.config import ReadingConfig
 from medosjepa.core.errors import UserError
+from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.episode import Dataset, Warn
 from medosjepa.datasets.readers.cholec80 import read_cholec80
 from medosjepa.datasets.readers.cholect import read_cholect45, read_cholect50
 from medosjepa.datasets.readers.episodes import read_episodes
 from medosjepa.datasets.readers.jigsaws import read_jigsaws, task_folders
-from medosjepa.datasets.readers.layout import parse_columns, warn_of_fixed_format
 from medosjepa.datasets.readers.masks import subfolder
 from medosjepa.datasets.readers.pairing import stem_of
+from medosjepa.datasets.tables.layout import parse_columns, warn_of_fixed_format
 from medosjepa.video.discovery import discover
 from medosjepa.video.reader import VIDEO_SUFFIXES
 from medosjepa.video.viewing import Viewing

@@ -15,11 +15,11 @@ from medosjepa.datasets.overlaps import (
     single_steps,
     without_overlaps,
 )
-from medosjepa.datasets.readers.columns import LabelTable
 from medosjepa.datasets.readers.label_files import open_label_file
-from medosjepa.datasets.readers.table import Table
-from medosjepa.datasets.readers.timeline import Timeline
 from medosjepa.datasets.spans import Span
+from medosjepa.datasets.tables.columns import LabelTable
+from medosjepa.datasets.tables.table import Table
+from medosjepa.datasets.tables.timeline import Timeline
 from medosjepa.video.frames import Source
 
 # The units that a pose's heading may name, by column. Any other is refused, not converted.

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from medosjepa.core.config import ReadingConfig
 from medosjepa.core.errors import UserError
+from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.episode import (
     Dataset,
     Episode,
@@ -18,7 +18,6 @@ from medosjepa.datasets.episode import (
 from medosjepa.datasets.overlaps import with_multi_label_actions
 from medosjepa.datasets.readers.folder_rates import shown_rate
 from medosjepa.datasets.readers.label_files import EPISODES, LABEL_SUFFIXES, WORKBOOKS
-from medosjepa.datasets.readers.layout import Layout, parse_columns
 from medosjepa.datasets.readers.pairing import (
     find_label_files,
     relative_names,
@@ -29,6 +28,7 @@ from medosjepa.datasets.readers.parts import GENERAL_SUFFIXES, Part, PartReader
 from medosjepa.datasets.readers.patients import Mark, join_patients, name_marks
 from medosjepa.datasets.readers.public_sets import recognise
 from medosjepa.datasets.spans import first_time
+from medosjepa.datasets.tables.layout import Layout, parse_columns
 from medosjepa.video.discovery import discover
 from medosjepa.video.frames import Source
 from medosjepa.video.images import ImageSequence

@@ -14,15 +14,15 @@ from pathlib import Path
 import numpy as np
 
 from medosjepa.core.errors import UserError
-from medosjepa.core.files import require_file
+from medosjepa.core.storage.files import require_file
 from medosjepa.datasets.episode import Warn, place_name, read_label_text, row_error
-from medosjepa.datasets.readers import headings
-from medosjepa.datasets.readers.csv_table import find_header, parse_csv
 from medosjepa.datasets.readers.label_files import CONVERSIONS
-from medosjepa.datasets.readers.table import Table, is_time
-from medosjepa.datasets.readers.workbook import read_sheets
+from medosjepa.datasets.tables import headings
+from medosjepa.datasets.tables.csv_table import find_header, parse_csv
+from medosjepa.datasets.tables.table import Table, is_time
+from medosjepa.datasets.tables.workbook import read_sheets
+from medosjepa.video.decoding.header import Header, read_header
 from medosjepa.video.frames import Source, UnreadableSource
-from medosjepa.video.header import Header, read_header
 from medosjepa.video.reader import VideoFile
 
 Stretch = tuple[float, float, bool]  # start, end, and whether they are frames and not seconds

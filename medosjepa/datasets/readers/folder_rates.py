@@ -8,7 +8,7 @@ import numpy as np
 
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.readers.cholec80 import _phases, _picture_rate
-from medosjepa.datasets.readers.csv_table import read_csv
+from medosjepa.datasets.tables.csv_table import read_csv
 from medosjepa.video.images import ImageSequence
 
 _CHOLEC_FPS = 25  # of Cholec80's videos, whose frames CholecSeg8k's names count

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from medosjepa.core.config import ReadingConfig
 from medosjepa.core.errors import UserError
+from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.episode import (
     NotLabels,
     Unparsable,
@@ -16,16 +16,17 @@ from medosjepa.datasets.episode import (
     place_name,
     read_label_text,
 )
-from medosjepa.datasets.readers import annotation_tools, headings, via
+from medosjepa.datasets.readers import annotation_tools, via
 from medosjepa.datasets.readers.boris import prepare_boris, read_modifiers
-from medosjepa.datasets.readers.columns import LabelTable, interpret
-from medosjepa.datasets.readers.csv_table import find_header, parse_csv
 from medosjepa.datasets.readers.cvat import cvat
-from medosjepa.datasets.readers.headerless import read_headerless
-from medosjepa.datasets.readers.layout import TIME_ROLES, Layout
-from medosjepa.datasets.readers.table import Table, column_name
-from medosjepa.datasets.readers.tiers import read_xml, tier_table
-from medosjepa.datasets.readers.workbook import read_sheets
+from medosjepa.datasets.tables import headings
+from medosjepa.datasets.tables.columns import LabelTable, interpret
+from medosjepa.datasets.tables.csv_table import find_header, parse_csv
+from medosjepa.datasets.tables.headerless import read_headerless
+from medosjepa.datasets.tables.layout import TIME_ROLES, Layout
+from medosjepa.datasets.tables.table import Table, column_name
+from medosjepa.datasets.tables.tiers import read_xml, tier_table
+from medosjepa.datasets.tables.workbook import read_sheets
 
 EPISODES = "episodes"  # the kind of dataset that plain tables make
 WORKBOOKS = (".xlsx", ".xlsm")

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from medosjepa.core.config import ReadingConfig
 from medosjepa.core.errors import UserError
+from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.episode import Episode, NotLabels, Unparsable, Warn, row_error
 from medosjepa.datasets.readers import patients
-from medosjepa.datasets.readers.columns import LabelTable
-from medosjepa.datasets.readers.csv_table import find_header, parse_csv
 from medosjepa.datasets.readers.episode_csv import episode_of
-from medosjepa.datasets.readers.headings import VIDEO, is_label_heading
 from medosjepa.datasets.readers.label_files import Sheet, open_label_file, table_texts
-from medosjepa.datasets.readers.layout import Layout
 from medosjepa.datasets.readers.pairing import VideoIndex, names_no_video
 from medosjepa.datasets.spans import check_spans
+from medosjepa.datasets.tables.columns import LabelTable
+from medosjepa.datasets.tables.csv_table import find_header, parse_csv
+from medosjepa.datasets.tables.headings import VIDEO, is_label_heading
+from medosjepa.datasets.tables.layout import Layout
 from medosjepa.video.frames import Source
 
 # A README or a recorder's own file has one of these. If it cannot be read, that is no fault.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from medosjepa.datasets.episode import Episode, class_key
-from medosjepa.datasets.readers.table import Table
+from medosjepa.datasets.tables.table import Table
 
 Mark = tuple[str, ...]  # videos that share one are of one patient
 

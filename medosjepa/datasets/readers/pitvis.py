@@ -4,8 +4,8 @@ from pathlib import Path
 
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import CLASS_SEPARATOR, NO_CLASS, row_error
-from medosjepa.datasets.readers.csv_table import read_csv
-from medosjepa.datasets.readers.table import Table, column_name
+from medosjepa.datasets.tables.csv_table import read_csv
+from medosjepa.datasets.tables.table import Table, column_name
 
 
 def prepare_pitvis(table: Table) -> None:

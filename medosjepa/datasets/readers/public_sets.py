@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from medosjepa.core.config import ReadingConfig
+from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.episode import Dataset, Episode, Warn, class_key, read_label_text
 from medosjepa.datasets.readers.cholec80 import has_cholec80s_phases, read_loose_cholec80
-from medosjepa.datasets.readers.csv_table import lookup
-from medosjepa.datasets.readers.layout import Layout
 from medosjepa.datasets.readers.pitvis import prepare_pitvis
 from medosjepa.datasets.readers.surgvu import read_surgvu
+from medosjepa.datasets.tables.csv_table import lookup
+from medosjepa.datasets.tables.layout import Layout
 from medosjepa.video.frames import Source
 
 

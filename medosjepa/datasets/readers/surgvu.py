@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from medosjepa.core.config import ReadingConfig
 from medosjepa.core.errors import UserError
+from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.episode import (
     CLASS_SEPARATOR,
     NO_CLASS,
@@ -23,10 +23,10 @@ from medosjepa.datasets.episode import (
     class_key,
 )
 from medosjepa.datasets.overlaps import joined_names, with_multi_label_actions
-from medosjepa.datasets.readers.csv_table import read_csv
-from medosjepa.datasets.readers.layout import warn_of_fixed_format
 from medosjepa.datasets.readers.patients import join_patients
 from medosjepa.datasets.spans import video_seconds
+from medosjepa.datasets.tables.csv_table import read_csv
+from medosjepa.datasets.tables.layout import warn_of_fixed_format
 from medosjepa.video.frames import Source
 
 _CASE = re.compile(r"(?i)case[\W_]*([0-9]{1,9})")

@@ -9,12 +9,12 @@ from urllib.parse import unquote
 
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import CLASS_SEPARATOR, Warn, row_error
-from medosjepa.datasets.readers.csv_table import SEPARATORS
-from medosjepa.datasets.readers.headings import METADATA, is_label_heading, is_own, label_headings
-from medosjepa.datasets.readers.layout import Layout
 from medosjepa.datasets.readers.patients import heading_kind
-from medosjepa.datasets.readers.table import Table, column_name
-from medosjepa.datasets.readers.tiers import Annotation
+from medosjepa.datasets.tables.csv_table import SEPARATORS
+from medosjepa.datasets.tables.headings import METADATA, is_label_heading, is_own, label_headings
+from medosjepa.datasets.tables.layout import Layout
+from medosjepa.datasets.tables.table import Table, column_name
+from medosjepa.datasets.tables.tiers import Annotation
 
 _TEXT = 1  # the type of an attribute whose value is free text, and no option's key
 _NO_VALUE = "_DEFAULT"  # the timeline of segments that the user has given no value

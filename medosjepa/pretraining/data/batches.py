@@ -8,7 +8,7 @@ from torch import Tensor
 from medosjepa.compute.augment import flow_crops, photometric_noise
 from medosjepa.compute.ops import resize, sample_at
 from medosjepa.compute.rng import BatchRNG
-from medosjepa.core.config import PretrainConfig
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.pretraining.data.content_frames import ContentFrames
 from medosjepa.pretraining.data.shuffle_buffer import Clips, ShuffleBuffer
 from medosjepa.pretraining.data.views import WholeFrames, content_views, whole_frames

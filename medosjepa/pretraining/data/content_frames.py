@@ -12,7 +12,7 @@ from torch import Tensor
 
 from medosjepa.compute.ops import inside_image, pixel_grid, resize, sample_at
 from medosjepa.compute.rng import BatchRNG
-from medosjepa.core.config import PretrainConfig
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.pretraining.data.shuffle_buffer import (
     Clips,
     FramePairs,

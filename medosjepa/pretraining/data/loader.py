@@ -14,9 +14,9 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from medosjepa.compute.distributed import current_dist_context, local_world_size
 from medosjepa.compute.rng import BatchRNG
-from medosjepa.core.config import PretrainConfig
 from medosjepa.core.cpus import core_count
 from medosjepa.core.errors import TrainingError, UserError
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.pretraining.data.batches import PretrainBatch, draw_batch
 from medosjepa.pretraining.data.content_frames import ContentFrames, Teach
 from medosjepa.pretraining.data.sampler import Sampler, tile_size

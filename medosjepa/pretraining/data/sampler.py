@@ -15,9 +15,9 @@ from medosjepa.archive.field_of_view import black_corners
 from medosjepa.archive.store import GOP_FRAMES, PreparedCopy
 from medosjepa.archive.transcode import SHORT_SIDE
 from medosjepa.compute.distributed import current_dist_context
-from medosjepa.core.config import PretrainConfig
 from medosjepa.core.errors import UserError
 from medosjepa.core.indices import evenly_spaced
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.pretraining.data.shuffle_buffer import Clips
 from medosjepa.synthetic.textures import random_texture
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from medosjepa.compute.augment import Crops, colour_jitter
 from medosjepa.compute.ops import sample_at
 from medosjepa.compute.rng import BatchRNG
-from medosjepa.core.config import PretrainConfig
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.pretraining.data.shuffle_buffer import FramePairs
 
 _CROP_SIDES = (0.25, 0.5)  # the range of a salient crop's side, as fractions of the frame's

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from medosjepa.compute.ops import resize
-from medosjepa.core.config import PretrainConfig
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.mcjepa.salience import salience_attention
 from medosjepa.mcjepa.vicreg import vicreg_losses

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from medosjepa.mcjepa.flow.chaining import chain, reliable_mask
 from medosjepa.mcjepa.model import MCJEPA
-from medosjepa.optical_flow.chaining import chain, reliable_mask
 
 _START_SIDE = 4  # of the zero flow that the refiner starts from. It sets the pyramid's depth
 

@@ -10,11 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from medosjepa.compute.ops import in_bounds_mask, resize, resize_flow, warp
-from medosjepa.core.config import LossConfig, PretrainConfig
+from medosjepa.core.settings.pretraining import LossConfig, PretrainConfig
 from medosjepa.mcjepa.encoder import Encoding
-from medosjepa.mcjepa.model import MCJEPA, Motion
-from medosjepa.mcjepa.vicreg import variance_covariance_losses
-from medosjepa.optical_flow.losses import (
+from medosjepa.mcjepa.flow.losses import (
     census_loss,
     charbonnier_loss,
     consistency_loss,
@@ -25,7 +23,9 @@ from medosjepa.optical_flow.losses import (
     photometric_loss,
     smoothness_loss,
 )
-from medosjepa.optical_flow.own_motion import own_motion
+from medosjepa.mcjepa.flow.own_motion import own_motion
+from medosjepa.mcjepa.model import MCJEPA, Motion
+from medosjepa.mcjepa.vicreg import variance_covariance_losses
 from medosjepa.pretraining.data.batches import MotionBatch
 from medosjepa.pretraining.objectives.long_pairs import chained_truth
 

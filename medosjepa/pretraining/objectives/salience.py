@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from medosjepa.compute.ops import resize
+from medosjepa.mcjepa.flow.own_motion import own_motion
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.mcjepa.salience import SalienceHead
-from medosjepa.optical_flow.own_motion import own_motion
 
 # A frame whose fastest patch moves this fraction of the image's side counts half. In a still frame
 # the largest own motion is noise.

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from medosjepa.compute.devices import uses_bfloat16
 from medosjepa.compute.ops import resize
-from medosjepa.core.config import PretrainConfig
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.encoder import Hidden, SharedEncoder, Tokens
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.mcjepa.salience import SalienceHead, salience_attention

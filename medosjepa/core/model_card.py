@@ -1,0 +1,62 @@
+"""The card that a weights file carries in its header: its settings, and what it was trained on."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from pydantic import BaseModel, field_validator
+
+from medosjepa.core.settings.config import ModelConfig
+from medosjepa.core.settings.medos import HeadsConfig, Vocabulary
+
+FORMAT_VERSION = 2
+WEIGHTS_FILE = "model.safetensors"
+START_FILE = "start.safetensors"  # a run's copy of its first weights, unless they are random
+MCJEPA_HEADS = ("flow", "content", "salience")  # as a card's `trained_heads` names them
+HEADER_KEY = "medosjepa"
+
+
+class ModelCard(BaseModel):
+    """The settings and provenance of a weights file.
+
+    It holds no file names, since one could name a patient.
+    """
+
+    format_version: int = FORMAT_VERSION
+    kind: Literal["mcjepa", "medos"] = "mcjepa"
+    model: ModelConfig  # with the preprocessing: image_size, mean and std
+    heads: HeadsConfig = HeadsConfig()  # of a MedOS
+    vocabulary: Vocabulary | None = None  # of a MedOS: its classes, inputs and sample rate
+    steps: int = 0  # of training
+    unfinished: bool = False  # whether it was saved before its run ended in order
+    started_from: str | None = None  # a hub model's name, or a few words on other initial weights
+    taught_by: str | None = None  # the same, for the model that `--teacher` named
+    trained_heads: list[str] = []
+    video_hashes: list[str] = []  # fingerprints of the videos that the model has seen
+    public_videos: list[str] = []  # the names of those that belong to a public dataset
+    public_sets: list[str] = []  # the datasets that its public weights or teacher were trained on
+
+    @field_validator("heads", mode="before")
+    @classmethod
+    def _first_design_unless_named(cls, heads: object) -> object:
+        return {"design": 1, **heads} if isinstance(heads, dict) else heads
+
+    def with_videos(self, videos: Iterable[tuple[str, str | None]]) -> "ModelCard":
+        """A copy that also lists `videos`: each a hash, and its public dataset's name for it."""
+        hashes = set(self.video_hashes)
+        public = set(self.public_videos)
+        for video_hash, public_id in videos:
+            hashes.add(video_hash)
+            if public_id:
+                public.add(public_id)
+        return self.model_copy(
+            update={"video_hashes": sorted(hashes), "public_videos": sorted(public)}
+        )
+
+    def with_videos_of(self, other: "ModelCard") -> "ModelCard":
+        """A copy that also lists the videos that `other` has seen."""
+        hashes = sorted({*self.video_hashes, *other.video_hashes})
+        public = sorted({*self.public_videos, *other.public_videos})
+        sets = sorted({*self.public_sets, *other.public_sets})
+        return self.model_copy(
+            update={"video_hashes": hashes, "public_videos": public, "public_sets": sets}
+        )

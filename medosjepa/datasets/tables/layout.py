@@ -1,0 +1,77 @@
+"""What is known about a label table besides its cells, from its format or the user's flags."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+from medosjepa.core.errors import UserError
+from medosjepa.core.settings.reading import ReadingConfig
+from medosjepa.datasets.episode import Warn
+from medosjepa.datasets.tables.headings import is_own
+from medosjepa.datasets.tables.table import Table, column_name
+
+TIME_ROLES = ("time", "frame", "start", "end", "duration")
+HEADS = ("step", "action")  # the roles whose cells are class names
+OTHER_ROLES = ("video", "patient", "status", "tier")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How to read a table. The defaults leave everything to its headings."""
+
+    columns: Mapping[str, str] = field(default_factory=dict)  # a heading or position, by role
+    headings: tuple[str, ...] = ()  # of the columns, if the table has no header that we know
+    unit: str | None = None  # of times whose heading names none, as --time-unit spells it
+    fps: float | None = None  # at which frames are counted; None is the video's rate
+    first_frame: int = 0  # the number of the video's first frame
+    inclusive: bool = False  # whether an interval's last frame is known to belong to it
+    lists_changes: bool = False  # whether the last row is known to hold to the video's end
+    is_exact: bool = False  # whether a tool wrote the times in a unit of its own
+    is_multi_label: bool = False  # whether actions are known to hold several at once
+    infer: bool = True  # as in `ReadingConfig`
+    is_video: Callable[[str], bool] = lambda cell: False  # whether a cell is a video's very name
+    prepare: Callable[[Table], None] = lambda table: None  # rewrites a format's cells as ours
+
+    def overridden(self, reading: ReadingConfig) -> "Layout":
+        """This layout with what the user's flags say."""
+        asked = parse_columns(reading.columns)
+        if self.is_exact:  # only the meaning of a tool's tiers is open, and whether they end
+            ends = {"end": ""} if reading.infer and asked.get("end") == "" else {}
+            asked = {r: name for r, name in asked.items() if is_own(r) or r == "patient"} | ends
+        kept = {
+            role: heading for role, heading in self.columns.items() if heading not in asked.values()
+        }
+        return replace(
+            self,
+            columns=kept | asked,
+            unit=self.unit or reading.time_unit,
+            fps=reading.label_fps or self.fps,
+            infer=reading.infer,
+        )
+
+    def asked_names(self) -> set[str]:
+        """The names of all columns that `columns` gives a role."""
+        headings = self.columns.values()
+        return {column_name(part) for each in headings for part in (each, *each.split("+")) if part}
+
+
+def parse_columns(text: str | None) -> dict[str, str]:
+    """The heading of each role in --columns. A role's several headings are joined by "+"."""
+    roles = (*TIME_ROLES, *OTHER_ROLES, *HEADS)
+    columns: dict[str, str] = {}
+    for assignment in filter(str.strip, (text or "").split(",")):
+        role, equals, heading = assignment.partition("=")
+        role = column_name(role)
+        if not equals or not (role in roles or is_own(role)):
+            raise UserError(
+                f"--columns has '{assignment}'. Write ROLE=HEADING, as in step=Behavior. A role is "
+                f"{', '.join(roles)}, or another column of an episode."
+            )
+        columns[role] = "+".join(filter(None, [columns.get(role), heading.strip()]))
+    return columns
+
+
+def warn_of_fixed_format(reading: ReadingConfig, flags: list[str], kind: str, warn: Warn) -> None:
+    """Warns of those among the settings `flags` that were given, though the format fixes them."""
+    for flag in flags:
+        if getattr(reading, flag):
+            warn(f"--{flag.replace('_', '-')} is not used: {kind} has one fixed format.")

@@ -1,0 +1,352 @@
+"""`predict`'s work on one video: its CSV, segments, timeline, ELAN file and overlay."""
+
+import hashlib
+import itertools
+import pickle
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from pydantic import BaseModel
+
+from medosjepa.archive.concealing import concealer
+from medosjepa.archive.hidden import users_records
+from medosjepa.core.errors import UserError
+from medosjepa.core.observer import Observer, WarningRecorder
+from medosjepa.core.storage.editable_files import file_hash, is_replaceable, write_editable
+from medosjepa.core.storage.files import make_folder, write_atomically
+from medosjepa.datasets.episode import Signals
+from medosjepa.datasets.inputs import warn_of_late_inputs
+from medosjepa.datasets.predictions import Predictions, predictions_csv
+from medosjepa.features.extraction import Sample, extract_features
+from medosjepa.medos.model import MedOS
+from medosjepa.medos.operation import check_start, consistent_forecasts
+from medosjepa.prediction.elan import elan_document
+from medosjepa.prediction.online import OnlinePredictor
+from medosjepa.prediction.overlay import Overlay, overlay_size
+from medosjepa.prediction.segments import Segment, seconds_by_step, segments_csv, step_segments
+from medosjepa.prediction.timeline import timeline
+from medosjepa.reporting.charts import class_colours
+from medosjepa.video.fingerprint import fingerprint
+from medosjepa.video.frames import Pixels, Source
+from medosjepa.video.reader import VideoFile
+from medosjepa.video.source_reading import confirmed, fingerprints, read_samples
+from medosjepa.video.writer import write_drawn_video
+
+PREDICTIONS_FILE = "predictions.csv"
+_FORECASTS_VERSION = 2  # raise it when the same model would forecast otherwise
+
+
+@dataclass(frozen=True)
+class PredictedVideo:
+    """One video's files. The three that show steps are None for a model without that head."""
+
+    name: str
+    source: str
+    predictions: Path
+    segments: Path | None
+    timeline: Path | None
+    elan: Path | None
+    overlay: Path | None
+    rows: int
+    minutes: dict[str, float]  # in each step
+    cached: bool  # whether an earlier command had done it
+
+
+@dataclass(frozen=True)
+class Case:
+    """A video to predict, with its inputs and the places of its results."""
+
+    name: str
+    source: Source
+    episode: Path | None  # the CSV of its vitals, context and robot poses
+    predictions: Path
+    overlay: Path | None
+
+    @property
+    def step_files(self) -> tuple[Path, Path, Path]:
+        """The segments, the timeline and the ELAN file. A CSV of another name lends them that."""
+        beside = self.predictions.with_name
+        stem = self.predictions.stem
+        if self.predictions.name != PREDICTIONS_FILE:
+            return (
+                beside(f"{stem}-segments.csv"),
+                beside(f"{stem}-timeline.png"),
+                beside(f"{stem}.eaf"),
+            )
+        return beside("segments.csv"), beside("timeline.png"), beside(f"{Path(self.name).name}.eaf")
+
+    @property
+    def record_file(self) -> Path:
+        return self.predictions.with_name(f".{self.predictions.stem}.json")
+
+
+class _Record(BaseModel):
+    """What is kept of a video's prediction, so that a later command need not repeat it."""
+
+    inputs: str = ""  # a hash of the model, the video and its episode, once all files are written
+    csv_hash: str = ""
+    overlay: str = ""  # its file's name
+    hidden: str = ""  # a hash of what is black in that overlay
+    rows: int = 0
+    minutes: dict[str, float] = {}
+    warnings: list[str] = []
+
+
+def _read_record(path: Path) -> _Record:
+    with suppress(OSError, ValueError):
+        return _Record.model_validate_json(path.read_bytes())
+    return _Record()
+
+
+def holds_predictions_of(sources: list[Source], folder: Path) -> bool:
+    """Whether a folder has finished predictions, and all are of these videos."""
+    records = map(_read_record, folder.rglob(f".{Path(PREDICTIONS_FILE).stem}.json"))
+    known = {record.inputs.split()[1] for record in records if " " in record.inputs}
+    return bool(known) and known <= fingerprints(sources)
+
+
+def _redaction(source: Source) -> str:
+    """A hash of what the user has masked or excluded of a video, or "" for nothing."""
+    record = users_records().read().get(fingerprint(source))
+    return record.hidden.redaction if record else ""
+
+
+def refuse_to_replace_corrections(case: Case) -> None:
+    """Refuse to overwrite a CSV of predictions that has changed since it was written."""
+    written = _read_record(case.record_file).csv_hash
+    if written and case.predictions.is_file() and file_hash(case.predictions) != written:
+        raise UserError(f"{case.predictions} was edited. Move it away, or choose another --out.")
+
+
+def write_unless_edited(path: Path, content: bytes, warn: Callable[[str], None]) -> None:
+    if is_replaceable(path):
+        write_editable(path, content)
+    elif not (path.is_file() and file_hash(path) == hashlib.sha256(content).hexdigest()):
+        warn(
+            f"{path} was edited, or predict did not write it, so it is kept as it is. Move it away "
+            "to get a new one."
+        )
+
+
+class VideoPredictor:
+    """A fine-tuned model that writes one video's results at a time.
+
+    Args:
+        model_hash: Identifies its weights.
+        starts_at: The seconds of the operation that have passed as each video begins, if known.
+        offline: Whether the steps are judged from the later frames too.
+    """
+
+    def __init__(
+        self,
+        network: MedOS,
+        model_hash: str,
+        observer: Observer,
+        starts_at: float | None,
+        offline: bool,
+    ) -> None:
+        check_start(network, starts_at)
+        if offline and network.step_chain is None:
+            raise UserError(
+                "--offline improves the steps alone, and needs a model that predicts them and is "
+                "not from an earlier release. Leave it out, or fine-tune again into a new folder."
+            )
+        self.vocabulary = network.config.vocabulary
+        self._starts_at = starts_at
+        self._offline = offline
+        self._network = network
+        self._model_hash = model_hash
+        self._observer = observer
+
+    def finished(self, case: Case) -> PredictedVideo | None:
+        """An earlier command's results, if they are from the same inputs and all still there."""
+        record = _read_record(case.record_file)
+        result = self._result(case, record, cached=True)
+        files = [result.predictions, result.segments, result.timeline, result.elan, result.overlay]
+        if record.inputs != self._inputs(case, fingerprint(case.source)):
+            return None
+        if not all(path.is_file() for path in files if path):
+            return None
+        if case.overlay and case.overlay.name != record.overlay:  # it is an earlier model's
+            return None
+        if case.overlay and record.hidden != _redaction(case.source):
+            return None
+        for warning in record.warnings:
+            self._observer.warn(warning)
+        return result
+
+    def predict(self, case: Case, signals: Signals, task: str) -> PredictedVideo:
+        """Write the video's results. `task` is the label of the progress bar."""
+        vocabulary = self.vocabulary
+        source = case.source
+        recorder = WarningRecorder(self._observer)
+        content = fingerprint(source)
+        inputs = self._inputs(case, content)
+        duration = (source.expected_frames() or 0) / source.frame_rate()
+        side = self._network.config.backbone.image_size
+        in_rgb = bool(self._network.config.heads.rgb_resize)
+        samples = read_samples(
+            source,
+            content,
+            vocabulary.sample_rate,
+            lambda frame: frame.model_input(side, in_rgb),
+            recorder.warn,
+        )
+        make_folder(case.predictions.parent)
+        # The overlay's timeline needs the whole video first. Its heatmaps wait on the disk.
+        with tempfile.TemporaryFile(dir=case.predictions.parent) as spool:
+            times, *likeliest = self._write_csv(case, samples, signals, spool, recorder, task)
+            record = _Record(csv_hash=file_hash(case.predictions), rows=len(times))
+            write_atomically(case.record_file, record.model_dump_json().encode())
+            record.warnings = [text.encode(errors="replace").decode() for text in recorder.warnings]
+            segments = []
+            if likeliest:
+                steps = vocabulary.steps
+                rate = vocabulary.sample_rate
+                segments = step_segments(times, likeliest[0], likeliest[1], steps, rate, duration)
+                seconds = seconds_by_step(segments, steps)
+                record.minutes = {step: round(each / 60, 4) for step, each in seconds.items()}
+                self._write_step_files(case, segments)
+            if case.overlay:
+                record.hidden = _redaction(source)
+                end = segments[-1].end if segments else max(duration, times[-1])
+                frames = self._overlaid_frames(source, _unspooled(spool), segments, (times[0], end))
+                write_drawn_video(
+                    case.overlay, confirmed(frames, source, content), source.frame_rate()
+                )
+                record.overlay = case.overlay.name.encode(errors="replace").decode()
+        record.inputs = inputs
+        write_atomically(case.record_file, record.model_dump_json().encode())
+        return self._result(case, record, cached=False)
+
+    def _inputs(self, case: Case, content: str) -> str:
+        """All that the results depend on. `content` is the video's fingerprint."""
+        source = case.source
+        fps = None if isinstance(source, VideoFile) else source.frame_rate()
+        episode = case.episode and file_hash(case.episode)
+        inputs = f"{self._model_hash} {content}{source.picture.key} {fps} {episode}"
+        if self._starts_at is not None or self._offline:
+            inputs += f" {self._starts_at} {self._offline}"
+        if "remaining" in self.vocabulary.forecasts:
+            inputs += f" forecasts {_FORECASTS_VERSION}"
+        return inputs
+
+    def _result(self, case: Case, record: _Record, cached: bool) -> PredictedVideo:
+        segments, picture, elan = case.step_files if "step" in self.vocabulary.heads else [None] * 3
+        return PredictedVideo(
+            name=case.name,
+            source=case.source.name,
+            predictions=case.predictions,
+            segments=segments,
+            timeline=picture,
+            elan=elan,
+            overlay=case.overlay,
+            rows=record.rows,
+            minutes=record.minutes,
+            cached=cached,
+        )
+
+    def _write_csv(
+        self,
+        case: Case,
+        samples: Iterator[Sample],
+        signals: Signals,
+        spool: IO[bytes],
+        observer: Observer,
+        task: str,
+    ) -> list[np.ndarray]:
+        """Predict the video into its CSV and, for an overlay, into `spool`.
+
+        Returns:
+            (N,) seconds and, with a step head, the (N,) likeliest steps and their probabilities.
+        """
+        network = self._network
+        rate = self.vocabulary.sample_rate
+        expected_frames = case.source.expected_frames()
+        features = extract_features(network.backbone, samples, rate)
+        predictor = OnlinePredictor(network, signals, self._starts_at)
+
+        def online() -> Iterator[Predictions]:
+            for chunk in map(predictor, features):
+                done = min(chunk["frame"][-1], expected_frames or 0)
+                observer.progress(task, done, expected_frames, f"{chunk['time'][-1]:.0f} s")
+                yield chunk
+
+        chunks = _with_hindsight(online(), predictor, case, rate) if self._offline else online()
+        kept = []
+        with predictions_csv(case.predictions, self.vocabulary) as write_rows:
+            for chunk in chunks:
+                write_rows(chunk, {})
+                if case.overlay:
+                    pickle.dump(chunk, spool)
+                step = [chunk["step"].argmax(1), chunk["step"].max(1)] if "step" in chunk else []
+                kept.append([chunk["time"], *step])
+            # From here on, no record may describe the CSV that is about to be replaced.
+            case.record_file.unlink(missing_ok=True)
+        last_second = signals.clock(chunk["frame"], chunk["time"])[-1]
+        warn_of_late_inputs(signals, case.source.name, last_second, observer.warn)
+        return [np.concatenate(parts) for parts in zip(*kept, strict=True)]
+
+    def _write_step_files(self, case: Case, segments: list[Segment]) -> None:
+        steps = self.vocabulary.steps
+        table, picture, elan = case.step_files
+        video = case.source.files[0] if isinstance(case.source, VideoFile) else None
+        write = partial(write_unless_edited, warn=self._observer.warn)
+        write(table, segments_csv(segments))
+        write(picture, timeline(case.name, segments, steps))
+        write(elan, elan_document(segments, steps, video, elan.parent))
+
+    def _overlaid_frames(
+        self,
+        source: Source,
+        predictions: Iterator[Predictions],
+        segments: list[Segment],
+        span: tuple[float, float],
+    ) -> Iterator[tuple[float, Pixels]]:
+        """Every frame of the video with its time, overlaid with the latest prediction."""
+        samples = ((chunk, row) for chunk in predictions for row in range(len(chunk["frame"])))
+        frames = source.frames(lambda _: None)  # the first decoding gave the warnings
+        expected_frames = source.expected_frames()
+        upcoming = next(samples, None)
+        first = next(frames)
+        size = overlay_size(first.size)
+        colours = class_colours(len(self.vocabulary.steps))
+        overlay = Overlay(size, self.vocabulary, segments, colours, span)
+        conceal = concealer(source, self._observer.note)
+        for count, frame in enumerate(itertools.chain([first], frames)):
+            while upcoming and upcoming[0]["frame"][upcoming[1]] <= frame.number:
+                overlay.show(*upcoming)
+                upcoming = next(samples, None)
+                self._observer.progress("Drawing", count, expected_frames, f"{frame.time:.0f} s")
+            pixels = conceal(frame.pixels(size), frame.time, frame.number)
+            yield frame.time, overlay.on(pixels, frame.time)
+
+
+def _with_hindsight(
+    chunks: Iterator[Predictions], predictor: OnlinePredictor, case: Case, rate: float
+) -> Iterator[Predictions]:
+    """The same chunks, with the steps as the whole video shows them. They wait on the disk."""
+    with tempfile.TemporaryFile(dir=case.predictions.parent) as spool:
+        evidence = []
+        for chunk in chunks:
+            pickle.dump(chunk, spool)
+            evidence.append((chunk["time"], chunk["step_evidence"]))
+        times, log_probs = (np.concatenate(parts) for parts in zip(*evidence, strict=True))
+        steps = predictor.operation.offline_steps(times, log_probs)
+        for chunk in _unspooled(spool):
+            chunk["step"], steps = np.split(steps, [len(chunk["time"])])
+            yield chunk | consistent_forecasts(chunk, chunk["step"], rate)
+
+
+def _unspooled(spool: IO[bytes]) -> Iterator[Predictions]:
+    """The chunks that this process has just written to its unnamed file."""
+    end = spool.tell()
+    spool.seek(0)
+    while spool.tell() < end:
+        yield pickle.load(spool)

@@ -1,0 +1,234 @@
+"""Keeping hidden what was hidden before: it is added to a command's own masks and exclusions.
+
+The user's records hold everything that they asked for. A masked copy counts too, since it may be a
+colleague's, or from before there were records.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from medosjepa.archive.edits import Exclusion, redaction_of, whole_name
+from medosjepa.archive.hidden import (
+    STATE_VARIABLE,
+    Hidden,
+    Record,
+    folders_records,
+    place_of,
+    users_records,
+)
+from medosjepa.archive.store import PreparedCopy, copy_names, source_key
+from medosjepa.core.errors import UserError
+from medosjepa.core.observer import Observer
+from medosjepa.core.text import first_few
+from medosjepa.preparing.plan import Job, Plan
+from medosjepa.video.decoding.header import numbers_and_times
+from medosjepa.video.images import ImageSequence
+
+# By fingerprint, and then by the hash in a copy's name: what it hides, or None if it does not say.
+Traces = Mapping[str, Mapping[str, Hidden | None]]
+
+
+def keep_hidden(plan: Plan, traces: Traces, unhide: bool, observer: Observer) -> None:
+    """Remember what a plan hides, and make it hide all that is remembered of its videos.
+
+    Args:
+        unhide: whether to forget first what is remembered of them.
+    """
+    asked = {job.fingerprint: hidden_by(job) for job in plan.jobs}
+    before = users_records().read()
+
+    def check(job: Job) -> None:
+        own = asked[job.fingerprint]
+        if not own.is_whole:
+            known = before.get(job.fingerprint, Record()).hidden
+            _refuse_empty_stretches(job, own.without(known).exclusions)
+
+    plan.for_each("Checking the exclusions", [j for j in plan.jobs if j.edits.exclusions], check)
+    if not unhide:
+        _refuse_changed_videos(plan.jobs, before)
+    places = {place_of(job.source): job.fingerprint for job in plan.jobs}
+    records = defaultdict(Record, _remember(asked, traces, unhide, places))
+    if unknown := [job.source.name for job in plan.jobs if records[job.fingerprint].unknown]:
+        raise UserError(
+            f"{len(unknown)} video(s) have copies that were made with --mask or --exclude, and "
+            f"do not say with which: {first_few(unknown)}. Give those flags once more, exactly as "
+            "before, and they are remembered. To go on with others or none, run prepare --unhide."
+        )
+    repeated = {}
+    for job in plan.jobs:
+        own = asked[job.fingerprint]
+        hidden = records[job.fingerprint].hidden.at_rate(own.folder_fps)
+        job.edits = replace(job.edits, exclusions=hidden.exclusions, masks=hidden.masks)
+        if earlier := hidden.without(own):
+            repeated[job.source.name] = earlier
+    plan.drop_excluded()
+    _note_repeated(repeated, observer)
+    if unhide:
+        observer.note("What was masked or excluded before in these videos is forgotten.")
+
+
+def hidden_by(job: Job) -> Hidden:
+    rate = job.source.fps if isinstance(job.source, ImageSequence) else None
+    return Hidden(job.edits.exclusions, job.edits.masks, rate)
+
+
+def without_hidden(
+    copies: Sequence[PreparedCopy], traces: Traces, observer: Observer
+) -> list[PreparedCopy]:
+    """The copies, less those of excluded videos. One that shows anything else hidden is refused."""
+    records = _remember({copy.summary.fingerprint: Hidden() for copy in copies}, traces, False, {})
+    kept = []
+    excluded = {}
+    revealing = []
+    for copy in copies:
+        record = records.get(copy.summary.fingerprint, Record())
+        redaction = redaction_of(copy.folder.name)
+        its_own = traces.get(copy.summary.fingerprint, {}).get(redaction) or Hidden()
+        shows_more = record.hidden.without(its_own) and redaction != record.hidden.redaction
+        if record.hidden.is_whole:
+            excluded[str(copy.folder)] = record.hidden
+        elif shows_more or (record.unknown and not redaction):
+            revealing.append(copy.folder)
+        else:
+            kept.append(copy)
+    if revealing:
+        raise UserError(
+            f"{len(revealing)} copies show what has been masked or excluded elsewhere: "
+            f"{first_few(revealing)}. Run prepare on their videos with --out "
+            f"{revealing[0].parent}, and add --unhide if you want it shown. Or delete those copies."
+        )
+    _note_repeated(excluded, observer)
+    return kept
+
+
+def leave_traces(plan: Plan) -> None:
+    """Write down in the plan's folder what its copies hide, and which videos it leaves out."""
+    jobs = [*plan.jobs, *plan.excluded]
+    own = {whole_name(job.name): Record(hidden_by(job)) for job in jobs if hidden_by(job)}
+    keys = {job.key for job in jobs}
+    present = set(map(whole_name, copy_names(plan.root)))
+
+    def changed(records: dict[str, Record]) -> dict[str, Record]:
+        is_kept = (name for name in records if name in present or source_key(name) not in keys)
+        return {name: records[name] for name in is_kept} | own
+
+    with suppress(UserError, OSError):  # the folder may be another user's, and ours has them too
+        folders_records(plan.root).change(changed)
+
+
+def _refuse_changed_videos(jobs: Sequence[Job], records: Mapping[str, Record]) -> None:
+    """Refuse a new video where a hidden one lay, unless as much is hidden of it.
+
+    It may be the same recording, with a tag edited or a frame deleted. Its times may have moved,
+    so the old masks and exclusions are not simply applied.
+    """
+    by_place = {place: record.hidden for record in records.values() for place in record.places}
+    changed = [
+        job.source.name
+        for job in jobs
+        if job.fingerprint not in records
+        and by_place.get(place_of(job.source), Hidden()).without(hidden_by(job))
+    ]
+    if changed:
+        raise UserError(
+            f"{len(changed)} video(s) have changed since you masked or excluded parts of them: "
+            f"{first_few(changed)}. Give those flags again. To go on with others or none, run "
+            "prepare --unhide on them."
+        )
+
+
+def _remember(
+    asked: Mapping[str, Hidden], traces: Traces, unhide: bool, places: Mapping[str, str]
+) -> dict[str, Record]:
+    """Bring the user's records of these fingerprints up to date. An empty one is not returned.
+
+    Args:
+        places: the fingerprint of the video that lies at each of these places now.
+    """
+    places_of = defaultdict(set)
+    for place, video in places.items():
+        places_of[video].add(place)
+
+    def placed(video: str, record: Record) -> Record:
+        own = {place for place in record.places if place not in places} | places_of[video]
+        return replace(record, places=tuple(sorted(own)) if record.hidden else ())
+
+    def changed(records: dict[str, Record]) -> dict[str, Record]:
+        own = {
+            video: _updated(records.get(video, Record()), hidden, traces.get(video, {}), unhide)
+            for video, hidden in asked.items()
+        }
+        updated = {video: placed(video, each) for video, each in (records | own).items()}
+        return {video: each for video, each in updated.items() if each != Record()}
+
+    file = users_records()
+    before = file.read()
+    if file.path.is_absolute():  # or else each working folder would have its own
+        with suppress(UserError, OSError):
+            return file.change(changed)
+    after = changed(before)
+    # What was only read off copies may go unrecorded, as the next command can read it too.
+    if any(after.get(video) != before.get(video) for video in asked if asked[video] or unhide):
+        raise UserError(
+            f"Cannot remember the masks and exclusions in {file.path}, so later commands would "
+            f"not apply them. Set {STATE_VARIABLE} to the whole path of a folder that lasts, "
+            "and that you can write in."
+        )
+    return after
+
+
+def _updated(
+    old: Record, asked: Hidden, found: Mapping[str, Hidden | None], unhide: bool
+) -> Record:
+    hidden = Hidden() if unhide else old.hidden
+    settled = {*old.settled, *old.unknown, *found} if unhide else set(old.settled)
+    for redaction in sorted(found.keys() - settled):
+        if trace := found[redaction]:
+            hidden = hidden.plus(trace)
+            settled.add(redaction)
+    hidden = hidden.plus(asked)
+    settled |= {asked.redaction, hidden.at_rate(asked.folder_fps).redaction} - {""}
+    unknown = {*old.unknown, *found} - settled
+    return Record(hidden, tuple(sorted(settled)), tuple(sorted(unknown)), old.places)
+
+
+def _refuse_empty_stretches(job: Job, stretches: Sequence[Exclusion]) -> None:
+    """A stretch without a frame was meant for some other time, whose frames would stay in."""
+    frames = numbers_and_times(job.source)
+    frame = next(frames, None) if stretches else None
+    if frame is None:  # a video without frames is skipped, and reported then
+        return
+    for stretch in sorted(stretches):
+        while not stretch.has_begun(*frame) and (following := next(frames, None)):
+            frame = following
+        if not stretch.holds(*frame):
+            span = f"{stretch.start:g} to {stretch.end:g}".replace("inf", "the end")
+            raise UserError(
+                f"The exclusion from {span} (in {'frames' if stretch.in_frames else 'seconds'}) "
+                f"holds no frame of {job.source.name}, whose "
+                f"{'next' if stretch.has_begun(*frame) else 'last'} is frame {frame[0]}, at "
+                f"{frame[1]:.2f} s. Correct or remove that row. Write times as seconds or h:mm:ss."
+            )
+
+
+def _note_repeated(earlier: Mapping[str, Hidden], observer: Observer) -> None:
+    """Say what is applied without a flag. `earlier` is by source name."""
+    kinds = defaultdict(list)
+    for name, hidden in earlier.items():
+        if hidden.is_whole:
+            kinds["left out whole"].append(name)
+            continue
+        if hidden.masks:
+            kinds["masked"].append(name)
+        if hidden.exclusions:
+            kinds["without their excluded stretches"].append(name)
+    if kinds:
+        listed = (
+            f"{len(names)} video(s) {kind} ({first_few(names)})" for kind, names in kinds.items()
+        )
+        observer.note(
+            f"Earlier masks and exclusions are applied again: {'; '.join(listed)}. "
+            "prepare --unhide lifts them."
+        )

@@ -1,0 +1,70 @@
+"""Decoding a few stretches of a long video, by seeking to each."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, dropwhile
+
+from medosjepa.video.decoding.demuxer import Demuxer
+from medosjepa.video.decoding.sequential import DecodedFrame, Decoding
+
+Span = tuple[
+    float, float
+]  # start and end, in seconds of the video's own time; the end is not in it
+
+_LEAD_SECONDS = 2  # a container without an index is entered so early, to meet a keyframe in time
+
+
+def decode_spans(demuxer: Demuxer, spans: Sequence[Span]) -> Iterator[DecodedFrame]:
+    """The intact frames within `spans`, which are in order and do not overlap.
+
+    In an indexed container the times are those of a sequential decoding. In another they follow the
+    timestamps, which may jump. The numbers follow from the times and the nominal rate, so they are
+    exact only where that rate is constant. A span that no seek reaches is left out.
+    """
+    opening = iter(Decoding(demuxer))
+    first = next(opening, None)
+    if first is None:
+        return
+    # The first intact frame is later than time 0 if the file begins with damage, or with sound.
+    origin = (first.frame.pts or 0) * demuxer.time_base - first.time
+    last = DecodedFrame(-1, -1.0, first.frame)
+    for start, end in spans:
+        if start <= first.time:
+            frames: Iterator[DecodedFrame] = chain([first], opening)
+        else:
+            lead = 0 if demuxer.is_indexed else _LEAD_SECONDS
+            frames = from_keyframe_before(demuxer, max(start - lead, 0), origin)
+        shift = None
+        for decoded in frames:
+            if decoded.time >= end:
+                break
+            if decoded.time >= start and decoded.time > last.time:
+                if shift is None:
+                    number = first.number + round((decoded.time - first.time) * demuxer.fps)
+                    shift = max(number, last.number + 1) - decoded.number
+                last = DecodedFrame(decoded.number + shift, decoded.time, decoded.frame)
+                yield last
+
+
+def from_keyframe_before(demuxer: Demuxer, seconds: float, origin: float) -> Iterator[DecodedFrame]:
+    """The frames from the keyframe where a seek lands, or none if it fails.
+
+    Args:
+        origin: the timestamp of time 0, in seconds.
+    """
+    import av
+
+    try:
+        demuxer.container.seek(round((origin + seconds) / demuxer.time_base), stream=demuxer.stream)
+    except av.FFmpegError:
+        return iter(())
+    # Before the first keyframe, the decoder lacks reference frames and conceals that.
+    frames = dropwhile(lambda decoded: not decoded.frame.key_frame, Decoding(demuxer))
+    key = next(frames, None)
+    if key is None or key.frame.pts is None:
+        return iter(())
+    # A decoding counts its times from its own first frame.
+    delay = key.frame.pts * demuxer.time_base - origin - key.time
+    return (
+        DecodedFrame(each.number, round(each.time + delay, 6), each.frame)
+        for each in chain([key], frames)
+    )
