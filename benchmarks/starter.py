@@ -16,7 +16,6 @@ PATCH_SIZE = 16
 SETTINGS = (
     "model.depth=4",
     "adapt.trained_blocks=0",
-    "adapt.anchor=0",
     "loss.content=0",
     "loss.matching=0",
 )

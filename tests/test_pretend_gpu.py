@@ -313,7 +313,7 @@ def test_waits_planted_in_a_real_step_are_found(machine, files, less_work, monke
             return gradient[gradient.isfinite()].view_as(gradient)
 
     plant(loader, "draw_batch", in_drawing)
-    plant(loss, "weighted_flow_loss", in_forward)
+    plant(loss, "weighted_loss", in_forward)
     plant(motion, "resize_flow", InBackward.apply)
     medosjepa.pretrain(files["prepared"], preset=files["preset"], steps=1, device=str(GPU))
     causes = {wait.cause for wait in waits_in_steps(machine)}

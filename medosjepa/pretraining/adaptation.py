@@ -1,13 +1,8 @@
 """The model at step 0, and the guards against forgetting when it starts from existing weights."""
 
-import copy
-
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from medosjepa.core.settings.pretraining import PretrainConfig
-from medosjepa.mcjepa.encoder import Encoding
 from medosjepa.mcjepa.mimetic import mimetic_init
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.pretraining.objectives.teacher import TEACHER_HEADS, StartingViT, TeacherHeads
@@ -43,7 +38,7 @@ def starting_model(
 
 
 class Adaptation:
-    """The ViT's freezing, its layer-wise learning rates, and its anchor to the starting weights."""
+    """The ViT's freezing, its layer-wise learning rates, and its frozen copy as a teacher."""
 
     def __init__(self, model: MCJEPA, config: PretrainConfig) -> None:
         """Freeze the layers that never train. `model` must still have its starting weights."""
@@ -54,10 +49,6 @@ class Adaptation:
         for name, parameter in model.encoder.named_parameters("encoder"):
             parameter.requires_grad_(layer_of(name, depth) >= lowest_trained)
         self._trainable = [p for p in model.encoder.parameters() if p.requires_grad]
-        self._encoder = model.encoder
-        self._unfrozen = False
-        anchored = config.adapt.anchor and self._trainable
-        self._start = copy.deepcopy(model.encoder).requires_grad_(False) if anchored else None
         self.teacher: StartingViT | None = None  # it teaches, unless there is a `--teacher`
         if config.has_teacher and self._trainable and not hasattr(model, TEACHER_HEADS):
             self.teacher = StartingViT.of(model, frozen_blocks=max(lowest_trained - 1, 0))
@@ -78,30 +69,6 @@ class Adaptation:
 
     def begin_step(self, progress: float) -> None:
         """Freeze the ViT early in the run, while new heads would send it random gradients."""
-        self._unfrozen = progress >= self._config.adapt.frozen_share
+        is_unfrozen = progress >= self._config.adapt.frozen_share
         for parameter in self._trainable:
-            parameter.requires_grad_(self._unfrozen)
-
-    def drift(self, images: Tensor, encoding: Encoding) -> Tensor | None:
-        """The anchor loss: the cosine distance from the starting ViT's tokens.
-
-        Args:
-            images: (B, 3, H, W), RGB in [0, 1].
-            encoding: the present ViT's output for them.
-
-        Returns:
-            A scalar, half from the CLS token and half from the patch tokens. It is 0 while the ViT
-            is frozen, and None if the run has no anchor.
-        """
-        if self._start is None:
-            return None
-        if not self._unfrozen:
-            return images.new_zeros(())
-        with torch.no_grad():
-            start_encoding = self._start(images)
-        patches = self._encoder.patch_tokens(encoding)
-        start_patches = self._start.patch_tokens(start_encoding)
-        cls_cosine = F.cosine_similarity(encoding.cls.float(), start_encoding.cls.float(), -1)
-        cls_similarity = cls_cosine.mean()
-        patch_similarity = F.cosine_similarity(patches, start_patches, -1).mean()
-        return 1 - (cls_similarity + patch_similarity) / 2
+            parameter.requires_grad_(is_unfrozen)

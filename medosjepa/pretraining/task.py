@@ -1,6 +1,7 @@
 """Phase 1, self-supervised pretraining of MC-JEPA, as a task for the training loop."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,40 +14,29 @@ from medosjepa.core.model_card import MCJEPA_HEADS, START_FILE, WEIGHTS_FILE, Mo
 from medosjepa.core.observer import WarningRecorder
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.core.text import counted
-from medosjepa.evaluation.scoring import average
-from medosjepa.evaluation.significance import HEADLINE_SCORES
 from medosjepa.mcjepa.backbone import Backbone
+from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.pretraining.adaptation import Adaptation, starting_model
 from medosjepa.pretraining.compression import compress, compression_obstacle, fitting_views
 from medosjepa.pretraining.data.batches import PretrainBatch
 from medosjepa.pretraining.data.content_frames import Teach
+from medosjepa.pretraining.data.footage_record import FootageRecord
 from medosjepa.pretraining.data.loader import pretraining_batches, read_once
 from medosjepa.pretraining.data.sampler import SLOW_FPS, ClipSampler, TextureSampler
 from medosjepa.pretraining.feature_views import add_feature_views
-from medosjepa.pretraining.footage_record import FootageRecord
 from medosjepa.pretraining.loss import branches_of, phase_of, pretraining_losses
 from medosjepa.pretraining.objectives.teacher import TEACHER_HEADS, teaching
 from medosjepa.pretraining.validation import HELD_OUT_FRAMES, Validator, diagnose
-from medosjepa.probing.frozen_probe import Probe
 from medosjepa.reporting import sections
 from medosjepa.reporting.page import Page
 from medosjepa.training.run_folder import RunFolder, TrainState, json_safe
 from medosjepa.training.saving import save_weights
 from medosjepa.training.trainer import Task, Trainer
-from medosjepa.weights.starter import take_starters_refiner
 
 _MAX_TEACHER_FRAMES = 256  # on which a teacher is compressed and its tokens are whitened
 _WHITENING_BATCH = 4  # frames
 
 NamedScores = dict[str, float | None]  # None stands for a score that was not finite
-
-
-@dataclass(frozen=True)
-class TrackedProbe:
-    """The labelled data that `--probe` names, scored at each validation."""
-
-    probe: Probe
-    leaked_videos: int  # test videos that the model has seen. The count is logged with the scores
 
 
 @dataclass(frozen=True)
@@ -56,8 +46,9 @@ class PretrainInputs:
     videos: dict[PreparedCopy, str]  # each training copy, and the name that reports show for it
     start: Backbone | None  # the model that `--init` names
     teacher: Backbone | None  # the model that `--teacher` names
-    probe: TrackedProbe | None
-    footage: FootageRecord = field(default_factory=FootageRecord)
+    probe: Callable[[MCJEPA, int], dict[str, float]] | None  # scores a model at a step
+    footage: FootageRecord
+    take_starters_refiner: Callable[[MCJEPA], None]  # loads its weights into a model
 
     def compresses_teacher(self, config: PretrainConfig) -> bool:
         """Whether the ViT starts as its teacher's first blocks."""
@@ -123,7 +114,7 @@ class PretrainTask:
         self._model = starting_model(config, start, self._teacher).to(device)
         self._model.encoder.recompute = config.recompute
         if config.refiner.start == "starter":
-            take_starters_refiner(self._model)
+            pretrain_inputs.take_starters_refiner(self._model)
         self._held_out = read_once(self._sampler.held_out, HELD_OUT_FRAMES, config)
         count = len(self._held_out.frames)
         if count < HELD_OUT_FRAMES:
@@ -145,8 +136,7 @@ class PretrainTask:
         teach = teaching(self._teacher, self._device, config)
         if teach:
             has_steps = current_dist_context().broadcast(bool(standing and standing.step))
-            # A checkpoint will replace the first weights, and then only an anchor needs them.
-            self._meet_teacher(teach, needs_start=not has_steps or config.adapt.anchor > 0)
+            self._meet_teacher(teach, needs_start=not has_steps)  # or a checkpoint has the weights
         if is_main and self._inputs.starts_trained(config) and not resuming:
             # The run keeps its starting weights, so `probe` can compare with them on any machine.
             self._save_weights(START_FILE, steps=0)
@@ -201,15 +191,8 @@ class PretrainTask:
         if train_state.step:
             for warning in diagnose(json_safe(scores), train_state.first_scores, self._config):
                 self._observer.warn(warning)
-        tracked = self._inputs.probe
-        if tracked and np.isfinite(scores["effective_rank"]):
-            step = f"step {train_state.step}"
-            probe_scores = average(tracked.probe.score(self._model, step, keep=False))
-            if tracked.leaked_videos:
-                scores["probe_leaked_videos"] = tracked.leaked_videos
-            for name in HEADLINE_SCORES:
-                if name in probe_scores:
-                    scores[f"probe_{name}"] = float(np.mean(probe_scores[name]))
+        if self._inputs.probe and np.isfinite(scores["effective_rank"]):
+            scores |= self._inputs.probe(self._model, train_state.step)
         return scores
 
     def _save_weights(self, file_name: str, steps: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from medosjepa.core.settings.config import TrainingConfig
 from medosjepa.core.settings.loading import flatten
+from medosjepa.core.settings.losses import TERMS
 from medosjepa.evaluation.significance import HEADLINE_SCORES
 from medosjepa.reporting import charts
 from medosjepa.reporting.charts import Panel
@@ -13,32 +14,9 @@ from medosjepa.reporting.page import Page
 
 Log = Sequence[Mapping[str, Any]]
 
-_LOSSES = [
-    Panel("Loss", ["loss"]),
-    Panel(
-        "Real pairs",
-        ["photometric", "photometric_patch_grid", "smoothness", "backward"],
-        logarithmic=True,
-    ),
-    Panel("Known motion", ["known_motion", "known_motion_patch_grid"], logarithmic=True),
-    Panel(
-        "Features",
-        ["feature_prediction", "feature_variance", "feature_covariance"],
-        logarithmic=True,
-    ),
-    Panel("VICReg", ["invariance", "variance", "covariance"], logarithmic=True),
-    Panel("Salience and the teacher", ["salience", "focus", "distil"], logarithmic=True),
-    Panel("Drift from the starting model", ["anchor"]),
-    Panel(
-        "Heads",
-        ["step_loss", "action_loss", "risk_loss", "heatmap_loss", "waypoint_loss", "forecast_loss"],
-        logarithmic=True,
-    ),
-    Panel(
-        "World model",
-        ["world_prediction", "world_representation", "inverse_dynamics"],
-        logarithmic=True,
-    ),
+_LOSSES = [Panel("Loss", ["loss"])] + [
+    Panel(title, [name for name, term in TERMS.items() if term.panel == title], logarithmic=True)
+    for title in dict.fromkeys(term.panel for term in TERMS.values())
 ]
 _HELD_OUT = [
     Panel("Flow error, pixels", ["epe", "epe_patch_grid", "epe_zero_flow"], logarithmic=True),

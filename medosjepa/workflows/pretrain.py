@@ -9,43 +9,39 @@ from typing import Any
 import torch
 
 from medosjepa.archive.edits import MaskArgument, parse_edits
-from medosjepa.archive.store import PreparedCopy
 from medosjepa.compute.devices import choose_device, device_name, uses_bfloat16, without_tf32
 from medosjepa.compute.distributed import current_dist_context, init_distributed
 from medosjepa.core.errors import UserError
-from medosjepa.core.model_card import WEIGHTS_FILE, ModelCard
+from medosjepa.core.model_card import WEIGHTS_FILE
 from medosjepa.core.observer import Observer, Silent, WarningRecorder
-from medosjepa.core.settings.config import ModelConfig
 from medosjepa.core.settings.loading import read_preset
 from medosjepa.core.settings.pretraining import PretrainConfig
-from medosjepa.core.storage.default_paths import default_folder, feature_cache_folder, folder_name
+from medosjepa.core.storage.default_paths import default_folder, folder_name
 from medosjepa.core.storage.files import StrPath
-from medosjepa.datasets.episode import Dataset
 from medosjepa.datasets.readers.detect import read_dataset
-from medosjepa.evaluation.leakage import warn_of_leaks
 from medosjepa.mcjepa.backbone import Backbone, weights_hash
 from medosjepa.preparing.footage import find_footage
 from medosjepa.pretraining.batch_size import fit_to_gpu
 from medosjepa.pretraining.compression import compression_obstacle
+from medosjepa.pretraining.data.footage_record import FootageRecord, stored_footage
 from medosjepa.pretraining.data.loader import explain_worker_errors
-from medosjepa.pretraining.footage_record import FootageRecord, stored_footage
+from medosjepa.pretraining.data.run_footage import RunFootage, appetite_of, prepare_for_run
 from medosjepa.pretraining.recipe import recipe_config
-from medosjepa.pretraining.run_footage import RunFootage, appetite_of, prepare_for_run
 from medosjepa.pretraining.scaling import follow_batch, follow_footage, with_scaled_rates
 from medosjepa.pretraining.task import (
     PretrainInputs,
     PretrainTask,
-    TrackedProbe,
     scores_and_baselines,
 )
 from medosjepa.pretraining.validation import diagnose
-from medosjepa.probing.frozen_probe import MAX_FRAMES, Probe, probe_folds
+from medosjepa.probing.tracked_probe import tracked_probe
 from medosjepa.reporting.page import REPORT_FILE
 from medosjepa.training.batch_size import fit_batch_to_world_size
 from medosjepa.training.out_of_memory import explain_out_of_memory
 from medosjepa.training.run_folder import MODEL_INPUT, TEACHER_INPUT, RunFolder, TrainState
 from medosjepa.training.schedule import progress_of
 from medosjepa.weights.backbones import open_backbone
+from medosjepa.weights.starter import take_starters_refiner
 from medosjepa.weights.store import mark_finished
 from medosjepa.workflows.arguments import Paths, as_paths, training_overrides, user_set_keys
 from medosjepa.workflows.pretrain_start import (
@@ -55,8 +51,6 @@ from medosjepa.workflows.pretrain_start import (
     is_random,
     names_a_model,
 )
-
-_TRACKED_FRAMES = 4000  # about how many labelled frames `--probe` uses at each validation
 
 
 @dataclass(frozen=True)
@@ -179,10 +173,8 @@ def pretrain(
         copies = used.copies
         if copies and not has_length:
             config = follow_footage(config, list(copies), torch_device, teacher_network, recorder)
-        tracked_probe = None
-        if labelled:
-            tracked_probe = _tracked_probe(labelled, list(copies), [start, taught_by], recorder)
-        inputs = PretrainInputs(copies, start, taught_by, tracked_probe, used.record)
+        score = tracked_probe(labelled, copies, [start, taught_by], recorder) if labelled else None
+        inputs = PretrainInputs(copies, start, taught_by, score, used.record, take_starters_refiner)
         train_state = _train(inputs, config, chosen, torch_device, run, recorder)
         train_state = dist_ctx.broadcast(train_state)
 
@@ -292,23 +284,3 @@ def _default_folder(
     # Without pictures, the folder's own name must not be a video's.
     name = "pretrain-no-pictures" if no_pictures else "-".join(names)
     return default_folder("pretrain", [*paths, *models.values()], name=name)
-
-
-def _tracked_probe(
-    data: Dataset, copies: list[PreparedCopy], origins: list[Backbone | None], observer: Observer
-) -> TrackedProbe:
-    """The probe that runs at each validation.
-
-    Its test videos have leaked if this run sees them, or if its start or its teacher did.
-    """
-    folds = probe_folds(data, observer)
-    start_card = ModelCard(model=ModelConfig())
-    for origin in filter(None, origins):
-        start_card = start_card.with_videos_of(origin.card)
-    card = start_card.with_videos(
-        (copy.summary.fingerprint, copy.summary.public_id) for copy in copies
-    )
-    leaks = warn_of_leaks(data, folds, {"The probed model": card}, observer)
-    frames_per_video = min(max(_TRACKED_FRAMES // len(data.episodes), 1), MAX_FRAMES)
-    probe = Probe(data, folds, frames_per_video, feature_cache_folder(), observer)
-    return TrackedProbe(probe, leaked_videos=sum(map(len, leaks.values())))

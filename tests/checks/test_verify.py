@@ -18,14 +18,14 @@ pytestmark = pytest.mark.skipif(bool(why_no_pretend_gpu()), reason=str(why_no_pr
 
 
 def plant(monkeypatch, fault):
-    """Passes the flow loss on a GPU through `fault`."""
-    original = loss.weighted_flow_loss
+    """Passes the loss on a GPU through `fault`."""
+    original = loss.weighted_loss
 
     def planted(*arguments):
         loss = original(*arguments)
         return fault(loss) if loss.is_cuda else loss
 
-    monkeypatch.setattr(loss, "weighted_flow_loss", planted)
+    monkeypatch.setattr(loss, "weighted_loss", planted)
 
 
 def problems(**options):

@@ -104,7 +104,7 @@ def test_encode_uses_the_starter_and_says_what_it_has_not_seen(command, videos, 
     assert result["rows"] == 3 and "seen no real surgery" in result["warnings"][0]
 
 
-def test_pretraining_from_the_starter_takes_all_its_weights_and_no_anchor(prepared, device):
+def test_pretraining_from_the_starter_takes_all_its_weights_and_no_teacher(prepared, device):
     settings = {"data.crop_size": 32, "data.view_size": 32, "data.content_frames_per_pair": 1}
     options = {"preset": "tiny", "steps": 0, "workers": 0, "device": str(device)}
     run = medosjepa.pretrain(prepared, init="starter", settings=settings, **options).out
@@ -113,7 +113,7 @@ def test_pretraining_from_the_starter_takes_all_its_weights_and_no_anchor(prepar
         torch.equal(weights[k], v) for k, v in medosjepa.load("starter").state_dict().items()
     )
     assert read_card(run).started_from == "the starter model"
-    assert yaml.safe_load((run / "config.yaml").read_text())["adapt"]["anchor"] == 0
+    assert yaml.safe_load((run / "config.yaml").read_text())["loss"]["distil"] == 0
 
 
 def test_any_run_may_take_the_starters_refiner(prepared, micro_preset):

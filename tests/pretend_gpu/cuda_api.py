@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
-from .graphs import Graph
+from .graphs import Graph, Stream
 from .machine import ARCHITECTURES, Machine
 
 
@@ -107,24 +107,17 @@ class CudaApi:
     def set_sync_debug_mode(self, mode: str) -> None:
         self._machine.sync_debug_mode = mode
 
-    # All work is done at once, so streams have nothing to order.
-    def Stream(self) -> SimpleNamespace:
-        return SimpleNamespace(wait_stream=lambda _: None)
-
-    def current_stream(self, device=None) -> SimpleNamespace:
-        return self.Stream()
+    def current_stream(self, device=None) -> Stream:
+        return Stream()
 
     def stream(self, stream) -> nullcontext:
         return nullcontext()
 
-    def CUDAGraph(self) -> Graph:
-        return Graph(self._machine)
-
     def graph(self, graph: Graph, stream=None, capture_error_mode="global"):
-        return graph.recording()
+        return graph.recording(self._machine)
 
 
 def cuda_functions(machine: Machine) -> dict[str, Callable]:
     api = CudaApi(machine)
     public = {name: getattr(api, name) for name in vars(CudaApi) if not name.startswith("_")}
-    return public | {"_lazy_init": lambda: None}
+    return public | {"_lazy_init": lambda: None, "CUDAGraph": Graph, "Stream": Stream}

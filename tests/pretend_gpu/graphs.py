@@ -7,14 +7,19 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 
+class Stream:
+    """All work is done at once, so a stream has nothing to order."""
+
+    def wait_stream(self, other) -> None:
+        pass
+
+
 class Graph:
-    def __init__(self, machine) -> None:
+    @contextmanager
+    def recording(self, machine):
         self._machine = machine
         self._launches = []
-
-    @contextmanager
-    def recording(self):
-        self._machine.recording = self
+        machine.recording = self
         try:
             yield
         finally:

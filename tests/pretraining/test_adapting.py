@@ -1,12 +1,8 @@
-import json
-from contextlib import suppress
-
 import pytest
 import torch
 import yaml
 
 import medosjepa
-from medosjepa.formats.settings import FORMAT_1_RECIPE
 from medosjepa.weights.store import read_card
 
 from ..public_models import timm_folder
@@ -72,31 +68,12 @@ def test_only_the_last_blocks_train_if_asked(adapt, public):
     assert not changed_weights(adapt("frozen", settings={"adapt.trained_blocks": 0}), public)
 
 
-@pytest.mark.parametrize(("key", "views"), [("adapt.anchor", "random"), ("loss.distil", "salient")])
-def test_the_start_holds_the_features_near_it(adapt, key, views):
+def test_the_start_holds_the_patch_tokens_near_it(adapt):
     def drift(weight):
-        settings = {key: weight, "data.views": views, "learning_rate": 3e-3}
-        result = adapt(str(weight), steps=10, settings=settings)
-        return log_rows(result.out)[-1][key.split(".")[1]]
+        settings = {"loss.distil": weight, "learning_rate": 3e-3}
+        return log_rows(adapt(str(weight), steps=10, settings=settings).out)[-1]["distil"]
 
     assert 0 < drift(1e3) < 0.6 * drift(1e-6)
-
-
-@pytest.mark.parametrize("steps", [0, 4])
-def test_an_adapted_run_of_format_1_keeps_its_recipe(adapt, tmp_path, steps):
-    old_recipe = {"learning_rate": 1e-4, "head_learning_rate": 2e-3, "loss.content": 0.1}
-    old_recipe |= {"adapt": {"frozen_share": 0.1, "anchor": 10, "trained_blocks": None}}
-    options = {"steps": steps, "settings": FORMAT_1_RECIPE | old_recipe | {"checkpoint_every": 1}}
-    unbroken = adapt("unbroken", **options)
-    with suppress(Killed):
-        adapt(observer=AtStep(2, kill), **options)
-    marker = tmp_path / "run/medosjepa-run.json"
-    record = json.loads(marker.read_text()) | {"format_version": 1}
-    for key in FORMAT_1_RECIPE:
-        section, _, name = key.rpartition(".")
-        del (record["settings"][section] if section else record["settings"])[name]
-    marker.write_text(json.dumps(record))
-    assert same_weights(adapt(steps=steps).model, unbroken.model)
 
 
 def test_an_earlier_run_is_taken_whole_with_the_videos_that_it_saw(adapt, run):
@@ -110,14 +87,13 @@ def test_an_earlier_run_is_taken_whole_with_the_videos_that_it_saw(adapt, run):
 @pytest.mark.parametrize(
     ("settings", "terms"),
     [
-        ({"data.views": "random"}, {"anchor", "vicreg"}),
-        ({"loss.flow": 0, "adapt.anchor": 1}, {"anchor", "vicreg", "focus"}),
+        ({"loss.flow": 0}, {"vicreg", "focus"}),
         ({"loss.flow": 0, "loss.content": 0}, {"focus"}),
     ],
 )
 def test_the_start_is_guarded_whichever_objectives_are_left(adapt, settings, terms):
     last = log_rows(adapt(steps=2, settings=settings).out)[-1]
-    assert last.keys() & {"anchor", "vicreg", "focus"} == terms
+    assert last.keys() & {"vicreg", "focus"} == terms
 
 
 def test_a_salience_head_that_the_vit_has_left_behind_is_not_trained(adapt, run):

@@ -108,8 +108,8 @@ def test_a_teacher_is_compressed_once_and_only_if_it_fits_and_nothing_else_is_th
     assert "Compressing" not in notes(out="begun", teacher=run, init=run)
 
 
-# With one head, the teacher is compressed. An anchor holds the student near that start.
-@pytest.mark.parametrize("recipe", [{}, {"model.heads": 1}, {"model.heads": 1, "adapt.anchor": 1}])
+# With one head, the teacher is compressed.
+@pytest.mark.parametrize("recipe", [{}, {"model.heads": 1}])
 def test_a_student_resumes_exactly_and_only_with_the_same_teacher(distil, recipe, tmp_path):
     # The teacher's frames are then replaced after four steps, and the run resumes at the sixth.
     settings = {"checkpoint_every": 6, "drop_path": 0.5, "data.content_frames_per_pair": 1}

@@ -9,7 +9,7 @@ import torch
 import medosjepa
 from medosjepa.compute import compilation
 from medosjepa.core.settings.pretraining import PretrainConfig
-from medosjepa.pretraining.objectives.motion import weighted_flow_loss
+from medosjepa.pretraining.loss import weighted_loss
 from medosjepa.pretraining.validation import Validator
 
 from ..pretend_gpu import graphs, pretend_gpu, why_no_pretend_gpu
@@ -212,12 +212,12 @@ def test_a_faulty_graph_costs_one_line(cause, on_gpu, eager_on_gpu, monkeypatch)
 
     def waiting_loss(terms, weights):
         terms["photometric"].item()
-        return weighted_flow_loss(terms, weights)
+        return weighted_loss(terms, weights)
 
     faults = {
         "not finite": (graphs.Graph, "replay", replay_wrongly),
         "memory": ("medosjepa.training.steps.cuda_graph.free_bytes", lambda _: 0),
-        "synchronizing": ("medosjepa.pretraining.loss.weighted_flow_loss", waiting_loss),
+        "synchronizing": ("medosjepa.pretraining.loss.weighted_loss", waiting_loss),
     }
     monkeypatch.setattr(*faults[cause])
     result, _ = on_gpu("run")

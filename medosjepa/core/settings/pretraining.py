@@ -14,32 +14,7 @@ from medosjepa.core.settings.config import (
     TrainingConfig,
     Weight,
 )
-
-
-class LossConfig(Settings):
-    """Weights of the pretraining terms. Those of the flow are multiplied by `flow`."""
-
-    flow: Weight = 1.0  # the whole motion objective; the paper's w_f
-    content: Weight = 0.12  # VICReg; the paper's w_ssl
-    salience: Weight = 100.0  # predicting each patch's own motion. It needs `flow` above 0
-    # The next two need a teacher, and `--init` or `--teacher` sets them.
-    focus: Weight = 0.0  # the CLS token's distance to the teacher's salient patch tokens
-    distil: Weight = 0.0  # the patch tokens' distance to the teacher's
-    photometric: Weight = 1.0
-    smoothness: Weight = 0.5  # the paper's w_s
-    backward: Weight = 0.05  # forward-backward consistency; the paper's w_b
-    known_motion: Weight = 1.0  # end-point error on pairs whose flow is known
-    chained_motion: Weight = 1.0  # the same on long real pairs, against chained short flows
-    # The weights, in `known_motion`, of pixels that get hidden, and of those that jump.
-    occluded: Weight = 0.1
-    jumping: Weight = 6.0
-    patch_grid: Weight = 1.0  # the terms on the ViT's own flow, before the refiner
-    # A factor on the census, smoothness and backward terms among those.
-    patch_grid_unsupervised: Weight = 1.0
-    matching: Weight = 0.5  # the cross-entropy of global matching, where the flow is known
-    feature_prediction: Weight = 0.2  # error between a frame's features and the other's, warped
-    feature_spread: Weight = 0.2  # variance and covariance terms on those features
-    occlusion_start: Fraction = 0.5  # fraction of the run after which occluded pixels are masked
+from medosjepa.core.settings.losses import LossConfig
 
 
 class DataConfig(Settings):

@@ -5,13 +5,14 @@ known motion, and long real pairs with a chained truth, add an end-point error a
 matching. All pairs add a loss on the warped features.
 """
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from medosjepa.compute.ops import in_bounds_mask, resize, resize_flow, warp
-from medosjepa.core.settings.pretraining import LossConfig, PretrainConfig
-from medosjepa.mcjepa.encoder import Encoding
+from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.flow.losses import (
     census_loss,
     charbonnier_loss,
@@ -38,16 +39,15 @@ _PATCH_GRID_COLOUR_WEIGHT = 10  # of the Charbonnier loss, which still pulls fro
 
 
 def motion_terms(
-    model: MCJEPA, batch: MotionBatch, encoding: Encoding, config: PretrainConfig, progress: float
+    model: MCJEPA, batch: MotionBatch, config: PretrainConfig, progress: float
 ) -> dict[str, Tensor]:
     """Estimate the batch's flow, and compute every term of the flow loss.
 
     Args:
-        encoding: the ViT's output for `batch.images`.
         progress: the fraction of the run that is done, which turns the occlusion masks on.
 
     Returns:
-        Scalar terms, before `weighted_flow_loss` gives them the weights of `config.loss`.
+        Scalar terms, without their weights.
     """
     refiner = config.refiner
     side = batch.images.shape[-1]
@@ -58,7 +58,8 @@ def motion_terms(
         # The finest level runs once, because it costs most.
         return refiner.repeats if pixels < finest_pixels else 1
 
-    motion = model.motion(batch.images, batch.target_index, stride, iterations, encoding.taps)
+    taps = model.encoder(batch.images).taps
+    motion = model.motion(batch.images, batch.target_index, stride, iterations, taps)
     mask_occlusion = progress >= config.loss.occlusion_start
     terms = _real_pair_terms(
         motion.refined_flows[-1], motion.patch_flows[-1], batch, mask_occlusion
@@ -67,30 +68,6 @@ def motion_terms(
         terms |= _patch_grid_terms(motion.patch_flows[-1], batch, mask_occlusion)
     terms |= _supervised_terms(model, motion, batch, config)
     return terms | _feature_terms(motion, batch)
-
-
-def weighted_flow_loss(terms: dict[str, Tensor], weights: LossConfig) -> Tensor:
-    """The weighted sum of `motion_terms`, a scalar. The caller applies `weights.flow`."""
-
-    def weighted(suffix: str, **weight_of: float) -> Tensor | float:
-        names = {f"{name}{suffix}": weight for name, weight in weight_of.items()}
-        return sum(weight * terms[name] for name, weight in names.items() if name in terms)
-
-    unsupervised = {"smoothness": weights.smoothness, "backward": weights.backward}
-    supervised = {"known_motion": weights.known_motion, "chained_motion": weights.chained_motion}
-    patch_grid = (
-        weighted("_patch_grid", photometric=weights.photometric, **supervised)
-        + weights.patch_grid_unsupervised
-        * weighted("_patch_grid", census=weights.photometric, **unsupervised)
-        + weighted("", matching=weights.matching)
-    )
-    # The features' covariance has 1/25 of their variance's weight, as in VICReg.
-    return (
-        weighted("", photometric=weights.photometric, **unsupervised, **supervised)
-        + weights.patch_grid * patch_grid
-        + weights.feature_prediction * terms["feature_prediction"]
-        + weights.feature_spread * (terms["feature_variance"] + terms["feature_covariance"] / 25)
-    )
 
 
 def _real_pair_terms(
@@ -179,10 +156,11 @@ def _supervised_terms(
         # A level that is finer than the chain would learn its blur.
         side = max(truth.shape[-1], motion.refined_flows[0].shape[-1])
         coarse = [flow for flow in motion.refined_flows if flow.shape[-1] <= side]
-        for name, flows in (("", coarse), ("_patch_grid", motion.patch_flows)):
-            terms[f"chained_motion{name}"] = _multiscale_loss(
-                flows, real, truth, mask, power=refiner.error_power
-            )
+        chained_loss = partial(
+            _multiscale_loss, rows=real, truth=truth, mask=mask, power=refiner.error_power
+        )
+        terms["chained_motion"] = chained_loss(coarse)
+        terms["chained_motion_patch_grid"] = chained_loss(motion.patch_flows)
     if motion.similarity is not None:
         grid = motion.similarity.shape[2:]
         losses = []

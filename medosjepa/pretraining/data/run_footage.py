@@ -14,8 +14,12 @@ from medosjepa.core.text import printable
 from medosjepa.preparing.footage import Footage, copy_footage, planning
 from medosjepa.preparing.plan import Plan
 from medosjepa.preparing.thinning import Appetite, choose_excerpts, keep_only
+from medosjepa.pretraining.data.footage_record import (
+    FootageRecord,
+    refuse_other_videos,
+    stored_footage,
+)
 from medosjepa.pretraining.data.sampler import SLOW_FPS
-from medosjepa.pretraining.footage_record import FootageRecord, refuse_other_videos, stored_footage
 from medosjepa.training.run_folder import RunFolder
 
 # A run's speed is assumed and not measured, so that the same command finds its excerpts again.
