@@ -6,6 +6,8 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from medosjepa.core.scores import format_score
+
 
 def new_table(first: str, *others: str) -> Table:
     """An empty table with these headings. All columns but the first are aligned right."""
@@ -25,15 +27,14 @@ def score_table(
     columns = {"model": metrics, **({"+/-": spread} if spread else {}), **baselines}
     table = new_table("score", *(name.replace("_", "\n") for name in columns))
     for key in metrics:
-        table.add_row(key, *(score_text(scores.get(key)) for scores in columns.values()))
+        table.add_row(key, *(score_text(scores.get(key), key) for scores in columns.values()))
     return table
 
 
-def score_text(value: float | list[float] | None) -> str:
-    """A score as a table cell. A list takes one line for each value."""
+def score_text(value: float | list[float] | None, key: str = "") -> str:
+    """A cell, rounded as the score `key` or else as percent. A list takes a line for each value."""
     if value is None:
         return ""
     if isinstance(value, list):
-        return "\n".join(map(score_text, value))
-    decimals = 1 if abs(value) >= 10 else 2
-    return f"{value:.{decimals}f}"
+        return "\n".join(format_score(key, each) for each in value)
+    return format_score(key, value)

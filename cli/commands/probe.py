@@ -79,7 +79,7 @@ def _show(result: "ProbeResult", console: Console) -> None:
     linear_first = sorted(result.models[0].metrics, key=lambda key: key.startswith("knn_"))
     for key in linear_first:
         cells = [_mean_and_spread(model, key) for model in result.models]
-        cells += [score_text(baseline.get(key)) for baseline in result.baselines.values()]
+        cells += [score_text(baseline.get(key), key) for baseline in result.baselines.values()]
         table.add_row(key, *cells)
     console.print(table)
     console.print("Linear probes, with the noise as a 95% interval over the same patients:")
@@ -91,4 +91,4 @@ def _show(result: "ProbeResult", console: Console) -> None:
 
 def _mean_and_spread(model: "ProbedModel", key: str) -> str:
     values = [scores[key] for scores in (model.metrics, model.spread) if key in scores]
-    return "\n+/-".join(map(score_text, values))
+    return "\n+/-".join(score_text(value, key) for value in values)

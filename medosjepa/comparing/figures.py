@@ -1,4 +1,4 @@
-"""A timeline and label efficiency: figures that stand alone, and so hold users' names."""
+"""The label-efficiency figure: test scores against the number of training videos."""
 
 import math
 import textwrap
@@ -9,6 +9,7 @@ import numpy as np
 
 from medosjepa.comparing.run_table import TableRow, with_caveats
 from medosjepa.comparing.tables import TRIVIAL
+from medosjepa.core.scores import score_info
 from medosjepa.reporting.charts import class_colours
 from medosjepa.reporting.figures import render_figure
 
@@ -69,6 +70,6 @@ def _draw_score(axes: "Axes", rows: Sequence[TableRow], names: list[str], key: s
         axes.set_xscale("log")
     axes.set_xticks(sizes, map(str, sizes))
     axes.minorticks_off()
-    axes.set(xlabel="labelled training videos", ylabel=key)
+    axes.set(xlabel="labelled training videos", ylabel=score_info(key).label)
     axes.grid(alpha=0.25)
     return lines

@@ -13,10 +13,10 @@ from medosjepa.comparing.run_scores import (
     deviation,
     paired_difference,
 )
+from medosjepa.core.scores import score_info
 from medosjepa.core.settings.finetuning import FinetuneConfig
 from medosjepa.core.text import printable
 from medosjepa.evaluation.leakage import LEAK_MARK
-from medosjepa.evaluation.scoring import ERRORS
 
 # These settings do not name a run: they are for speed, or follow from the number of videos.
 _NOT_IN_NAMES = FinetuneConfig.FREE_ON_RESUME | {"train_videos", "seed"}
@@ -49,7 +49,8 @@ class TableRow:
 
     def best_baseline(self, key: str) -> float | None:
         values = (scores[key] for scores in self.baselines.values() if key in scores)
-        return min(values, default=None) if key in ERRORS else max(values, default=None)
+        best = min if score_info(key).lower_is_better else max
+        return best(values, default=None)
 
 
 def with_caveats(name: str, caveats: Sequence[str]) -> str:

@@ -7,15 +7,10 @@ from dataclasses import dataclass
 
 from medosjepa.comparing.run_scores import Difference
 from medosjepa.comparing.run_table import TableRow
+from medosjepa.core.scores import format_score
 from medosjepa.core.storage.csv_files import csv_bytes
 
 TRIVIAL = "best trivial answer"
-_FRACTIONS = (
-    "risk_auroc",
-    "rollout_error",
-    "state_deviation",
-    "step_ece",
-)  # scores that lie around 1
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -74,22 +69,17 @@ def _grid(caption: str, noise: str, rows: list[list[str]]) -> Grid:
     return Grid(caption, column, [row[:column] + row[column + 1 :] for row in rows])
 
 
-def _number(key: str, value: float, sign: str = "") -> str:
-    decimals = 3 if key in _FRACTIONS else 2 if key.endswith(("_mm", "_mae")) else 1
-    return f"{value:{sign}z.{decimals}f}"
-
-
 def _score(key: str, mean: float | None, spread: float | None = None) -> str:
-    return " ± ".join(_number(key, value) for value in (mean, spread) if value is not None)
+    return " ± ".join(format_score(key, value) for value in (mean, spread) if value is not None)
 
 
 def _difference(key: str, difference: Difference | None) -> str:
     if difference is None:
         return ""
-    text = _number(key, difference.value, "+")
+    text = format_score(key, difference.value, "+")
     if difference.low is None or difference.high is None:
         return text
-    return f"{text} [{_number(key, difference.low)}, {_number(key, difference.high)}]"
+    return f"{text} [{format_score(key, difference.low)}, {format_score(key, difference.high)}]"
 
 
 def markdown(rows: Sequence[TableRow], keys: Sequence[str]) -> bytes:

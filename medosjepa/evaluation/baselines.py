@@ -1,13 +1,15 @@
 """Trivial baselines that see no image. A useful model has to beat them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from medosjepa.core.constants import WAYPOINT_SECONDS
 from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.datasets.episode import class_indices
+from medosjepa.datasets.labels import Labels
 from medosjepa.datasets.predictions import Predictions
 from medosjepa.evaluation.label_metrics import inside_a_box, mean_of_known
-from medosjepa.features.labelled_video import LabelledVideo
 
 _CLOCK_NEIGHBOURS = 0.1  # the fraction of the training labels, nearest in time, that vote
 # The candidates for a constant heatmap peak: a 24 x 24 grid, as fractions of the image.
@@ -20,47 +22,69 @@ class Baselines:
     - "majority" gives each head one constant answer.
     - "clock" votes for the step by the time since the video's start.
     - "hold_still" and "constant_velocity" extrapolate the robot's movement to the waypoints.
+
+    Args:
+        labels: Each training video's.
+        times: The (N,) seconds of each training video's samples.
     """
 
-    def __init__(self, train: list[LabelledVideo], vocabulary: Vocabulary) -> None:
-        def gathered(name: str) -> np.ndarray:
-            return np.concatenate([getattr(video.labels, name) for video in train])
-
+    def __init__(
+        self, labels: Sequence[Labels], times: Sequence[np.ndarray], vocabulary: Vocabulary = None
+    ) -> None:
+        if vocabulary is None:  # OLD CALL
+            labels, times, vocabulary = (
+                [v.labels for v in labels],
+                [v.features.times for v in labels],
+                times,
+            )  # OLD CALL
         self._heads = vocabulary.heads
         self._majority: Predictions = {}
         if "step" in vocabulary.heads:
-            steps = class_indices(gathered("step"), vocabulary.steps)
+            steps = class_indices(np.concatenate([each.step for each in labels]), vocabulary.steps)
             labelled = steps >= 0
-            times = np.concatenate([video.features.times for video in train])[labelled]
-            self._step_times = np.sort(times)
-            votes = np.eye(len(vocabulary.steps))[steps[labelled][times.argsort()]]
+            step_times = np.concatenate(times)[labelled]
+            self._step_times = np.sort(step_times)
+            votes = np.eye(len(vocabulary.steps))[steps[labelled][step_times.argsort()]]
             # Row i counts each step among the i earliest labels, so a window is one subtraction.
             self._votes_before = np.vstack([np.zeros_like(votes[:1]), votes.cumsum(0)])
             self._majority["step"] = votes.mean(0)
-        if "action" in vocabulary.heads and vocabulary.action_groups:
-            self._majority["action"] = np.nan_to_num(mean_of_known(gathered("action")))
-        elif "action" in vocabulary.heads:
-            actions = class_indices(gathered("action"), vocabulary.actions)
-            self._majority["action"] = np.bincount(actions[actions >= 0])
+        if "action" in vocabulary.heads:
+            actions = np.concatenate([each.action for each in labels])
+            if vocabulary.action_groups:
+                self._majority["action"] = np.nan_to_num(mean_of_known(actions))
+            else:
+                indices = class_indices(actions, vocabulary.actions)
+                self._majority["action"] = np.bincount(indices[indices >= 0])
         if "risk" in vocabulary.heads:
-            self._majority["risk"] = mean_of_known(gathered("risk"))
+            self._majority["risk"] = mean_of_known(np.concatenate([each.risk for each in labels]))
         if "heatmap" in vocabulary.heads:
-            self._majority["peak"] = _best_fixed_point(train)
+            self._majority["peak"] = _best_fixed_point(labels)
 
-    def __call__(self, video: LabelledVideo) -> dict[str, Predictions]:
-        """Each baseline's predictions for a video, by name. Class scores may be counts of votes."""
-        count = len(video.clock)
+    def __call__(
+        self, times: np.ndarray, velocity: np.ndarray | None = None
+    ) -> dict[str, Predictions]:
+        """Each baseline's predictions for a video, by name. Class scores may be counts of votes.
+
+        Args:
+            times: (N,) seconds.
+            velocity: (N, tools, MOVEMENT) a second, if the video has a robot's log.
+        """
+        if not isinstance(times, np.ndarray):  # OLD CALL
+            robot = times.episode.signals.robot  # OLD CALL
+            times, velocity = (
+                times.features.times,
+                robot.velocity(times.clock) if robot else None,
+            )  # OLD CALL
         majority = {
-            name: np.broadcast_to(answer, (count, *answer.shape))
+            name: np.broadcast_to(answer, (len(times), *answer.shape))
             for name, answer in self._majority.items()
         }
         predictions = {"majority": majority}
         if "step" in self._heads:
-            predictions["clock"] = {"step": self._step_votes(video.features.times)}
-        robot = video.episode.signals.robot
-        if "waypoints" in self._heads and robot:
-            velocity = robot.velocity(video.clock)[:, :1, :6]  # of the first tool, less its gripper
-            waypoints = velocity * np.array(WAYPOINT_SECONDS)[:, None]
+            predictions["clock"] = {"step": self._step_votes(times)}
+        if "waypoints" in self._heads and velocity is not None:
+            # Of the first tool, without its gripper.
+            waypoints = velocity[:, :1, :6] * np.array(WAYPOINT_SECONDS)[:, None]
             predictions["hold_still"] = {"waypoints": np.zeros_like(waypoints)}
             predictions["constant_velocity"] = {"waypoints": waypoints}
         return predictions
@@ -75,8 +99,8 @@ class Baselines:
         return self._votes_before[high] - self._votes_before[low]
 
 
-def _best_fixed_point(train: list[LabelledVideo]) -> np.ndarray:
+def _best_fixed_point(labels: Sequence[Labels]) -> np.ndarray:
     """The (x, y) that lies inside a box in the most training frames."""
-    boxes = [video.labels.boxes[video.labels.known("heatmap")] for video in train]
+    boxes = [each.boxes[each.known("heatmap")] for each in labels]
     hits = [sum(inside_a_box(point, each).sum() for each in boxes) for point in _FIXED_POINTS]
     return _FIXED_POINTS[np.argmax(hits)]

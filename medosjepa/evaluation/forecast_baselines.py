@@ -1,5 +1,6 @@
-"""Trivial forecasts: what the training labels say at a like time, or in the predicted step."""
+"""Trivial forecasts: typical training labels, overall, in the predicted step or at that time."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -7,10 +8,10 @@ import numpy as np
 from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.datasets.episode import class_indices
 from medosjepa.datasets.forecasts import forecast_targets, next_step_indices
+from medosjepa.datasets.labels import Labels
 from medosjepa.datasets.predictions import Predictions
-from medosjepa.features.labelled_video import LabelledVideo
 
-_NEIGHBOURS = 1 / 3  # the share of a step's training labels, nearest in time, that are asked
+_NEIGHBOURS = 1 / 3  # the share of a step's training labels, nearest in time, that a guess uses
 _CLOCK_POINTS = 64  # times within a step at which the guess is worked out
 
 
@@ -23,19 +24,29 @@ class _StepGuesses(NamedTuple):
 class ForecastBaselines:
     """Each guess is the median time, or the commonest next step, among some training samples.
 
-    - "majority" asks them all.
-    - "predicted_step" asks those in the step that the model has just named.
-    - "clock_and_step" asks those of them that are nearest in time since the start.
+    - "majority" uses them all.
+    - "predicted_step" uses those in the step that the model has predicted.
+    - "clock_and_step" uses those of them that are nearest in time since the start.
+
+    The arguments are those of `Baselines`.
     """
 
-    def __init__(self, train: list[LabelledVideo], vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, labels: Sequence[Labels], times: Sequence[np.ndarray], vocabulary: Vocabulary = None
+    ) -> None:
+        if vocabulary is None:  # OLD CALL
+            labels, times, vocabulary = (
+                [v.labels for v in labels],
+                [v.features.times for v in labels],
+                times,
+            )  # OLD CALL
         self._vocabulary = vocabulary
-        ahead = [forecast_targets(v.features.times, v.labels.step, vocabulary) for v in train]
-        times = np.concatenate([video.features.times for video in train])
-        order = times.argsort()
-        times = times[order]
-        steps = np.concatenate([video.labels.step for video in train])
-        classes = class_indices(steps, vocabulary.steps)[order]
+        steps = [each.step for each in labels]
+        ahead = [forecast_targets(t, s, vocabulary) for t, s in zip(times, steps, strict=True)]
+        seconds = np.concatenate(times)
+        order = seconds.argsort()
+        seconds = seconds[order]
+        classes = class_indices(np.concatenate(steps), vocabulary.steps)[order]
         targets = {
             name: np.concatenate([getattr(each, name) for each in ahead])[order]
             for name in vocabulary.forecasts
@@ -48,10 +59,10 @@ class ForecastBaselines:
         for name, values in targets.items():
             known = np.isfinite(values)
             self._overall[name] = _typical(name, values[known])
-            asked = {step: known & (classes == step) for step in np.unique(classes[known])}
-            self._by_step[name] = {
-                step: _step_guesses(name, times[rows], values[rows]) for step, rows in asked.items()
-            }
+            self._by_step[name] = {}
+            for step in np.unique(classes[known]):
+                rows = known & (classes == step)
+                self._by_step[name][step] = _step_guesses(name, seconds[rows], values[rows])
 
     def __call__(self, times: np.ndarray, steps: np.ndarray) -> dict[str, Predictions]:
         """Each baseline's forecasts, given (N,) seconds and the (N,) predicted class indices."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from medosjepa.core.scores import KNN_PREFIX, score_info
 from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.datasets.episode import class_key
 from medosjepa.datasets.forecasts import END, ForecastTargets
@@ -16,8 +17,6 @@ from medosjepa.evaluation.label_metrics import CalibrationError, mean_of_known
 from medosjepa.evaluation.phase_metrics import ByClass
 
 MODEL = "model"  # the model's name, where its scores stand beside the baselines'
-_MOTION_ERRORS = ("waypoint_mm", "rollout_error")
-ERRORS = (*_MOTION_ERRORS, "step_ece", "step_change_mae", "remaining_mae")  # lower is better
 # For each single-label head, the first word of its scores that have one value a class.
 CLASS_SCORE_PREFIXES = {"step": "phase", "action": "action"}
 _OVERLAPS = (10, 25, 50)  # percent, the k of each F1@k
@@ -195,7 +194,7 @@ def average(videos: Sequence[VideoScores]) -> Scores:
         if isinstance(values[0], dict):
             values = list(average_by_class(values).values())
         mean = mean_of_known(values)
-        if key.removeprefix("knn_").startswith("ap_") and mean.ndim > 0:
+        if key.removeprefix(KNN_PREFIX).startswith("ap_") and mean.ndim > 0:
             mean = mean_of_known(mean)
         if np.isfinite(mean).any():
             scores[key] = mean.tolist()
@@ -237,7 +236,7 @@ def unbeaten(scores: Scores, baselines: Mapping[str, Scores]) -> dict[str, list[
             if key not in baseline:
                 continue
             difference = np.mean(scores[key]) - np.mean(baseline[key])
-            advantage = -difference if key in ERRORS else difference
+            advantage = -difference if score_info(key).lower_is_better else difference
             if advantage <= 0:
                 names_by_score.setdefault(key, []).append(name)
     return names_by_score
@@ -254,7 +253,7 @@ def selection_score(scores: Scores, hold_still: Scores) -> float:
     parts = [np.mean(scores[key]) / 100 for key in percents if key in scores]
     if "risk_auroc" in scores:
         parts.append(np.mean(scores["risk_auroc"]))
-    for key in _MOTION_ERRORS:
+    for key in ("waypoint_mm", "rollout_error"):
         if key in scores and key in hold_still:
             parts.append(1 - np.mean(scores[key]) / max(float(np.mean(hold_still[key])), 1e-9))
     return float(np.mean(parts)) if parts else 0.0

@@ -8,10 +8,9 @@ from typing import Literal
 import numpy as np
 from scipy import stats
 
+from medosjepa.core.scores import HEADLINE_SCORES, format_score
 from medosjepa.evaluation.scoring import VideoScores, average
 
-# Models are compared on these. The report's charts rely on all but the last being percentages.
-HEADLINE_SCORES = ("step_accuracy", "action_accuracy", "ap_i", "ap_ivt", "risk_auroc")
 _Pair = tuple[VideoScores, VideoScores]  # two models' scores on one video
 
 
@@ -97,13 +96,12 @@ def judge(
     model: str, against: str, key: str, difference: float, margin: float | None
 ) -> Comparison:
     """The verdict on a difference in the score `key`, given half of its 95% interval."""
-    digits = 3 if key == "risk_auroc" else 1
     side = "above" if difference >= 0 else "below"
-    gap = f"{model} is {abs(difference):.{digits}f} {side} {against} in {key}"
+    gap = f"{model} is {format_score(key, abs(difference))} {side} {against} in {key}"
     comparison = partial(Comparison, model, against, key, difference, margin)
     if margin is None:
         return comparison("too few videos", f"{gap}; one video cannot tell the noise.")
-    noise = f"the noise (+/- {margin:.{digits}f})"
+    noise = f"the noise (+/- {format_score(key, margin)})"
     if abs(difference) <= margin:
         return comparison("within the noise", f"{gap}: within {noise}.")
     return comparison("better" if difference > 0 else "worse", f"{gap}: beyond {noise}.")

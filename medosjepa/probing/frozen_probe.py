@@ -109,10 +109,12 @@ class Probe:
         videos = self.videos(size)
         scores: dict[str, list[VideoScores]] = {}
         for fold, vocabulary in self._vocabularies(videos):
-            baselines = Baselines([videos[key] for key in fold.train], vocabulary)
+            labels = [videos[key].labels for key in fold.train]
+            times = [videos[key].features.times for key in fold.train]
+            baselines = Baselines(labels, times, vocabulary)
             for key in fold.test:
                 video = videos[key]
-                for name, predictions in baselines(video).items():
+                for name, predictions in baselines(video.features.times).items():
                     video_scores = score_video(predictions, video.labels, vocabulary)
                     scores.setdefault(name, []).append(_as_reported(video_scores, fold))
         return scores

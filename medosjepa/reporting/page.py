@@ -1,5 +1,6 @@
-"""The report's page: one HTML file that works offline. All text is escaped here,
-and loses the folders of any absolute path.
+"""The report's page: one HTML file that works offline.
+
+All text is escaped here, and absolute paths are cut down to their last name.
 """
 
 import base64
@@ -11,6 +12,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from medosjepa.core.scores import SCORES, format_score
 from medosjepa.core.storage.files import write_atomically
 from medosjepa.reporting.paths import without_folders
 from medosjepa.video.frames import Pixels
@@ -48,14 +50,13 @@ def _shown(text: str) -> str:
     return escape(without_folders(text))
 
 
-def _cell_html(value: Cell) -> str:
-    """A table cell's content. Floats are rounded, and NaN and None are left blank."""
+def _cell_text(value: Cell, key: str = "") -> str:
+    """A cell's text, blank for NaN and None. Floats are rounded as the score `key`, or percent."""
     if isinstance(value, list):
-        return " / ".join(map(_cell_html, value))
+        return " / ".join(_cell_text(each, key) for each in value)
     if isinstance(value, float):
-        decimals = 1 if abs(value) >= 10 else 2
-        return "" if math.isnan(value) else f"{value:.{decimals}f}"
-    return "" if value is None else _shown(str(value))
+        return "" if math.isnan(value) else format_score(key, value)
+    return "" if value is None else str(value)
 
 
 def _table_html(lines: Iterable[str]) -> str:
@@ -96,7 +97,7 @@ class Page:
     ) -> None:
         """A table. With `folded_as`, it is hidden behind that caption until clicked."""
         lines = ["".join(f"<th>{_shown(heading)}</th>" for heading in headings)]
-        lines += ("".join(f"<td>{_cell_html(cell)}</td>" for cell in row) for row in rows)
+        lines += ("".join(f"<td>{_shown(_cell_text(cell))}</td>" for cell in row) for row in rows)
         table = _table_html(lines)
         if folded_as:
             table = f"<details><summary>{_shown(folded_as)}</summary>{table}</details>"
@@ -105,8 +106,13 @@ class Page:
     def scores(self, columns: Mapping[str, Mapping[str, Cell]], folded_as: str = "") -> None:
         """A table of named sets of scores, a column each."""
         keys = dict.fromkeys(key for scores in columns.values() for key in scores)
-        rows = ([key, *(scores.get(key) for scores in columns.values())] for key in keys)
+        rows = (
+            [key, *(_cell_text(each.get(key), key) for each in columns.values())] for key in keys
+        )
         self.table(["score", *columns], rows, folded_as)
+        if not folded_as:
+            labels = ([key, SCORES[key].label] for key in keys if key in SCORES)
+            self.table(["score", "meaning"], labels, "What the scores are")
 
     def matrix(self, names: Sequence[str], percents: np.ndarray) -> None:
         """A square table of percentages, shaded by value. Its columns go by their rows' numbers."""

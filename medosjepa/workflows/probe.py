@@ -12,6 +12,7 @@ from medosjepa.compute.devices import choose_device, without_tf32
 from medosjepa.core.errors import UserError
 from medosjepa.core.model_card import START_FILE, WEIGHTS_FILE, ModelCard
 from medosjepa.core.observer import Observer, WarningRecorder
+from medosjepa.core.scores import HEADLINE_SCORES
 from medosjepa.core.settings.config import ModelConfig
 from medosjepa.core.storage.default_paths import feature_cache_folder
 from medosjepa.core.storage.files import StrPath
@@ -23,8 +24,8 @@ from medosjepa.datasets.segmentation import MASKS_KIND, MaskDataset
 from medosjepa.datasets.splits import Fold
 from medosjepa.evaluation.leakage import warn_of_leaks
 from medosjepa.evaluation.scoring import average, spread
-from medosjepa.evaluation.segmentation_metrics import MIOU, compare_miou, iou_scores
-from medosjepa.evaluation.significance import HEADLINE_SCORES, compare
+from medosjepa.evaluation.segmentation_metrics import compare_miou, iou_scores
+from medosjepa.evaluation.significance import compare
 from medosjepa.mcjepa.backbone import Backbone
 from medosjepa.mcjepa.frozen import FrozenEncoder, FrozenViT
 from medosjepa.mcjepa.model import MCJEPA
@@ -219,7 +220,7 @@ def _probe_videos(
 def _warn_of_trivial_winners(result: ProbeResult, observer: Observer) -> None:
     """Warn where a trivial baseline beats every encoder: a gain between them then means little."""
     for name, baseline in result.baselines.items():
-        for key in (*HEADLINE_SCORES, MIOU):
+        for key in HEADLINE_SCORES:
             if key not in baseline:
                 continue
             scores = np.array([m.metrics[key] for m in result.models if key in m.metrics])

@@ -12,16 +12,12 @@ from medosjepa.comparing.run_table import TableRow, table_rows
 from medosjepa.comparing.saved_runs import read_run_scores
 from medosjepa.core.errors import UserError
 from medosjepa.core.observer import Observer, WarningRecorder
+from medosjepa.core.scores import SCORES
 from medosjepa.core.storage.default_paths import default_folder
 from medosjepa.core.storage.editable_files import is_replaceable, write_editable
 from medosjepa.core.storage.files import StrPath, check_outputs
 from medosjepa.workflows.arguments import Paths, as_paths, split_names
 
-# Without `--scores`, those of these that every run has.
-_USUAL_SCORES = (
-    *("step_accuracy", "phase_f1", "phase_jaccard", "step_edit"),
-    *("action_accuracy", "ap_i", "ap_ivt", "risk_auroc", "heatmap_hit", "waypoint_mm"),
-)
 _TABLES = ("table.csv", "table.md", "table.tex")
 _CURVES = ("label-efficiency.png", "label-efficiency.pdf")
 _WRITERS: dict[str, Callable[[Sequence[TableRow], Sequence[str]], bytes]] = {
@@ -73,7 +69,8 @@ def _chosen_scores(runs: Sequence[RunScores], asked: list[str]) -> list[str]:
     known = dict.fromkeys(key for run in runs for key in run.metrics)
     if unknown := [key for key in asked if key not in known]:
         raise UserError(f"No run has the score {unknown[0]}. Use any of {', '.join(known)}.")
-    shared = [key for key in _USUAL_SCORES if all(key in run.metrics for run in runs)]
+    usual = [key for key, score in SCORES.items() if score.in_table]
+    shared = [key for key in usual if all(key in run.metrics for run in runs)]
     if not (asked or shared):
         raise UserError("These runs have no main score in common. Name some with --scores.")
     return list(dict.fromkeys(asked)) or shared

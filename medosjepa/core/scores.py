@@ -1,0 +1,116 @@
+"""Every score that the commands report: its name, direction, format and where it is shown.
+
+docs/results.md defines them. A new score needs a row in `SCORES`, and the code that computes it.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+KNN_PREFIX = "knn_"  # before a key: that score, of `probe`'s k-NN classifier
+PROBE_PREFIX = "probe_"  # before a key: that score, of the linear probe during pretraining
+
+
+@dataclass(frozen=True)
+class Score:
+    """How a score is read and shown. The defaults suit a percentage."""
+
+    label: str  # for reports and figures, with the unit
+    decimals: int = 1
+    lower_is_better: bool = False
+    # Which of `finetune`'s tables in the terminal has it. Its report and files have every score.
+    terminal: Literal["main", "forecasts"] | None = "main"
+    in_table: bool = False  # whether `table` shows it without --scores
+    headline: bool = False  # whether `probe` compares models on it, and `pretrain --probe` logs it
+    panel: str = ""  # the title of the report's plot of it against the training step
+
+
+_FLOW = "Flow error, pixels"
+_LABELS = "Accuracy and AP, percent"
+_RATIOS = "Risk AUROC and rollout error"
+
+# By key. `table`'s columns and the report's plots follow this order.
+SCORES = {
+    # Pretraining and flow
+    "epe": Score("End-point error (pixels)", 2, lower_is_better=True, panel=_FLOW),
+    "epe_patch_grid": Score("Patch grid's error (pixels)", 2, lower_is_better=True, panel=_FLOW),
+    "epe_zero_flow": Score("Zero flow's error (pixels)", 2, lower_is_better=True, panel=_FLOW),
+    "view_retrieval": Score("View retrieval (%)", panel="View retrieval, percent"),
+    "embedding_spread": Score("Embedding spread", 3),
+    "effective_rank": Score("Effective rank"),
+    # Steps
+    "step_accuracy": Score("Step accuracy (%)", in_table=True, headline=True, panel=_LABELS),
+    "step_accuracy_offline": Score("Step accuracy, offline (%)"),
+    "step_accuracy_no_start": Score("Step accuracy, no start given (%)"),
+    "step_accuracy_clips": Score("Step accuracy in one-minute clips (%)"),
+    "step_accuracy_relaxed": Score("Step accuracy, relaxed (%)", terminal=None),
+    "step_jaccard": Score("Step Jaccard, over steps first (%)"),
+    "step_ece": Score("Step calibration error", 3, lower_is_better=True),
+    "phase_precision": Score("Phase precision (%)", terminal=None),
+    "phase_recall": Score("Phase recall (%)", terminal=None),
+    "phase_f1": Score("Phase F1 (%)", in_table=True),
+    "phase_jaccard": Score("Phase Jaccard (%)", in_table=True),
+    "phase_ap": Score("Phase AP (%)"),
+    "phase_precision_relaxed": Score("Phase precision, relaxed (%)", terminal=None),
+    "phase_recall_relaxed": Score("Phase recall, relaxed (%)", terminal=None),
+    "phase_f1_relaxed": Score("Phase F1, relaxed (%)", terminal=None),
+    "phase_jaccard_relaxed": Score("Phase Jaccard, relaxed (%)", terminal=None),
+    "step_edit": Score("Segmental edit score (%)", in_table=True),
+    "step_f1_10": Score("Segmental F1@10 (%)"),
+    "step_f1_25": Score("Segmental F1@25 (%)"),
+    "step_f1_50": Score("Segmental F1@50 (%)"),
+    # Forecasts
+    "next_step_accuracy": Score("Next-step accuracy (%)", terminal="forecasts"),
+    "step_change_mae": Score(
+        "Error of the time to the next step (min)", 2, lower_is_better=True, terminal="forecasts"
+    ),
+    "remaining_mae": Score(
+        "Error of the remaining time (min)", 2, lower_is_better=True, terminal="forecasts"
+    ),
+    # Actions with one class a frame, and then with several
+    "action_accuracy": Score("Action accuracy (%)", in_table=True, headline=True, panel=_LABELS),
+    "action_precision": Score("Action precision (%)", terminal=None),
+    "action_recall": Score("Action recall (%)", terminal=None),
+    "action_f1": Score("Action F1 (%)"),
+    "action_jaccard": Score("Action Jaccard (%)", terminal=None),
+    "action_ap": Score("Action AP (%)"),
+    "ap_i": Score("Instrument AP (%)", in_table=True, headline=True, panel=_LABELS),
+    "ap_v": Score("Verb AP (%)"),
+    "ap_t": Score("Target AP (%)"),
+    "ap_iv": Score("Instrument-verb AP (%)"),
+    "ap_it": Score("Instrument-target AP (%)"),
+    "ap_ivt": Score("Triplet AP (%)", in_table=True, headline=True, panel=_LABELS),
+    # The other heads
+    "risk_auroc": Score("Risk AUROC", 3, in_table=True, headline=True, panel=_RATIOS),
+    "heatmap_hit": Score("Heatmap peaks inside a box (%)", in_table=True, panel=_LABELS),
+    "waypoint_mm": Score(
+        "Waypoint error (mm)", 2, lower_is_better=True, in_table=True, panel="Waypoint error, mm"
+    ),
+    "rollout_error": Score("Relative rollout error", 3, lower_is_better=True, panel=_RATIOS),
+    "state_deviation": Score("State's standard deviation", 3),
+    # Masks and point tracks
+    "miou": Score("Mean IoU (%)", headline=True),
+    "position_accuracy": Score("Position accuracy (%)"),
+    "occlusion_accuracy": Score("Occlusion accuracy (%)"),
+    "average_jaccard": Score("Average Jaccard (%)"),
+}
+HEADLINE_SCORES = [key for key, score in SCORES.items() if score.headline]
+
+
+def score_info(key: str) -> Score:
+    """The row of a key, which may have a prefix. One without a row, as "iou_liver", is percent."""
+    return SCORES.get(key.removeprefix(PROBE_PREFIX).removeprefix(KNN_PREFIX), Score(key))
+
+
+def format_score(key: str, value: float, sign: Literal["", "+"] = "") -> str:
+    """A score, its spread or a difference in it, rounded as every table shows it."""
+    return f"{value:{sign}z.{score_info(key).decimals}f}"
+
+
+def score_panels() -> dict[str, list[str]]:
+    """The log's keys that each plot of held-out scores draws, by the plot's title."""
+    panels: dict[str, list[str]] = {}
+    for key, score in SCORES.items():
+        if score.panel:
+            keys = [key, PROBE_PREFIX + key] if score.headline else [key]
+            panels.setdefault(score.panel, []).extend(keys)
+    return panels
