@@ -1,19 +1,21 @@
 """Feature extraction: a video's samples pass through the backbone, one chunk at a time."""
 
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 
 from medosjepa.compute.devices import uses_bfloat16
+from medosjepa.compute.runtime import CHUNK_SIZE as CHUNK_SIZE
+from medosjepa.compute.runtime import run_in_batches
 from medosjepa.mcjepa.frame_features import FrameFeatures, frame_features
+from medosjepa.mcjepa.frozen import FrozenEncoder, FrozenViT
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.video.frames import Pixels, are_adjacent
 from medosjepa.video.tensors import to_tensor
 
-CHUNK_SIZE = 32  # samples in one batch of inference
 Sample = tuple[int, float, Pixels]  # frame number, seconds, and the frame at the model's size
 
 
@@ -50,15 +52,40 @@ def extract_features(
         Chunks with patch tokens, on the backbone's device.
     """
     device = next(backbone.parameters()).device
-    bfloat16 = feature_precision(backbone, precision) == "bfloat16"
-    remaining = iter(samples)
     # The last sample of a chunk is encoded again with the next, whose first flow starts from it.
     overlap: list[Sample] = []
-    while batch := list(itertools.islice(remaining, CHUNK_SIZE)):
+
+    def to_chunk(batch: list[Sample]) -> Chunk:
         frames, times, pixels = zip(*overlap, *batch, strict=True)
         adjacent = are_adjacent(np.diff(times, prepend=-np.inf), rate)
         follows = torch.from_numpy(adjacent).to(device) if adjacent.any() else None
-        with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):
-            features = frame_features(backbone, to_tensor(pixels, device), follows)
-        yield Chunk(np.array(frames), np.array(times), features)[len(overlap) :]
-        overlap = batch[-1:] if backbone.config.flow_width else []
+        features = frame_features(backbone, to_tensor(pixels, device), follows)
+        overlap[:] = batch[-1:] if backbone.config.flow_width else []
+        return Chunk(np.array(frames), np.array(times), features)[-len(batch) :]
+
+    return run_in_batches(to_chunk, samples, device, feature_precision(backbone, precision))
+
+
+@torch.no_grad()
+def embed(encoder: FrozenEncoder, features: str, images: Sequence[Pixels]) -> np.ndarray:
+    """A frozen encoder's features of B images, each (size, size, 3) uint8.
+
+    Returns:
+        By `features`: (B, width) for "cls" and "patch-mean", (B, h, w, width) for "patches", and
+        (B, h, w) for "salience".
+    """
+    batch = to_tensor(images, encoder.device)
+    if features == "salience":
+        assert isinstance(encoder, FrozenViT)
+        return encoder.network.salience(batch).cpu().numpy()
+    if features == "cls":
+        return encoder.embed(batch).cpu().numpy()
+    tokens = encoder.patch_tokens(batch)
+    return (tokens if features == "patches" else tokens.mean((1, 2))).cpu().numpy()
+
+
+def embed_in_batches(
+    encoder: FrozenEncoder, features: str, images: Iterable[Pixels]
+) -> Iterator[np.ndarray]:
+    """`embed` of any number of images, a batch at a time, in float32."""
+    return run_in_batches(partial(embed, encoder, features), images, encoder.device)

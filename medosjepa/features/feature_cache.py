@@ -14,18 +14,13 @@ from typing import IO
 import numpy as np
 import torch
 
+from medosjepa.compute.runtime import CHUNK_SIZE
 from medosjepa.core.observer import Observer
 from medosjepa.core.storage.disk import check_free_space, readable_size
 from medosjepa.core.storage.files import ensure_folder
 from medosjepa.datasets.episode import Episode
 from medosjepa.datasets.sampling import episode_samples, lone_labels
-from medosjepa.features.extraction import (
-    CHUNK_SIZE,
-    Chunk,
-    Sample,
-    extract_features,
-    feature_precision,
-)
+from medosjepa.features.extraction import Chunk, Sample, extract_features, feature_precision
 from medosjepa.mcjepa.backbone import weights_hash
 from medosjepa.mcjepa.frame_features import FrameFeatures
 from medosjepa.mcjepa.model import MCJEPA
@@ -34,7 +29,7 @@ from medosjepa.video.frames import Source
 from medosjepa.video.images import ImageSequence
 from medosjepa.video.source_reading import unchanged
 
-# This is part of every key. Raise it when stored features would no longer serve.
+# This is part of every key. Raise it when the same input would give other features.
 _CACHE_VERSION = 4
 _INDEX_FILE = "index.json"
 _HALF_PRECISION = ("patches", "tokens", "salience")
@@ -157,7 +152,7 @@ class FeatureCache:
         if count < _MIN_SAMPLES_TO_ANNOUNCE:
             return
         pixels = np.zeros((self._size, self._size, 3), np.uint8)
-        sample_bytes = pixels.nbytes * (extra == "pixels")
+        sample_bytes = pixels.nbytes if extra == "pixels" else 0
         duration = ""
         if self._backbone is not None:
             trial = [(row, float(row), pixels) for row in range(_TIMED_SAMPLES)]
@@ -219,7 +214,7 @@ class FeatureCache:
 
             def samples() -> Iterator[Sample]:
                 for frame in episode_samples(every_frame(), episode, rate):
-                    # What fine-tuning learns from must be what a stream will show its model.
+                    # Fine-tuning must see frames resized exactly as a stream will resize them.
                     pixels = frame.model_input(self._size, in_rgb=self._backbone is not None)
                     append("frames", np.array([frame.number], np.int64))
                     append("times", np.array([frame.time], np.float64))
@@ -238,7 +233,7 @@ class FeatureCache:
 
 
 def _arrays_of(features: FrameFeatures, extra: str | None) -> dict[str, np.ndarray]:
-    """The arrays that are stored. All patch tokens are large, and so only if `extra` names them."""
+    """The arrays to store. The full patch tokens are large, and are kept only if `extra` asks."""
     return {
         name: (values.half() if name in _HALF_PRECISION else values.float()).cpu().numpy()
         for name, values in vars(features).items()
@@ -247,10 +242,10 @@ def _arrays_of(features: FrameFeatures, extra: str | None) -> dict[str, np.ndarr
 
 
 def _paths_in_warnings(episode: Episode) -> list[tuple[str, str]]:
-    """A mark for each path that a warning may hold. A name may be a patient's, so none is kept."""
+    """A placeholder for each path in a warning. A path may name a patient, so none is stored."""
     source = episode.source
-    folder = [(_FOLDER_MARK, f"{source.files[0].parent}{os.sep}")]
-    return [(_SOURCE_MARK, source.name)] * (source.name != os.curdir) + folder
+    folder = (_FOLDER_MARK, f"{source.files[0].parent}{os.sep}")
+    return [folder] if source.name == os.curdir else [(_SOURCE_MARK, source.name), folder]
 
 
 def _expected_samples(source: Source, rate: float) -> int:

@@ -1,6 +1,7 @@
 """Atomic writes of files and folders, and checks on a command's input and output paths."""
 
 import errno
+import hashlib
 import itertools
 import os
 import re
@@ -64,6 +65,11 @@ def is_running(pid: int) -> bool:
 def write_atomically(path: Path, content: bytes) -> None:
     with atomic_path(path) as partial:
         partial.write_bytes(content)
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def ensure_folder(
