@@ -5,13 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 from rich.console import Console
 from typer import Option
 
-import medosjepa
-from medosjepa.core.settings.loading import parse_assignments
 from medosjepa.core.text import counted, printable
 
 from .. import options
-from ..launching import relaunch
-from ..running import run
+from ..forwarding import run_workflow
 from ..tables import new_table, score_table, score_text
 
 if TYPE_CHECKING:
@@ -67,40 +64,7 @@ def finetune(
     as_json: options.Json = False,
 ) -> None:
     """Train MedOS on labelled videos, and score it on held-out ones. Run it again to resume."""
-    run(
-        lambda display: medosjepa.finetune(
-            dataset,
-            model=model,
-            out=out,
-            freeze=freeze,
-            split=split,
-            test=test or (),
-            val=val or (),
-            train_videos=train_videos,
-            label_fraction=label_fraction,
-            without=without or (),
-            preset=preset,
-            settings=parse_assignments(assignments or []),
-            steps=steps,
-            max_minutes=max_minutes,
-            batch_size=batch_size,
-            workers=workers,
-            seed=seed,
-            seeds=seeds,
-            labels=labels,
-            columns=columns,
-            time_unit=time_unit,
-            label_fps=label_fps,
-            folder_fps=folder_fps,
-            layout=layout,
-            tone=tone,
-            device=device,
-            observer=display,
-        ),
-        show,
-        as_json,
-        lambda: relaunch(devices, device),
-    )
+    run_workflow("finetune", locals(), show)
 
 
 def show(result: "FinetuneResult", console: Console) -> None:

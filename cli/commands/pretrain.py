@@ -6,13 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 from rich.console import Console
 from typer import Option
 
-import medosjepa
-from medosjepa.core.settings.loading import parse_assignments
 from medosjepa.core.text import counted
 
 from .. import options
-from ..launching import relaunch
-from ..running import run
+from ..forwarding import run_workflow
 from ..tables import score_table
 
 if TYPE_CHECKING:
@@ -60,33 +57,7 @@ def pretrain(
     as_json: options.Json = False,
 ) -> None:
     """Learn motion and content from unlabelled video. Run it again to resume."""
-    run(
-        lambda display: medosjepa.pretrain(
-            videos or [],
-            out=out,
-            init=init,
-            teacher=teacher,
-            probe=probe,
-            preset=preset,
-            settings=parse_assignments(assignments or []),
-            steps=steps,
-            max_minutes=max_minutes,
-            batch_size=batch_size,
-            workers=workers,
-            seed=seed,
-            exclude=exclude,
-            mask=mask or (),
-            layout=layout,
-            tone=tone,
-            no_pictures=no_pictures,
-            folder_fps=folder_fps,
-            device=device,
-            observer=display,
-        ),
-        show,
-        as_json,
-        lambda: relaunch(devices, device),
-    )
+    run_workflow("pretrain", locals(), show)
 
 
 def show(result: "PretrainResult", console: Console) -> None:
