@@ -1,4 +1,10 @@
-"""Fine-tune MedOS on real and on generated surgery, and score it on held-out videos."""
+"""Fine-tune MedOS on real and on generated surgery, and score it on held-out videos.
+
+The design was chosen by training on two of the four operations of phases/ and scoring the other
+two. Two rules were added after test scores were seen: that a clip's first frame hands its weight
+on, and that System 2's read-out needs four videos. The three test videos differ far more than the
+seeds do. JIGSAWS is tested on two trials by unseen surgeons, and the other six chose its settings.
+"""
 
 import argparse
 import itertools

@@ -1,4 +1,11 @@
-"""Our flow beside an untrained network's, OpenCV's and zero flow, on the same pairs in one run."""
+"""Our flow beside an untrained network's, OpenCV's and zero flow, on the same pairs in one run.
+
+An error is the end-point error in pixels where the truth is known, as the mean of the pairs' means.
+A pair's folder has two PNG files, in order by name, and a .flo file. `near` and `far` have 16 pairs
+each at 224 px: a frame that is deformed by a known field, under a shaft that moves by itself. `far`
+adds a camera jump of up to 32 px. KITTI has one pair, and Middlebury four. OpenCV gets grey images.
+RAFT-small is torchvision's, at 12 iterations.
+"""
 
 import argparse
 import copy

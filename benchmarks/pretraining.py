@@ -1,4 +1,9 @@
-"""Pretrain on real video from random weights, then score flow and content on other patients."""
+"""Pretrain on real video from random weights, then score flow and content on other patients.
+
+Retrieval takes two views of each of 282 frames: crops of 0.6 to 0.9 of the side near the centre,
+mirrored at random and recoloured, at 128 px. It is the percent of first views whose nearest second
+view, by the cosine of centred CLS tokens, is their twin, over five draws.
+"""
 
 import argparse
 from pathlib import Path

@@ -1,5 +1,10 @@
 """Points and Jumps: flow between real frames a second apart, against marks that people made.
 
+Points computes flow at 360 px high, and reads it at each point that both frames mark. It rests on
+few marks: one clip has only ten pairs of them. Jumps takes the 134 cases in CholecT50 in which an
+instrument's box has its centre outside its next box. A jump is followed if the median flow of the
+first box's middle half carries that centre into the second.
+
 Designs are chosen on the clips and videos of `TUNING`. The others are held out from the tracker and
 from Jumps; all four clips helped to choose when flow skips its median filter.
 """

@@ -1,4 +1,8 @@
-"""`track` beside chained DIS-fine and OpenCV's Lucas-Kanade, from each clip's first marks."""
+"""`track` beside chained DIS-fine and OpenCV's Lucas-Kanade, from each clip's first marks.
+
+The peers go from frame to frame at 360 px high, and call every point visible. Scores are means over
+the four clips, and over the two on which none of the tracker's settings was chosen.
+"""
 
 import argparse
 import tempfile
