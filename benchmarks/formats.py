@@ -50,7 +50,8 @@ def has_square_pixels(pixels: np.ndarray, path: Path) -> bool:
 
 
 def true_times(path: Path, numbers: np.ndarray) -> np.ndarray:
-    return (numbers + 2 * np.clip(numbers - 100, 0, 100) * (path.name == VARIABLE)) / 25
+    dropped = 2 * np.clip(numbers - 100, 0, 100) if path.name == VARIABLE else 0
+    return (numbers + dropped) / 25
 
 
 def rows_fit(path: Path, numbers: object, times: object, count: int, fps: float) -> bool:

@@ -40,7 +40,7 @@ def verify(options: argparse.Namespace) -> dict[str, Any]:
     from medosjepa.checks.pytest_runner import SuiteResult
 
     # Only the full command compiles. Its test suite would take all the time there is.
-    no_suite = mock.patch("medosjepa.workflows.verify.run_suite", return_value=SuiteResult(1, 1))
+    no_suite = mock.patch("medosjepa.checks.verification.run_suite", return_value=SuiteResult(1, 1))
     with no_suite:
         result = medosjepa.verify(quick=options.stage == "verify", device=options.device)
     result = replace(result, tests=None)

@@ -80,7 +80,7 @@ def copying_arms(sources: list[Path], scratch: Path, is_1080p: bool = True) -> A
 
     def copy(flags: list[str], number: int, source: Path) -> None:
         alone = len(sources) == 1  # then ffmpeg spreads over the cores by itself
-        threads = ["-threads", 1, "-filter_threads", 1] * (not alone)
+        threads = [] if alone else ["-threads", 1, "-filter_threads", 1]
         encoder = repeatable(ENCODER_OPTIONS)
         options = [argument for key, value in encoder.items() for argument in (f"-{key}", value)]
         options = [

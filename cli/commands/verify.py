@@ -13,7 +13,7 @@ from ..running import is_main_process, run
 from ..tables import new_table
 
 if TYPE_CHECKING:
-    from medosjepa.workflows.verify import VerifyResult
+    from medosjepa.checks.verification import VerifyResult
 
 
 def verify(

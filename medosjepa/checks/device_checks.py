@@ -3,15 +3,17 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from medosjepa.checks.reference_step import ReferenceStep
 from medosjepa.compute.compilation import why_no_compiler
-from medosjepa.compute.devices import default_preset, release_memory, uses_bfloat16
+from medosjepa.compute.devices import release_memory, uses_bfloat16
 from medosjepa.compute.distributed import current_dist_context, single_process
 from medosjepa.core.errors import TrainingError
 from medosjepa.core.observer import Observer
+from medosjepa.core.settings.config import ModelConfig
 from medosjepa.core.settings.loading import build_config, read_preset
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.pretraining.batch_size import fit_to_gpu
@@ -25,7 +27,6 @@ from medosjepa.training.steps.agreement import (
     check_step,
 )
 from medosjepa.training.steps.guarded_step import COMPILED, CUDA_GRAPH
-from medosjepa.weights.default_start import default_start_name, default_start_shape
 
 _CHECKED_PRESET = "mini"
 _TIMED_SECONDS = 3.0  # for how long `check_default_step` trains
@@ -35,6 +36,14 @@ _REMEDIES = {
     COMPILED: "A run finds that by itself and goes on uncompiled, as with --set compile=false",
     CUDA_GRAPH: "A run finds that by itself and goes on without, as with --set cuda_graph=false",
 }
+
+
+class DefaultStart(NamedTuple):
+    """What the bare `pretrain` starts from on a device."""
+
+    preset: str
+    name: str  # of the public model
+    shape: ModelConfig
 
 
 @dataclass(frozen=True)
@@ -91,13 +100,17 @@ def check_collective_step(device: torch.device, observer: Observer) -> StepCheck
     return check
 
 
-def default_config(preset: str) -> PretrainConfig:
-    """The settings of the bare `pretrain`, on a device that has this default preset."""
-    return recipe_config(preset, start=default_start_shape(preset))
+def default_config(start: DefaultStart) -> PretrainConfig:
+    """The settings of the bare `pretrain`."""
+    return recipe_config(start.preset, start=start.shape)
 
 
 def check_default_step(
-    device: torch.device, quick: bool, observer: Observer, report: Callable[[StepCheck], None]
+    device: torch.device,
+    start: DefaultStart,
+    quick: bool,
+    observer: Observer,
+    report: Callable[[StepCheck], None],
 ) -> Speed:
     """Take the largest step of the bare `pretrain` under a run's own guard, and time it.
 
@@ -106,8 +119,7 @@ def check_default_step(
     Args:
         quick: whether to leave out compiling, which takes minutes.
     """
-    preset = default_preset(device)
-    config = fit_to_gpu(default_config(preset), device, (), resuming=False, note=observer.note)
+    config = fit_to_gpu(default_config(start), device, (), resuming=False, note=observer.note)
     fast_ways = [CUDA_GRAPH]
     if quick:
         report(StepCheck(COMPILED, skipped="it takes minutes. Leave out --quick to check it"))
@@ -125,8 +137,10 @@ def check_default_step(
 
     rate, peak_bytes = Trial(config, device).speed(config, _TIMED_SECONDS, fast_ways, on_check)
     release_memory()
-    start = default_start_name(preset)
-    return Speed(preset, config.batch_size, config.recompute, rate, peak_bytes / 1e9, start, passed)
+    peak_gb = peak_bytes / 1e9
+    return Speed(
+        start.preset, config.batch_size, config.recompute, rate, peak_gb, start.name, passed
+    )
 
 
 def _with_remedy(check: StepCheck, remedy: str) -> StepCheck:

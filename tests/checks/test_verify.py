@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import medosjepa
-from medosjepa.checks import device_checks
+from medosjepa.checks import device_checks, verification
 from medosjepa.checks.pytest_runner import SuiteResult
 from medosjepa.compute import compilation
 from medosjepa.pretraining import loss
-from medosjepa.workflows import verify
+from medosjepa.weights.default_start import default_start_shape
 
 from ..pretend_gpu import pretend_gpu, why_no_pretend_gpu
 
@@ -36,7 +36,7 @@ def problems(**options):
 
 @pytest.fixture
 def no_suite(monkeypatch):
-    monkeypatch.setattr(verify, "run_suite", lambda *_: SuiteResult(passed=1, on_device=1))
+    monkeypatch.setattr(verification, "run_suite", lambda *_: SuiteResult(passed=1, on_device=1))
 
 
 def test_a_working_gpu_passes_and_its_speed_and_memory_are_printed(command, small_checks, no_suite):
@@ -62,7 +62,7 @@ def test_a_quick_check_compiles_nothing_and_a_stopped_one_has_shown_its_results(
         raise KeyboardInterrupt
 
     monkeypatch.setattr(torch, "compile", lambda *_, **__: pytest.fail("it compiled"))
-    monkeypatch.setattr(verify, "_versions", stop)  # the last thing that it does
+    monkeypatch.setattr(verification, "_versions", stop)  # the last thing that it does
     with pretend_gpu():
         result = command("verify", "--quick", "--device", "cuda")
     assert result.exit_code == 130
@@ -73,7 +73,9 @@ def test_a_quick_check_compiles_nothing_and_a_stopped_one_has_shown_its_results(
 
 @pytest.mark.parametrize(("preset", "width"), [("small", 384), ("base", 768)])
 def test_the_step_that_is_checked_adapts_dinov2(preset, width):
-    config = device_checks.default_config(preset)
+    config = device_checks.default_config(
+        device_checks.DefaultStart(preset, "", default_start_shape(preset))
+    )
     assert (config.model.width, config.model.patch_size, config.model.depth) == (width, 14, 12)
     assert config.has_teacher and config.adapt.trained_blocks == 4 and config.cuda_graph
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import medosjepa
+from medosjepa.checks import verification
 from medosjepa.checks.pytest_runner import SuiteResult, run_suite
-from medosjepa.workflows import verify
 
 
 def test_help_does_not_import_torch():
@@ -87,8 +87,8 @@ def test_verify_runs_the_papers_check(command, device, small_checks):
     [(SuiteResult(passed=9), "no test ran on"), (SuiteResult(9, 9, {"test_x": "no"}), "test_x")],
 )
 def test_verify_fails_with_the_suite(command, monkeypatch, suite, problem):
-    monkeypatch.setattr(verify, "run_suite", lambda *_: suite)
-    monkeypatch.setattr(verify, "_check_the_papers_example", lambda _: ({}, {}, 0.0, []))
+    monkeypatch.setattr(verification, "run_suite", lambda *_: suite)
+    monkeypatch.setattr(verification, "_check_the_papers_example", lambda _: ({}, {}, 0.0, []))
     result = command("verify", "--device", "cpu")
     assert result.exit_code == 1 and problem in result.stdout
 
