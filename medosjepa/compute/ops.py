@@ -189,7 +189,7 @@ def box_blur(values: Tensor, size: int) -> Tensor:
 
 
 def _sum(terms: list[Tensor]) -> Tensor:
-    """Their sum, in one new tensor. On large images, new memory costs as much as the additions."""
+    """Add tensors into one new tensor. On large images, allocating costs as much as adding."""
     return reduce(Tensor.add_, terms[2:], terms[0] + terms[1]) if terms[1:] else terms[0]
 
 

@@ -18,7 +18,7 @@ _MAX_ZOOM = 0.25  # the relative change of its size
 
 
 class LongGaps:
-    """Draws those changes for a share of a batch's pairs. For the other pairs they are zero.
+    """Draws the jumps and changes of a long gap for a share of a batch's pairs, and 0 elsewhere.
 
     With a share of 0 it draws no random number, so runs that were stored without it resume exactly.
     """

@@ -120,7 +120,7 @@ class Guide(NamedTuple):
 
     @classmethod
     def without_tokens(cls, flow: Tensor) -> "Guide":
-        """A guide to `flow`, (N, 2, h, w), to which all places are alike, as on plain tissue."""
+        """A guide that proposes `flow`, (N, 2, h, w), and supports every flow equally."""
         count, _, rows, columns = flow.shape
         similarity = flow.new_full((count, rows * columns, rows, columns), _PLAIN_SIMILARITY)
         return cls.of(similarity)._replace(flow=flow)

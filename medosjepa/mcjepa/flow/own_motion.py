@@ -35,7 +35,7 @@ def own_flow(flow: Tensor, mask: Tensor) -> Tensor:
 
 
 def motion_summary(images: Tensor, flow: Tensor, seconds: float) -> dict[str, Tensor]:
-    """The camera's motion and the instruments' own, as the (B,) columns that docs/flow.md lists.
+    """The camera's motion and the instruments' own, as the (B,) columns that docs/files.md lists.
 
     Args:
         images: (B, 3, H, W), the frames that the flow starts from, RGB in [0, 1].

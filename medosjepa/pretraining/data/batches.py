@@ -80,7 +80,7 @@ def draw_batch(
 
 
 def _drop_path_factors(batch_rng: BatchRNG, count: int, config: PretrainConfig) -> Tensor:
-    """0 for a branch that is skipped, and else what keeps its mean. Deeper ones skip more often."""
+    """Stochastic depth's factors: 0 for a skipped branch, and else 1 over its chance to be kept."""
     depth = config.model.depth
     kept_share = 1 - torch.linspace(0, config.drop_path, depth, device=batch_rng.device)[:, None]
     return (batch_rng.uniform(0, 1, count, 2, depth, 2) < kept_share) / kept_share

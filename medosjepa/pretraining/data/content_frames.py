@@ -32,7 +32,7 @@ _TALLER_SHARE = 0.25
 
 
 class ContentFrames(ShuffleBuffer):
-    """A shuffle buffer of clips at about the model's size. It serves before it is full."""
+    """A shuffle buffer of clips at about the model's size. Drawing may start before it is full."""
 
     def __init__(
         self,
