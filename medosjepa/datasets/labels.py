@@ -101,8 +101,8 @@ def sample_rate_of(dataset: Dataset, config: FinetuneConfig) -> float:
 
     At a higher rate no sample would have a neighbour, so there would be no flow or world model.
     """
-    if config.sample_rate or config.heads.design == 1:
-        return config.sample_rate or dataset.sample_rate
+    if config.sample_rate:
+        return config.sample_rate
     gaps = []
     for episode in dataset.episodes:
         if not isinstance(episode.source, ImageSequence):

@@ -8,12 +8,14 @@ import numpy as np
 
 from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.core.storage.csv_files import csv_file, refuse_to_replace_other_table
+from medosjepa.core.storage.outputs import csv_guard
 from medosjepa.datasets.forecasts import END
 
-# The `Answers` of medos/operation.py, with each sample's "frame" number and "time" in seconds.
+# The `Answers` of medos/answers.py, with each sample's "frame" number and "time" in seconds.
 Predictions = dict[str, np.ndarray]
 _AXES = ("x", "y", "z", "rx", "ry", "rz")
 _OUR_HEADER = r"frame,time(,risk|.*(step:|action:|heatmap_x|salience_x|waypoint1_x|surprise).*)"
+PREDICTIONS_CSV = csv_guard(_OUR_HEADER, "predictions")
 
 
 def concatenate_predictions(parts: Iterable[Predictions]) -> Predictions:

@@ -27,7 +27,7 @@ _FITS: dict[Shape, float] = {"changes": 0.25, "intervals": 0.4, "log": 0.8}
 _PASSES: dict[Shape, float] = {"changes": 0.1, "intervals": 0.55, "log": 0.55}
 _HINTED = 0.25  # a guess under which they reach this share is worth a hint
 _WHOLE = 0.95  # with this share, they end with the video
-# Labels that only fit when stretched this much cover too little to be meant as they are.
+# Labels that fit only when stretched by this factor are almost surely in another unit.
 _GROSS_FACTOR = 20
 _RATES = (25, 30, 50, 60, 24, 1, 10, 5, 15, 20, 2, 3, 4, 120, 240)  # the likeliest first
 # These containers state their length. For others it is an estimate from the bit rate.
@@ -54,7 +54,7 @@ class Span:
     # If the rows are in order but for times that drop: the first such row, and the last row's
     # time if each drop is a lost hour.
     wrap: tuple[int | str, float] | None = None
-    units: frozenset[str] = frozenset()  # those that had a bearing on its times
+    units: frozenset[str] = frozenset()  # those that were applied to its times
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class _Guess:
     cause: str
     flag: str  # that chooses this reading
     denial: str  # the flag that confirms the present one
-    is_denied: bool  # whether the user has said what is so
+    is_denied: bool  # whether a flag of the user's already settles this
 
 
 def first_time(source: Source) -> float:
@@ -112,7 +112,7 @@ def check_spans(spans: list[Span], reading: ReadingConfig, warn: Warn) -> None:
         if span.last * guess.factor > _with_slack(length, guess)
     }
     for span, length in measured:
-        if span.wrap and span.wrap[1] <= length and reading.infer and not reading.time_unit:
+        if span.wrap and span.wrap[1] <= length and not reading.time_unit:
             raise row_error(
                 span.file,
                 span.wrap[0],
@@ -134,7 +134,7 @@ def check_spans(spans: list[Span], reading: ReadingConfig, warn: Warn) -> None:
         # Nobody labels a hundredth of a video, so such labels need not reach far in any unit.
         needed = 0.05 if span.reach < 0.01 * length else _FITS[span.shape]
         firm = [guess for guess in gross if shares[guess] >= needed and guess.flag not in ruled_out]
-        if firm and reading.infer:
+        if firm:
             denials = " ".join(dict.fromkeys(guess.denial for guess in firm))
             raise UserError(f"{problem} {_advice(firm)} If they really stop there, give {denials}.")
         hints = [g for g in shares if shares[g] >= (_HINTED if g in gross else _WHOLE)]
@@ -159,7 +159,7 @@ def _overrun(span: Span, length: float, guesses: list[_Guess]) -> UserError:
 
 
 def _advice(guesses: list[_Guess]) -> str:
-    """A sentence for each guess. Of those that differ only in a rate, the likeliest speaks."""
+    """A sentence for each guess. Those that differ only in a rate share one sentence."""
     by_flag: dict[str, list[_Guess]] = {}
     for guess in guesses:
         by_flag.setdefault(guess.flag.rstrip(" .0123456789"), []).append(guess)
@@ -172,7 +172,7 @@ def _advice(guesses: list[_Guess]) -> str:
 
 
 def _with_slack(length: float, guess: _Guess) -> float:
-    """The latest time that fits the video. It allows a second, as the guess counts seconds."""
+    """The latest time that fits the video: 2% over its length, and a second on the label clock."""
     return 1.02 * length + (guess.factor if guess.flag.startswith("--folder-fps") else 1)
 
 

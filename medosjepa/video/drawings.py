@@ -8,8 +8,11 @@ import os
 import struct
 import zlib
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
+
+from medosjepa.core.storage.outputs import Guard
 
 DRAWN_COMMENT = "Drawn by medosjepa"
 _MARK = DRAWN_COMMENT.encode()
@@ -39,6 +42,14 @@ def is_drawn(path: Path) -> bool:
                 _end_of_index(file) if suffix == ".mp4" else file.read(_SEARCHED_BYTES)
             )
     return False
+
+
+# For `check_outputs`: a drawing may replace an earlier drawing or an empty file, never a recording.
+DRAWING = Guard(
+    lambda path: not path.stat().st_size or is_drawn(path),
+    "exists, and medosjepa did not draw it. Choose another name.",
+)
+DRAWN_VIDEO = replace(DRAWING, suffix=".mp4")
 
 
 def _end_of_index(file: BinaryIO) -> bytes:

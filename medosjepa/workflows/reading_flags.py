@@ -48,8 +48,8 @@ def reading_of_run(
 
     given = settings.model_dump(exclude_unset=True) | flags.model_dump(exclude_unset=True)
     run_settings = RunFolder.settings_at(out)
-    stored = run_settings.get("reading", {"infer": False}) if run_settings else {}
+    stored = run_settings.get("reading", {}) if run_settings else {}
     kept = {key: value for key, value in stored.items() if key not in given}
-    if listed := [f"--{k.replace('_', '-')} {v}" for k, v in kept.items() if v and k != "infer"]:
+    if listed := [f"--{k.replace('_', '-')} {v}" for k, v in kept.items() if v]:
         note(f"The labels are read as the run in {out} read them: {' '.join(listed)}.")
     return {f"reading.{key}": value for key, value in (kept | given).items()}

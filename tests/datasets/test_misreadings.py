@@ -6,8 +6,6 @@ import openpyxl
 import pytest
 
 from medosjepa import UserError
-from medosjepa.core.settings.reading import ReadingConfig
-from medosjepa.datasets.readers.detect import read_dataset
 
 from ..label_samples import Read, put, video
 from .test_annotation_tools import cvat, eaf
@@ -202,9 +200,3 @@ def test_videos_that_differ_only_in_suffix_or_folder():
     found = Read(labels="out/**/*.eaf")
     steps = {each.name: found.column("step", each.name)[2] for each in found.result.videos}
     assert steps == {"op1.mov": "in op1.mov", "op1.mp4": "in op1.mp4", "old/op1": "in old/op1.mp4"}
-
-
-def test_a_run_stored_without_inference_reads_as_it_did(tmp_path):
-    put("set/op1.csv", "start,end,step\n0,2,a\n3,5,ditto\n6,9,#REF!")
-    steps = read_dataset(tmp_path / "set", pytest.fail, ReadingConfig(infer=False)).episodes[0].step
-    assert (steps.values.tolist(), steps.end.tolist()) == (["a", "ditto", "#REF!"], [2, 5, 9])

@@ -144,17 +144,3 @@ def test_the_cached_samples_follow_the_rate_of_the_pictures(command, archive, ru
     command.json("probe", "archive", "-m", run, *archive[:-1], 2.5)
     lasts = {json.loads(path.read_text())["last"][1] for path in Path("runs").rglob("index.json")}
     assert lasts == {9, 18}
-
-
-def test_a_run_from_before_these_settings_resumes_with_the_columns_that_it_read(archive, run):
-    for name in "ab":
-        put(f"archive/{name}.csv", "time,action,phase\n0,hook,cut\n20,bag,sew")
-    arguments = {"model": run, "out": "tuned", "batch_size": 4}
-    with pytest.warns(UserWarning, match=r"column\(s\) phase"):
-        medosjepa.finetune("archive", steps=2, settings={"reading.infer": False}, **arguments)
-        marker = Path("tuned/medosjepa-run.json")
-        record = json.loads(marker.read_text())
-        del record["settings"]["reading"]
-        marker.write_text(json.dumps(record))
-        result = medosjepa.finetune("archive", steps=3, **arguments)
-    assert result.folds[0].steps == 3 and "step_accuracy" not in result.metrics

@@ -4,9 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from medosjepa.core.settings.config import (
-    Settings,
-)
+from medosjepa.core.settings.config import Settings
 
 Rate = Annotated[float, Field(ge=0.001, le=1000)]  # frames a second
 TimeUnit = Literal["s", "ms", "min", "h", "days", "mm:ss", "h:mm", "mm:ss:00", "m.ss", "frames"]
@@ -22,6 +20,3 @@ class ReadingConfig(Settings):
     folder_fps: Rate | None = None  # at which the names of pictures count frames; None is 1
     layout: str | None = None  # as --layout; None guesses it from the picture
     tone: str | None = None  # as --tone; None follows the video's tag
-    # Whether labels are also read under other headings than ours, and a doubtful unit is refused.
-    # A run that was stored without these settings resumes with false.
-    infer: bool = True

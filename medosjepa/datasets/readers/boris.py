@@ -48,7 +48,7 @@ def read_modifiers(table: Table, layout: Layout, warn: Warn) -> None:
     asked = {table.find(part) for each in layout.columns.values() for part in each.split("+")}
     names = [name for name in table.columns if name.startswith("modifier")]
     for name in names:
-        table.columns[name] = [cell * (cell != "None") for cell in table.columns[name]]
+        table.columns[name] = ["" if cell == "None" else cell for cell in table.columns[name]]
     unread = [name for name in names if name not in asked]
     if names and asked.isdisjoint([*names, "behavior"]):
         behaviors = table.columns["behavior"]

@@ -65,7 +65,7 @@ def _tag_cells(tags: list[Element], layout: Layout) -> dict[Element, dict[str, s
     asked = layout.asked_names()
     tiers = {}
     for tag in tags:
-        attributes = tag.findall("attribute") if layout.infer else []
+        attributes = tag.findall("attribute")
         cells = {column_name(each.attrib["name"]): each.text or "" for each in attributes}
         kind = column_name(tag.attrib["label"])
         texts = [name for name, value in cells.items() if value not in ("true", "false")]

@@ -75,7 +75,7 @@ def read_episodes(
     if not reader.parts:
         raise _nothing_found(root, sources, reader.left_out)
     # With --columns patient=, the user says that nothing else shows the patients.
-    finds_patients = reading.infer and "patient" not in parse_columns(reading.columns)
+    finds_patients = "patient" not in parse_columns(reading.columns)
     labelling = {part.file for parts in reader.parts.values() for part in parts}
     for path in all_files if finds_patients else []:
         if path not in labelling or path.suffix.lower() in WORKBOOKS:
@@ -109,7 +109,7 @@ def read_episodes(
     dataset.untimed.extend(episode.name for episode in episodes if episode.source.name in untimed)
     sheets = [part.sheet.labels for part in parts]
     is_multi_label = any(each.is_multi_label or each.layout.is_multi_label for each in sheets)
-    return with_multi_label_actions(dataset, is_multi_label, warn, reading.infer)
+    return with_multi_label_actions(dataset, is_multi_label, warn, splits_lists=True)
 
 
 def _find_sources(root: Path, reading: ReadingConfig) -> tuple[list[Source], list[str]]:
@@ -117,7 +117,7 @@ def _find_sources(root: Path, reading: ReadingConfig) -> tuple[list[Source], lis
     sources = discover([root], reading.folder_fps or 1).footage
     untimed = []
     for index, source in enumerate(sources):
-        if isinstance(source, ImageSequence) and reading.infer and not reading.folder_fps:
+        if isinstance(source, ImageSequence) and not reading.folder_fps:
             if rate := shown_rate(source):
                 sources[index] = replace(source, fps=rate)
             else:

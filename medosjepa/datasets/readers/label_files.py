@@ -24,7 +24,7 @@ from medosjepa.datasets.tables.columns import LabelTable, interpret
 from medosjepa.datasets.tables.csv_table import find_header, parse_csv
 from medosjepa.datasets.tables.headerless import read_headerless
 from medosjepa.datasets.tables.layout import TIME_ROLES, Layout
-from medosjepa.datasets.tables.table import Table, column_name
+from medosjepa.datasets.tables.table import Table, column_name, count_filled
 from medosjepa.datasets.tables.tiers import read_xml, tier_table
 from medosjepa.datasets.tables.workbook import read_sheets
 
@@ -82,7 +82,7 @@ def open_label_file(
         return [Sheet(interpret(table, layout.overridden(reading), warn), "VIA")]
     sheets = []
     refusals = {}
-    for title, text in read_sheets(path, layout.infer).items():
+    for title, text in read_sheets(path).items():
         try:
             table = _parse(path, text, layout)
             table.rows = [f"sheet {title}, {place_name(row)}" for row in table.rows]
@@ -111,9 +111,9 @@ def _parse(path: Path, text: str, layout: Layout) -> Table:
 
     def has_times(names: list[str]) -> bool:
         if {"time", "frame", *asked_times} & {*names}:
-            return sum(map(bool, names)) > 1
+            return count_filled(names) > 1
         # A row of data may have a label such as "start", but it also has a number.
-        if sum(map(bool, names)) < 2 or any(re.fullmatch("[0-9_]+", name) for name in names):
+        if count_filled(names) < 2 or any(re.fullmatch("[0-9_]+", name) for name in names):
             return False
         bounds = {heading.bound for heading in headings.time_headings(names).values()}
         return bool(bounds & {"", "start"} or {*names} & {*headings.PICTURE})
@@ -140,9 +140,8 @@ def _sheet(table: Table, layout: Layout, warn: Warn) -> Sheet:
     if "behavior" in names and (media or "observation_id" in names):
         kind = "BORIS"
         prepare_boris(table, media)
-        if layout.infer:
-            read_modifiers(table, layout, warn)
-    elif any(headings.is_elans(name) and " - " in table.headings[name] for name in names):
+        read_modifiers(table, layout, warn)
+    elif any(headings.is_elan_time(name) and " - " in table.headings[name] for name in names):
         kind = "ELAN"
     if kind != EPISODES:
         layout = replace(layout, unit="s", is_exact=True)

@@ -86,7 +86,7 @@ def short_names(root: Path, sources: list[Source]) -> list[str]:
     longer = relative_names(root, sources)
     twins = Counter(map(str.casefold, longer))  # as x.mov beside x.mp4
     longer = [
-        name + Path(source.name).suffix * (twins[name.casefold()] > 1)
+        name + Path(source.name).suffix if twins[name.casefold()] > 1 else name
         for name, source in zip(longer, sources, strict=True)
     ]
     return [a if counts[a.casefold()] == 1 else b for a, b in zip(names, longer, strict=True)]

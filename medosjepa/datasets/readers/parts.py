@@ -43,7 +43,7 @@ class PartReader:
         parts: What has been read, by the video's index in `sources`.
         marks: What the tables say of each video's patient, by the same index.
         left_out: The files that gave nothing, each with a sentence that says why.
-        units: The units of time that had a bearing on any labels.
+        units: The units of time that were applied to any labels.
     """
 
     def __init__(
@@ -146,7 +146,7 @@ class PartReader:
         Args:
             named: The video in the file's name. A file is often copied or renamed with its video,
                 so that wins over the one name that the file may hold.
-            is_asked: Whether the user named this very file.
+            is_asked: Whether the user named this file itself.
         """
         labels = sheet.labels
         path = labels.table.path

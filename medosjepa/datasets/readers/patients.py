@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from medosjepa.datasets.episode import Episode, class_key
 from medosjepa.datasets.tables.table import Table
 
-Mark = tuple[str, ...]  # videos that share one are of one patient
+Mark = tuple[str, ...]  # an identifier; videos that share one are of the same patient
 
 _ID = r"(?:id|no|nr|num|number|code|name|key)"
 # By what they hold, the headings of columns. A patient may have several cases, so it comes first.
@@ -14,9 +14,9 @@ _HEADINGS = {
     "patient": rf"(?:patient|animal){_ID}?|(?:pat|pt|subject){_ID}|pid|mrn",
     "case": rf"case{_ID}?|(?:operation|surgery|procedure|op)(?:id|no|nr|num|number)",
 }
-# These may also hold a kind of operation or a topic. A number tells an ID.
+# These may also hold a kind of operation or a topic, so they count only if every cell has a digit.
 _IF_NUMBERED = {"subject": "patient", "operation": "case", "surgery": "case"}
-# Cells that tell no one from another: a kind of subject or of case, or no name at all.
+# Cells that identify nobody: a kind of subject or of case, or a placeholder.
 _NO_ONE = re.compile(
     r"|unknown|none|anon(ym(ous|i[sz]ed)?)?|human|(fe)?male|adult|child|cadaver|phantom|pig|porcine"
     r"|swine|sheep|ovine|bovine|dog|canine|rabbit|rat|mouse|chicken|elective|emergency|urgent"
@@ -25,9 +25,9 @@ _NO_ONE = re.compile(
 # The first group of each is what the paths of one patient's videos have in common.
 _NAMES = [
     r"(.*[^\W_])[\W_]*(?<![a-z])(?:part|chapter)[\W_]*(?:[0-9]+|(?<![a-z])[a-z])[^0-9a-z/]*",
-    # These words show less, so a number must come first. "pt01" is mostly a patient.
+    # These words are weaker evidence, so a number must precede them. "pt01" is a patient.
     r"(.*[0-9])[-_. (]*(?:(?:part|clip|seg|segment|cam|camera)[-_. ]*[0-9]|pt[1-9]$)[^/]*",
-    # A long number before another is no case's, as in case_2024_01.
+    # A long number followed by another, as in case_2024_01, is not a case number.
     r"(.*?(?<![a-z])(?:case|patient|op|operation|surgery)[-_. #]*"
     r"(?:[0-9]{1,3}|[0-9]+(?![-_. ][0-9])))(?![0-9]).*",
 ]
@@ -42,7 +42,7 @@ def heading_kind(name: str) -> str | None:
 def patient_columns(table: Table) -> dict[str, str]:
     """The kind of each column that tells patients apart, by its name. Cases come last."""
     kinds = {name: kind for name in table.columns if (kind := heading_kind(name))}
-    for name in filter(table.columns.__contains__, _IF_NUMBERED):
+    for name in (name for name in _IF_NUMBERED if name in table.columns):
         is_actor = name == "subject" and "behavior" in table.columns  # in BORIS, whoever acts
         if not is_actor and all(re.search("[0-9]", cell) for cell in table.values(name)):
             kinds[name] = _IF_NUMBERED[name]
@@ -51,7 +51,7 @@ def patient_columns(table: Table) -> dict[str, str]:
 
 
 def fill_down(table: Table, name: str) -> None:
-    """If no patient stands twice in a column, each is named only in the first of their rows."""
+    """Fills empty cells from above, if the column names each patient only in their first row."""
     named = list(filter(None, table.columns[name]))
     if len(named) == len(set(named)):
         last = ""
@@ -80,7 +80,7 @@ def name_marks(name: str, path: str, pattern: str | None = None) -> Iterator[Mar
 
 
 def join_patients(episodes: list[Episode], marks: Iterable[set[Mark]]) -> None:
-    """Sets the `patient` of the episodes, given each one's marks. A chain of marks joins too."""
+    """Sets each episode's `patient`. Episodes that share a mark are joined, transitively."""
     earlier = list(range(len(episodes)))  # an earlier episode of the same patient, or itself
 
     def first(index: int) -> int:

@@ -43,7 +43,7 @@ def interpret(table: Table, layout: Layout, warn: Warn) -> LabelTable:
     roles.take_status()
     times = roles.take_times()
     # With "end=", the user says that each row holds until the next.
-    may_be_events = layout.infer and len(times) == 1 and "end" not in layout.columns
+    may_be_events = len(times) == 1 and "end" not in layout.columns
     if may_be_events:
         roles.take_worded_status()
     roles.take_tiers()
@@ -51,8 +51,7 @@ def interpret(table: Table, layout: Layout, warn: Warn) -> LabelTable:
     for name in list(filter(is_own, roles.free)):
         roles.take(name, [name])
     roles.take_videos(list(patient_columns))
-    if layout.infer:
-        roles.take_other_labels()
+    roles.take_other_labels()
     roles.check_what_is_left()
     if may_be_events and not roles.first("status"):
         roles.refuse_unread_ends(times["start"].name)
@@ -62,14 +61,13 @@ def interpret(table: Table, layout: Layout, warn: Warn) -> LabelTable:
     if patient_columns:
         shown["patient"] = list(patient_columns)
     origins = {role: [table.headings[name] for name in names] for role, names in shown.items()}
-    if layout.infer:
-        marks.refuse_unsaved(table, [name for names in roles.sources.values() for name in names])
-        marks.refuse_unsaved(table, [column.name for column in times.values()])
-        for name in (*roles.sources["video"], *patient_columns):
-            marks.repeat_dittos(table, name)
-        for name in (name for head in HEADS for name in own.get(head, [])):
-            marks.repeat_dittos(table, name)
-            marks.empty_errors(table, name, warn)
+    marks.refuse_unsaved(table, [name for names in roles.sources.values() for name in names])
+    marks.refuse_unsaved(table, [column.name for column in times.values()])
+    for name in (*roles.sources["video"], *patient_columns):
+        marks.repeat_dittos(table, name)
+    for name in (name for head in HEADS for name in own.get(head, [])):
+        marks.repeat_dittos(table, name)
+        marks.empty_errors(table, name, warn)
     is_multi_label = any(_stands_for_a_class(table, name) for name in own.get("action", []))
     _rename(table, own)
     for name in patient_columns:
@@ -80,8 +78,9 @@ def interpret(table: Table, layout: Layout, warn: Warn) -> LabelTable:
             video_columns.append(reshaping.split_pictures(table, column.name))
     status = roles.first("status") or None
     heads = [head for head in HEADS if head in own]
-    for head in heads if may_be_events and not status else []:
-        status = events.split_events(table, head, len(heads) == 1, warn)
+    if may_be_events and not status:
+        for head in heads:
+            status = events.split_events(table, head, len(heads) == 1, warn)
     # A row with nothing but a remark or a video's name says nothing about any time.
     used = [table.columns[name] for name in (*own, *(column.name for column in times.values()))]
     filled = [index for index, cells in enumerate(zip(*used, strict=True)) if any(cells)]
@@ -94,7 +93,7 @@ def interpret(table: Table, layout: Layout, warn: Warn) -> LabelTable:
 
 
 class _Roles:
-    """Gives roles to a table's columns in turn.
+    """Assigns roles to a table's columns, one kind of role at a time.
 
     Attributes:
         sources: The columns of each role. There are none if --columns leaves the role empty.
@@ -125,8 +124,9 @@ class _Roles:
     def take_asked(self, roles: list[str]) -> None:
         """Gives these roles to the columns that the layout names for them."""
         table = self._table
-        for role in filter(self._layout.columns.__contains__, roles):
-            asked = self._layout.columns[role]
+        for role in roles:
+            if (asked := self._layout.columns.get(role)) is None:
+                continue
             parts = asked.split("+") if role in HEADS and not table.find(asked) else [asked]
             found = {part: table.find(part.strip()) for part in parts if part}
             for part in (part for part, name in found.items() if not name):
@@ -139,7 +139,7 @@ class _Roles:
     def take_status(self) -> None:
         """Takes the column that says whether a row starts or stops its label."""
         labels = set(filter(headings.is_label_heading, self.free))
-        for name in self.free if self._layout.infer else []:
+        for name in self.free:
             values = self._table.values(name)
             statuses = set(map(STATUSES.get, values))
             if name in headings.STATUS and labels != {name}:
@@ -154,11 +154,11 @@ class _Roles:
                 return
 
     def take_worded_status(self) -> None:
-        """Takes a status in other words, such as in and out, if the rows come in pairs by it."""
+        """Takes a status column with other words, such as in and out, if they alternate."""
         asked = self._layout.asked_names()
         unknown = [name for name in self._unknown() if name not in headings.VIDEO]
         named = [name for head in HEADS for name in label_headings(unknown, head)]
-        ranked = [*filter(asked.__contains__, unknown), *named, *unknown]
+        ranked = [name for name in unknown if name in asked] + named + unknown
         for name in unknown:
             labels = next((other for other in ranked if other != name), None)
             if not labels or name in asked or "status" in self.sources:
@@ -175,7 +175,7 @@ class _Roles:
         """The columns that tell patients apart, each with its kind. They may name videos too."""
         if "patient" in self.sources:
             return dict.fromkeys(self.sources["patient"], "patient")
-        found = patients.patient_columns(self._table) if self._layout.infer else {}
+        found = patients.patient_columns(self._table)
         asked = self._layout.asked_names() - set(self.sources.get("video", []))
         found = {name: kind for name, kind in found.items() if name not in asked}
         self.free = [name for name in self.free if name not in found]
@@ -192,14 +192,15 @@ class _Roles:
         self.take("video", names + patient_columns[::-1])
 
     def take_times(self) -> dict[str, TimeColumn]:
-        """Takes all columns of times, and gives those that are read."""
+        """Takes all time columns, and returns those that are read, by role."""
         free = set(self.free) - self._layout.asked_names()
         candidates = {
             n: heading for n, heading in time_candidates(self._table).items() if n in free
         }
-        if self._layout.infer and all(each.bound in ("", "start") for each in candidates.values()):
-            for name in filter(free.__contains__, self._unknown()):
-                if (heading := headings.worded_end(name)) and self._holds_times(name):
+        if all(each.bound in ("", "start") for each in candidates.values()):
+            for name in self._unknown():
+                heading = headings.worded_end(name)
+                if heading and name in free and self._holds_times(name):
                     candidates[name] = heading
         self.free = [name for name in self.free if name not in candidates]
         asked = {role: self.first(role) for role in TIME_ROLES if role in self.sources}
@@ -211,9 +212,9 @@ class _Roles:
         """Gives each tier a column, where one column holds all labels and another their tiers."""
         asked = self._layout.asked_names()
         labels = label_headings(self.free, "step")
-        if not labels or labels[0] in asked or not self._layout.infer:
+        if not labels or labels[0] in asked:
             return
-        for name in filter(self.free.__contains__, headings.TIER):
+        for name in (name for name in headings.TIER if name in self.free):
             tiers = set(map(column_name, self._table.values(name)))
             names_a_head = tiers & asked or any(map(headings.is_label_heading, tiers))
             if names_a_head or name.startswith("tier"):
@@ -306,16 +307,17 @@ class _Roles:
 
 
 def _stands_for_a_class(table: Table, name: str) -> bool:
-    """Under a heading such as "action", 0 and 1 are two classes, and not the presence of one."""
+    """Whether a column is one class's presence. Under "action", 0 and 1 are two classes."""
     return reshaping.is_one_class(table, name) and not headings.is_label_heading(name)
 
 
 def _rename(table: Table, own: dict[str, list[str]]) -> None:
-    """Puts each label and input under its role's name, and takes all else from under such names."""
+    """Renames the label and input columns to their roles, and drops others with such names."""
     columns = {}
     for role, names in own.items():
         if len(names) > 1 or (role == "action" and _stands_for_a_class(table, names[0])):
-            columns[role] = reshaping.merged_classes(table, names, NO_CLASS * (role == "action"))
+            when_absent = NO_CLASS if role == "action" else ""
+            columns[role] = reshaping.merged_classes(table, names, when_absent)
         else:
             columns[role] = table.columns[names[0]]
     units = {role: table.units[names[0]] for role, names in own.items()}

@@ -40,7 +40,7 @@ def split_events(table: Table, name: str, is_only_label: bool, warn: Warn) -> st
     has_both = len({EDGES[events[cell][1]] for cell in plain}) == 2
     is_log = (
         (has_both and len(plain) == len(counts))
-        or (has_both and partners and 2 * sum(map(counts.__getitem__, plain)) > counts.total())
+        or (has_both and partners and 2 * sum(counts[cell] for cell in plain) > counts.total())
         # "Camera in" and "camera out" alone may be two classes.
         or (len(paired) > 1 and len(partners) == len(counts))
     )
@@ -81,5 +81,5 @@ def alternating_words(table: Table, name: str, labels: str) -> tuple[str, str] |
     by_label = defaultdict(list)
     for label, word in zip(table.columns[labels], words, strict=True):
         by_label[label.casefold()].append(word)
-    pairs = sum(pair == kinds for each in by_label.values() for pair in pairwise(each))
+    pairs = sum(list(pairwise(each)).count(kinds) for each in by_label.values())
     return kinds if 3 * pairs >= len(words) else None

@@ -16,7 +16,7 @@ from medosjepa.datasets.tables.headings import (
 )
 from medosjepa.datasets.tables.layout import TIME_ROLES, Layout
 from medosjepa.datasets.tables.reshaping import is_picture
-from medosjepa.datasets.tables.table import Table, column_name, is_time
+from medosjepa.datasets.tables.table import Table, column_name, count_filled, is_time
 
 
 def read_headerless(path: Path, text: str, layout: Layout) -> Table:
@@ -49,7 +49,7 @@ def read_headerless(path: Path, text: str, layout: Layout) -> Table:
     elif not layout.columns.keys() & {*TIME_ROLES}:
         # A full line above the data is a header in words that we do not know, not a title.
         for cells in lines[:above]:
-            if sum(map(bool, cells)) >= sum(map(bool, lines[above])):
+            if count_filled(cells) >= count_filled(lines[above]):
                 if _is_wide(cells, lines[above], layout):
                     refusal = (
                         f"{path} seems to have a row for each video and a column for each step's "
@@ -59,7 +59,7 @@ def read_headerless(path: Path, text: str, layout: Layout) -> Table:
         table = parse_csv(path, text, separator, above, names)
         if not (guessed := _guess_headings(table)):
             raise NotLabels(refusal)
-        if layout.infer and _holds_durations(table, guessed):
+        if _holds_durations(table, guessed):
             guessed[guessed.index("end")] = "duration"
         names = guessed
     return parse_csv(path, text, separator, above, names)
@@ -77,8 +77,8 @@ def _is_status(values: set[str]) -> bool:
 def _is_wide(header: list[str], row: list[str], layout: Layout) -> bool:
     """Whether a row is a video's name and then several times."""
     names_video = column_name(header[0]) in VIDEO or layout.is_video(row[0])
-    times = sum(map(is_time, row[1:]))
-    return names_video and times > 1 and (times > 3 or times == sum(map(bool, row[1:])))
+    times = len(list(filter(is_time, row[1:])))
+    return names_video and times > 1 and (times > 3 or times == count_filled(row[1:]))
 
 
 def _holds_durations(table: Table, names: list[str]) -> bool:
@@ -119,7 +119,7 @@ def _guess_headings(table: Table) -> list[str] | None:
         [name for name in texts if filled.index(name) < filled.index(times[0])] if times else []
     )
     after = [name for name in texts if name not in before]
-    if not 1 <= len(times) <= 3 or len(after) > 1 or len(before) > 1 + bool(after):
+    if not 1 <= len(times) <= 3 or len(after) > 1 or len(before) > (2 if after else 1):
         return None
     if len(times) == 3:
         start, end, duration = map(table.seconds, times)

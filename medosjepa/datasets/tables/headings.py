@@ -125,7 +125,7 @@ def worded_end(name: str) -> TimeHeading | None:
     return heading if heading and heading.bound == "end" and "offset" not in name else None
 
 
-def is_elans(name: str) -> bool:
+def is_elan_time(name: str) -> bool:
     """Whether a column's name ends in one of ELAN's ways to write a time."""
     return bool(_ELAN_TIME.fullmatch(name))
 

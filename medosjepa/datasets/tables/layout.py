@@ -27,15 +27,14 @@ class Layout:
     lists_changes: bool = False  # whether the last row is known to hold to the video's end
     is_exact: bool = False  # whether a tool wrote the times in a unit of its own
     is_multi_label: bool = False  # whether actions are known to hold several at once
-    infer: bool = True  # as in `ReadingConfig`
-    is_video: Callable[[str], bool] = lambda cell: False  # whether a cell is a video's very name
+    is_video: Callable[[str], bool] = lambda cell: False  # whether a cell is exactly a video's name
     prepare: Callable[[Table], None] = lambda table: None  # rewrites a format's cells as ours
 
     def overridden(self, reading: ReadingConfig) -> "Layout":
         """This layout with what the user's flags say."""
         asked = parse_columns(reading.columns)
-        if self.is_exact:  # only the meaning of a tool's tiers is open, and whether they end
-            ends = {"end": ""} if reading.infer and asked.get("end") == "" else {}
+        if self.is_exact:  # a tool fixes its times, so --columns can only assign tiers or drop ends
+            ends = {"end": ""} if asked.get("end") == "" else {}
             asked = {r: name for r, name in asked.items() if is_own(r) or r == "patient"} | ends
         kept = {
             role: heading for role, heading in self.columns.items() if heading not in asked.values()
@@ -45,7 +44,6 @@ class Layout:
             columns=kept | asked,
             unit=self.unit or reading.time_unit,
             fps=reading.label_fps or self.fps,
-            infer=reading.infer,
         )
 
     def asked_names(self) -> set[str]:

@@ -41,4 +41,4 @@ def empty_errors(table: Table, name: str, warn: Warn) -> None:
             f"{table.headings[name]} has {', '.join(sorted(errors))} in {table.path}, from {first} "
             "on. Those rows are left without this label. Write their class."
         )
-        table.columns[name] = [cell * (cell not in errors) for cell in cells]
+        table.columns[name] = ["" if cell in errors else cell for cell in cells]

@@ -50,7 +50,8 @@ def spread_tiers(table: Table, tiers: str, labels: str) -> list[str]:
     for name, spelled in spellings.items():
         if name in table.columns:
             raise UserError(f"{table.path} has a tier and a column called {name}. Rename one.")
-        table.columns[name] = [cell * (of == name) for cell, of in zip(cells, names, strict=True)]
+        rows = zip(cells, names, strict=True)
+        table.columns[name] = [cell if tier == name else "" for cell, tier in rows]
         table.headings[name] = spelled or name
         table.units[name] = ""
     return list(spellings)
@@ -83,5 +84,6 @@ def merged_classes(table: Table, names: list[str], when_absent: str) -> list[str
     merged = []
     for row_cells in zip(*columns, strict=True):
         present = [cell for cell in row_cells if cell not in ("", NO_CLASS)]
-        merged.append(CLASS_SEPARATOR.join(present) or when_absent * (marks_only or any(row_cells)))
+        absent = when_absent if marks_only or any(row_cells) else ""
+        merged.append(CLASS_SEPARATOR.join(present) or absent)
     return merged

@@ -33,6 +33,10 @@ def is_time(cell: str) -> bool:
     return bool(NUMBER.fullmatch(cell) or CLOCK.fullmatch(cell))
 
 
+def count_filled(cells: Sequence[str]) -> int:
+    return len([cell for cell in cells if cell])
+
+
 def refuse_too_many_cells(path: Path, count: int) -> None:
     if count > _MAX_CELLS:
         raise UserError(f"{path} has over {_MAX_CELLS:,} cells. Remove rows, or unused columns.")

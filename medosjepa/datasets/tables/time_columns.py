@@ -37,8 +37,9 @@ def choose_times(
     filled = {name: heading for name, heading in candidates.items() if any(table.columns[name])}
 
     def choose(roles: list[str], bounds: list[str], by_frame: bool = False) -> str:
-        for role in filter(asked.__contains__, roles):
-            return asked[role]
+        for role in roles:
+            if role in asked:
+                return asked[role]
         # Of several columns, we want the right kind, then our own heading, then a stated unit.
         ranks = {
             name: (
@@ -51,7 +52,7 @@ def choose_times(
             if heading.bound in bounds
         }
         best = [name for name, rank in ranks.items() if rank == min(ranks.values())]
-        if len(best) > 1 and not headings.is_elans(best[0]):
+        if len(best) > 1 and not headings.is_elan_time(best[0]):
             first, second = (table.headings[name] for name in best[:2])
             if _are_parts(table, {_unit(table, name, filled[name]): name for name in best}):
                 raise UserError(
@@ -79,7 +80,7 @@ def choose_times(
     units = {name: _unit(table, name, candidates.get(name)) for name in names.values() if name}
     if start == asked.get("frame"):
         units[start] = "frames"
-    # In "Start (min), End", one heading speaks for both. A duration may have a unit of its own.
+    # In "Start (min), End", the unit applies to both. A duration may have a unit of its own.
     shared = units[start] or units.get(end, "")
     return {
         role: TimeColumn(name, "pictures" if holds_pictures(table, name) else units[name] or shared)

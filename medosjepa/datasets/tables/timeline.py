@@ -22,9 +22,9 @@ from medosjepa.video.frames import Source
 from medosjepa.video.images import ImageSequence
 
 _HOUR = 3600
-_LOG_GAPS = 4  # fewer rows than leave so many gaps are no log
-_DENSE_ROWS = 20  # a log with so many rows was made by a program, which would not stop early
-# Rows that label single frames, at most so many seconds apart, stand for the frames between them.
+_LOG_GAPS = 4  # a table needs this many gaps between rows to count as a regular log
+_DENSE_ROWS = 20  # a log with this many rows was made by a program, so it should not stop early
+# Single-frame labels at most this many seconds apart also label the frames between them.
 _LOGGED_GAP = 1.05
 _LOGGED_BOX_GAP = 0.25  # an instrument soon leaves its box
 _SAMPLE_HEADINGS = ["video", "frame", "time", "step", "action", "risk", "box_left"]
@@ -71,8 +71,8 @@ class Timeline:
         if ends is not None:
             self._label_ends = self._box_ends = ends[self.order]
             return
-        # A box is true of one frame, unless the user or a stored run says that rows hold.
-        may_be_single = labels.layout.infer and labels.layout.columns.get("end") != ""
+        # A box labels a single frame, unless "--columns end=" makes each row hold until the next.
+        may_be_single = labels.layout.columns.get("end") != ""
         has_box = np.array([any(cells) for cells in self._box_cells()], bool)
         are_boxes = may_be_single and 2 * has_box.sum() > len(self.times)
         self._label_ends = self._box_ends = self._nexts(allow_repeats=are_boxes)
@@ -131,22 +131,21 @@ class Timeline:
         return {cell for name in names for cell in self._table.columns[name]}
 
     def _dotted_seconds(self) -> set[str]:
-        """The times' different decimals, if all of them could be seconds."""
+        """The distinct digits after the times' decimal marks, if all could be seconds in m.ss."""
         cells = self._time_cells()
         decimals = {cell.replace(",", ".").partition(".")[2].rstrip("0") for cell in cells} - {""}
         return decimals if all(len(each) <= 2 and each < "6" for each in decimals) else set()
 
     def _refuse_dotted_minutes(self) -> None:
-        layout = self._labels.layout
-        is_open = self._units["start"] == "min" and not layout.unit and layout.infer
-        if is_open and len(self._dotted_seconds() - {"25", "5"}) > 1:
+        may_be_dotted = self._units["start"] == "min" and not self._labels.layout.unit
+        if may_be_dotted and len(self._dotted_seconds() - {"25", "5"}) > 1:
             raise UserError(
                 f"The times of {self._table.path} are minutes, and all could have seconds after "
                 "the point. If 1.30 is 90 s, give --time-unit m.ss, and if 78 s, --time-unit min."
             )
 
     def _units_read(self) -> set[str]:
-        """The units that had a bearing on the times. A time such as 1:15 overrules several."""
+        """The units that were really applied. Clock times such as 1:15 ignore some units."""
         units = set(self._units.values())
         if all(map(CLOCK.fullmatch, self._time_cells())) and "duration" not in self._units:
             units -= {"ms", "min", "days", "m.ss"}
@@ -158,14 +157,13 @@ class Timeline:
         if unit == "pictures":
             return "frames"
         layout = self._labels.layout
-        if layout.infer:
-            start = self._labels.times["start"]
-            # A heading without a unit has the start's.
-            source = start.name if unit == start.unit and not self._table.units[name] else name
-            if any(_DOTTED.search(self._table.headings[each]) for each in (name, source)):
-                return "m.ss"
-            if unit == start.unit == "min" and layout.unit == "m.ss":  # a way to write minutes
-                return "m.ss"
+        start = self._labels.times["start"]
+        # A heading without a unit has the start's.
+        source = start.name if unit == start.unit and not self._table.units[name] else name
+        if any(_DOTTED.search(self._table.headings[each]) for each in (name, source)):
+            return "m.ss"
+        if unit == start.unit == "min" and layout.unit == "m.ss":  # a way to write minutes
+            return "m.ss"
         if unit in ("", "s", "mm:ss") or unit not in get_args(TimeUnit):
             unit = layout.unit or unit
         if unit and unit not in get_args(TimeUnit):
@@ -188,7 +186,7 @@ class Timeline:
         frames = np.sort(self._table.whole_numbers(self._labels.times["start"].name))
         # Rows 1, 2, 3... at a rate of their own are the video's first, second and third samples.
         counts_rows = len(frames) > 2 and np.array_equal(frames, np.arange(len(frames)) + 1)
-        return int(frames[0] >= 1 and (first or counts_rows))
+        return 1 if frames[0] >= 1 and (first or counts_rows) else 0
 
     def _seconds(self, role: str) -> np.ndarray:
         """(rows,) seconds of the video, or for "duration" (rows,) lengths."""
@@ -216,8 +214,8 @@ class Timeline:
     def _refuse_other_notation(self, name: str, unit: str) -> None:
         """Refuses 1.75 as m.ss, and 1.30 as h:mm."""
         pattern = {"m.ss": r"[0-9]*[.,][6-9][0-9]*", "h:mm": r"[0-9]*[.,]0*[1-9][0-9]*"}.get(unit)
-        for index, cell in enumerate(self._table.columns[name] if pattern else []):
-            if self._labels.layout.infer and re.fullmatch(pattern or "", cell):
+        for index, cell in enumerate(self._table.columns[name]):
+            if pattern and re.fullmatch(pattern, cell):
                 problem = f"{name} is '{cell}', which is not {unit}. Write it as h:mm:ss."
                 raise self._error(index, problem)
 
@@ -254,12 +252,12 @@ class Timeline:
             is_named = self._labels.times["end"].unit == "pictures"
             if self._labels.layout.inclusive or ((follows or is_named) and not touches):
                 return (lasts + 1) / self._rate
-        elif self._labels.layout.infer and not self._labels.layout.is_exact:
-            return ends + self._includes_last_second(ends)
+        elif not self._labels.layout.is_exact:
+            return np.where(self._includes_last_second(ends), ends + 1, ends)
         return ends
 
     def _includes_last_second(self, ends: np.ndarray) -> np.ndarray:
-        """(rows,) bool: where whole seconds mostly run as 0:00 to 0:29, 0:30 to 0:59 and so on."""
+        """(rows,) bool: whether an end is inclusive, as in 0:00 to 0:29, then 0:30 to 0:59."""
         starts = self._starts
         touches = np.isin(ends, starts) & (ends > starts)
         follows = np.isin(ends + 1, starts) & ~touches
@@ -292,7 +290,7 @@ class Timeline:
     def _warn_of_points(self, is_point: np.ndarray, warn: Warn) -> None:
         if is_point.any():
             first = place_name(self._table.rows[is_point.argmax()])
-            remedy = " If each holds until the next, give --columns end=." * bool(is_point.all())
+            remedy = " If each holds until the next, give --columns end=." if is_point.all() else ""
             warn(
                 f"{is_point.sum()} event(s) of {self._table.path}, from {first} on, have no length "
                 f"and are left out.{remedy}"
@@ -338,7 +336,7 @@ class Timeline:
         return np.where(follows, np.roll(times, -1), times + seconds)[places]
 
     def _lists_moved_samples(self) -> bool:
-        """Whether `labels` wrote the rows, and frames with lone labels are among its samples."""
+        """Whether this is the output of `labels`, with samples moved onto single-frame labels."""
         if list(self._table.positions.values())[:7] != _SAMPLE_HEADINGS or not self._rate:
             return False
         gaps = np.diff(self.times)

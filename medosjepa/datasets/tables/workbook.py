@@ -17,11 +17,10 @@ MAX_WORKBOOK_BYTES = 50_000_000  # packed or unpacked
 _MAX_CELLS = 5_000_000  # with the empty ones before the last of a row
 
 
-def read_sheets(path: Path, as_shown: bool = True) -> dict[str, str]:
+def read_sheets(path: Path) -> dict[str, str]:
     """Each visible sheet as CSV text, by its title. A line of the text is a row of the sheet.
 
-    Args:
-        as_shown: Whether a merged cell fills its rows, and a formula without a value is marked.
+    A merged cell fills all its rows, and a formula without a saved value becomes `UNSAVED`.
     """
     import openpyxl
 
@@ -39,7 +38,7 @@ def read_sheets(path: Path, as_shown: bool = True) -> dict[str, str]:
             sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
             for sheet in sheets:
                 sheet.reset_dimensions()  # some programs state a wrong size
-            rows = {s.title: _shown_rows(s) if as_shown else s.values for s in sheets}
+            rows = {sheet.title: _shown_rows(sheet) for sheet in sheets}
             return _as_csv(path, rows, book.epoch)
     except (UserError, PermissionError):
         raise
@@ -100,7 +99,7 @@ def _as_csv(
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
         for row in rows:
-            # A row's number or a shared text costs the file nothing, so we count as we go.
+            # Skipped rows and shared strings take no room in the file, so the limits apply here.
             lines += 1
             cells += len(row)
             characters += sum(len(value) for value in row if isinstance(value, str))
