@@ -6,7 +6,8 @@ from measuring import report
 
 from medosjepa.checks.reference_step import ReferenceStep
 from medosjepa.compute.devices import choose_device, default_preset, uses_bfloat16
-from medosjepa.core.settings.loading import build_config, read_preset
+from medosjepa.core.settings.loading import build_config
+from medosjepa.core.settings.presets import read_preset
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.training.steps.agreement import relative_errors
 

@@ -20,7 +20,8 @@ from medosjepa.compute.augment import Frames, flow_crops, photometric_noise
 from medosjepa.compute.devices import uses_bfloat16
 from medosjepa.compute.ops import sample_at
 from medosjepa.compute.rng import BatchRNG
-from medosjepa.core.settings.loading import build_config, read_preset
+from medosjepa.core.settings.loading import build_config
+from medosjepa.core.settings.presets import read_preset
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa import vicreg
 from medosjepa.mcjepa.flow import head

@@ -19,12 +19,12 @@ from medosjepa.core.settings.loading import (
     SettingsConflict,
     build_config,
     parse_assignments,
-    read_finetune_preset,
-    read_preset,
 )
 from medosjepa.core.settings.model_names import refuse_missing_model
+from medosjepa.core.settings.presets import Preset
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.core.settings.reading import ReadingConfig
+from medosjepa.formats.settings import open_preset
 from medosjepa.video.viewing import Viewing
 
 from .running import exit_with_error
@@ -108,9 +108,8 @@ def _check_settings(command: str, given: Mapping[str, Any]) -> None:
     if command not in ("pretrain", "finetune"):
         return
     kind: type[TrainingConfig] = PretrainConfig if command == "pretrain" else FinetuneConfig
-    read = read_preset if command == "pretrain" else read_finetune_preset
-    preset = read(given["preset"]) if "preset" in given else {}
+    preset = open_preset(given["preset"], kind) if "preset" in given else Preset()
     flags = {name: given[name] for name in _TRAINING_FLAGS if name in given}
     # Whether settings fit together depends on the starting model, which is not open yet.
     with suppress(SettingsConflict):
-        build_config(kind, preset, parse_assignments(given.get("assignments", [])), flags)
+        preset.resolve(kind, parse_assignments(given.get("assignments", [])), flags)

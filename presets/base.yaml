@@ -1,4 +1,5 @@
 # The paper's production model: ViT-B/16, with a projector of 8192.
+recipe: scratch
 batch_size: 64
 learning_rate: 3.0e-4
 head_learning_rate: 6.0e-4

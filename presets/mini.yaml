@@ -1,4 +1,5 @@
 # The paper's test model: 64 px, patch 8, width 192, depth 4.
+recipe: scratch
 steps: 400
 evaluate_every: 100
 model:

@@ -1,4 +1,5 @@
 # ViT-S/16, for a GPU with under 30 GB.
+recipe: scratch
 batch_size: 32
 learning_rate: 4.0e-4
 head_learning_rate: 1.0e-3

@@ -1,4 +1,5 @@
 # Trains flow on generated scenes. benchmarks/starter.py makes the packaged model with it.
+recipe: scratch
 steps: 2200
 batch_size: 8
 learning_rate: 7.0e-4

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import medosjepa
-from medosjepa.core.settings.loading import read_preset
+from medosjepa.core.settings.presets import read_preset
 from medosjepa.datasets.episode import read_label_text
 from medosjepa.datasets.readers.detect import read_dataset
 from medosjepa.datasets.tables.csv_table import read_csv

@@ -12,7 +12,8 @@ import yaml
 
 from medosjepa import UserError
 from medosjepa.core.settings.finetuning import FinetuneConfig
-from medosjepa.core.settings.loading import build_config, flatten, parse_assignments, read_preset
+from medosjepa.core.settings.loading import build_config, flatten, parse_assignments
+from medosjepa.core.settings.presets import read_preset
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.datasets.readers.detect import read_dataset
 from medosjepa.datasets.readers.episode_csv import read_episode

@@ -14,7 +14,8 @@ from medosjepa.compute.distributed import current_dist_context, single_process
 from medosjepa.core.errors import TrainingError
 from medosjepa.core.observer import Observer
 from medosjepa.core.settings.config import ModelConfig
-from medosjepa.core.settings.loading import build_config, read_preset
+from medosjepa.core.settings.loading import build_config
+from medosjepa.core.settings.presets import read_preset
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.pretraining.batch_size import fit_to_gpu
 from medosjepa.pretraining.recipe import recipe_config

@@ -18,8 +18,9 @@ from medosjepa.checks.pytest_runner import SuiteResult, run_suite
 from medosjepa.compute.devices import uses_bfloat16
 from medosjepa.core.errors import BatchTooLarge
 from medosjepa.core.observer import Observer
-from medosjepa.core.settings.loading import build_config, read_preset
+from medosjepa.core.settings.loading import build_config
 from medosjepa.core.settings.medos import MedOSConfig
+from medosjepa.core.settings.presets import read_preset
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.model import MedOS

@@ -1,25 +1,28 @@
 """Cross-validation: fine-tuning on each fold of a split, once for each seed."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 from urllib.parse import quote
 
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.model_card import WEIGHTS_FILE
 from medosjepa.core.observer import Observer, WarningRecorder
 from medosjepa.core.settings.finetuning import FinetuneConfig
+from medosjepa.core.settings.loading import flatten
+from medosjepa.core.settings.presets import Layer, Preset
 from medosjepa.datasets.episode import Dataset, Episode
 from medosjepa.datasets.inputs import warn_of_late_inputs
 from medosjepa.datasets.labels import sample_rate_of
-from medosjepa.datasets.splits import Fold
+from medosjepa.datasets.splits import Fold, draw_training_videos
 from medosjepa.features.feature_cache import FeatureCache
 from medosjepa.features.labelled_video import LabelledVideo
 from medosjepa.finetuning.results import FinetuneResult, ScoredFold, summarise
 from medosjepa.finetuning.task import FinetuneTask, FoldData
 from medosjepa.mcjepa.backbone import Backbone, weights_hash
+from medosjepa.training.batch_size import fit_batch_to_world_size
 from medosjepa.training.run_folder import MODEL_INPUT, RunFolder, TrainState
 from medosjepa.training.schedule import progress_of
 from medosjepa.video.stereo import boxes_in_eye
@@ -35,15 +38,43 @@ class FoldPlan:
     backbone: Backbone
     config: FinetuneConfig
     # It builds a fold's config from the settings that are stored in that fold's run folder.
-    config_of: Callable[[Mapping[str, Any]], FinetuneConfig]
+    config_of: Callable[[Layer], FinetuneConfig]
     user_keys: Collection[str]  # the settings that this command gives
+    load_model: Callable[[Path], object]  # opens the model that a fold has saved
 
 
-def run_folder(path: Path, folds: int, seeds: int = 1) -> RunFolder:
-    """The run at `path`, which must be new or of the kind that so many folds and seeds make."""
+def run_kind(folds: int, seeds: int = 1) -> str:
+    """The command that the record of a run with so many folds and seeds names."""
     if seeds > 1:
-        return RunFolder(path, "multi-seed")
-    return RunFolder(path, "cross-validation" if folds > 1 else "finetune")
+        return "multi-seed"
+    return "cross-validation" if folds > 1 else "finetune"
+
+
+def config_builder(
+    preset: Preset, overrides: Layer, stored: Layer, note: Callable[[str], None]
+) -> Callable[[Layer], FinetuneConfig]:
+    """`FoldPlan.config_of` for a run that has `stored` these settings, or none if it is new."""
+    # Only stored values that differ are set, because a fold derives some that are left unset.
+    fresh = flatten(dict(preset.resolve(FinetuneConfig, overrides)))
+    resumed = {key: value for key, value in stored.items() if value != fresh[key]}
+    resumed["batch_size"] = fit_batch_to_world_size(
+        preset.resolve(FinetuneConfig, resumed, overrides),
+        current_dist_context().world_size,
+        {*preset.user_keys(overrides), *stored},
+        note,
+    ).batch_size
+    return lambda of_fold: preset.resolve(FinetuneConfig, resumed, of_fold, overrides)
+
+
+def folds_by_seed(
+    data: Dataset, folds: list[Fold], config: FinetuneConfig, seeds: int
+) -> dict[int, list[Fold]]:
+    """The folds, with training videos drawn for each of `seeds` seeds from `config.seed` up."""
+    numbers = [(config.seed + offset) % 2**32 for offset in range(seeds)]  # NumPy's have 32 bits
+    return {
+        seed: [draw_training_videos(data, fold, config.train_videos, seed) for fold in folds]
+        for seed in numbers
+    }
 
 
 def run_plan(plan: FoldPlan, top: RunFolder, recorder: WarningRecorder) -> FinetuneResult:
@@ -75,7 +106,7 @@ def run_plan(plan: FoldPlan, top: RunFolder, recorder: WarningRecorder) -> Finet
     with top.locked(plan.config, inputs):
         for number, seed in enumerate(plan.folds, 1):
             recorder.note(f"Seed {seed}, {number} of {len(plan.folds)}.")
-            run = run_folder(top.path / "seeds" / str(seed), len(first_folds))
+            run = top.subfolder(f"seeds/{seed}", run_kind(len(first_folds)))
             of_seed = _run_folds(plan, seed, run, inputs, recorder)
             summary(run, of_seed)
             scored += of_seed
@@ -99,13 +130,13 @@ def _run_folds(
         for fold in plan.folds[seed]:
             run = top
             if several_folds:
-                run = run_folder(top.path / "folds" / quote(fold.name, ""), 1)
+                run = top.subfolder(f"folds/{quote(fold.name, '')}", run_kind(1))
             stored = dist_ctx.broadcast(run.stored_settings(plan.user_keys))
             config = plan.config_of(stored).model_copy(update=seeded)
             if config.train_videos:
                 recorder.note(f"Drawn for {fold.name}: {', '.join(fold.train)}.")
             task = FinetuneTask(_fold_data(plan, fold), plan.backbone, config, recorder)
-            state, tested = task.run(run, model_input=inputs[0])
+            state, tested = task.run(run, model_input=inputs[0], load_model=plan.load_model)
             finished = progress_of(task.config, state.step, state.seconds) >= 1
             weights = run.path / WEIGHTS_FILE
             scored.append(ScoredFold(fold, seed, weights, state.step, finished, tested))

@@ -1,10 +1,16 @@
-"""Settings of format 1, which keep the recipe that they were stored with."""
+"""Migrating the settings that an older run stored, in its record or in its `config.yaml`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-# What format 1 did, in the words of the settings that it lacks.
-FORMAT_1_RECIPE: dict[str, Any] = {
+from medosjepa.core.settings.config import TrainingConfig
+from medosjepa.core.settings.loading import REMOVED_SETTINGS, flatten, nest
+from medosjepa.core.settings.presets import Preset
+from medosjepa.core.storage.files import StrPath
+
+# What pretraining did in format 1, in the words of the settings that it lacks.
+_FORMAT_1_RECIPE: dict[str, Any] = {
     "data.views": "random",
     "data.frame_size": None,
     "model.salience": False,
@@ -28,33 +34,23 @@ FORMAT_1_RECIPE: dict[str, Any] = {
     "muon": False,
     "epochs": 40.0,  # it is not used, since such a run has a length
 }
-# Format 1 has these settings, but its presets gave them other values than today's.
-CHANGED_DEFAULTS = frozenset(
-    {"learning_rate", "head_learning_rate", "loss.content"}
-    | {"data.content_frames_per_pair", "data.view_size", "data.reads_per_pair", "data.clip_frames"}
-    | {"adapt.frozen_share", "adapt.trained_blocks", "adapt.layer_decay", "adapt.anchor"}
-    | {"model.depth", "model.projector_width", "data.crop_size", "data.max_jump"}
-    | {"data.max_gap_seconds"}
-    | {"refiner.start", "refiner.finest_stride", "refiner.relative_error"}
-)
-# A run's config.yaml has every setting. A preset that was written by hand hardly has all these.
-_SIGNS_OF_A_RUN = {*CHANGED_DEFAULTS, "steps", "max_minutes", "cuda_graph"}
-
-# The same three, for fine-tuning.
-FORMAT_1_FINETUNING: dict[str, Any] = {"heads.design": 1}
-CHANGED_FINETUNING_DEFAULTS = frozenset(
-    {"epochs", "heads.dropout", "heads.direct_share", "heads.step_memory"}
-)
-_SIGNS_OF_A_FINE_TUNE = {*CHANGED_FINETUNING_DEFAULTS, "steps", "max_minutes", "cuda_graph"}
+# A run stores every setting. A file that was written by hand hardly has all of these.
+_SIGNS_OF_A_RUN = {"steps", "max_minutes", "cuda_graph", "compile", "gradient_clip", "log_every"}
 
 
-def missing_recipe(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """What the settings of a run of format 1 lack, by dotted keys. For any others it is empty."""
-    if settings.keys() >= _SIGNS_OF_A_FINE_TUNE and "heads.design" not in settings:
-        return FORMAT_1_FINETUNING
-    return FORMAT_1_RECIPE if is_format_1(settings) else {}
+def open_preset(preset: StrPath, kind: type[TrainingConfig]) -> Preset:
+    """Read a preset that the user named, which may be the `config.yaml` of an older run."""
+    read = Preset.read(preset, kind)
+    if read.own.keys() >= _SIGNS_OF_A_RUN:
+        return replace(read, own=upgraded_settings(read.own))
+    return read
 
 
-def is_format_1(settings: Mapping[str, Any]) -> bool:
-    """Whether these settings, by dotted keys, are those that a run of format 1 stored."""
-    return settings.keys() >= _SIGNS_OF_A_RUN and "data.views" not in settings
+def upgraded_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's stored settings in today's format."""
+    settings = flatten(stored)
+    if "adapt.anchor" in settings and "data.views" not in settings:
+        settings = _FORMAT_1_RECIPE | settings
+    if settings.get("heads.rgb_resize") is None:  # fine-tuning then chose today's default
+        settings.pop("heads.rgb_resize", None)
+    return nest({key: value for key, value in settings.items() if key not in REMOVED_SETTINGS})

@@ -1,31 +1,23 @@
-"""A pretraining run's settings: the preset, and what `--init` and `--teacher` lay over it."""
+"""A pretraining run's settings: its preset, and the recipe that its start and teacher choose."""
 
 import math
-from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from medosjepa.core.errors import UserError
 from medosjepa.core.settings.config import ModelConfig
-from medosjepa.core.settings.loading import (
-    PRESETS,
-    build_config,
-    flatten,
-    read_packaged,
-    read_preset,
-)
+from medosjepa.core.settings.loading import flatten
+from medosjepa.core.settings.presets import Layer, Preset, read_recipe
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.core.storage.files import StrPath
 
-Layer = Mapping[str, Any]  # settings, by nested or dotted keys
-
 # The user may set these to other values than the starting model's: no weight's shape follows them.
 _OVERRIDABLE = ("image_size", "heads", "mean", "std", "norm_eps", "antialias_positions")
-_ANCHOR_WITHOUT_TEACHER = 10
 _MIN_IMAGE_SIDE = 32  # in pixels, of a flow crop or a view
 
 
 def recipe_config(
-    preset: StrPath,
+    preset: Preset | StrPath,
     *overrides: Layer,
     start: ModelConfig | None = None,
     teacher: ModelConfig | None = None,
@@ -33,54 +25,61 @@ def recipe_config(
 ) -> PretrainConfig:
     """The settings of a run.
 
-    What `start` and `teacher` imply wins over a packaged preset. A preset file of the user's own
-    wins over that, and `overrides` win over all.
+    `Preset.resolve` says which of them win.
 
     Args:
         start: the config of the model that `--init` names. The run takes its ViT's shape.
         teacher: the config of the model that `--teacher` names.
-        guard_start: whether `presets/adapt.yaml` applies to `start`.
+        guard_start: whether `start` has knowledge to keep, so that an `adapt` recipe applies.
 
     Raises:
         UserError: if a setting contradicts the starting weights or the teacher.
     """
-    is_packaged = str(preset).lower() in PRESETS
-    # All that `tiny` adds to the defaults is for a ViT whose tokens are not worth matching.
-    has_matching = start and (start.global_matching or not start.flow_width)
-    own = {} if has_matching and str(preset).lower() == "tiny" else read_preset(preset)
-
-    def build(*derived: Layer) -> PretrainConfig:
-        layers = [own, *derived] if is_packaged else [*derived, own]
-        return build_config(PretrainConfig, *layers, *overrides)
-
-    derived: list[Layer] = []
+    if not isinstance(preset, Preset):
+        preset = Preset.read(preset, PretrainConfig)
+    implied: list[Layer] = []
     if start:
-        derived += [
-            _shape_of(start, build_config(PretrainConfig, own if is_packaged else {})),
-            read_packaged("adapt") if guard_start else {},
-        ]
+        matches_globally = start.global_matching or not start.flow_width
+        if matches_globally and preset.without_matching:
+            preset = replace(preset, recipe={}, without_matching={})
+        implied.append(_shape_of(start, preset.size_alone().resolve(PretrainConfig)))
+    if recipe := _recipe_name(start is not None and guard_start, teacher is not None):
+        preset = replace(preset, recipe={})
+        implied.append(read_recipe(recipe))
     if teacher:
-        derived += [read_packaged("distil"), {"data.frame_size": teacher.image_size}]
-    config = build(*derived)
+        implied.append({"data.frame_size": teacher.image_size})
+    config = preset.resolve(PretrainConfig, *overrides, implied=implied)
     if start:
-        has_new_head = _missing_heads(start) and (config.loss.flow or config.loss.content)
-        if not (teacher or has_new_head):  # the ViT has nothing to wait for
-            derived.append({"adapt.frozen_share": 0})
-        model = config.model
-        has_new_refiner = model.flow_width and model.global_matching and not start.flow_width
-        is_starters_size = model.refiner_width == ModelConfig().refiner_width
-        # Generated scenes are what a starter is made from, so they get no earlier one's refiner.
-        if has_new_refiner and is_starters_size and not config.data.generated:
-            derived.append({"refiner.start": "starter"})
-        if guard_start and not config.uses_whole_frames:  # no teacher holds it near its start
-            derived.append({"adapt.anchor": _ANCHOR_WITHOUT_TEACHER})
-        config = build(*derived)
+        implied.append(_for_new_heads(config, start, teacher is not None))
+        config = preset.resolve(PretrainConfig, *overrides, implied=implied)
         _check_shape(config.model, start)
     if teacher:
         _check_teacher(config, teacher)
     else:
         _check_without_teacher(config, has_start=start is not None)
     return config
+
+
+def _recipe_name(adapts: bool, has_teacher: bool) -> str | None:
+    """The recipe that takes the place of the size's own, if any."""
+    if has_teacher:
+        return "adapt-and-distil" if adapts else "distil"
+    return "adapt" if adapts else None
+
+
+def _for_new_heads(config: PretrainConfig, start: ModelConfig, has_teacher: bool) -> Layer:
+    """The settings that depend on which heads the run adds to its starting model."""
+    settings: dict[str, Any] = {}
+    has_new_head = _missing_heads(start) and (config.loss.flow or config.loss.content)
+    if not (has_teacher or has_new_head):  # the ViT is frozen only to let new heads catch up
+        settings["adapt.frozen_share"] = 0
+    model = config.model
+    has_new_refiner = model.flow_width and model.global_matching and not start.flow_width
+    is_starters_size = model.refiner_width == ModelConfig().refiner_width
+    # A starter is trained on generated scenes, and must not inherit an earlier starter's refiner.
+    if has_new_refiner and is_starters_size and not config.data.generated:
+        settings["refiner.start"] = "starter"
+    return settings
 
 
 def _missing_heads(start: ModelConfig) -> list[str]:

@@ -8,9 +8,8 @@ import torch
 from medosjepa.archive.store import PreparedCopy
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.observer import Observer
-from medosjepa.core.settings.loading import PRESETS, build_config, read_preset
+from medosjepa.core.settings.presets import Preset
 from medosjepa.core.settings.pretraining import PretrainConfig
-from medosjepa.core.storage.files import StrPath
 from medosjepa.core.text import rough_duration
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.pretraining.trial import expected_seconds
@@ -22,16 +21,15 @@ MIN_STEPS = 500  # of a run whose length follows its footage
 
 
 def with_scaled_rates(
-    config: PretrainConfig, preset: StrPath, fixed_keys: Collection[str]
+    config: PretrainConfig, preset: Preset, fixed_keys: Collection[str]
 ) -> PretrainConfig:
     """`config` with learning rates that follow the square root of its batch size.
 
-    That is the rule for Adam (Malladi et al., NeurIPS 2022). A preset states its rates for its own
+    That is the rule for Adam (Malladi et al., NeurIPS 2022). A size states its rates for its own
     batch size, and a user's file for the default one. A rate among `fixed_keys` stays.
     """
-    stated = read_preset(preset) if str(preset).lower() in PRESETS else {}
-    factor = math.sqrt(config.batch_size / build_config(PretrainConfig, stated).batch_size)
-    factor = min(factor, _MAX_RATE_FACTOR)
+    stated_batch_size = preset.size_alone().resolve(PretrainConfig).batch_size
+    factor = min(math.sqrt(config.batch_size / stated_batch_size), _MAX_RATE_FACTOR)
     scaled = [name for name in _RATES if name not in fixed_keys]
     return config.model_copy(
         update={name: float(f"{getattr(config, name) * factor:.3g}") for name in scaled}
@@ -45,7 +43,7 @@ def steps_for(config: PretrainConfig, hours: float) -> int:
 
 
 def follow_batch(
-    config: PretrainConfig, preset: StrPath, fixed_keys: Collection[str], observer: Observer
+    config: PretrainConfig, preset: Preset, fixed_keys: Collection[str], observer: Observer
 ) -> PretrainConfig:
     """`config` with learning rates for its batch size. A change is announced."""
     scaled = with_scaled_rates(config, preset, fixed_keys)

@@ -4,7 +4,7 @@ import json
 import math
 import pickle
 import zipfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import yaml
 from filelock import FileLock, Timeout
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.constants import RUN_MARKER
@@ -20,10 +20,9 @@ from medosjepa.core.errors import UserError
 from medosjepa.core.model_card import WEIGHTS_FILE
 from medosjepa.core.observer import Observer
 from medosjepa.core.settings.config import TrainingConfig
-from medosjepa.core.settings.loading import build_config, flatten, upgraded
+from medosjepa.core.settings.loading import build_config, flatten
 from medosjepa.core.storage.files import (
     PARTIAL_PREFIX,
-    StrPath,
     atomic_path,
     cannot_write,
     check_format_version,
@@ -32,19 +31,10 @@ from medosjepa.core.storage.files import (
     write_atomically,
 )
 from medosjepa.core.text import counted
-from medosjepa.formats.settings import (
-    CHANGED_DEFAULTS,
-    CHANGED_FINETUNING_DEFAULTS,
-    FORMAT_1_FINETUNING,
-    FORMAT_1_RECIPE,
-)
-from medosjepa.mcjepa.backbone import weights_hash
 from medosjepa.training.saving import is_our_file
 from medosjepa.training.schedule import progress_of
-from medosjepa.weights.starter import load_starter
-from medosjepa.weights.store import FIRST_STARTER, STARTER
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MODEL_INPUT = "model:"  # in a run's inputs, the prefix of the hash of its starting weights
 TEACHER_INPUT = "teacher:"  # the same, for its teacher's weights
 _KEPT_CHECKPOINTS = 2  # the older one serves if the newest is damaged
@@ -52,6 +42,10 @@ _KEPT_CHECKPOINTS = 2  # the older one serves if the newest is damaged
 # may have been fitted to a GPU. The other speed settings follow the present machine.
 _KEPT_ON_RESUME = ("batch_size", "precision", "checkpoint_every", "evaluate_every", "log_every")
 _OTHER_FOLDER = "Choose another folder with --out."
+_TRAINING_COMMANDS = ("pretrain", "finetune")  # the other kinds of run hold runs of these
+
+# Takes a run's folder and the content of its record, and returns that in today's format.
+Upgrade = Callable[[Path, dict[str, Any]], dict[str, Any]]
 
 
 class TrainState(BaseModel):
@@ -75,6 +69,8 @@ class RunRecord(BaseModel):
     # of the last save, or None if nothing is saved yet.
     standing: TrainState | None = None
     defaults: dict[str, str] = {}  # the `preset` and `init` that the first command chose by itself
+    # Why the run cannot train on, as an error message. `Upgrade` sets it, and it is never stored.
+    closed: str | None = Field(default=None, exclude=True)
 
 
 def json_safe(values: Mapping[str, float | None]) -> dict[str, float | None]:
@@ -85,25 +81,22 @@ def json_safe(values: Mapping[str, float | None]) -> dict[str, float | None]:
 class RunFolder:
     """The files of one run. Only rank 0 writes them, and only rank 0 has a `record`."""
 
-    def __init__(self, path: Path, command: str) -> None:
+    def __init__(self, path: Path, command: str, upgrade: Upgrade) -> None:
         """Read `path` without changing it. It must be new, empty or a run of `command`."""
         self.path = path
         self._command = command
+        self._upgrade = upgrade
         self._checkpoint_folder = path / "checkpoints"
         self._log_path = path / "metrics.jsonl"
         # Another rank could find the folder half written, so rank 0 reads it for all of them.
         self.record = self._read_record() if current_dist_context().is_main else None
 
-    @staticmethod
-    def settings_at(path: Path) -> dict[str, Any] | None:
-        """The settings that the run in `path` stored, whatever its command. Any rank may ask.
-
-        It is None if there is no run, or a damaged one, which opening the folder reports.
-        """
-        try:
-            return RunRecord.model_validate(json.loads((path / RUN_MARKER).read_bytes())).settings
-        except (OSError, ValueError):
-            return None
+    def subfolder(self, relative_path: str, command: str) -> "RunFolder":
+        """The run of one fold or seed, inside this one."""
+        run = RunFolder(self.path / relative_path, command, self._upgrade)
+        if self.record and self.record.closed and not (run.record and run.record.standing):
+            raise UserError(self.record.closed)
+        return run
 
     @contextmanager
     def locked(self, config: TrainingConfig, inputs: list[str]) -> Iterator[None]:
@@ -122,7 +115,7 @@ class RunFolder:
             self.record = self._read_record()
             self.check_settings(config)
             self._check_inputs(inputs)
-            if self.finished_state(config) is None:
+            if self.finished_state(config) is None and not (self.record and self.record.closed):
                 self._begin(config, inputs)
             # A killed command may have left half-written files.
             for leftover in self.path.rglob(f"{PARTIAL_PREFIX}[0-9]*-*.*"):
@@ -163,27 +156,16 @@ class RunFolder:
         # A run of several folds or seeds has no train state until the first of them has ended.
         if self.record.standing is None and not any(self.path.glob("*/*/**/checkpoints/*")):
             return {}
-        settings = flatten(upgraded(self.record.settings))
-        kept = list(by_device)
-        if self._command == "pretrain" and self.record.format_version == 1:
-            kept += [*CHANGED_DEFAULTS, *FORMAT_1_RECIPE]
-        if settings.get("heads.design") == 1:
-            kept += [*CHANGED_FINETUNING_DEFAULTS, *FORMAT_1_FINETUNING]
-        if settings["steps"] == 0:
-            return {key: settings[key] for key in kept if key not in user_keys}
-        kept = [key for key in (*kept, *_KEPT_ON_RESUME) if key not in user_keys]
-        return {key: settings[key] for key in ("steps", "max_minutes", *kept)}
+        settings = flatten(self.record.settings)
+        # A run of 0 steps has only saved its start, so it keeps no length and no batch size.
+        has_steps = settings["steps"] != 0
+        length = ("steps", "max_minutes") if has_steps else ()
+        kept = (*by_device, *_KEPT_ON_RESUME) if has_steps else by_device
+        return {key: settings[key] for key in (*length, *(k for k in kept if k not in user_keys))}
 
     def earlier_defaults(self) -> dict[str, str] | None:
         """What the run here chose by default when it began, or None if it has not begun."""
         return self.record.defaults if self.record and self.record.standing else None
-
-    def own_model(self, model: StrPath) -> StrPath:
-        """`model`, unless that is `starter` and this run began when the word named the first."""
-        if not (self.record and isinstance(model, str) and model.lower() == STARTER):
-            return model
-        first = MODEL_INPUT + weights_hash(load_starter(FIRST_STARTER))
-        return FIRST_STARTER if first in self.record.inputs else model
 
     def finished_state(self, config: TrainingConfig) -> TrainState | None:
         """The run's final state, or None if it has steps left or its weights file is lost."""
@@ -197,7 +179,11 @@ class RunFolder:
         """Raise a `UserError` if the run here cannot be resumed with `config`."""
         if self.record is None or self.record.standing is None:
             return
-        stored = build_config(type(config), upgraded(self.record.settings))
+        if self.record.closed and self._command in _TRAINING_COMMANDS:
+            has_length = config.steps is not None or config.max_minutes is not None
+            if not (has_length and self.finished_state(config)):
+                raise UserError(self.record.closed)
+        stored = build_config(type(config), self.record.settings)
         before = flatten(dict(stored))
         differences = [
             f"{key} is {before[key]} there and {value} here"
@@ -246,9 +232,7 @@ class RunFolder:
     def _begin(self, config: TrainingConfig, inputs: list[str]) -> None:
         settings = config.model_dump(mode="json")
         self.record = self.record or RunRecord(command=self._command, settings={}, inputs=[])
-        if self.record.standing is None:
-            self.record.format_version = FORMAT_VERSION  # a run that has begun keeps its own
-        self.update(settings=settings, inputs=inputs)
+        self.update(format_version=FORMAT_VERSION, settings=settings, inputs=inputs)
         if self.record.standing is None:
             # Any checkpoint here is from a start that died early, perhaps with another model.
             for path in self._checkpoint_paths():
@@ -257,8 +241,10 @@ class RunFolder:
         write_atomically(self.path / "config.yaml", text.encode())
 
     def update(self, **changes: Any) -> None:
-        """Change fields of the record, and write it to the disk."""
+        """Change fields of the record, and write it to the disk. A closed run stays as it is."""
         assert self.record is not None
+        if self.record.closed:
+            return
         self.record = self.record.model_copy(update=changes, deep=True)
         write_atomically(self.path / RUN_MARKER, self.record.model_dump_json(indent=1).encode())
 
@@ -345,8 +331,8 @@ class RunFolder:
             raise UserError(f"{marker} is damaged. {_OTHER_FOLDER}") from error
         if record.command != self._command:
             raise UserError(f"{self.path} holds a {record.command} run. {_OTHER_FOLDER}")
-        trains = record.command in ("pretrain", "finetune") and record.settings["steps"] != 0
+        trains = record.command in _TRAINING_COMMANDS and record.settings["steps"] != 0
         if trains and record.standing and not record.standing.step:
             # The run stopped before it saved a step, so it may start again with any settings.
             record.standing = None
-        return record
+        return RunRecord.model_validate(self._upgrade(self.path, record.model_dump()))

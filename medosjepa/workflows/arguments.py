@@ -1,4 +1,4 @@
-"""Argument handling that several commands share: paths, default folders and training settings."""
+"""Argument handling that several commands share: paths, names, times and training flags."""
 
 import os
 import re
@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from medosjepa.core.errors import UserError
-from medosjepa.core.settings.loading import PRESETS, flatten
 from medosjepa.core.storage.files import StrPath
 from medosjepa.datasets.tables.table import CLOCK
 
@@ -39,14 +38,6 @@ def seconds_of(time: str, where: str) -> float:
     raise UserError(
         f"'{time}' in {where} is no time. Write 12:30, 1:02:30, or seconds as in 750.5."
     )
-
-
-def user_set_keys(
-    preset: StrPath, preset_settings: Mapping[str, Any], overrides: Mapping[str, Any]
-) -> set[str]:
-    """The settings that the user gave, by flags or in a preset file of their own."""
-    is_packaged = str(preset).lower() in PRESETS
-    return {*flatten(overrides), *(() if is_packaged else flatten(preset_settings))}
 
 
 def training_overrides(settings: Mapping[str, Any] | None, **flags: object) -> dict[str, Any]:

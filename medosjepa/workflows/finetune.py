@@ -9,7 +9,7 @@ from medosjepa.compute.distributed import init_distributed
 from medosjepa.core.errors import UserError
 from medosjepa.core.observer import Observer, Silent, WarningRecorder
 from medosjepa.core.settings.finetuning import FinetuneConfig
-from medosjepa.core.settings.loading import build_config, flatten, read_finetune_preset
+from medosjepa.core.settings.loading import flatten
 from medosjepa.core.storage.default_paths import (
     default_folder,
     feature_cache_folder,
@@ -18,14 +18,24 @@ from medosjepa.core.storage.default_paths import (
 )
 from medosjepa.core.storage.files import StrPath
 from medosjepa.datasets.readers.detect import read_dataset
-from medosjepa.datasets.splits import draw_training_videos, make_folds
+from medosjepa.datasets.splits import make_folds
 from medosjepa.evaluation.leakage import warn_of_leaks
 from medosjepa.features.feature_cache import FeatureCache
-from medosjepa.finetuning.cross_validation import FoldPlan, labelled_videos, run_folder, run_plan
+from medosjepa.finetuning.cross_validation import (
+    FoldPlan,
+    config_builder,
+    folds_by_seed,
+    labelled_videos,
+    run_kind,
+    run_plan,
+)
 from medosjepa.finetuning.results import FinetuneResult
-from medosjepa.training.batch_size import fit_batch_to_world_size
+from medosjepa.formats.runs import record_to_resume
+from medosjepa.formats.settings import open_preset
+from medosjepa.training.run_folder import RunFolder
 from medosjepa.weights.backbones import backbone_name, open_backbone
-from medosjepa.workflows.arguments import split_names, training_overrides, user_set_keys
+from medosjepa.weights.store import load
+from medosjepa.workflows.arguments import split_names, training_overrides
 from medosjepa.workflows.reading_flags import Columns, reading_from_flags, reading_of_run
 
 _MAX_SEEDS = 100
@@ -79,41 +89,31 @@ def finetune(
     )
     with init_distributed(choose_device(device)) as (dist_ctx, torch_device):
         recorder = WarningRecorder(observer if dist_ctx.is_main else Silent())
-        by_device = () if preset else flatten(read_finetune_preset("base"))  # the heads' sizes
+        # The heads' sizes follow the device by default, and a run keeps them on another.
+        by_device = () if preset else flatten(open_preset("base", FinetuneConfig).size)
         # The ranks' cards may differ, and all must train the same model.
         preset = preset or dist_ctx.broadcast(default_preset(torch_device))
-        defaults = read_finetune_preset(preset)
-        user_keys = user_set_keys(preset, defaults, overrides)
-        fresh_config = build_config(FinetuneConfig, defaults, overrides)
-        count = fresh_config.train_videos
-        out = Path(out or _default_out(Path(dataset), model, count, seeds))
+        defaults = open_preset(preset, FinetuneConfig)
+        user_keys = defaults.user_keys(overrides)
+        asked = defaults.resolve(FinetuneConfig, overrides)
+        out = Path(out or _default_out(Path(dataset), model, asked.train_videos, seeds))
         flags = reading_from_flags(labels, columns, time_unit, label_fps, folder_fps, layout, tone)
-        overrides |= reading_of_run(out, fresh_config.reading, flags, recorder.note)
-        reading = build_config(FinetuneConfig, defaults, overrides).reading
+        overrides |= reading_of_run(out, asked.reading, flags, recorder.note)
+        reading = defaults.resolve(FinetuneConfig, overrides).reading
         with dist_ctx.main_process_first():
             data = read_dataset(Path(dataset), recorder.warn, reading)
             data.note_assumptions(recorder.note)
             folds = make_folds(data, split, split_names(test), split_names(val), recorder.warn)
-            run = run_folder(out, len(folds), seeds)
-        folds_by_seed = {
-            each: [draw_training_videos(data, fold, count, each) for fold in folds]
-            for each in _seeds_from(fresh_config.seed, seeds)
-        }
-        all_folds = [fold for drawn in folds_by_seed.values() for fold in drawn]
+            run = RunFolder(out, run_kind(len(folds), seeds), record_to_resume)
+        drawn = folds_by_seed(data, folds, asked, seeds)
+        all_folds = [fold for of_seed in drawn.values() for fold in of_seed]
         stored = dist_ctx.broadcast(run.stored_settings(user_keys, by_device))
-        # A resumed run keeps its stored settings. Only those that differ are set explicitly,
-        # because a fold derives some settings if they are left unset.
-        fresh_settings = flatten(dict(fresh_config))
-        resumed = {key: value for key, value in stored.items() if value != fresh_settings[key]}
-        config = build_config(FinetuneConfig, defaults, resumed, overrides)
-        config = fit_batch_to_world_size(
-            config, dist_ctx.world_size, {*user_keys, *stored}, recorder.note
-        )
-        resumed["batch_size"] = config.batch_size
+        config_of = config_builder(defaults, overrides, stored, recorder.note)
+        config = config_of({})
         with dist_ctx.main_process_first():
             run.check_settings(config)
-            backbone = open_backbone(run.own_model(model), recorder)
-            if config.heads.design > 1 and "salience" not in backbone.card.trained_heads:
+            backbone = open_backbone(model, recorder)
+            if "salience" not in backbone.card.trained_heads:
                 backbone.network.drop_salience()
             backbone.network.to(torch_device)
             recorder.note(
@@ -127,16 +127,8 @@ def finetune(
                 feature_cache_folder(), size, backbone.network, recorder, config.precision
             )
             videos = labelled_videos(data, all_folds, cache, config, recorder)
-
-        def config_of(fold_settings: Mapping[str, Any]) -> FinetuneConfig:
-            return build_config(FinetuneConfig, defaults, resumed, fold_settings, overrides)
-
-        plan = FoldPlan(data, folds_by_seed, videos, backbone, config, config_of, user_keys)
+        plan = FoldPlan(data, drawn, videos, backbone, config, config_of, user_keys, load)
         return run_plan(plan, run, recorder)
-
-
-def _seeds_from(first: int, count: int) -> list[int]:
-    return [(first + number) % 2**32 for number in range(count)]  # NumPy's seeds have 32 bits
 
 
 def _default_out(dataset: Path, model: StrPath, train_videos: int | None, seeds: int) -> Path:

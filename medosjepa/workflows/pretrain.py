@@ -14,11 +14,12 @@ from medosjepa.compute.distributed import current_dist_context, init_distributed
 from medosjepa.core.errors import UserError
 from medosjepa.core.model_card import WEIGHTS_FILE
 from medosjepa.core.observer import Observer, Silent, WarningRecorder
-from medosjepa.core.settings.loading import read_preset
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.core.storage.default_paths import default_folder, folder_name
 from medosjepa.core.storage.files import StrPath
 from medosjepa.datasets.readers.detect import read_dataset
+from medosjepa.formats.runs import record_to_resume
+from medosjepa.formats.settings import open_preset
 from medosjepa.mcjepa.backbone import Backbone, weights_hash
 from medosjepa.preparing.footage import find_footage
 from medosjepa.pretraining.batch_size import fit_to_gpu
@@ -43,7 +44,7 @@ from medosjepa.training.schedule import progress_of
 from medosjepa.weights.backbones import open_backbone
 from medosjepa.weights.starter import take_starters_refiner
 from medosjepa.weights.store import mark_finished
-from medosjepa.workflows.arguments import Paths, as_paths, training_overrides, user_set_keys
+from medosjepa.workflows.arguments import Paths, as_paths, training_overrides
 from medosjepa.workflows.pretrain_start import (
     Start,
     choose_start,
@@ -111,7 +112,7 @@ def pretrain(
         recorder = WarningRecorder(observer if dist_ctx.is_main else Silent())
         with dist_ctx.main_process_first():
             folder = out or _default_folder(paths, init, teacher, no_pictures)
-            run = RunFolder(Path(folder), "pretrain")
+            run = RunFolder(Path(folder), "pretrain", record_to_resume)
             no_pictures = _keeps_no_pictures(run, no_pictures)
             footage = None
             if paths and dist_ctx.is_main:  # a mistyped path need not wait for a download
@@ -123,12 +124,12 @@ def pretrain(
         if dist_ctx.is_main:
             chosen = choose_start(run, preset, init, may_adapt, torch_device, recorder)
         chosen = dist_ctx.broadcast(chosen)
-        preset, init = chosen.preset, chosen.init
+        preset, init = open_preset(chosen.preset, PretrainConfig), chosen.init
         with dist_ctx.main_process_first():
-            start = open_backbone(run.own_model(init), recorder) if init else None
+            start = open_backbone(init, recorder) if init else None
             taught_by = _open_teacher(teacher, recorder) if teacher else None
         teacher_network = taught_by.network if taught_by else None
-        user_keys = user_set_keys(preset, read_preset(preset), overrides)
+        user_keys = preset.user_keys(overrides)
         stored = dist_ctx.broadcast(run.stored_settings(user_keys))
         fixed_keys = {*user_keys, *stored}
         config = recipe_config(
@@ -146,7 +147,9 @@ def pretrain(
         precision = "bfloat16" if uses_bfloat16(torch_device, config.precision) else "float32"
         origin = f", adapting {init}" if init else ""
         origin += f", taught by {teacher}" if teacher else ""
-        recorder.note(f"Preset {preset} on {device_name(torch_device)}, in {precision}{origin}.")
+        recorder.note(
+            f"Preset {chosen.preset} on {device_name(torch_device)}, in {precision}{origin}."
+        )
         if chosen.missed:
             recorder.warn(
                 f"This run starts from random weights. {cost_of_random_weights(chosen.missed)}"
@@ -164,7 +167,7 @@ def pretrain(
         config = follow_batch(config, preset, fixed_keys, recorder)
         labelled = read_dataset(Path(probe), recorder.warn) if probe and dist_ctx.is_main else None
 
-        has_length = {"steps", "max_minutes"} & {*fixed_keys, *read_preset(preset)}
+        has_length = {"steps", "max_minutes"} & {*fixed_keys, *preset.size}
         used = RunFootage(FootageRecord(no_pictures=no_pictures))
         if footage:
             appetite = appetite_of(config, torch_device) if has_length else None

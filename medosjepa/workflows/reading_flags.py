@@ -7,6 +7,7 @@ from typing import Any
 from medosjepa.core.settings.loading import build_config
 from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.core.storage.files import StrPath
+from medosjepa.formats.runs import settings_of_run
 
 Columns = str | Mapping[str, str] | None
 
@@ -44,11 +45,8 @@ def reading_of_run(
 
     The flags come first, then a preset's or --set's `settings`, then what the run in `out` stored.
     """
-    from medosjepa.training.run_folder import RunFolder  # it imports torch, which `labels` avoids
-
     given = settings.model_dump(exclude_unset=True) | flags.model_dump(exclude_unset=True)
-    run_settings = RunFolder.settings_at(out)
-    stored = run_settings.get("reading", {}) if run_settings else {}
+    stored = settings_of_run(out).get("reading", {})
     kept = {key: value for key, value in stored.items() if key not in given}
     if listed := [f"--{k.replace('_', '-')} {v}" for k, v in kept.items() if v]:
         note(f"The labels are read as the run in {out} read them: {' '.join(listed)}.")

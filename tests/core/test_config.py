@@ -1,7 +1,8 @@
 import pytest
 
 from medosjepa import UserError
-from medosjepa.core.settings.loading import build_config, parse_assignments, read_preset
+from medosjepa.core.settings.loading import build_config, parse_assignments
+from medosjepa.core.settings.presets import read_preset
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.training.schedule import progress_of, rate_factor
 

@@ -3,7 +3,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from medosjepa import MCJEPA, ModelConfig
-from medosjepa.core.settings.loading import build_config, read_preset
+from medosjepa.core.settings.loading import build_config
+from medosjepa.core.settings.presets import read_preset
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.encoder import SharedEncoder, tap_depths
 from medosjepa.pretraining.data.batches import random_batch

@@ -17,7 +17,8 @@ import medosjepa
 from medosjepa.archive.store import open_prepared_folder
 from medosjepa.checks import device_checks
 from medosjepa.compute.distributed import DistContext, init_distributed
-from medosjepa.core.settings.loading import PRESETS, build_config, read_preset
+from medosjepa.core.settings.loading import build_config
+from medosjepa.core.settings.presets import PRESETS, read_preset
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa import projector
 from medosjepa.mcjepa.model import MCJEPA

@@ -1,8 +1,7 @@
-"""Reading YAML presets and `--set` values, and merging them into a validated config."""
+"""Reading YAML files and `--set` values, and validating settings as a config."""
 
 import difflib
 from collections.abc import Hashable, Mapping
-from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,10 +9,17 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from medosjepa.core.errors import UserError
-from medosjepa.core.storage.files import StrPath
-from medosjepa.formats.settings import missing_recipe
 
-PRESETS = ("mini", "tiny", "small", "base", "starter")
+# The upgrade step for each setting that a release has removed. `formats/` drops them from runs.
+REMOVED_SETTINGS = {
+    "adapt.anchor": "Remove it. With data.views=salient, loss.distil holds the ViT near its start.",
+    "heads.design": "Remove it. Only one design is trained, and older models still load.",
+    "heads.queries": "Remove it. Patch attention is not trained, and older models still load.",
+    "reading.infer": (
+        "Remove it: labels are always read as with true. Check them with `medosjepa labels`, and "
+        "correct them with --columns or --time-unit."
+    ),
+}
 _MAX_BYTES = 100_000  # of a preset file
 _NULL_WORDS = {"", "~", "null", "none"}
 
@@ -67,43 +73,6 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def read_preset(preset: StrPath) -> dict[str, Any]:
-    """The pretraining settings of a preset's name or file."""
-    sections = _read_all_sections(preset)
-    return upgraded({key: value for key, value in sections.items() if key != "finetune"})
-
-
-def upgraded(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings in today's format. Those of an older run keep its recipe."""
-    return {**missing_recipe(flatten(settings)), **settings}
-
-
-def read_finetune_preset(preset: StrPath) -> dict[str, Any]:
-    """A preset's `finetune` section. A file without one is taken to be that section."""
-    settings = _read_all_sections(preset)
-    if "finetune" not in settings and str(preset).lower() not in PRESETS:
-        return upgraded(settings)
-    section = settings.get("finetune") or {}
-    if not isinstance(section, dict):
-        raise UserError(f"finetune in {preset} must be followed by indented settings.")
-    return section
-
-
-def read_packaged(name: str) -> dict[str, Any]:
-    """The settings in the package's `presets/{name}.yaml`."""
-    with resources.as_file(resources.files("medosjepa.presets") / f"{name}.yaml") as path:
-        return read_settings(path)
-
-
-def _read_all_sections(preset: StrPath) -> dict[str, Any]:
-    name = str(preset).lower()
-    if name in PRESETS:
-        return read_packaged(name)
-    if Path(preset).is_file():
-        return read_settings(Path(preset))
-    raise UserError(f"Unknown preset '{preset}'. Use {', '.join(PRESETS)} or a YAML file.")
-
-
 def parse_assignments(assignments: list[str]) -> dict[str, Any]:
     """The settings in `--set key=value` arguments. Each value is YAML."""
     settings = {}
@@ -121,18 +90,18 @@ def build_config(kind: type[Config], *layers: Mapping[str, Any]) -> Config:
     Later layers override earlier ones. Keys may be nested, or dotted as in `model.depth`.
     """
     known = list(flatten({name: field.default for name, field in kind.model_fields.items()}))
-    nested: dict[str, Any] = {}
+    merged: dict[str, Any] = {}
     for layer in layers:
         for key, value in flatten(layer).items():
             if value is None and any(name.startswith(f"{key}.") for name in known):
                 continue  # YAML reads an empty section as None
+            if key in REMOVED_SETTINGS:
+                raise UserError(f"The setting {key} no longer exists. {REMOVED_SETTINGS[key]}")
             if key not in known:
                 raise UserError(f"Unknown setting '{key}'. {_suggestion(key, known)}")
-            section, _, name = key.rpartition(".")
-            parent = nested.setdefault(section, {}) if section else nested
-            parent[name] = value
+            merged[key] = value
     try:
-        return kind.model_validate(nested)
+        return kind.model_validate(nest(merged))
     except ValidationError as error:
         raise _explain(error) from error
 
@@ -159,6 +128,16 @@ def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
         else:
             flat[str(key)] = value
     return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `flatten`."""
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        section, _, name = key.rpartition(".")
+        parent = nested.setdefault(section, {}) if section else nested
+        parent[name] = value
+    return nested
 
 
 def _suggestion(key: str, known: list[str]) -> str:

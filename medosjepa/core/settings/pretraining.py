@@ -12,7 +12,6 @@ from medosjepa.core.settings.config import (
     Settings,
     Side,
     TrainingConfig,
-    Weight,
 )
 from medosjepa.core.settings.losses import LossConfig
 
@@ -79,7 +78,6 @@ class AdaptConfig(Settings):
     trained_blocks: Annotated[int, Field(ge=0)] | None = None
     # The learning rate is multiplied by this for each block below the last.
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
-    anchor: Weight = 0.0  # weight of the cosine distance to the initial model's tokens
 
 
 class PretrainConfig(TrainingConfig):

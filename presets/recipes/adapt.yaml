@@ -1,4 +1,4 @@
-# The recipe that `pretrain --init` lays over a preset, so that the ViT keeps what it knows.
+# For `pretrain --init`: the ViT keeps what it knows. These settings win over a size's.
 epochs: 20
 learning_rate: 3.0e-4
 drop_path: 0

@@ -1,10 +1,12 @@
-# The recipe that `pretrain --teacher` lays over a preset, and over that of `--init`.
+# For `pretrain --init` with `--teacher`. These settings win over a size's.
 learning_rate: 1.0e-3
 epochs: 160
+drop_path: 0
 mimetic_init: true
 muon: true
 adapt:
-  trained_blocks: null
+  frozen_share: 0.05
+  layer_decay: 0.9
 loss:
   content: 0
   salience: 1000
