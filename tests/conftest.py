@@ -161,7 +161,7 @@ def small_checks(micro_preset, monkeypatch):
     """Gives `verify` the micro model to compare and to time, in place of `mini` and the default."""
     monkeypatch.setattr("medosjepa.checks.device_checks._CHECKED_PRESET", micro_preset)
     monkeypatch.setattr("medosjepa.checks.device_checks._TIMED_SECONDS", 0)
-    micro = build_config(PretrainConfig, MICRO)
+    micro = build_config(PretrainConfig, MICRO, {"refiner.finest_stride": 8, "data.long_share": 0})
     monkeypatch.setattr("medosjepa.checks.device_checks.default_config", lambda _: micro)
 
 

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The run goes on", "ignore:A step
 needs_pretend_gpu = pytest.mark.skipif(bool(why_no_pretend_gpu()), reason=str(why_no_pretend_gpu()))
 # Three phases: the ViT frozen, then thawed, then with occlusion masks.
 SETTINGS = {"adapt.frozen_share": 0.25, "log_every": 1, "refiner.finest_stride": 8}
+SETTINGS["data.long_share"] = 0  # a third of the step. test_pretend_gpu.py records a graph with it
 
 
 def in_backward(change):
@@ -185,7 +186,7 @@ def test_a_gpu_replays_a_graph_and_compiles_if_enough_steps_are_left(length, pro
 def on_gpu(train):
     def call(out, **options):
         with pytest.MonkeyPatch.context() as patch, pretend_gpu() as machine:
-            patch.setattr("medosjepa.workflows.pretrain.fit_to_gpu", lambda config, *_: config)
+            patch.setattr("medosjepa.pretraining.run.fit_to_gpu", lambda config, *_: config)
             two_phases = {"adapt.frozen_share": 0.5}
             return train(out, device="cuda", **two_phases, **options), machine
 
