@@ -176,7 +176,7 @@ def test_every_command_that_takes_a_device_is_run():
 @pytest.mark.usefixtures("small_checks")
 def test_a_command_works_on_the_chosen_gpu_alone(name, command, files, less_work, monkeypatch):
     if name.startswith(("pretrain-", "demo")):  # `pretrain` and `verify` try the batch
-        monkeypatch.setattr("medosjepa.workflows.pretrain.fit_to_gpu", lambda config, *_: config)
+        monkeypatch.setattr("medosjepa.pretraining.run.fit_to_gpu", lambda config, *_: config)
     arguments = [argument.format(**files) for argument in RUNS[name].split()]
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)  # as it is outside the tests
     with pretend_gpu((7, 5) if name in WITHOUT_BFLOAT16 else (8, 0)) as machine:

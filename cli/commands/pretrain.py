@@ -13,7 +13,7 @@ from ..forwarding import run_workflow
 from ..tables import score_table
 
 if TYPE_CHECKING:
-    from medosjepa.workflows.pretrain import PretrainResult
+    from medosjepa.pretraining.run import PretrainResult
 
 
 def pretrain(

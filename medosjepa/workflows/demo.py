@@ -11,6 +11,7 @@ from medosjepa.core.storage.csv_files import csv_file
 from medosjepa.core.storage.files import StrPath, is_occupied, write_atomically
 from medosjepa.finetuning.results import FinetuneResult
 from medosjepa.motion.files import write_flow
+from medosjepa.pretraining.run import PretrainResult
 from medosjepa.synthetic.episodes import GeneratedEpisode
 from medosjepa.synthetic.scenes import Scene
 from medosjepa.video.images import write_image
@@ -19,7 +20,7 @@ from medosjepa.workflows.finetune import finetune
 from medosjepa.workflows.flow import FlowResult, flow
 from medosjepa.workflows.predict import PredictResult, predict
 from medosjepa.workflows.prepare import prepare
-from medosjepa.workflows.pretrain import PretrainResult, pretrain
+from medosjepa.workflows.pretrain import pretrain
 
 EPISODES = 24
 HELD_OUT = 4  # the last episodes, which neither phase trains on

@@ -111,7 +111,7 @@ def test_processes_split_each_read_into_shards_with_no_repeats(prepared, monkeyp
 @pytest.mark.parametrize("world_size", [2, 4, 8])
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_splits_over_ranks_with_no_other_flag(preset, world_size, monkeypatch):
-    def stop_before_training(inputs, config, *_):
+    def stop_before_training(_run, _inputs, config):
         raise Killed(config)
 
     dist_ctx = DistContext(0, world_size)
@@ -121,7 +121,7 @@ def test_every_preset_splits_over_ranks_with_no_other_flag(preset, world_size, m
     monkeypatch.setattr(DistContext, "all_reduce_max", lambda _, *values: values)
     monkeypatch.setattr(DistContext, "broadcast", lambda _, value: value)
     monkeypatch.setattr("medosjepa.workflows.pretrain.find_footage", lambda *_: None)
-    monkeypatch.setattr("medosjepa.workflows.pretrain._train", stop_before_training)
+    monkeypatch.setattr("medosjepa.pretraining.run.PretrainRun._final_state", stop_before_training)
     with pytest.raises(Killed) as stopped:
         medosjepa.pretrain([] if preset == "starter" else "videos", preset=preset, device="cpu")
     (config,) = stopped.value.args
