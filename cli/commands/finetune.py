@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 from rich.console import Console
 from typer import Option
 
+from medosjepa.core.scores import score_info
 from medosjepa.core.text import counted, printable
 
 from .. import options
@@ -13,10 +14,6 @@ from ..tables import new_table, score_table, score_text
 
 if TYPE_CHECKING:
     from medosjepa.finetuning.results import FinetuneResult
-
-# The table of steps shows the first two, and the report has them all.
-_NOT_IN_MAIN_TABLE = ("_precision", "_recall", "_relaxed", "action_jaccard")
-_FORECASTS = ("next_step_accuracy", "step_change_mae", "remaining_mae")
 
 
 def finetune(
@@ -81,14 +78,12 @@ def show(result: "FinetuneResult", console: Console) -> None:
         console.print(f"Over {seeds} seeds of {folds} fold(s), with their standard deviation:")
     else:
         console.print(f"Over {len(result.folds)} folds, with the standard deviation between them:")
-    metrics = {k: v for k, v in result.metrics.items() if not k.endswith(_NOT_IN_MAIN_TABLE)}
-    # These have baselines of their own, and one table of all would be too wide.
-    forecasts = {key: metrics[key] for key in _FORECASTS if key in metrics}
-    for scores in filter(
-        None, ({k: v for k, v in metrics.items() if k not in forecasts}, forecasts)
-    ):
-        baselines = {name: each for name, each in result.baselines.items() if each.keys() & scores}
-        console.print(score_table(scores, baselines, result.spread))
+    metrics = {key: value for key, value in result.metrics.items() if score_info(key).terminal}
+    # The forecasts have baselines of their own, and one table of all would be too wide.
+    for place in ("main", "forecasts"):
+        if scores := {k: v for k, v in metrics.items() if score_info(k).terminal == place}:
+            baselines = {n: each for n, each in result.baselines.items() if each.keys() & scores}
+            console.print(score_table(scores, baselines, result.spread))
     if "step" in result.confusion:
         keys = ("precision", "recall", "f1", "jaccard", "ap")
         table = new_table("step", *keys)

@@ -6,10 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 from rich.console import Console
 from typer import Argument, Option
 
-import medosjepa
-
 from .. import options
-from ..running import run
+from ..forwarding import run_workflow
 from ..tables import new_table, score_text
 
 if TYPE_CHECKING:
@@ -41,27 +39,7 @@ def probe(
     as_json: options.Json = False,
 ) -> None:
     """Compare frozen features on labelled videos or masks: did pretraining help?"""
-    run(
-        lambda display: medosjepa.probe(
-            dataset,
-            model=model,
-            split=split,
-            test=test or (),
-            max_frames=max_frames,
-            out=out,
-            labels=labels,
-            columns=columns,
-            time_unit=time_unit,
-            label_fps=label_fps,
-            folder_fps=folder_fps,
-            layout=layout,
-            tone=tone,
-            device=device,
-            observer=display,
-        ),
-        _show,
-        as_json,
-    )
+    run_workflow("probe", locals(), _show)
 
 
 def _show(result: "ProbeResult", console: Console) -> None:
@@ -76,8 +54,7 @@ def _show(result: "ProbeResult", console: Console) -> None:
     for label, model in zip(labels, result.models, strict=True):
         console.print(f"  {label}: {model.label}")
     table = new_table("score", *labels, *result.baselines)
-    linear_first = sorted(result.models[0].metrics, key=lambda key: key.startswith("knn_"))
-    for key in linear_first:
+    for key in result.score_keys:
         cells = [_mean_and_spread(model, key) for model in result.models]
         cells += [score_text(baseline.get(key), key) for baseline in result.baselines.values()]
         table.add_row(key, *cells)

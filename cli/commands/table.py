@@ -6,14 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 from rich.console import Console
 from typer import Argument, Option
 
-import medosjepa
-
 from .. import options
-from ..running import run
+from ..forwarding import run_workflow
 from ..tables import new_table
 
 if TYPE_CHECKING:
-    from medosjepa.workflows.table import TableResult
+    from medosjepa.comparing.tables import TableResult
 
 
 def table(
@@ -32,13 +30,7 @@ def table(
     as_json: options.Json = False,
 ) -> None:
     """Set fine-tuning runs side by side, as CSV, Markdown and LaTeX, and plot label efficiency."""
-    run(
-        lambda display: medosjepa.table(
-            runs, out=out, scores=scores or (), spread=spread, observer=display
-        ),
-        _show,
-        as_json,
-    )
+    run_workflow("table", locals(), _show)
 
 
 def _show(result: "TableResult", console: Console) -> None:

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from medosjepa.comparing.run_table import TableRow, with_caveats
-from medosjepa.comparing.tables import TRIVIAL
+from medosjepa.comparing.run_table import TRIVIAL, TableRow, with_caveats
 from medosjepa.core.scores import score_info
 from medosjepa.reporting.charts import class_colours
 from medosjepa.reporting.figures import render_figure

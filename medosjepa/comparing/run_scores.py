@@ -10,15 +10,16 @@ from pydantic import BaseModel, Field
 from medosjepa.evaluation.label_metrics import CalibrationError, mean_of_known
 from medosjepa.evaluation.scoring import VideoScores, average_folds
 from medosjepa.evaluation.significance import jackknife_margin
+from medosjepa.formats.results import Shortfall
 
 SPREADS = ("seeds", "folds", "videos")  # what a standard deviation can be over, by preference
 SavedScores = dict[str, float | list[float | None]]
-# For each seed, its folds. A fold has scores by test video or, if none were saved, by its own name.
+# For each seed, its folds. A fold has scores by test video, or else one entry for the whole fold.
 Units = dict[int, list[dict[str, VideoScores]]]
 
 
 class SavedFold(BaseModel):
-    """One fold of one seed in `scores.json`. Older runs lack some of the last three fields."""
+    """One fold of one seed in `scores.json`."""
 
     train: list[str] = Field(min_length=1)
     val: list[str]
@@ -26,23 +27,24 @@ class SavedFold(BaseModel):
     finished: bool
     metrics: SavedScores
     seed: int
-    videos: dict[str, dict[str, float | list[float | None] | dict[str, float]]] = {}
-    calibration: dict[str, Annotated[list[float], Field(min_length=11, max_length=11)]] = {}
+    videos: dict[str, dict[str, float | list[float | None] | dict[str, float]]]
+    calibration: dict[str, Annotated[list[float], Field(min_length=11, max_length=11)]]
 
 
 class RunScores(BaseModel):
     """What a table needs of a run."""
 
     path: Path
-    backbone: str | None = None  # format 1 does not name it
+    backbone: str | None  # its name, if that is known
     weights_hash: str  # of the backbone
     test_hashes: set[str]  # of the test videos' content
     settings: dict[str, Any]  # by dotted keys
     metrics: SavedScores
     baselines: dict[str, SavedScores]
     folds: list[SavedFold] = Field(min_length=1)
-    leaks: list[str]  # sentences on the test videos that its models had already seen
-    patients: dict[str, int] = {}  # by test video; if they are absent, each video is one
+    leaks: dict[str, str]  # by test video, how its models had already seen it
+    patients: dict[str, int]  # by test video; one that is absent counts as a patient of its own
+    shortfalls: list[Shortfall]
 
     @property
     def train_videos(self) -> int:
@@ -51,7 +53,7 @@ class RunScores(BaseModel):
 
     @property
     def has_video_scores(self) -> bool:
-        return all(fold.videos or len(fold.test) == 1 for fold in self.folds)
+        return all(fold.videos for fold in self.folds)
 
     def units(self, key: str, by_video: bool) -> Units:
         """One score, for each test video or for each fold, where it is defined."""
@@ -131,14 +133,13 @@ def paired_difference(run: RunScores, reference: RunScores, key: str) -> Differe
         values = [difference(names - own, our_seeds, their_seeds) for own in patients.values()]
         unit = "videos" if len(patients) == len(names) else "patients"
         left_out.append((unit if by_video else "folds", values))
+    our_rests = [our_seeds - {seed} for seed in our_seeds if len(our_seeds) > 1]
+    their_rests = [their_seeds - {seed} for seed in their_seeds if len(their_seeds) > 1]
     if our_seeds == their_seeds:  # a seed draws the same training videos in both, so they pair up
-        rests = [our_seeds - {seed} for seed in our_seeds]
-        left_out.append(("seeds", [difference(names, rest, rest) for rest in rests if rest]))
+        left_out.append(("seeds", [difference(names, rest, rest) for rest in our_rests]))
     else:
-        rests = [our_seeds - {seed} for seed in our_seeds]
-        left_out.append(("seeds", [difference(names, rest, their_seeds) for rest in rests if rest]))
-        rests = [their_seeds - {seed} for seed in their_seeds]
-        left_out.append(("seeds", [difference(names, our_seeds, rest) for rest in rests if rest]))
+        left_out.append(("seeds", [difference(names, rest, their_seeds) for rest in our_rests]))
+        left_out.append(("seeds", [difference(names, our_seeds, rest) for rest in their_rests]))
     left_out = [(unit, values) for unit, values in left_out if values]
     value = as_number(run.metrics[key]) - as_number(reference.metrics[key])
     if not left_out:

@@ -13,11 +13,13 @@ from medosjepa.comparing.run_scores import (
     deviation,
     paired_difference,
 )
-from medosjepa.core.scores import score_info
+from medosjepa.core.errors import UserError
+from medosjepa.core.scores import SCORES, score_info
 from medosjepa.core.settings.finetuning import FinetuneConfig
 from medosjepa.core.text import printable
 from medosjepa.evaluation.leakage import LEAK_MARK
 
+TRIVIAL = "best trivial answer"  # the name of the best baseline's row and line
 # These settings do not name a run: they are for speed, or follow from the number of videos.
 _NOT_IN_NAMES = FinetuneConfig.FREE_ON_RESUME | {"train_videos", "seed"}
 
@@ -56,6 +58,18 @@ class TableRow:
 def with_caveats(name: str, caveats: Sequence[str]) -> str:
     """A name with its caveats spelled out, so that they survive when one row is copied."""
     return f"{name} ({'; '.join(dict.fromkeys(caveats))})" if caveats else name
+
+
+def chosen_scores(runs: Sequence[RunScores], asked: list[str]) -> list[str]:
+    """The columns' keys: those asked for, or else the usual ones that every run has."""
+    known = dict.fromkeys(key for run in runs for key in run.metrics)
+    if unknown := [key for key in asked if key not in known]:
+        raise UserError(f"No run has the score {unknown[0]}. Use any of {', '.join(known)}.")
+    usual = [key for key, score in SCORES.items() if score.in_table]
+    shared = [key for key in usual if all(key in run.metrics for run in runs)]
+    if not (asked or shared):
+        raise UserError("These runs have no main score in common. Name some with --scores.")
+    return list(dict.fromkeys(asked)) or shared
 
 
 def table_rows(
@@ -118,7 +132,7 @@ def table_rows(
 
 
 def _backbone_names(runs: Sequence[RunScores]) -> list[str]:
-    """A name for each run's backbone. The start of its hash tells namesakes apart."""
+    """A name for each run's backbone. The start of its hash tells equal names apart."""
     by_hash: dict[str, str] = {}
     for run in runs:
         if run.backbone:
@@ -162,19 +176,17 @@ def _row_names(runs: Sequence[RunScores], backbones: list[str], folders: list[st
 def _caveats(run: RunScores, keys: Sequence[str], warn: Callable[[str], None]) -> list[str]:
     """What a run's row must say beside its scores. A warning gives the details of each."""
     caveats = []
-    rescore = "Repeat its finetune command: it scores the run again, and trains no more."
     if run.leaks:
         caveats.append(LEAK_MARK)
-        warn(f"{run.path}: {printable(' '.join(run.leaks))}")
+        warn(f"{run.path}: {printable(' '.join(run.leaks.values()))}")
     if not all(fold.finished for fold in run.folds):
         caveats.append("unfinished")
         warn(f"{run.path} has steps left. Repeat its finetune command to finish it.")
-    has_ece = "step_ece" in keys and "step_ece" in run.metrics
-    if has_ece and len(run.test_videos) > 1 and not any(fold.calibration for fold in run.folds):
-        caveats.append("step_ece not pooled")
-        warn(f"The step_ece of {run.path} is a mean over videos, which is too large. {rescore}")
-    if not run.has_video_scores:
-        warn(f"{run.path} has no scores for each video, which an interval needs. {rescore}")
+    for each in run.shortfalls:
+        if each.score is None or (each.score in keys and each.score in run.metrics):
+            warn(each.warning)
+            if each.caveat:
+                caveats.append(each.caveat)
     return caveats
 
 

@@ -1,7 +1,6 @@
-"""Reading the scores that a fine-tuning run of any format has saved."""
+"""Reading the scores that a fine-tuning run has saved."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +8,13 @@ from medosjepa.comparing.run_scores import RunScores
 from medosjepa.core.constants import RUN_MARKER, SCORES_FILE
 from medosjepa.core.errors import UserError
 from medosjepa.core.settings.finetuning import FinetuneConfig
-from medosjepa.core.settings.loading import build_config, flatten, upgraded
+from medosjepa.core.settings.loading import build_config, flatten
 from medosjepa.core.storage.files import check_format_version
+from medosjepa.formats.results import migrate_results
+from medosjepa.formats.runs import upgraded_record
 from medosjepa.training.run_folder import FORMAT_VERSION, MODEL_INPUT, RunRecord
 
 MAX_SCORES_BYTES = 200_000_000
-_LEAK_WARNING = re.compile(r"pretrained on the test video|test video .* is a copy of")
 _TEST_INPUTS = ("test:", "fold:")  # the prefixes of test videos' hashes, among a run's inputs
 
 
@@ -27,7 +27,7 @@ def read_run_scores(folder: Path) -> RunScores:
     try:
         marker = _read_json(folder / RUN_MARKER)
         check_format_version(folder, marker["format_version"], FORMAT_VERSION)
-        record = RunRecord.model_validate(marker)
+        record = RunRecord.model_validate(upgraded_record(marker))
         if record.command == "pretrain":
             raise UserError(f"{folder} holds a pretrain run. Run finetune on it, and give that.")
         if not (folder / SCORES_FILE).is_file():
@@ -35,21 +35,19 @@ def read_run_scores(folder: Path) -> RunScores:
                 f"{folder} has no {SCORES_FILE}. Let its finetune command finish or, if it is one "
                 "fold, give the whole run's folder."
             )
-        config = build_config(FinetuneConfig, upgraded(record.settings))
-        saved = _read_json(folder / SCORES_FILE)
+        config = build_config(FinetuneConfig, record.settings)
+        saved = migrate_results(_read_json(folder / SCORES_FILE), config.seed, folder)
         (model_input,) = (entry for entry in record.inputs if entry.startswith(MODEL_INPUT))
         tested = {entry.split(":")[1] for entry in record.inputs if entry.startswith(_TEST_INPUTS)}
-        # Earlier releases kept a leak only among the warnings.
-        leaks = saved.get("leaks", {}).values() or filter(_LEAK_WARNING.search, saved["warnings"])
+        # Equal settings may have built another model in another release, so the format counts too.
+        settings = flatten(config.model_dump(mode="json")) | {"format": marker["format_version"]}
         return RunScores.model_validate(
             saved
             | {
                 "path": folder,
-                "leaks": list(leaks),
                 "weights_hash": model_input.removeprefix(MODEL_INPUT),
                 "test_hashes": tested,
-                "settings": flatten(config.model_dump(mode="json")),
-                "folds": [{"seed": config.seed} | fold for fold in saved["folds"]],
+                "settings": settings,
             }
         )
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

@@ -1,16 +1,22 @@
-"""A table of runs as text: its cells, and those as Markdown, LaTeX or CSV."""
+"""What `table` returns and writes: its cells, as Markdown, LaTeX and CSV, and its figure."""
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
+from medosjepa.comparing.figures import label_efficiency
 from medosjepa.comparing.run_scores import Difference
-from medosjepa.comparing.run_table import TableRow
+from medosjepa.comparing.run_table import TRIVIAL, TableRow
+from medosjepa.core.errors import UserError
 from medosjepa.core.scores import format_score
 from medosjepa.core.storage.csv_files import csv_bytes
+from medosjepa.core.storage.outputs import UNEDITED, check_outputs, is_unedited, write_editable
 
-TRIVIAL = "best trivial answer"
+_TABLES = ("table.csv", "table.md", "table.tex")
+_CURVES = ("label-efficiency.png", "label-efficiency.pdf")
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -22,6 +28,15 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "[": "{[}",
     "*": "{*}",
 }
+
+
+@dataclass(frozen=True)
+class TableResult:
+    out: Path
+    files: list[Path]
+    scores: list[str]  # the columns' keys
+    rows: list[TableRow]
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -59,13 +74,13 @@ def grids(rows: Sequence[TableRow], keys: Sequence[str]) -> list[Grid]:
     return tables
 
 
-def _grid(caption: str, noise: str, rows: list[list[str]]) -> Grid:
+def _grid(caption: str, variation: str, rows: list[list[str]]) -> Grid:
     """A table whose column "over" moves into the caption, unless the rows differ in it."""
     column = rows[0].index("over")
     overs = {row[column] for row in rows[1:]} - {""}
     if len(overs) > 1:
-        return Grid(f"{caption}, {noise}.", column + 1, rows)
-    caption += f", {noise} over {overs.pop()}." if overs else "."
+        return Grid(f"{caption}, {variation}.", column + 1, rows)
+    caption += f", {variation} over {overs.pop()}." if overs else "."
     return Grid(caption, column, [row[:column] + row[column + 1 :] for row in rows])
 
 
@@ -149,3 +164,32 @@ def csv(rows: Sequence[TableRow], keys: Sequence[str]) -> bytes:
         for heading, values in numbers.items():
             columns[heading] = [round(v, 6) if isinstance(v, float) else None for v in values]
     return csv_bytes(columns)
+
+
+_WRITERS: dict[str, Callable[[Sequence[TableRow], Sequence[str]], bytes]] = {
+    ".csv": csv,
+    ".md": markdown,
+    ".tex": latex,
+    ".png": partial(label_efficiency, kind="png"),
+    ".pdf": partial(label_efficiency, kind="pdf"),
+}
+
+
+def write_tables(
+    out: Path, rows: Sequence[TableRow], keys: Sequence[str], warn: Callable[[str], None]
+) -> list[Path]:
+    """Writes the one file that `out` names, or else every kind into it as a folder."""
+    if out.suffix.lower() in _WRITERS:
+        files = [out]
+    elif out.suffix[1:].isalpha() and not out.is_dir():
+        raise UserError(f"Cannot write {out}. Name a folder, or a {', '.join(_WRITERS)} file.")
+    else:
+        has_curve = rows[0].train_videos != rows[-1].train_videos
+        files = [out / name for name in (_TABLES + _CURVES if has_curve else _TABLES)]
+    check_outputs(files, [], lambda _: None, UNEDITED)
+    for path in files:
+        write_editable(path, _WRITERS[path.suffix.lower()](rows, keys), warn)
+    for path in {out / name for name in _CURVES} - {*files}:
+        if is_unedited(path):  # an earlier table's, of other runs
+            path.unlink()
+    return files

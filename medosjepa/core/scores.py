@@ -1,6 +1,6 @@
 """Every score that the commands report: its name, direction, format and where it is shown.
 
-docs/results.md defines them. A new score needs a row in `SCORES`, and the code that computes it.
+docs/evaluation.md defines them. A new one needs a row in `SCORES`, and the code that computes it.
 """
 
 from dataclasses import dataclass

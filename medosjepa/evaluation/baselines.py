@@ -29,14 +29,8 @@ class Baselines:
     """
 
     def __init__(
-        self, labels: Sequence[Labels], times: Sequence[np.ndarray], vocabulary: Vocabulary = None
+        self, labels: Sequence[Labels], times: Sequence[np.ndarray], vocabulary: Vocabulary
     ) -> None:
-        if vocabulary is None:  # OLD CALL
-            labels, times, vocabulary = (
-                [v.labels for v in labels],
-                [v.features.times for v in labels],
-                times,
-            )  # OLD CALL
         self._heads = vocabulary.heads
         self._majority: Predictions = {}
         if "step" in vocabulary.heads:
@@ -69,12 +63,6 @@ class Baselines:
             times: (N,) seconds.
             velocity: (N, tools, MOVEMENT) a second, if the video has a robot's log.
         """
-        if not isinstance(times, np.ndarray):  # OLD CALL
-            robot = times.episode.signals.robot  # OLD CALL
-            times, velocity = (
-                times.features.times,
-                robot.velocity(times.clock) if robot else None,
-            )  # OLD CALL
         majority = {
             name: np.broadcast_to(answer, (len(times), *answer.shape))
             for name, answer in self._majority.items()

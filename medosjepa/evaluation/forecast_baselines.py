@@ -32,14 +32,8 @@ class ForecastBaselines:
     """
 
     def __init__(
-        self, labels: Sequence[Labels], times: Sequence[np.ndarray], vocabulary: Vocabulary = None
+        self, labels: Sequence[Labels], times: Sequence[np.ndarray], vocabulary: Vocabulary
     ) -> None:
-        if vocabulary is None:  # OLD CALL
-            labels, times, vocabulary = (
-                [v.labels for v in labels],
-                [v.features.times for v in labels],
-                times,
-            )  # OLD CALL
         self._vocabulary = vocabulary
         steps = [each.step for each in labels]
         ahead = [forecast_targets(t, s, vocabulary) for t, s in zip(times, steps, strict=True)]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from sklearn.metrics import average_precision_score, jaccard_score, roc_auc_score
+from sklearn.metrics import average_precision_score, roc_auc_score
 
 
 def mean_of_known(values: np.ndarray | Sequence, axis: int = 0) -> np.ndarray:
@@ -11,19 +11,6 @@ def mean_of_known(values: np.ndarray | Sequence, axis: int = 0) -> np.ndarray:
     values = np.asarray(values, float)
     count = np.isfinite(values).sum(axis)
     return np.where(count > 0, np.nansum(values, axis) / np.maximum(count, 1), np.nan)
-
-
-def jaccard(predicted: np.ndarray, truth: np.ndarray) -> float:
-    """The Jaccard index (intersection over union), averaged over the classes in `truth`.
-
-    Args:
-        predicted: (N,) class keys.
-        truth: (N,) class keys, none of them missing.
-
-    Returns:
-        Percent.
-    """
-    return 100 * float(jaccard_score(truth, predicted, labels=np.unique(truth), average="macro"))
 
 
 def grouped_average_precision(
@@ -72,7 +59,7 @@ class CalibrationError(float):
     A few samples always seem miscalibrated, so a mean of videos' errors would be far too large.
     """
 
-    # The number of samples, and then for each bin the sum of their accuracy less their confidence.
+    # The number of samples, and then for each bin the sum of their accuracy minus their confidence.
     bins: list[float]
 
     @classmethod

@@ -7,9 +7,9 @@ from medosjepa.datasets.patients import videos_by_patient
 from medosjepa.datasets.splits import Fold
 from medosjepa.video.fingerprint import fingerprint, public_id
 
-LEAK_MARK = "test data leaked"  # it stands beside a score that may be too good
-# Sets whose videos other sets have too, with those videos' `public_id`s. CholecT50 and CholecSeg8k
-# keep Cholec80's numbers, and CholecT50's five others have higher ones.
+LEAK_MARK = "test data leaked"  # shown beside a score that may be too good
+# The `public_id`s of a set's videos that other sets contain too. CholecT50 and CholecSeg8k keep
+# Cholec80's numbers, and CholecT50's five others have higher ones.
 _SHARED_VIDEOS = {"Cholec80": {f"cholec:{number}" for number in range(1, 81)}}
 Leaks = dict[str, str]  # by test video, a sentence on how it was seen
 
@@ -17,7 +17,7 @@ Leaks = dict[str, str]  # by test video, a sentence on how it was seen
 def warn_of_leaks(
     data: Dataset, folds: list[Fold], models: dict[str, ModelCard], observer: Observer
 ) -> dict[str, Leaks]:
-    """Each model's leaks, of which it also warns. `models` has the cards by the models' names."""
+    """Finds and warns of each model's leaks. `models` and the result are by the models' names."""
     hashes = {episode.name: fingerprint(episode.source) for episode in data.episodes}
     copies = {}
     for fold in folds:
@@ -43,7 +43,7 @@ def warn_of_leaks(
 
 
 def _seen_videos(data: Dataset, hashes: dict[str, str], card: ModelCard) -> dict[str, set[str]]:
-    """The dataset's videos that a model has seen, by the words that say how."""
+    """The dataset's videos that a model has seen, keyed by the warning's phrase for how."""
     own = {
         name
         for name, video_hash in hashes.items()

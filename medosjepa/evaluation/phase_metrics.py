@@ -1,7 +1,11 @@
 """The scores of surgical phase recognition and of action segmentation, for one video.
 
 All are in percent. `truth` and `predicted` are (N,) class keys of the video's labelled samples, in
-order of time. docs/results.md states the rules, and how they differ from published scripts.
+order of time.
+
+Relaxed scores differ from those of the MATLAB script that was published with TMRNet. That script
+finds early changes in a phase's last 10 s but clears its first 10 s, counts a forgiven sample for
+both phases, and forgives by Cholec80's phase numbers, up to two apart.
 """
 
 from collections.abc import Sequence
@@ -53,8 +57,8 @@ def class_average_precisions(votes: np.ndarray, keys: Sequence[str], truth: np.n
 def relax_boundaries(predicted: np.ndarray, truth: np.ndarray, times: np.ndarray) -> np.ndarray:
     """`predicted`, corrected wherever it only makes a labelled change of phase early or late.
 
-    Within RELAXED_SECONDS of a labelled phase's last sample, an answer that still names that phase
-    is forgiven. So is one that names a phase within that time before its first sample.
+    A phase may be predicted up to RELAXED_SECONDS before its first labelled sample, or after its
+    last, and still count as right.
 
     Args:
         times: (N,) seconds.
@@ -75,7 +79,7 @@ def relax_boundaries(predicted: np.ndarray, truth: np.ndarray, times: np.ndarray
 def edit_score(predicted: np.ndarray, truth: np.ndarray) -> float:
     """The segmental edit score (Lea et al., ECCV 2016): how well the order of segments is kept.
 
-    It is 100 less the Levenshtein distance between the two sequences of segments' classes, in
+    It is 100 minus the Levenshtein distance between the two sequences of segments' classes, in
     percent of the longer one.
     """
     shorter, longer = sorted((each[run_bounds(each)[0]] for each in (predicted, truth)), key=len)

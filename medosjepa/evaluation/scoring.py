@@ -1,4 +1,4 @@
-"""The scores of each video's predictions, and their averages. docs/results.md defines them."""
+"""The scores of each video's predictions, and their averages. docs/evaluation.md defines them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ from medosjepa.evaluation.phase_metrics import ByClass
 MODEL = "model"  # the model's name, where its scores stand beside the baselines'
 # For each single-label head, the first word of its scores that have one value a class.
 CLASS_SCORE_PREFIXES = {"step": "phase", "action": "action"}
-_OVERLAPS = (10, 25, 50)  # percent, the k of each F1@k
+_OVERLAPS = {"step_f1_10": 0.1, "step_f1_25": 0.25, "step_f1_50": 0.5}  # the IoU of each F1@k
 _NULL_TRIPLETS = slice(94, 100)  # of CholecT50: each instrument with no verb and no target
 
 # One video's scores, mostly floats. waypoint_mm is an array by horizon, an average precision (AP)
@@ -75,7 +75,8 @@ def predicted_classes_of(
     for head, names in single_label_classes(vocabulary).items():
         if head in predictions:
             keys = np.array([class_key(name) for name in names])
-            pairs[head] = (getattr(labels, head), keys[predictions[head].argmax(1)])
+            truth = labels.step if head == "step" else labels.action
+            pairs[head] = (truth, keys[predictions[head].argmax(1)])
     return pairs
 
 
@@ -105,10 +106,12 @@ def score_video(predictions: Predictions, labels: Labels, vocabulary: Vocabulary
     scores: VideoScores = {}
     for head, (truth, predicted) in predicted_classes_of(predictions, labels, vocabulary).items():
         known = truth != ""
-        if known.any():
-            scores[f"{head}_accuracy"] = 100 * (predicted == truth)[known].mean()
-            if head == "step":
-                scores["step_jaccard"] = label_metrics.jaccard(predicted[known], truth[known])
+        if known.any() and head == "step":
+            scores["step_accuracy"] = 100 * (predicted == truth)[known].mean()
+            by_step = phase_metrics.class_scores(predicted[known], truth[known])["jaccard"]
+            scores["step_jaccard"] = np.mean(list(by_step.values()))
+        elif known.any():
+            scores["action_accuracy"] = 100 * (predicted == truth)[known].mean()
     if "action" in predictions and labels.known("action").any():
         known = labels.known("action")
         probs = predictions["action"][known]
@@ -154,8 +157,8 @@ def score_classes_and_segments(
             confidence = votes.max(1) / votes.sum(1).clip(min=1e-12)
             scores["step_ece"] = label_metrics.calibration_error(confidence, predicted == truth)
             scores["step_edit"] = phase_metrics.edit_score(predicted, truth)
-            for k in _OVERLAPS:
-                scores[f"step_f1_{k}"] = phase_metrics.segmental_f1(predicted, truth, k / 100)
+            for key, overlap in _OVERLAPS.items():
+                scores[key] = phase_metrics.segmental_f1(predicted, truth, overlap)
             relaxed = phase_metrics.relax_boundaries(predicted, truth, times[known])
             scores["step_accuracy_relaxed"] = 100 * (relaxed == truth).mean()
             by_class = phase_metrics.class_scores(relaxed, truth)
@@ -172,11 +175,12 @@ def score_forecasts(
         keys = np.array([*map(class_key, vocabulary.steps), END])
         is_right = keys[predictions["next_step"].argmax(1)] == truth.next_step
         scores["next_step_accuracy"] = 100 * is_right[known].mean()
-    for name in ("step_change", "remaining"):
+    for key, name, minutes in (
+        ("step_change_mae", "step_change", truth.step_change),
+        ("remaining_mae", "remaining", truth.remaining),
+    ):
         if name in predictions:
-            scores[f"{name}_mae"] = float(
-                mean_of_known(abs(predictions[name] - getattr(truth, name)))
-            )
+            scores[key] = float(mean_of_known(abs(predictions[name] - minutes)))
     return scores
 
 
@@ -232,12 +236,9 @@ def unbeaten(scores: Scores, baselines: Mapping[str, Scores]) -> dict[str, list[
     """For each score, the baselines that the model does no better than, if there are any."""
     names_by_score: dict[str, list[str]] = {}
     for name, baseline in baselines.items():
-        for key in scores:
-            if key not in baseline:
-                continue
-            difference = np.mean(scores[key]) - np.mean(baseline[key])
-            advantage = -difference if score_info(key).lower_is_better else difference
-            if advantage <= 0:
+        for key in (key for key in scores if key in baseline):
+            ours, theirs = np.mean(scores[key]), np.mean(baseline[key])
+            if ours >= theirs if score_info(key).lower_is_better else ours <= theirs:
                 names_by_score.setdefault(key, []).append(name)
     return names_by_score
 

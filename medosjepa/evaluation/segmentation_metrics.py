@@ -5,9 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from medosjepa.evaluation.scoring import Scores
-from medosjepa.evaluation.significance import Comparison, jackknife_margin, judge
-
-MIOU = "miou"
+from medosjepa.evaluation.significance import Comparison, paired_test
 
 
 def confusion_matrix(truth: np.ndarray, predicted: np.ndarray, count: int) -> np.ndarray:
@@ -30,7 +28,7 @@ def class_ious(confusion: np.ndarray) -> np.ndarray:
 def iou_scores(confusion: np.ndarray, classes: Sequence[str]) -> Scores:
     """`miou`, and `iou_CLASS` for each class that the truth has, in percent."""
     ious = dict(zip(classes, class_ious(confusion).tolist(), strict=True))
-    scores: Scores = {MIOU: _miou(confusion)}
+    scores: Scores = {"miou": _miou(confusion)}
     return scores | {f"iou_{name}": iou for name, iou in ious.items() if np.isfinite(iou)}
 
 
@@ -43,14 +41,11 @@ def compare_miou(model: str, ours: np.ndarray, against: str, theirs: np.ndarray)
         against: The second model's name.
         theirs: Its matrices for the same patients, in the same order.
     """
-    our_total = ours.sum(0)
-    their_total = theirs.sum(0)
-    margin = None
-    if len(ours) > 1:
-        pairs = zip(ours, theirs, strict=True)
-        leave_one_out = [_miou(our_total - a) - _miou(their_total - b) for a, b in pairs]
-        margin = jackknife_margin(leave_one_out)
-    return judge(model, against, MIOU, _miou(our_total) - _miou(their_total), margin)
+
+    def difference(patients: list[int]) -> float:
+        return _miou(ours[patients].sum(0)) - _miou(theirs[patients].sum(0))
+
+    return paired_test(model, against, "miou", list(range(len(ours))), difference)
 
 
 def _miou(confusion: np.ndarray) -> float:

@@ -1,9 +1,9 @@
 """Paired significance tests: whether two models differ by more than the noise between videos."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 from scipy import stats
@@ -11,7 +11,7 @@ from scipy import stats
 from medosjepa.core.scores import HEADLINE_SCORES, format_score
 from medosjepa.evaluation.scoring import VideoScores, average
 
-_Pair = tuple[VideoScores, VideoScores]  # two models' scores on one video
+Patient = TypeVar("Patient")  # two models' results on one patient
 
 
 @dataclass(frozen=True)
@@ -43,39 +43,26 @@ def compare(
         ours: Its scores, one entry a test video.
         against: The second model's name.
         theirs: Its scores on the same videos, in the same order.
-        patients: A number for each video, which one patient's share. By default all differ.
+        patients: Each video's patient, as a number. By default each video has its own.
     """
     common = average(ours).keys() & average(theirs).keys()
     comparisons = []
     for key in HEADLINE_SCORES:
         if key not in common:
             continue
-        by_patient: dict[int, list[_Pair]] = {}
+        by_patient: dict[int, list[tuple[VideoScores, VideoScores]]] = {}
         for patient, a, b in zip(patients or range(len(ours)), ours, theirs, strict=True):
             if key in a and key in b and np.isfinite(a[key]).any():
                 by_patient.setdefault(patient, []).append(({key: a[key]}, {key: b[key]}))
         groups = list(by_patient.values())
-        difference = _difference(groups, key)
-        comparisons.append(judge(model, against, key, difference, _margin(groups, key)))
+        comparisons.append(paired_test(model, against, key, groups, partial(_difference, key)))
     return comparisons
 
 
-def _difference(patients: Sequence[list[_Pair]], key: str) -> float:
+def _difference(key: str, patients: list[list[tuple[VideoScores, VideoScores]]]) -> float:
     """The first model's average over these patients' videos, minus the second's."""
     ours, theirs = zip(*(pair for pairs in patients for pair in pairs), strict=True)
     return float(np.mean(average(ours)[key]) - np.mean(average(theirs)[key]))
-
-
-def _margin(patients: Sequence[list[_Pair]], key: str) -> float | None:
-    """Half of the difference's 95% confidence interval, by the jackknife over patients.
-
-    For a plain mean this equals the paired t interval. It also suits mean AP, which is not one.
-    """
-    count = len(patients)
-    if count < 2:
-        return None
-    leave_one_out = [_difference([*patients[:i], *patients[i + 1 :]], key) for i in range(count)]
-    return jackknife_margin(leave_one_out)
 
 
 def jackknife_margin(*leave_one_out: Sequence[float]) -> float:
@@ -92,16 +79,26 @@ def jackknife_margin(*leave_one_out: Sequence[float]) -> float:
     return float(stats.t.ppf(0.975, 1 / (shares**2 / degrees).sum()) * np.sqrt(variances.sum()))
 
 
-def judge(
-    model: str, against: str, key: str, difference: float, margin: float | None
+def paired_test(
+    model: str,
+    against: str,
+    key: str,
+    patients: list[Patient],
+    difference_of: Callable[[list[Patient]], float],
 ) -> Comparison:
-    """The verdict on a difference in the score `key`, given half of its 95% interval."""
+    """The verdict on a difference in the score `key`, by the jackknife over patients.
+
+    For a plain mean this gives the paired t interval. It also suits mean AP and IoU.
+    """
+    difference = difference_of(patients)
     side = "above" if difference >= 0 else "below"
     gap = f"{model} is {format_score(key, abs(difference))} {side} {against} in {key}"
-    comparison = partial(Comparison, model, against, key, difference, margin)
-    if margin is None:
-        return comparison("too few videos", f"{gap}; one video cannot tell the noise.")
+    comparison = partial(Comparison, model, against, key, difference)
+    if len(patients) < 2:
+        return comparison(None, "too few videos", f"{gap}; one video cannot tell the noise.")
+    rests = (patients[:i] + patients[i + 1 :] for i in range(len(patients)))
+    margin = jackknife_margin([difference_of(rest) for rest in rests])
     noise = f"the noise (+/- {format_score(key, margin)})"
     if abs(difference) <= margin:
-        return comparison("within the noise", f"{gap}: within {noise}.")
-    return comparison("better" if difference > 0 else "worse", f"{gap}: beyond {noise}.")
+        return comparison(margin, "within the noise", f"{gap}: within {noise}.")
+    return comparison(margin, "better" if difference > 0 else "worse", f"{gap}: beyond {noise}.")

@@ -31,6 +31,7 @@ from medosjepa.evaluation.scoring import (
 from medosjepa.features.extraction import Chunk
 from medosjepa.features.labelled_video import LabelledVideo
 from medosjepa.mcjepa.frame_features import motion_of
+from medosjepa.medos.answers import FORECASTS_ALONE
 from medosjepa.medos.model import MedOS
 from medosjepa.prediction.online import OnlinePredictor
 from medosjepa.video.frames import are_adjacent
@@ -38,6 +39,12 @@ from medosjepa.video.frames import are_adjacent
 ROLLOUT_STEPS = 3  # how many samples ahead the world model is scored
 
 _CLIP_SECONDS = 60
+# The test also predicts the step with hindsight, without the start, and clip by clip.
+_STEP_VARIANTS = {
+    "step_offline": "step_accuracy_offline",
+    "step_no_start": "step_accuracy_no_start",
+    "step_clips": "step_accuracy_clips",
+}
 
 
 class Tester:
@@ -45,8 +52,10 @@ class Tester:
 
     def __init__(self, train: list[LabelledVideo], vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._baselines = Baselines(train, vocabulary)
-        self._forecast_baselines = ForecastBaselines(train, vocabulary)
+        labels = [video.labels for video in train]
+        times = [video.features.times for video in train]
+        self._baselines = Baselines(labels, times, vocabulary)
+        self._forecast_baselines = ForecastBaselines(labels, times, vocabulary)
 
     def score(
         self, model: MedOS, video: LabelledVideo, chunks: Iterable[Chunk], csv: Path | None = None
@@ -90,15 +99,17 @@ class Tester:
         labels = video.labels
         vocabulary = self._vocabulary
         scores = {}
-        for name, predicted in {MODEL: predictions, **self._baselines(video)}.items():
+        robot = video.episode.signals.robot
+        velocity = robot.velocity(video.clock) if robot else None
+        baselines = self._baselines(video.features.times, velocity)
+        for name, predicted in {MODEL: predictions, **baselines}.items():
             each = score_video(predicted, labels, vocabulary)
-            for variant in ("offline", "no_start", "clips"):
+            for variant, key in _STEP_VARIANTS.items():
                 # The clock has no answer where the start is not given.
-                applies = name != "clock" or variant == "offline"
-                if f"step_{variant}" in predictions and "step_accuracy" in each and applies:
-                    steps = {"step": predicted.get(f"step_{variant}", predicted["step"])}
-                    accuracy = score_video(steps, labels, vocabulary)["step_accuracy"]
-                    each[f"step_accuracy_{variant}"] = accuracy
+                applies = name != "clock" or variant == "step_offline"
+                if variant in predictions and "step_accuracy" in each and applies:
+                    steps = {"step": predicted.get(variant, predicted["step"])}
+                    each[key] = score_video(steps, labels, vocabulary)["step_accuracy"]
             if in_full:
                 each |= score_classes_and_segments(
                     predicted, labels, vocabulary, video.features.times
@@ -120,7 +131,7 @@ class Tester:
             forecasts = {MODEL: predictions}
             forecasts |= self._forecast_baselines(times, predictions["step"].argmax(1))
             forecasts["no_world_model"] = {
-                n: predictions[f"{n}_alone"] for n in vocabulary.forecasts
+                n: predictions[FORECASTS_ALONE[n]] for n in vocabulary.forecasts
             }
             scores = {n: score_forecasts(each, truth, vocabulary) for n, each in forecasts.items()}
         if "state" not in predictions:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from medosjepa.core.errors import UserError
 from medosjepa.core.observer import Observer
+from medosjepa.core.scores import KNN_PREFIX
 from medosjepa.core.settings.finetuning import FinetuneConfig
 from medosjepa.core.settings.medos import Head, Vocabulary
 from medosjepa.core.storage.files import write_atomically
@@ -25,21 +26,25 @@ from medosjepa.datasets.splits import Fold, make_folds
 from medosjepa.evaluation import classifiers
 from medosjepa.evaluation.baselines import Baselines
 from medosjepa.evaluation.label_metrics import grouped_average_precision
-from medosjepa.evaluation.scoring import VideoScores, score_video, without_null_triplets
-from medosjepa.features.extraction import CHUNK_SIZE
+from medosjepa.evaluation.scoring import (
+    VideoScores,
+    score_video,
+    single_label_classes,
+    without_null_triplets,
+)
+from medosjepa.features.extraction import embed, embed_in_batches
 from medosjepa.features.feature_cache import FeatureCache
 from medosjepa.features.labelled_video import LabelledVideo
 from medosjepa.mcjepa.frozen import FrozenEncoder, FrozenViT
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.layers import Standardise
 from medosjepa.video.images import ImageSequence
-from medosjepa.video.tensors import to_tensor
 
 MAX_FRAMES = 500  # the default limit on the samples of one video
 _LEAVE_ONE_OUT_UP_TO = 10  # videos; a larger dataset is cross-validated by default
 _HEADS: tuple[Head, ...] = ("step", "action", "risk")  # the labels that are probed
 # Each classifier, by the prefix of its scores' keys.
-_CLASSIFIERS = {"": classifiers.linear, "knn_": classifiers.nearest_neighbours}
+_CLASSIFIERS = {"": classifiers.linear, KNN_PREFIX: classifiers.nearest_neighbours}
 
 
 def probe_folds(
@@ -94,13 +99,7 @@ class Probe:
                 raise UserError(f"The features of {name} are not finite. Its run has diverged.")
         scores = []
         for fold, vocabulary in self._vocabularies(videos):
-            fold_scores = _score_fold(
-                vocabulary,
-                train=[videos[key] for key in fold.train],
-                train_features=[features[key] for key in fold.train],
-                test=[videos[key] for key in fold.test],
-                test_features=[features[key] for key in fold.test],
-            )
+            fold_scores = _score_fold(fold, vocabulary, videos, features)
             scores += [_as_reported(video_scores, fold) for video_scores in fold_scores]
         return scores
 
@@ -149,7 +148,7 @@ class Probe:
         if not isinstance(source, ImageSequence):
             samples = (source.expected_frames() or 1) * min(rate / source.frame_rate(), 1)
             return rate / math.ceil(samples / self._max_frames)
-        # A folder's numbers may have gaps, so the count of its files says little of its samples.
+        # A folder's frame numbers may have gaps, so the samples are counted at each rate.
         intervals = source.sample_intervals(rate)
 
         def fits(divisor: int) -> bool:
@@ -186,11 +185,11 @@ class Probe:
         if model_hash and path.exists():
             return torch.from_numpy(np.load(path))
         embeddings = []
-        for start in range(0, len(rows), CHUNK_SIZE):
-            progress(start / len(rows))
-            embeddings.append(_embed(encoder, pixels[rows[start : start + CHUNK_SIZE]]))
+        for batch in embed_in_batches(encoder, "cls", (pixels[row] for row in rows)):
+            embeddings.append(batch)
+            progress(sum(map(len, embeddings)) / len(rows))
         # A video without labels needs the width too, and only an embedding shows it.
-        embedded = np.concatenate(embeddings) if embeddings else _embed(encoder, pixels[:1])[:0]
+        embedded = np.concatenate(embeddings or [embed(encoder, "cls", [pixels[0]])[:0]])
         features = np.zeros((len(pixels), embedded.shape[1]), np.float32)
         features[rows] = embedded
         if model_hash:
@@ -199,12 +198,6 @@ class Probe:
             with suppress(UserError):  # the entry may be another user's, and this only saves time
                 write_atomically(path, buffer.getvalue())
         return torch.from_numpy(features)
-
-
-@torch.no_grad()
-def _embed(encoder: FrozenEncoder, pixels: np.ndarray) -> np.ndarray:
-    """(n, width) embeddings of (n, size, size, 3) uint8 images."""
-    return encoder.embed(to_tensor(list(pixels), encoder.device)).cpu().numpy()
 
 
 def _as_reported(scores: VideoScores, fold: Fold) -> VideoScores:
@@ -230,24 +223,27 @@ def _targets(head: Head, labels: Labels, vocabulary: Vocabulary) -> np.ndarray:
             for group in np.unique(groups)
         ]
         return np.stack(columns, 1)
-    classes = vocabulary.steps if head == "step" else vocabulary.actions
-    return class_indices(getattr(labels, head), classes)[:, None] == np.arange(len(classes))
+    classes = single_label_classes(vocabulary)[head]
+    keys = labels.step if head == "step" else labels.action
+    return class_indices(keys, classes)[:, None] == np.arange(len(classes))
 
 
 def _score_fold(
+    fold: Fold,
     vocabulary: Vocabulary,
-    train: list[LabelledVideo],
-    train_features: list[Tensor],
-    test: list[LabelledVideo],
-    test_features: list[Tensor],
+    videos: dict[str, LabelledVideo],
+    features: dict[str, Tensor],
 ) -> list[VideoScores]:
     """Fits each classifier for each head on the training videos, and scores each test video."""
-    scores: list[VideoScores] = [{} for _ in test]
-    test_lengths = [len(features) for features in test_features]
+    train = [videos[name].labels for name in fold.train]
+    train_features = torch.cat([features[name] for name in fold.train])
+    test_features = [features[name] for name in fold.test]
+    scores: list[VideoScores] = [{} for _ in fold.test]
+    test_lengths = [len(each) for each in test_features]
     for head in vocabulary.heads:
-        known = np.concatenate([video.labels.known(head) for video in train])
-        targets = np.concatenate([_targets(head, video.labels, vocabulary) for video in train])
-        known_features = torch.cat(train_features)[np.flatnonzero(known).tolist()]
+        known = np.concatenate([labels.known(head) for labels in train])
+        targets = np.concatenate([_targets(head, labels, vocabulary) for labels in train])
+        known_features = train_features[np.flatnonzero(known).tolist()]
         standardise = Standardise(known_features.shape[1]).to(known_features.device)
         standardise.fit(known_features)
         train_inputs = standardise(known_features)
@@ -257,8 +253,8 @@ def _score_fold(
         for prefix, classify in _CLASSIFIERS.items():
             all_probs = classify(train_inputs, train_targets, test_inputs, exclusive)
             probs_by_video = all_probs.cpu().split(test_lengths)
-            for video, probs, video_scores in zip(test, probs_by_video, scores, strict=True):
-                head_scores = _score_head(head, probs.numpy(), video.labels, vocabulary)
+            for name, probs, video_scores in zip(fold.test, probs_by_video, scores, strict=True):
+                head_scores = _score_head(head, probs.numpy(), videos[name].labels, vocabulary)
                 video_scores.update({prefix + key: value for key, value in head_scores.items()})
     return scores
 

@@ -1,24 +1,33 @@
 """What `probe` finds, and the two files in which `--out` saves it."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+
+import cv2
+import numpy as np
 
 from medosjepa.core.constants import SCORES_FILE
-from medosjepa.core.errors import UserError
 from medosjepa.core.json_values import json_value
-from medosjepa.core.storage.files import check_outputs, make_folder, write_atomically
-from medosjepa.datasets.segmentation import MASKS_KIND
+from medosjepa.core.scores import KNN_PREFIX
+from medosjepa.core.storage.files import make_folder, write_atomically
+from medosjepa.core.storage.outputs import Guard, check_outputs
+from medosjepa.datasets.segmentation import MASKS_KIND, UNKNOWN, MaskDataset
 from medosjepa.evaluation.leakage import LEAK_MARK
 from medosjepa.evaluation.scoring import Scores
 from medosjepa.evaluation.significance import Comparison
+from medosjepa.probing.candidates import Role
+from medosjepa.reporting.charts import class_colours
 from medosjepa.reporting.page import REPORT_FILE, Page
+from medosjepa.video.frames import Pixels, resize_pixels
+from medosjepa.video.images import read_image
 
 _MAX_SCORES_BYTES = 50_000_000  # a larger file is not a probe's
-Role = Literal["given", "start", "untrained"]
+_LONG_SIDE = 336  # pixels of a picture, twice as many as the page shows
+_OPACITY = 0.7  # of a mask over its image
+_UNKNOWN_COLOUR = "#ffffff"
 
 
 @dataclass(frozen=True)
@@ -27,7 +36,7 @@ class ProbedModel:
     role: Role
     metrics: Scores  # the linear probe's scores, and any k-NN probe's with the prefix `knn_`
     spread: Scores  # the standard deviation over videos
-    leaks: dict[str, str] = field(default_factory=dict)  # by test video, how it had seen that
+    leaks: dict[str, str]  # by test video, how the model had already seen it
 
     @property
     def label(self) -> str:
@@ -43,21 +52,25 @@ class ProbeResult:
     baselines: dict[str, Scores]
     comparisons: list[Comparison]
     warnings: list[str]
-    out: Path | None = None  # the folder of the saved scores and report
+    out: Path | None  # the folder of the saved scores and report
 
     @property
     def unit(self) -> str:
         """What the splits keep whole, and the noise is measured over."""
         return "patient" if self.dataset == MASKS_KIND else "video"
 
+    @property
+    def score_keys(self) -> list[str]:
+        """The linear probe's keys, and then the k-NN probe's."""
+        return sorted(self.models[0].metrics, key=lambda key: key.startswith(KNN_PREFIX))
+
 
 def claim_folder(out: Path, note: Callable[[str], None]) -> None:
     """Makes the output folder. Only an earlier probe's files may be replaced, never a run's."""
-
-    def guard(path: Path) -> None:
-        if not path.is_file() or not _is_probe_scores(out / SCORES_FILE):
-            raise UserError(f"{path} exists, and probe did not write it. Choose another --out.")
-
+    guard = Guard(
+        lambda path: path.is_file() and _is_probe_scores(out / SCORES_FILE),
+        "exists, and probe did not write it. Choose another --out.",
+    )
     check_outputs([out / SCORES_FILE, out / REPORT_FILE], [], note, guard)
     make_folder(out)
 
@@ -75,22 +88,20 @@ def save_scores(result: ProbeResult, out: Path) -> None:
     write_atomically(out / SCORES_FILE, json.dumps(json_value(result), indent=2).encode())
 
 
-def scores_page(result: ProbeResult, dataset_name: str) -> Page:
+def scores_page(result: ProbeResult, title: str) -> Page:
     """A report with the scores beside the baselines, the comparisons and the spread."""
-    page = Page(f"Probe of {dataset_name}", result.warnings)
+    page = Page(title, result.warnings)
     page.section(
         "Scores",
         f"Frozen features, scored on {len(result.test_videos)} held-out {result.unit}(s) in "
         f"{result.folds} fold(s). The models are followed by answers that do not see the image.",
     )
-    names = [model.label for model in result.models]
-    keys = sorted(result.models[0].metrics, key=lambda key: key.startswith("knn_"))
-    columns = [*(model.metrics for model in result.models), *result.baselines.values()]
-    rows = ([key, *(scores.get(key) for scores in columns)] for key in keys)
-    page.table(["score", *names, *result.baselines], rows)
+    keys = result.score_keys
+    metrics = [(model.label, model.metrics) for model in result.models]
+    page.scores([*metrics, *result.baselines.items()], keys=keys)
     if result.models[0].spread:
-        rows = ([key, *(model.spread.get(key) for model in result.models)] for key in keys)
-        page.table(["score", *names], rows, folded_as=f"Standard deviation over {result.unit}s")
+        spreads = [(model.label, model.spread) for model in result.models]
+        page.scores(spreads, f"Standard deviation over {result.unit}s", keys)
     tested = ([name] for name in result.test_videos)
     page.table([result.unit], tested, folded_as=f"Test {result.unit}s")
     page.section(
@@ -100,3 +111,47 @@ def scores_page(result: ProbeResult, dataset_name: str) -> Page:
     for comparison in result.comparisons:
         page.text(comparison.sentence)
     return page
+
+
+def add_mask_examples(
+    page: Page, data: MaskDataset, predictions: Mapping[str, Mapping[int, np.ndarray]]
+) -> None:
+    """Adds a row for each example: the image, its mask, and each model's prediction.
+
+    Args:
+        page: The report.
+        data: The images and masks.
+        predictions: By the model's name and then the image's index, (H, W) class indices.
+    """
+    page.section(
+        "Predictions",
+        "Test images at even steps through the test set, with masks at the size that is scored.",
+    )
+    are_colours = data.classes[0].startswith("#")
+    colours = data.classes if are_colours else class_colours(len(data.classes))
+    legend = dict(zip(data.classes, colours, strict=True))
+    page.key(legend | {"unknown (white)": _UNKNOWN_COLOUR} if UNKNOWN in data.masks else legend)
+    palette = np.full((UNKNOWN + 1, 3), _rgb(_UNKNOWN_COLOUR), np.uint8)
+    palette[: len(colours)] = [_rgb(colour) for colour in colours]
+    for row in sorted(next(iter(predictions.values()))):
+        image = _thumbnail(read_image(data.images[row]))
+        masks = [(data.masks[row], "truth")]
+        masks += [(examples[row], name) for name, examples in predictions.items()]
+        overlays = [(_overlay(image, palette[mask]), caption) for mask, caption in masks]
+        page.frames([(image, data.images[row].name), *overlays])
+
+
+def _rgb(colour: str) -> list[int]:
+    return list(bytes.fromhex(colour.removeprefix("#")))
+
+
+def _thumbnail(image: Pixels) -> Pixels:
+    height, width = (
+        max(round(side * _LONG_SIDE / max(image.shape[:2])), 1) for side in image.shape[:2]
+    )
+    return resize_pixels(image, (width, height))
+
+
+def _overlay(image: Pixels, colours: Pixels) -> Pixels:
+    stretched = cv2.resize(colours, image.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+    return np.asarray(cv2.addWeighted(stretched, _OPACITY, image, 1 - _OPACITY, 0))

@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from medosjepa.compute.runtime import CHUNK_SIZE
 from medosjepa.core.errors import UserError
 from medosjepa.core.indices import evenly_spaced
 from medosjepa.core.observer import Observer
@@ -18,12 +18,11 @@ from medosjepa.datasets.segmentation import MASK_SIZE, UNKNOWN, MaskDataset
 from medosjepa.datasets.splits import Fold
 from medosjepa.evaluation.classifiers import fit_linear
 from medosjepa.evaluation.segmentation_metrics import confusion_matrix
-from medosjepa.features.extraction import CHUNK_SIZE
+from medosjepa.features.extraction import embed_in_batches
 from medosjepa.mcjepa.frozen import FrozenEncoder
 from medosjepa.medos.layers import Standardise
 from medosjepa.video.frames import resize_pixels
 from medosjepa.video.images import read_image
-from medosjepa.video.tensors import to_tensor
 
 _MAX_TRAINING_PATCHES = 131_072  # a larger training set is sampled, which bounds time and memory
 _CLASS_WEIGHT_POWER = -0.5  # of a class's frequency
@@ -33,16 +32,10 @@ _EXAMPLES = 8  # test images whose predictions are kept for the report
 _Predictor = Callable[[list[int]], np.ndarray]
 
 
-@dataclass(frozen=True)
-class Segmented:
-    """How a model or a baseline did on the test patients of all folds."""
-
-    confusions: np.ndarray  # (patients, true class, predicted class), in pixels
-    examples: dict[int, np.ndarray]  # a few images' predicted classes, by the image's index
-
-
 class SegmentationProbe:
     """Probes any number of encoders on one dataset of masks, all with the same folds.
+
+    Scores are confusion matrices in pixels: (test patients, true class, predicted class).
 
     Args:
         data: The images and masks.
@@ -58,6 +51,8 @@ class SegmentationProbe:
         self._folds = folds
         self._scratch = scratch
         self._observer = observer
+        # For the report: each scored model's predicted classes of a few images, by image index.
+        self.examples: dict[str, dict[int, np.ndarray]] = {}
         tested = data.rows([patient for fold in folds for patient in fold.test])
         self._example_rows = {tested[index] for index in evenly_spaced(len(tested), _EXAMPLES)}
         for fold in folds:
@@ -68,7 +63,7 @@ class SegmentationProbe:
                     "it is scored as wrong there."
                 )
 
-    def score(self, encoder: FrozenEncoder, name: str) -> Segmented:
+    def score(self, encoder: FrozenEncoder, name: str) -> np.ndarray:
         """Fits the probe on each fold and tests it. Messages call the model `name`."""
         tokens = self._patch_tokens(encoder, name)
         predictors: list[_Predictor] = []
@@ -76,14 +71,14 @@ class SegmentationProbe:
             self._observer.progress(f"Fitting {name}", len(predictors), len(self._folds))
             predictors.append(self._fit(tokens, self._data.rows(fold.train), encoder.device))
         self._observer.progress(f"Fitting {name}", 1, 1)
-        return self._test(predictors)
+        return self._test(predictors, self.examples.setdefault(name, {}))
 
-    def baselines(self) -> dict[str, Segmented]:
+    def baselines(self) -> dict[str, np.ndarray]:
         """The commonest training class: over all pixels, and at each position in the image."""
         counts = [self._pixel_counts(fold.train) for fold in self._folds]
         return {
-            "majority": self._test([_constant(each.sum((1, 2)).argmax()) for each in counts]),
-            "position": self._test([_constant(each.argmax(0)) for each in counts]),
+            "majority": self._test([_constant(each.sum((1, 2)).argmax()) for each in counts], {}),
+            "position": self._test([_constant(each.argmax(0)) for each in counts], {}),
         }
 
     def _pixel_counts(self, patients: Sequence[str]) -> np.ndarray:
@@ -92,24 +87,22 @@ class SegmentationProbe:
         return np.stack([(masks == index).sum(0) for index in range(len(self._data.classes))])
 
     def _patch_tokens(self, encoder: FrozenEncoder, name: str) -> np.ndarray:
-        """(N, h, w, width) tokens of the images squeezed whole, mapped from a temporary file."""
+        """(N, h, w, width) tokens of the images resized to squares, in a temporary file."""
         size = encoder.image_size
         images = self._data.images
+        pixels = (resize_pixels(read_image(path), (size, size)) for path in images)
+        done = 0
         make_folder(self._scratch)
         try:
             with tempfile.TemporaryFile(dir=self._scratch) as spool:
-                for start in range(0, len(images), CHUNK_SIZE):
-                    paths = images[start : start + CHUNK_SIZE]
-                    pixels = [resize_pixels(read_image(path), (size, size)) for path in paths]
-                    with torch.no_grad():
-                        batch = to_tensor(pixels, encoder.device)
-                        tokens = encoder.patch_tokens(batch).cpu().numpy()
+                for tokens in embed_in_batches(encoder, "patches", pixels):
                     if not np.isfinite(tokens).all():
                         raise UserError(
                             f"The features of {name} are not finite. Its run has diverged."
                         )
                     spool.write(tokens.tobytes())
-                    self._observer.progress(f"Probing {name}", start + len(paths), len(images))
+                    done += len(tokens)
+                    self._observer.progress(f"Probing {name}", done, len(images))
                 spool.flush()
                 return np.memmap(spool, np.float32, "r", shape=(len(images), *tokens.shape[1:]))
         except OSError as error:
@@ -147,11 +140,12 @@ class SegmentationProbe:
             targets.append(shares[patches])
         return torch.from_numpy(np.concatenate(features)), torch.from_numpy(np.concatenate(targets))
 
-    def _test(self, predictors: Sequence[_Predictor]) -> Segmented:
-        """Scores each fold's predictor on that fold's test patients."""
+    def _test(
+        self, predictors: Sequence[_Predictor], examples: dict[int, np.ndarray]
+    ) -> np.ndarray:
+        """Scores each fold's predictor on that fold's test patients, and fills in `examples`."""
         count = len(self._data.classes)
         confusions = []
-        examples = {}
         for fold, predict in zip(self._folds, predictors, strict=True):
             for patient in fold.test:
                 rows = self._data.patients[patient]
@@ -165,7 +159,7 @@ class SegmentationProbe:
                     for row in self._example_rows.intersection(chunk):
                         examples[row] = predicted[chunk.index(row)].copy()
                 confusions.append(confusion)
-        return Segmented(np.stack(confusions), examples)
+        return np.stack(confusions)
 
 
 def class_shares(mask: np.ndarray, count: int, grid: Sequence[int]) -> np.ndarray:
@@ -184,7 +178,7 @@ def class_shares(mask: np.ndarray, count: int, grid: Sequence[int]) -> np.ndarra
 
 
 def balanced(shares: Tensor) -> Tensor:
-    """(P, classes) soft targets, weighted so that small classes are not drowned by the background.
+    """(P, classes) soft targets, weighted so that the background does not outweigh small classes.
 
     Their sum is kept, so the weights do not change the strength of the probe's penalty.
     """

@@ -7,12 +7,12 @@ import numpy as np
 from medosjepa.archive.store import PreparedCopy
 from medosjepa.core.model_card import ModelCard
 from medosjepa.core.observer import Observer
+from medosjepa.core.scores import HEADLINE_SCORES, PROBE_PREFIX
 from medosjepa.core.settings.config import ModelConfig
 from medosjepa.core.storage.default_paths import feature_cache_folder
 from medosjepa.datasets.episode import Dataset
 from medosjepa.evaluation.leakage import warn_of_leaks
 from medosjepa.evaluation.scoring import average
-from medosjepa.evaluation.significance import HEADLINE_SCORES
 from medosjepa.mcjepa.backbone import Backbone
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.probing.frozen_probe import MAX_FRAMES, Probe, probe_folds
@@ -43,7 +43,8 @@ def tracked_probe(
 
     def score(model: MCJEPA, step: int) -> dict[str, float]:
         scores = average(probe.score(model, f"step {step}", keep=False))
-        logged = {f"probe_{k}": float(np.mean(scores[k])) for k in HEADLINE_SCORES if k in scores}
+        keys = [key for key in HEADLINE_SCORES if key in scores]
+        logged = {PROBE_PREFIX + key: float(np.mean(scores[key])) for key in keys}
         return logged | ({"probe_leaked_videos": leaked} if leaked else {})
 
     return score

@@ -1,6 +1,6 @@
 """The report's training curves and label ribbons, as PNG.
 
-No chart holds a name that a user chose. Those go in the HTML, which can show any alphabet.
+Users' names are not drawn: they go in the HTML, which can show any alphabet.
 """
 
 import io

@@ -18,8 +18,9 @@ from medosjepa.reporting.paths import without_folders
 from medosjepa.video.frames import Pixels
 
 REPORT_FILE = "report.html"
-_SHADE = (1.5, 0.9, 0.5)  # how far red, green and blue fall from white with each percent
+_SHADE = (1.5, 0.9, 0.5)  # of a matrix's cell: red, green and blue are 255 minus this a percent
 Cell = str | float | list[float] | None
+Scores = Mapping[str, Cell]  # by key
 
 _HEAD = """<!doctype html>
 <html lang="en"><meta charset="utf-8">
@@ -103,13 +104,21 @@ class Page:
             table = f"<details><summary>{_shown(folded_as)}</summary>{table}</details>"
         self._parts.append(table)
 
-    def scores(self, columns: Mapping[str, Mapping[str, Cell]], folded_as: str = "") -> None:
-        """A table of named sets of scores, a column each."""
-        keys = dict.fromkeys(key for scores in columns.values() for key in scores)
-        rows = (
-            [key, *(_cell_text(each.get(key), key) for each in columns.values())] for key in keys
-        )
-        self.table(["score", *columns], rows, folded_as)
+    def scores(
+        self,
+        columns: Mapping[str, Scores] | Sequence[tuple[str, Scores]],
+        folded_as: str = "",
+        keys: Sequence[str] = (),
+    ) -> None:
+        """A table with a column for each named set of scores, and a row for each key.
+
+        Give the columns as pairs if two may have one name. By default every key is shown.
+        """
+        pairs = columns.items() if isinstance(columns, Mapping) else columns
+        names, sets = zip(*pairs, strict=True)
+        keys = keys or list(dict.fromkeys(key for scores in sets for key in scores))
+        rows = ([key, *(_cell_text(scores.get(key), key) for scores in sets)] for key in keys)
+        self.table(["score", *names], rows, folded_as)
         if not folded_as:
             labels = ([key, SCORES[key].label] for key in keys if key in SCORES)
             self.table(["score", "meaning"], labels, "What the scores are")

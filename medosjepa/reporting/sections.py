@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from medosjepa.core.scores import score_panels
 from medosjepa.core.settings.config import TrainingConfig
 from medosjepa.core.settings.loading import flatten
 from medosjepa.core.settings.losses import TERMS
-from medosjepa.evaluation.significance import HEADLINE_SCORES
 from medosjepa.reporting import charts
 from medosjepa.reporting.charts import Panel
 from medosjepa.reporting.page import Page
@@ -19,12 +19,7 @@ _LOSSES = [Panel("Loss", ["loss"])] + [
     for title in dict.fromkeys(term.panel for term in TERMS.values())
 ]
 _HELD_OUT = [
-    Panel("Flow error, pixels", ["epe", "epe_patch_grid", "epe_zero_flow"], logarithmic=True),
-    Panel("View retrieval, percent", ["view_retrieval"]),
-    Panel("Linear probe, percent", [f"probe_{key}" for key in HEADLINE_SCORES[:-1]]),
-    Panel("Validation, percent", [*HEADLINE_SCORES[:-1], "heatmap_hit"]),
-    Panel("Risk AUROC and rollout error", ["risk_auroc", "probe_risk_auroc", "rollout_error"]),
-    Panel("Waypoint error, mm", ["waypoint_mm"]),
+    Panel(title, keys, logarithmic="epe" in keys) for title, keys in score_panels().items()
 ]
 _COLLAPSE = [
     Panel("Embedding spread", ["embedding_spread"]),

@@ -13,7 +13,7 @@ import medosjepa
 from medosjepa.core.settings.finetuning import FinetuneConfig
 from medosjepa.datasets.episode import Episode, Signals
 from medosjepa.datasets.splits import Fold, draw_training_videos
-from medosjepa.training.run_folder import RunRecord
+from medosjepa.training.run_folder import FORMAT_VERSION, RunRecord
 
 KEY = "step_accuracy"
 NAME = "=a_b & [50%] $\\x$ <i>|#--"
@@ -73,6 +73,16 @@ def test_the_noise_of_videos_and_that_of_seeds_add_up():
     assert interval(first, second) == (tuple(expected), "4 videos and 3 seeds")
 
 
+def test_parts_of_one_case_count_as_one_patient_in_a_tables_interval():
+    whole = [made_up("a", [[50, 60, 70]]), made_up("b", [[51, 66, 79]], "two")]
+    parts = [made_up("c", [[50, 60, 70] * 2]), made_up("d", [[51, 66, 79] * 2], "two")]
+    saved = json.loads(Path("d/scores.json").read_text())
+    saved["patients"] = {f"v{number}": number % 3 for number in range(6)}
+    Path("d/scores.json").write_text(json.dumps(saved))
+    one, other = (medosjepa.table(runs).rows[1].differences[KEY] for runs in (whole, parts))
+    assert (other.low, other.high) == pytest.approx((one.low, one.high))
+
+
 def test_the_spread_is_over_what_is_asked_for():
     run = made_up("a", [[10, 30], [20, 80]])
     for spread, expected in ((None, [20, 50]), ("videos", [15, 55])):
@@ -129,6 +139,21 @@ def test_an_older_run_takes_its_backbones_name_and_gets_no_made_up_interval(comm
         "over": "",
     }
     assert "b has no scores for each video" in result["warnings"][0]
+
+
+def test_an_older_runs_step_ece_and_format_are_marked(command):
+    runs = [made_up("a", [[1, 2]]), made_up("b", [[3, 6]])]
+    for path, old, new in (
+        (Path("b/scores.json"), KEY, "step_ece"),
+        (Path("b/medosjepa-run.json"), f'"format_version":{FORMAT_VERSION}', '"format_version":2'),
+    ):
+        path.write_text(path.read_text().replace(old, new))
+    result = command.json("table", *runs, "--scores", f"{KEY},step_ece")
+    assert [row["name"] for row in result["rows"]] == [
+        f"one, format={FORMAT_VERSION}",
+        "one, format=2",
+    ]
+    assert [row["caveats"] for row in result["rows"]] == [[], ["step_ece not pooled"]]
 
 
 def test_an_edited_table_is_kept_and_mistakes_are_named(command, run):

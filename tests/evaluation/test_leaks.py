@@ -8,14 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from medosjepa.cli.tables import score_text
 
 import medosjepa
 from medosjepa.comparing import figures
+from medosjepa.core.scores import SCORES
 from medosjepa.evaluation.label_metrics import calibration_error
 from medosjepa.evaluation.scoring import average_folds
-from medosjepa.reporting.page import Page
 
-from ..comparing.test_table import KEY, made_up
+from ..comparing.test_table import made_up
 from ..samples import Notes
 from ..weights.test_surgical_weights import plain_vit
 
@@ -74,16 +75,6 @@ def test_no_report_or_table_shows_an_absolute_path(study):
     assert "<td>steps.csv</td>" in (study / "tuned/folds/VID01/report.html").read_text()
 
 
-def test_a_page_cuts_paths_and_nothing_else(tmp_path):
-    (tmp_path / "Jane Doe").mkdir()
-    kept = "in/out, +/- 2, Clipping /cutting, a / b, runs/a/b and https://example.org/a/b"
-    Page("", [f"{tmp_path}/Jane Doe/a.csv, row 2; '/gone/Roe/b.csv'; C:\\Poe\\c.csv", kept]).save(
-        tmp_path
-    )
-    report = (tmp_path / "report.html").read_text()
-    assert ">a.csv, row 2; &#x27;b.csv&#x27;; c.csv<" in report and kept in report
-
-
 @pytest.mark.parametrize("is_old", [False, True])
 def test_table_marks_a_leaked_row_in_every_file(is_old, monkeypatch):
     runs = [made_up("clean", [[1, 2]], train=1), made_up("seen", [[3, 4]], "two")]
@@ -128,14 +119,16 @@ def test_calibrated_answers_on_short_videos_have_a_small_step_ece():
     assert average_folds(folds)["step_ece"] == pytest.approx(pooled) and pooled < 0.03
 
 
-def test_parts_of_one_case_count_as_one_patient_in_a_tables_interval():
-    whole = [made_up("a", [[50, 60, 70]]), made_up("b", [[51, 66, 79]], "two")]
-    parts = [made_up("c", [[50, 60, 70] * 2]), made_up("d", [[51, 66, 79] * 2], "two")]
-    saved = json.loads(Path("d/scores.json").read_text())
-    saved["patients"] = {f"v{number}": number % 3 for number in range(6)}
-    Path("d/scores.json").write_text(json.dumps(saved))
-    one, other = (medosjepa.table(runs).rows[1].differences[KEY] for runs in (whole, parts))
-    assert (other.low, other.high) == pytest.approx((one.low, one.high))
+def test_every_score_of_a_fine_tune_has_a_row_and_is_rounded_alike_everywhere(study):
+    metrics = json.loads((study / "tuned/scores.json").read_text())["metrics"]
+    assert metrics.keys() <= SCORES.keys()
+    medosjepa.table(study / "tuned", out="t.md", scores=list(metrics), observer=Notes())
+    report = (study / "tuned/report.html").read_text()
+    for key, decimals in (("step_accuracy", 1), ("remaining_mae", 2), ("step_ece", 3)):
+        text = f"{metrics[key]:.{decimals}f}"
+        assert score_text(metrics[key], key) == text
+        assert f"<td>{key}</td><td>{text}</td>" in report and SCORES[key].label in report
+        assert f"| {text} " in Path("t.md").read_text("utf-8")
 
 
 def test_export_leaves_a_fine_tunes_heads_behind_only_if_asked(study, command):

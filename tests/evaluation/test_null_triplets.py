@@ -5,6 +5,7 @@ import json
 import pytest
 
 import medosjepa
+from medosjepa.core.scores import SCORES
 
 from ..samples import panning, save_image
 
@@ -40,6 +41,7 @@ def test_only_the_challenge_leaves_the_null_triplets_out(cholect50, run, choice,
     options = {"model": run, "device": "cpu", **choice}
     tuned = medosjepa.finetune(cholect50, steps=0, **options)
     probed = medosjepa.probe(cholect50, **options)
+    assert tuned.metrics.keys() <= SCORES.keys()
     for result in (tuned, probed):
         assert result.baselines["majority"]["ap_ivt"] == pytest.approx(expected)
         assert result.baselines["majority"]["ap_v"] == pytest.approx(75)

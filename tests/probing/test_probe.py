@@ -68,6 +68,9 @@ def test_a_run_is_probed_beside_its_start_and_tracks_the_same_score(
     assert ours["step_accuracy"] > result["baselines"]["majority"]["step_accuracy"] + 10
     assert {"knn_step_accuracy", "action_accuracy", "risk_auroc"} <= set(ours)
     assert ours.keys() == result["models"][0]["spread"].keys()
+    best = max(model["metrics"]["step_accuracy"] for model in result["models"])
+    assert result["baselines"]["clock"]["step_accuracy"] > best
+    assert "No linear probe reaches the clock baseline in step_accuracy." in result["warnings"]
     first, *_, last = log_rows(adapted.out)
     assert first["probe_risk_auroc"] == pytest.approx(start["risk_auroc"])
     assert last["probe_risk_auroc"] == pytest.approx(ours["risk_auroc"])
@@ -88,13 +91,6 @@ def test_triplets_are_probed_part_by_part(real_data, run):
     assert result.test_videos == ["VID68", "VID70"]
     assert result.models[0].metrics["ap_i"] > result.baselines["majority"]["ap_i"]
     assert result.models[0].metrics["ap_i"] > result.models[0].metrics["ap_ivt"]
-
-
-def test_a_baseline_that_beats_every_model_is_warned_of(command, episodes, run):
-    result = command.json("probe", episodes, "--model", run)
-    best = max(model["metrics"]["step_accuracy"] for model in result["models"])
-    assert result["baselines"]["clock"]["step_accuracy"] > best
-    assert "No linear probe reaches the clock baseline in step_accuracy." in result["warnings"]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import torch
 
 import medosjepa
 from medosjepa.pretraining.feature_views import similarity_across_videos
+from medosjepa.reporting.page import Page
 
 NAME = "a&b <i onload='x'>"
 
@@ -58,6 +59,16 @@ def test_a_fine_tunes_report_has_ribbons_and_classes_stay_text(episodes, run, tm
     assert [labelled, precision, recall] == pytest.approx(expected, abs=0.06)
     assert NAME in report.texts and f"2. {NAME}" in report.texts  # in the confusion matrix too
     assert any(text.startswith(f"Backbone: {run.name} (") for text in report.texts)
+
+
+def test_a_page_cuts_paths_and_nothing_else(tmp_path):
+    (tmp_path / "Jane Doe").mkdir()
+    kept = "in/out, +/- 2, Clipping /cutting, a / b, runs/a/b and https://example.org/a/b"
+    Page("", [f"{tmp_path}/Jane Doe/a.csv, row 2; '/gone/Roe/b.csv'; C:\\Poe\\c.csv", kept]).save(
+        tmp_path
+    )
+    report = (tmp_path / "report.html").read_text()
+    assert ">a.csv, row 2; &#x27;b.csv&#x27;; c.csv<" in report and kept in report
 
 
 def test_neighbours_come_from_other_videos():
