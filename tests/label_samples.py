@@ -11,6 +11,9 @@ import numpy as np
 from PIL import Image
 
 import medosjepa
+from medosjepa.datasets.readers.episode_csv import episode_of
+from medosjepa.datasets.readers.label_files import open_label_file
+from medosjepa.video.images import ImageSequence
 
 
 @cache
@@ -51,6 +54,12 @@ def pictures(folder, numbers, pattern="{}.png"):
     Path(folder).mkdir(parents=True)
     for number in numbers:
         Image.new("RGB", (4, 4)).save(Path(folder, pattern.format(number)))
+
+
+def read_episode(path, warn):
+    """The inputs and labels in one file, for a video at 10 fps."""
+    labels = open_label_file(path, warn)[0].labels
+    return episode_of("case", ImageSequence("case", [], [], fps=10), labels, warn)[0]
 
 
 class Read:

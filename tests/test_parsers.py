@@ -16,14 +16,12 @@ from medosjepa.core.settings.loading import build_config, flatten, parse_assignm
 from medosjepa.core.settings.presets import read_preset
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.datasets.readers.detect import read_dataset
-from medosjepa.datasets.readers.episode_csv import read_episode
 from medosjepa.motion.files import read_flow, write_flow
-from medosjepa.video.images import ImageSequence
 
 from .datasets.test_annotation_tools import eaf
 from .datasets.test_datasets import cholect50, frames, vector, write
 from .datasets.test_public_sets import PHASES
-from .label_samples import put, video
+from .label_samples import put, read_episode, video
 
 hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies
@@ -85,7 +83,7 @@ def test_flow_files(suffix, flow, edits):
 
 def episode_of(content):
     Path("case.csv").write_bytes(content)
-    return read_episode("case", ImageSequence("case", [], [], 10), Path("case.csv"), lambda _: 0)
+    return read_episode(Path("case.csv"), lambda _: 0)
 
 
 ROWS = st.dictionaries(

@@ -6,14 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 from rich.console import Console
 from typer import Argument, Option
 
-import medosjepa
-
 from .. import options
-from ..running import run
+from ..forwarding import run_workflow
 from ..tables import new_table
 
 if TYPE_CHECKING:
-    from medosjepa.workflows.labels import LabelsResult
+    from medosjepa.datasets.survey import LabelsResult
 
 
 def labels(
@@ -27,20 +25,7 @@ def labels(
     as_json: options.Json = False,
 ) -> None:
     """Show the labels as training would read them: their format, coverage and classes."""
-    run(
-        lambda display: medosjepa.labels(
-            dataset,
-            out=out,
-            labels=labels,
-            columns=columns,
-            time_unit=time_unit,
-            label_fps=label_fps,
-            folder_fps=folder_fps,
-            observer=display,
-        ),
-        _show,
-        as_json,
-    )
+    run_workflow("labels", locals(), _show)
 
 
 def _show(result: "LabelsResult", console: Console) -> None:

@@ -7,10 +7,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from typer import Option
 
-import medosjepa
-
 from .. import options
-from ..running import run
+from ..forwarding import run_workflow
 from ..tables import new_table
 
 if TYPE_CHECKING:
@@ -40,23 +38,7 @@ def prepare(
     as_json: options.Json = False,
 ) -> None:
     """List what the videos are, and make the training copies. pretrain does this by itself."""
-    run(
-        lambda display: medosjepa.prepare(
-            videos,
-            out=out,
-            exclude=exclude,
-            mask=mask or (),
-            unhide=unhide,
-            layout=layout,
-            tone=tone,
-            no_pictures=no_pictures,
-            folder_fps=folder_fps,
-            workers=workers,
-            observer=display,
-        ),
-        _show,
-        as_json,
-    )
+    run_workflow("prepare", locals(), _show)
 
 
 def _show(result: "PrepareResult", console: Console) -> None:

@@ -15,7 +15,7 @@ from medosjepa.video.frames import Frame, Size
 from medosjepa.video.viewing import Viewing
 
 MAX_MASKS = 100
-# Scaling and chroma subsampling smear a pixel over its neighbours, so a mask reaches this far on.
+# Scaling and chroma subsampling smear a pixel over its neighbours, so a mask has this margin.
 _MASK_MARGIN_PIXELS = 3
 _TIME_TOLERANCE = 1e-3  # seconds; containers round times to a millisecond
 _REDACTED = f"{EDIT_SEPARATOR}redacted-"

@@ -16,7 +16,7 @@ Mask = NDArray[np.bool_]
 _NUM_SAMPLES = 32  # frames from which the field of view is estimated
 _LIT_LEVEL = 26  # of 255: a brighter pixel is lit. A recorder's black is rarely 0
 _BLACK_LEVEL = 8  # of 255: the brightest value that `black_corners` takes for the surround
-_RIM_PIXELS = 4  # the surround's mask reaches so far into the scene, to cover the rim
+_RIM_PIXELS = 4  # the surround's mask reaches this far into the scene, to cover the rim
 _OVERLAY_MARGIN = 0.15  # the band along each edge where interfaces are drawn, as a fraction
 
 

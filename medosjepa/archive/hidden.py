@@ -72,12 +72,12 @@ class Hidden:
 
 @dataclass(frozen=True)
 class Record:
-    """What is remembered of one video. Its tuples are of hashes, as `Hidden.redaction` is one."""
+    """What is remembered of one video. A copy's hash is its `Hidden.redaction`."""
 
     hidden: Hidden = Hidden()
-    settled: tuple[str, ...] = ()  # of copies whose masks are among `hidden`, or were lifted
-    unknown: tuple[str, ...] = ()  # of copies that were found, and do not say what they hide
-    places: tuple[str, ...] = ()  # of the paths at which it was hidden, to notice a changed video
+    settled: tuple[str, ...] = ()  # hashes of copies whose masks are in `hidden`, or were lifted
+    unknown: tuple[str, ...] = ()  # hashes of copies that were found, and do not say what they hide
+    places: tuple[str, ...] = ()  # hashes of its paths, to notice a changed video
 
 
 class RecordFile:

@@ -1,4 +1,4 @@
-"""Telling recordings that are odd: a picture in the picture, and a very dark one."""
+"""Detecting odd recordings: a picture in the picture, and a very dark one."""
 
 from collections.abc import Sequence
 
@@ -25,9 +25,9 @@ def find_inset(frames: Sequence[Pixels], view: FieldOfView) -> Box | None:
     """
     height, width = view.mask.shape
     found = []  # left, top, right and bottom
-    upright = _straight_lines(view.edges[1].T)
+    vertical = _straight_lines(view.edges[1].T)
     for left, right, row in _straight_lines(view.edges[0]):
-        for top, bottom, column in upright:
+        for top, bottom, column in vertical:
             meets_sideways = min(abs(column - left), abs(column - right)) <= 5
             if not (meets_sideways and min(abs(row - top), abs(row - bottom)) <= 5):
                 continue
@@ -49,7 +49,7 @@ def find_inset(frames: Sequence[Pixels], view: FieldOfView) -> Box | None:
 
 
 def _straight_lines(edges: np.ndarray) -> list[tuple[int, int, int]]:
-    """The first column, last column and row of each level line that could be an inset's side.
+    """The first column, last column and row of each horizontal line that could be an inset's side.
 
     Args:
         edges: (H, W), the mean size of the gradient along y.

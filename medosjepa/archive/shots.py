@@ -10,7 +10,7 @@ from medosjepa.archive.field_of_view import Mask
 from medosjepa.video.frames import Pixels
 
 _THUMBNAIL_SIDE = 32  # pixels; cuts are found on thumbnails of this size
-_MEDIAN_RADIUS = 4  # a change is compared with the median over so many frames on each side
+_MEDIAN_RADIUS = 4  # a change is compared with the median over this many frames on each side
 
 
 def is_blank(pixels: Pixels) -> bool:

@@ -90,7 +90,7 @@ def save_sketch(folder: Path, parts: Sequence[Sketch]) -> None:
             places.append([text])
         else:
             same.append(text)
-    # Tissue that lies still is found here and there, and text in part after part.
+    # Real text is found in most parts, and tissue that lies still in only a few.
     places.sort(key=len, reverse=True)
     texts = [max(place, key=lambda text: text[2][2] * text[2][3]) for place in places[:_MAX_TEXTS]]
     (folder / SKETCH_FILE).write_text(json.dumps(vars(Sketch(strip, texts))), encoding="utf-8")

@@ -1,4 +1,4 @@
-"""The format of a prepared folder, and reading its training copies. See docs/data.md.
+"""The format of a prepared folder, and reading its training copies. See docs/files.md.
 
 A training copy is a folder that holds one source at low resolution. Its frames are split into
 parts, each a short MP4 with its own crop and scene mask. A shot is a run of frames within one part

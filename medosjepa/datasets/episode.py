@@ -22,6 +22,7 @@ BOX = ("box_left", "box_top", "box_width", "box_height")  # the headings of a ro
 # Several classes at once are written with this between them, and no class at all as NO_CLASS.
 CLASS_SEPARATOR = " | "
 NO_CLASS = "none"
+EPISODES = "episodes"  # the name of our own format, and of any other plain table
 
 Warn = Callable[[str], None]
 
@@ -132,7 +133,7 @@ class TimeSeries:
         return values
 
     def later(self, seconds: float) -> "TimeSeries":
-        """The same values, each so much later."""
+        """The same values, shifted later by `seconds`."""
         return replace(self, start=self.start + seconds, end=self.end + seconds)
 
     def where(self, kept: np.ndarray) -> "TimeSeries | None":
@@ -229,12 +230,32 @@ class Episode:
 
 
 @dataclass(frozen=True)
+class OfficialSplit:
+    """A published split. A part is its videos' numbers, or a regex for their lower-case names."""
+
+    name: str  # as --split takes it; "crossval" runs all whose names start with "fold"
+    train: Sequence[int] | str
+    val: Sequence[int] | str
+    test: Sequence[int] | str
+    ignore_null: bool = False  # whether AP_IVT leaves out the null triplets
+    default_only_if_whole: bool = False  # set it if a lab's own files could pass for the set's
+
+    @property
+    def video_count(self) -> int:
+        """How many videos it lists by number."""
+        parts = (self.train, self.val, self.test)
+        return sum(len(part) for part in parts if not isinstance(part, str))
+
+
+@dataclass(frozen=True)
 class Dataset:
     """The episodes of one labelled dataset, and the classes that its format fixes."""
 
-    kind: str  # the format, such as "Cholec80"; it selects the official splits
     episodes: list[Episode]
     sample_rate: float  # samples a second, by default
+    # A reader leaves these two alone: they come from its row in readers/label_formats.py.
+    kind: str = EPISODES  # the format's name, such as "Cholec80"
+    official_splits: Sequence[OfficialSplit] = ()  # the first is the default
     # The dataset's owners fix these classes. Where None, the training videos' labels give them.
     step_classes: list[str] | None = None
     action_classes: list[str] | None = None  # set only for multi-label actions
@@ -245,7 +266,7 @@ class Dataset:
     untimed: list[str] = field(default_factory=list)  # the frame folders whose rate nothing shows
 
     def note_assumptions(self, note: Callable[[str], None]) -> None:
-        """Says what was assumed, since neither the files nor a flag gave it."""
+        """Reports the frame folders whose rate was assumed."""
         if self.untimed:
             note(
                 f"{len(self.untimed)} folder(s) of pictures, such as {self.untimed[0]}, are taken "

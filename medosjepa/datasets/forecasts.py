@@ -1,4 +1,4 @@
-"""What lies ahead of each labelled sample: the next step, and the times to it and to the end."""
+"""The forecasts' targets at each sample: the next step, and the times to it and to the end."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from medosjepa.core.constants import STEP_CHANGE_CAP
 from medosjepa.core.settings.medos import Forecast, Vocabulary
 from medosjepa.datasets.episode import class_indices
 
-END = "(END)"  # the next step of an operation's last. No class key has capital letters
-_MAX_GAP_SECONDS = 30  # between two labels, for the change between them to have a time
+END = "(END)"  # the next step after an operation's last one. No class key has capital letters
+_MAX_GAP_SECONDS = 30  # with a longer gap between two steps, the time of the change is unknown
 # Labels reach their video's end if they stop within this many seconds of it, or this share.
 _END_SECONDS = 60
 _END_SHARE = 0.1
@@ -42,8 +42,8 @@ def closing_steps(videos: Sequence[np.ndarray]) -> tuple[str, ...]:
     for steps in whole:
         for key in set(steps):
             places[key].append(np.flatnonzero(steps == key).mean() / len(steps))
-    # Where most videos are clips, the few that span a change are no whole operations either.
-    if 2 * len(whole) < sum(map(bool, map(len, labelled))):
+    # If most videos are one-step clips, the others are probably clips too.
+    if 2 * len(whole) < len([steps for steps in labelled if steps.size]):
         return ()
     return tuple(
         sorted(

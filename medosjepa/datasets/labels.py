@@ -135,8 +135,10 @@ def make_vocabulary(
     return Vocabulary(
         heads=tuple(heads),
         sample_rate=sample_rate_of(dataset, config),
-        steps=tuple(dataset.step_classes or _classes(episode.step for episode in episodes)),
-        actions=tuple(dataset.action_classes or _classes(episode.action for episode in episodes)),
+        steps=tuple(dataset.step_classes or column_classes(episode.step for episode in episodes)),
+        actions=tuple(
+            dataset.action_classes or column_classes(episode.action for episode in episodes)
+        ),
         action_groups={key: tuple(groups) for key, groups in dataset.action_groups.items()},
         vitals=tuple(sorted({name for episode in episodes for name in episode.signals.vitals})),
         context={name: categories_of(context[name]) for name in sorted(context)},
@@ -145,7 +147,7 @@ def make_vocabulary(
     )
 
 
-def _classes(column: Iterable[TimeSeries | None]) -> list[str]:
+def column_classes(column: Iterable[TimeSeries | None]) -> list[str]:
     """The classes of one label column."""
     return spelled_classes(name for series in column if series for name in series.values)
 

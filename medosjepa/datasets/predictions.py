@@ -1,4 +1,4 @@
-"""A video's predictions, as arrays and as a CSV file. docs/predicting.md lists the columns."""
+"""A video's predictions, as arrays and as a CSV file. docs/files.md lists the columns."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -74,14 +74,17 @@ def _columns(predictions: Predictions, vocabulary: Vocabulary) -> dict[str, Iter
     if "risk" in predictions:
         columns["risk"] = predictions["risk"]
     if "peak" in predictions:
-        name = "heatmap" if "heatmap" in predictions else "salience"
-        columns[f"{name}_x"], columns[f"{name}_y"] = predictions["peak"].T
+        names = (
+            ("heatmap_x", "heatmap_y") if "heatmap" in predictions else ("salience_x", "salience_y")
+        )
+        columns.update(zip(names, predictions["peak"].T, strict=True))
     if "next_step" in predictions:
-        names = (*vocabulary.steps, END)
-        columns["next_step"] = [names[index] for index in predictions["next_step"].argmax(1)]
-    for name in ("step_change", "remaining"):
-        if name in predictions:
-            columns[f"{name}_minutes"] = predictions[name]
+        steps = (*vocabulary.steps, END)
+        columns["next_step"] = [steps[index] for index in predictions["next_step"].argmax(1)]
+    if "step_change" in predictions:
+        columns["step_change_minutes"] = predictions["step_change"]
+    if "remaining" in predictions:
+        columns["remaining_minutes"] = predictions["remaining"]
     if "surprise" in predictions:
         columns["surprise"] = predictions["surprise"]
     if "waypoints" in predictions:

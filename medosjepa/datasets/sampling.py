@@ -1,4 +1,7 @@
-"""Which of an episode's frames are its samples: evenly spaced ones, or those with a lone label."""
+"""Choosing an episode's samples: evenly spaced frames, or frames with a lone label.
+
+A lone label holds for a single frame, with unlabelled time around it.
+"""
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -11,11 +14,11 @@ from medosjepa.datasets.spans import first_time
 from medosjepa.video.frames import Frame, sample_interval, subsample
 
 FRAME_LABEL_SECONDS = 0.25  # a label that holds no longer than this is one frame's
-_FEW_LABELS = 5  # fewer do not show how often they come
+_FEW_LABELS = 5  # fewer lone labels than this always count as scattered
 
 
 def lone_labels(episode: Episode) -> np.ndarray:
-    """(M,) seconds by `Signals.clock`, in order: the labels of frames with unlabelled time around.
+    """(M,) the times of the lone labels, in order, in seconds by `Signals.clock`.
 
     There are none if all lie on whole seconds, since evenly spaced samples then meet them.
     """
@@ -31,8 +34,8 @@ def lone_labels(episode: Episode) -> np.ndarray:
 def episode_samples(frames: Iterable[Frame], episode: Episode, rate: float) -> Iterator[Frame]:
     """The samples among all of an episode's frames, at `rate` a second.
 
-    They are those of `subsample`, but a frame with a lone label takes the nearest one's place.
-    Scattered ones are all kept. Where they come oftener than the samples, the nearest one is.
+    They are those of `subsample`, but a frame with a lone label replaces the nearest sample. If
+    lone labels are denser than the samples, only the one nearest to each sample is kept.
     """
     lone = lone_labels(episode)
     if not lone.size:
@@ -40,7 +43,7 @@ def episode_samples(frames: Iterable[Frame], episode: Episode, rate: float) -> I
         return
 
     def candidates() -> Iterator[tuple[int, float, Frame]]:
-        """Each frame that may be a sample, after its index and how far it is from the ideal one."""
+        """Each candidate: its sample's index, its offset from that in seconds, and the frame."""
         last_interval = -1
         labels_passed = 0
         for frame in frames:

@@ -34,4 +34,4 @@ class MaskDataset:
             files = [self.images[row] for row in rows]
             source = ImageSequence(patient, files, list(range(len(files))), 1.0)
             episodes.append(Episode(patient, source, Signals()))
-        return Dataset(MASKS_KIND, episodes, sample_rate=1.0)
+        return Dataset(episodes, sample_rate=1.0, kind=MASKS_KIND)

@@ -4,68 +4,13 @@ import difflib
 import hashlib
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from medosjepa.core.errors import UserError
-from medosjepa.datasets.episode import Dataset, Episode
+from medosjepa.datasets.episode import Dataset, Episode, Warn
 from medosjepa.datasets.patients import videos_by_patient
 
-Parts = tuple[Iterable[int], Iterable[int], Iterable[int]]  # video numbers: train, val, test
-
-
-def _ids(text: str) -> list[int]:
-    return list(map(int, text.split()))
-
-
-# CholecT50's official cross-validation folds. Their order picks the validation videos, and
-# CholecT45 lacks the last video of each.
-_CHOLECT_FOLDS = [
-    _ids("79 2 51 6 25 14 66 23 50 111"),
-    _ids("80 32 5 15 40 47 26 48 70 96"),
-    _ids("31 57 36 18 52 68 10 8 73 103"),
-    _ids("42 29 60 27 65 75 22 49 12 110"),
-    _ids("78 43 62 35 74 1 56 4 13 92"),
-]
-
-
-def _cholect50(validation: str, test: str) -> Parts:
-    """A split of CholecT50 that trains on every video not listed."""
-    held_out = {*_ids(validation), *_ids(test)}
-    train = [video for fold in _CHOLECT_FOLDS for video in fold if video not in held_out]
-    return train, _ids(validation), _ids(test)
-
-
-def _cholect_folds(videos_in_fold: int) -> dict[str, Parts]:
-    """Five splits. Each tests on one fold, and validates on the last five of the other videos."""
-    folds = [fold[:videos_in_fold] for fold in _CHOLECT_FOLDS]
-    parts: dict[str, Parts] = {}
-    for number, test in enumerate(folds, 1):
-        others = [video for fold in folds if fold is not test for video in fold]
-        parts[f"fold{number}"] = (others[:-5], others[-5:], test)
-    return parts
-
-
-# Each dataset's first split is its default.
-_OFFICIAL: dict[str, dict[str, Parts]] = {
-    "CholecT50": {
-        "rdv": _cholect50("8 12 29 50 78", "6 10 14 32 42 51 73 74 80 111"),
-        "challenge": _cholect50("5 18 36 65 74", "92 96 103 110 111"),
-        **_cholect_folds(10),
-    },
-    "CholecT45": _cholect_folds(9),
-    "Cholec80": {
-        "40-8-32": (range(1, 41), range(41, 49), range(49, 81)),
-        "40-40": (range(1, 41), (), range(41, 81)),
-        "32-8-40": (range(1, 33), range(33, 41), range(41, 81)),
-    },
-    "AutoLaparo": {"10-4-7": (range(1, 11), range(11, 15), range(15, 22))},
-}
-# These sets' videos have their role in their names: a pattern for train, val and test.
-_NAMED_ROLES = {
-    "CATARACTS": ("train[0-9]+", "dev[0-9]+", "test[0-9]+"),
-    "M2CAI16": ("workflow_video_[0-9]+", "", "test_workflow_video_[0-9]+"),
-}
 # These suit any dataset. "loo" leaves one patient out, and "louo" one user, who is the surgeon.
 _GENERAL = ("holdout", "crossval", "loo", "louo")
 _FOLDS = 5  # "crossval" makes this many, and "holdout" tests on one part in this many
@@ -91,7 +36,7 @@ def make_folds(
     split: str | None,
     test: Sequence[str],
     val: Sequence[str],
-    warn: Callable[[str], None],
+    warn: Warn,
 ) -> list[Fold]:
     """The folds that `--split`, `--test` and `--val` ask for: several for a cross-validation.
 
@@ -109,8 +54,8 @@ def make_folds(
     patients = videos_by_patient(dataset.episodes)
     _refuse_parted(patients, test, "--test")
     _refuse_parted(patients, val, "--val")
-    official = _official_folds(dataset.kind, names)
-    split = (split or _default_split(dataset.kind, official, len(names))).lower()
+    official = _official_folds(dataset, names)
+    split = (split or _default_split(dataset, official)).lower()
     chosen = [
         name
         for name in official
@@ -123,7 +68,7 @@ def make_folds(
         for fold in folds:
             _refuse_parted(patients, fold.test, f"The test set of the split {fold.name}")
             _refuse_parted(patients, fold.val, f"The validation set of the split {fold.name}")
-            _warn_if_partial(dataset.kind, fold, warn)
+            _warn_if_partial(dataset, fold, warn)
         # A partial dataset may lack all of a fold's test videos. The other folds can still run.
         folds = [fold for fold in folds if fold.test] or folds
     elif split in _GENERAL:
@@ -193,10 +138,8 @@ def _refuse_parted(patients: list[list[str]], held_out: list[str], chooser: str)
             )
 
 
-def _without_test_patients(
-    fold: Fold, patients: list[list[str]], warn: Callable[[str], None]
-) -> Fold:
-    """A split by surgeon does not train on the videos that others made of a test patient."""
+def _without_test_patients(fold: Fold, patients: list[list[str]], warn: Warn) -> Fold:
+    """Drops the training videos of test patients, which a split by surgeon can leave."""
     test = set(fold.test)
     seen = {name for videos in patients if not test.isdisjoint(videos) for name in videos}
     if left_out := [name for name in fold.train if name in seen]:
@@ -227,30 +170,35 @@ def _holding_out(name: str, test: list[str], val: list[str], names: list[str]) -
     return Fold(name, [video for video in names if video not in held_out], val, test)
 
 
-def _official_folds(kind: str, names: list[str]) -> dict[str, Fold]:
+def _official_folds(dataset: Dataset, names: list[str]) -> dict[str, Fold]:
     """The dataset's official splits over the videos that are present, by their names."""
-    if kind in _NAMED_ROLES:
-        train, val, test = (
-            [name for name in names if re.fullmatch(pattern, name.rpartition("/")[2].lower())]
-            for pattern in _NAMED_ROLES[kind]
-        )
-        if not test:  # a challenge may keep its test labels back
-            val, test = [], val
-        return {"official": Fold("official", train, val, test)} if train and test else {}
     by_number = {int(re.sub(r"[^0-9]", "", name)[:9] or -1): name for name in names}
+
+    def present(part: Sequence[int] | str) -> list[str]:
+        if isinstance(part, str):
+            return [name for name in names if re.fullmatch(part, name.rpartition("/")[2].lower())]
+        return [by_number[number] for number in sorted(part) if number in by_number]
+
     folds = {}
-    for split, parts in _OFFICIAL.get(kind, {}).items():
-        train, val, test = ([by_number[n] for n in sorted(p) if n in by_number] for p in parts)
-        folds[split] = Fold(split, train, val, test, ignore_null=split == "challenge")
+    for split in dataset.official_splits:
+        train, val, test = map(present, (split.train, split.val, split.test))
+        if isinstance(split.test, str):
+            if not test:  # a challenge may keep its test labels back
+                val, test = [], val
+            if not (train and test):
+                continue
+        folds[split.name] = Fold(split.name, train, val, test, split.ignore_null)
     return folds
 
 
-def _default_split(kind: str, official: dict[str, Fold], videos: int) -> str:
+def _default_split(dataset: Dataset, official: dict[str, Fold]) -> str:
     """The first official split, if there is one and the videos are enough for it."""
-    first = next(iter(official.values()), None)
-    # AutoLaparo is known only by its files' names, which a lab's own few videos may have too.
-    is_lookalike = kind == "AutoLaparo" and videos != 21
-    return first.name if first and first.train and first.test and not is_lookalike else "holdout"
+    if not official:
+        return "holdout"
+    first = dataset.official_splits[0]
+    fold = official.get(first.name)
+    is_lookalike = first.default_only_if_whole and len(dataset.episodes) != first.video_count
+    return first.name if fold and fold.train and fold.test and not is_lookalike else "holdout"
 
 
 def _with_validation(fold: Fold, val: list[str]) -> Fold:
@@ -264,9 +212,9 @@ def _with_validation(fold: Fold, val: list[str]) -> Fold:
     return replace(fold, train=[name for name in fold.train if name not in val], val=val)
 
 
-def _warn_if_partial(kind: str, fold: Fold, warn: Callable[[str], None]) -> None:
+def _warn_if_partial(dataset: Dataset, fold: Fold, warn: Warn) -> None:
     count = len(fold.train + fold.val + fold.test)
-    expected = sum(len(list(part)) for part in _OFFICIAL.get(kind, {}).get(fold.name, ()))
+    expected = next(each.video_count for each in dataset.official_splits if each.name == fold.name)
     if count < expected:
         warn(
             f"Only {count} of the official split's {expected} videos are here, so the scores are "

@@ -1,10 +1,15 @@
 """A dataset's labels at its samples, as names and as counts, for checking before any training."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
+from medosjepa.core.observer import WarningRecorder
+from medosjepa.core.storage.csv_files import csv_file
+from medosjepa.core.storage.outputs import csv_guard
 from medosjepa.datasets.episode import (
     BOX,
     CLASS_SEPARATOR,
@@ -14,12 +19,49 @@ from medosjepa.datasets.episode import (
     Warn,
     class_key,
 )
+from medosjepa.datasets.inputs import warn_of_late_inputs
 from medosjepa.datasets.kinematics import TIME_TOLERANCE
-from medosjepa.datasets.labels import Labels, labels_at, spelled_classes
+from medosjepa.datasets.labels import Labels, column_classes, labels_at
+from medosjepa.datasets.patients import videos_by_patient
 from medosjepa.datasets.sampling import episode_samples, lone_labels
 from medosjepa.datasets.spans import first_time, video_seconds
 from medosjepa.video.frames import Frame, Pixels, Size, sample_interval
 from medosjepa.video.images import ImageSequence
+
+SAMPLES_CSV = csv_guard(
+    r"video,frame,time,step,action,risk(,box[0-9]*_[a-z]+)+(,patient)?", "sampled labels"
+)
+
+
+@dataclass(frozen=True)
+class VideoSummary:
+    name: str
+    seconds: float
+    samples: int
+    coverage: float  # the share of its samples that have any label
+
+
+@dataclass(frozen=True)
+class ClassSummary:
+    name: str
+    share: float  # of the samples that have this kind of label
+    videos: int  # how many show it
+
+
+@dataclass(frozen=True)
+class LabelsResult:
+    format: str
+    columns: dict[str, list[str]]  # for tables, the headings that were read, by their role
+    videos: list[VideoSummary]
+    hours: float
+    sample_rate: float  # samples a second
+    samples: int
+    # The share of the samples with "any" label, and with a "step", "action", "risk" or "boxes".
+    coverage: dict[str, float]
+    classes: dict[str, list[ClassSummary]]  # of "step" and "action"
+    out: Path | None
+    warnings: list[str]
+    patients: list[list[str]]  # each one's videos, which every split keeps together
 
 
 @dataclass(frozen=True)
@@ -51,7 +93,7 @@ class SampledLabels:
         boxes = np.take_along_axis(boxes, order, 1).clip(0, 1)
         boxes = np.pad(boxes, [(0, 0), (0, max_boxes), (0, 0)], constant_values=np.nan)
         for number, part in np.ndindex(max_boxes, 4):
-            heading = BOX[part].replace("_", f"{number + 1 if number else ''}_")
+            heading = BOX[part].replace("box", f"box{number + 1}") if number else BOX[part]
             columns[heading] = boxes[:, number, part]
         return columns
 
@@ -60,23 +102,104 @@ class SampledLabels:
         return int(np.isfinite(self.labels.boxes[..., 0]).sum(1).max())
 
 
-def class_names(dataset: Dataset) -> dict[str, list[str]]:
+def survey_labels(data: Dataset, out: Path | None, recorder: WarningRecorder) -> LabelsResult:
+    """Samples every episode's labels, and sums them up. `out` gets a CSV with a row a sample."""
+    classes = _class_names(data)
+    videos = []
+    for index, episode in enumerate(data.episodes):
+        recorder.progress("Reading", index, len(data.episodes), episode.name)
+        videos.append(_sample_labels(episode, data, classes, bool(out), recorder.warn))
+        warn_of_late_inputs(episode.signals, episode.name, videos[-1].seconds, recorder.warn)
+    if empty := [video.name for video in videos if not video.labels.annotated().any()]:
+        recorder.warn(f"No sample of {', '.join(empty[:10])} has a step, action, risk or box.")
+    summaries = {head: _class_summaries(videos, head, names) for head, names in classes.items()}
+    _warn_of_classes(data, summaries, recorder.warn)
+    patients = videos_by_patient(data.episodes)
+    if out:
+        max_boxes = max(1, *(video.max_boxes() for video in videos))
+        with csv_file(out) as add_rows:
+            for video, episode in zip(videos, data.episodes, strict=True):
+                rows = video.columns(max_boxes)
+                if len(patients) < len(videos):  # so that the file reads back with the same splits
+                    rows["patient"] = [episode.patient] * len(video.frames)
+                add_rows(rows)
+    return LabelsResult(
+        format=data.kind,
+        columns=data.columns,
+        videos=[
+            VideoSummary(v.name, v.seconds, len(v.frames), float(v.labels.annotated().mean()))
+            for v in videos
+        ],
+        hours=sum(video.seconds for video in videos) / 3600,
+        sample_rate=data.sample_rate,
+        samples=sum(len(video.frames) for video in videos),
+        coverage=_coverage(videos),
+        classes=summaries,
+        out=out,
+        warnings=recorder.warnings,
+        patients=patients,
+    )
+
+
+def _warn_of_classes(data: Dataset, summaries: dict[str, list[ClassSummary]], warn: Warn) -> None:
+    """Warns of a lone class, and of those in the files that no sample has."""
+    for head, fixed in (("step", data.step_classes), ("action", data.action_classes)):
+        classes = summaries[head]
+        # A public set's list has classes that these videos need not show.
+        if (not fixed or data.columns) and (lost := [c.name for c in classes if not c.videos]):
+            warn(
+                f"No sample has the {head}(s) {', '.join(lost[:10])}, whose labels fall between "
+                f"the samples, at {data.sample_rate:g} a second. Check their ends."
+            )
+        if len(classes) == 1 and not fixed and (head == "step" or not summaries["step"]):
+            warn(
+                f"The only {head} is '{classes[0].name}', so there is nothing to tell apart. If "
+                f"another column has the classes, give --columns {head}=HEADING."
+            )
+
+
+def _coverage(videos: list[SampledLabels]) -> dict[str, float]:
+    masks = {
+        "any": [video.labels.annotated() for video in videos],
+        "step": [video.labels.known("step") for video in videos],
+        "action": [video.labels.known("action") for video in videos],
+        "risk": [video.labels.known("risk") for video in videos],
+        "boxes": [video.labels.known("heatmap") for video in videos],
+    }
+    return {kind: float(np.concatenate(each).mean()) for kind, each in masks.items()}
+
+
+def _class_summaries(
+    videos: list[SampledLabels], head: str, names: list[str]
+) -> list[ClassSummary]:
+    """Each class's share. Where several hold at once, the shares add up to more than 1."""
+    labelled = [[each for each in video.names[head] if each is not None] for video in videos]
+    counts = [Counter(name for sample in samples for name in sample) for samples in labelled]
+    total = sum(map(len, labelled))
+    return [
+        ClassSummary(
+            name, sum(c[name] for c in counts) / total, len([c for c in counts if name in c])
+        )
+        for name in (names if total else [])
+    ]
+
+
+def _class_names(dataset: Dataset) -> dict[str, list[str]]:
     """The dataset's classes of "step" and of "action", spelled as a model would spell them."""
-    fixed = {"step": dataset.step_classes, "action": dataset.action_classes}
-    columns = {head: filter(None, [getattr(e, head) for e in dataset.episodes]) for head in fixed}
     return {
-        head: classes or spelled_classes(name for series in columns[head] for name in series.values)
-        for head, classes in fixed.items()
+        "step": dataset.step_classes or column_classes(each.step for each in dataset.episodes),
+        "action": dataset.action_classes
+        or column_classes(each.action for each in dataset.episodes),
     }
 
 
-def sample_labels(
+def _sample_labels(
     episode: Episode, dataset: Dataset, classes: dict[str, list[str]], decode: bool, warn: Warn
 ) -> SampledLabels:
     """An episode's labels at the dataset's sample rate.
 
     Args:
-        classes: From `class_names`.
+        classes: From `_class_names`.
         decode: Whether to find the samples by decoding a video, as training does. Otherwise its
             frames are taken to be evenly spaced, and only its header is read.
     """
@@ -108,7 +231,10 @@ def sample_labels(
         frames, times = map(np.array, zip(*found, strict=True))
     clock = episode.signals.clock(frames, times)
     labels = labels_at(episode, dataset, clock, np.ones(len(clock), bool))
-    names = {head: _names(getattr(labels, head), classes[head]) for head in classes}
+    names = {
+        "step": _names(labels.step, classes["step"]),
+        "action": _names(labels.action, classes["action"]),
+    }
     return SampledLabels(episode.name, seconds, frames, times, labels, names)
 
 

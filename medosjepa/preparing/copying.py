@@ -108,7 +108,7 @@ def _copy(
 ) -> bool:
     """Make one copy unless it exists, and tell whether this call made it."""
     job = task.job
-    # Trying a lock that is held takes a second, so at first a half-written copy is sign enough.
+    # Trying a held lock takes a second, so on the first visit a partial copy counts as taken.
     if not task.visits and (plan.root / f"{PARTIAL_PREFIX}{job.name}").exists():
         raise _Taken
 

@@ -181,7 +181,7 @@ def planning(
 def copy_footage(
     footage: Footage, plan: Plan, recorder: WarningRecorder, replace: bool, processes: int = 1
 ) -> PrepareResult:
-    """Make the plan's copies, and describe them together with those that were given ready.
+    """Make the plan's copies, and describe them together with those of given prepared folders.
 
     Args:
         replace: whether to delete the copies of these sources that were made with other edits.

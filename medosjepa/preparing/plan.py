@@ -24,9 +24,9 @@ from medosjepa.video.frames import Source, UnreadableSource
 from medosjepa.video.images import ImageSequence
 from medosjepa.video.viewing import Viewing
 
-_SEEN = ".seen"  # shortcuts that save reading a source again; any may be missing or unreadable
-_CURRENT = ".current"  # ends a shortcut that says that a copy is not outdated
-_SOURCES_AT_ONCE = 256  # that are queued for the threads which look at them
+_SEEN = ".seen"  # a cache that saves reading a source again; any entry may be missing or unreadable
+_CURRENT = ".current"  # the suffix of an entry which says that a copy is not outdated
+_SOURCES_AT_ONCE = 256  # queued for the threads at a time
 # A copy's cost in CPU-seconds and in bytes, as measured on H.264 recordings of operations.
 _SECONDS_A_VIDEO = 0.03  # whatever its length
 _SECONDS_A_SOURCE_PIXEL = 2.6e-9
@@ -148,7 +148,7 @@ class Plan:
             if job.name in present and _is_outdated(self.root / job.name, job.source):
                 delete_copy(self.root / job.name)
             if not (self.root / _SEEN / f"{job.name}{_CURRENT}").exists():
-                self._write_shortcut(f"{job.name}{_CURRENT}", "")
+                self._write_cache(f"{job.name}{_CURRENT}", "")
             if (self.root / job.name).is_dir():
                 return
             if job.name in lent and not _is_outdated(lent[job.name], job.source):
@@ -181,8 +181,8 @@ class Plan:
         return False
 
     def remember_empty(self, job: Job, error: NothingToCopy) -> None:
-        """Save reading a source again that turned out to be all blank or excluded."""
-        self._write_shortcut(f"{job.name}.empty", json.dumps(error.counts))
+        """Record that a source is all blank or excluded, so that it is not read again."""
+        self._write_cache(f"{job.name}.empty", json.dumps(error.counts))
 
     def _missing(self) -> list[Job]:
         present = set(copy_names(self.root))
@@ -194,7 +194,7 @@ class Plan:
             if (known := (self.root / _SEEN / state).read_text(encoding="ascii")).isalnum():
                 return known
         source_hash = fingerprint(source)
-        self._write_shortcut(state, source_hash)
+        self._write_cache(state, source_hash)
         return source_hash
 
     def refuse_if_known_empty(self, job: Job) -> None:
@@ -202,7 +202,7 @@ class Plan:
             counts = json.loads((self.root / _SEEN / f"{job.name}.empty").read_bytes())
             raise NothingToCopy(job.source.name, *counts)
 
-    def _write_shortcut(self, name: str, text: str) -> None:
+    def _write_cache(self, name: str, text: str) -> None:
         with suppress(OSError, UserError):  # the folder may be another user's
             make_folder(self.root / _SEEN)
             (self.root / _SEEN / name).write_text(text, encoding="ascii")
@@ -238,9 +238,9 @@ class Plan:
 def seen_fingerprints(root: Path) -> set[str]:
     """The fingerprints of all the sources that were given to `prepare` for this folder."""
     seen = set()
-    for shortcut in (root / _SEEN).glob("*"):
+    for entry in (root / _SEEN).glob("*"):
         with suppress(OSError, ValueError):
-            seen.add(shortcut.read_text(encoding="ascii"))
+            seen.add(entry.read_text(encoding="ascii"))
     return seen
 
 

@@ -1,4 +1,4 @@
-"""Keeping hidden what was hidden before: it is added to a command's own masks and exclusions.
+"""Applying a video's earlier masks and exclusions again, on top of a command's own.
 
 The user's records hold everything that they asked for. A masked copy counts too, since it may be a
 colleague's, or from before there were records.
@@ -77,7 +77,7 @@ def hidden_by(job: Job) -> Hidden:
 def without_hidden(
     copies: Sequence[PreparedCopy], traces: Traces, observer: Observer
 ) -> list[PreparedCopy]:
-    """The copies, less those of excluded videos. One that shows anything else hidden is refused."""
+    """The copies without those of excluded videos. A copy that shows hidden content is refused."""
     records = _remember({copy.summary.fingerprint: Hidden() for copy in copies}, traces, False, {})
     kept = []
     excluded = {}
@@ -114,12 +114,12 @@ def leave_traces(plan: Plan) -> None:
         is_kept = (name for name in records if name in present or source_key(name) not in keys)
         return {name: records[name] for name in is_kept} | own
 
-    with suppress(UserError, OSError):  # the folder may be another user's, and ours has them too
+    with suppress(UserError, OSError):  # the folder may be read-only; the user's records have them
         folders_records(plan.root).change(changed)
 
 
 def _refuse_changed_videos(jobs: Sequence[Job], records: Mapping[str, Record]) -> None:
-    """Refuse a new video where a hidden one lay, unless as much is hidden of it.
+    """Refuse a changed video at the path of a masked one, unless it gets the same masks or more.
 
     It may be the same recording, with a tag edited or a frame deleted. Its times may have moved,
     so the old masks and exclusions are not simply applied.
@@ -195,7 +195,7 @@ def _updated(
 
 
 def _refuse_empty_stretches(job: Job, stretches: Sequence[Exclusion]) -> None:
-    """A stretch without a frame was meant for some other time, whose frames would stay in."""
+    """Refuse an exclusion that holds no frame: the frames that it meant would stay in."""
     frames = numbers_and_times(job.source)
     frame = next(frames, None) if stretches else None
     if frame is None:  # a video without frames is skipped, and reported then

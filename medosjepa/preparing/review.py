@@ -4,6 +4,7 @@ import base64
 import itertools
 import json
 import math
+import os
 from pathlib import Path
 
 from medosjepa.archive.edits import Box, Exclusion
@@ -14,13 +15,16 @@ from medosjepa.core.errors import UserError
 from medosjepa.core.indices import evenly_spaced
 from medosjepa.core.observer import Observer
 from medosjepa.core.storage.csv_files import csv_bytes
+from medosjepa.core.storage.default_paths import default_folder, folder_name
 from medosjepa.core.storage.files import (
+    StrPath,
     cannot_write,
     file_lock,
     is_occupied,
     make_folder,
     write_atomically,
 )
+from medosjepa.core.storage.shared_cache import cache_root
 from medosjepa.datasets.readers.exclusions import SourceNames
 from medosjepa.preparing.footage import Footage, PreparedVideo, PrepareResult, findings
 from medosjepa.preparing.plan import Plan
@@ -39,6 +43,16 @@ _CAUTION = (
     "This page is an aid to your own review. It does not de-identify: it shows a few frames of "
     "each video, and it misses text that moves or shows briefly, and faces in usual colours."
 )
+
+
+def review_folder(paths: list[Path], out: StrPath | None, root: Path, no_pictures: bool) -> Path:
+    """The review page's folder. The page has file names, which a prepared folder must not hold."""
+    suffix = "-no-pictures" if no_pictures else ""
+    if out:
+        return Path(f"{os.path.abspath(out)}-review{suffix}")  # noqa: PTH100
+    if cache_root():
+        return default_folder("review", paths, name=folder_name("review", paths) + suffix)
+    return root.with_name(root.name.replace("prepare", "review", 1) + suffix)
 
 
 def write_review(
@@ -142,7 +156,7 @@ class _Review:
             page.frames(captioned[start : start + STRIP_FRAMES])
 
     def _list_exclusions(self, page: Page, stretches: list[Stretch]) -> None:
-        """Write the exclusions that hold, and the stretches, for the user to choose from."""
+        """Write the present exclusions and the unusual stretches, for the user to choose from."""
         before = [
             (name, each, EXCLUDED_BEFORE)
             for name, job in self._jobs.items()
@@ -178,14 +192,12 @@ class _Review:
             return f"{value:.0f}" if in_frames else _clock(value, 3)
 
         names = (self._names.name_of(self._jobs[name].source) for name, _, _ in rows)
-        unit = "_frame" if in_frames else ""
+        start, end = ("start_frame", "end_frame") if in_frames else ("start", "end")
         content = csv_bytes(
             {
                 "video": list(map(_as_text, names)),
-                f"start{unit}": ["" if each.is_whole else cell(each.start) for _, each, _ in rows],
-                f"end{unit}": [
-                    "" if each.end == math.inf else cell(each.end) for _, each, _ in rows
-                ],
+                start: ["" if each.is_whole else cell(each.start) for _, each, _ in rows],
+                end: ["" if each.end == math.inf else cell(each.end) for _, each, _ in rows],
                 "note": [note for _, _, note in rows],
             }
         )
@@ -199,8 +211,10 @@ class _Review:
         for video in self._videos[start : start + VIDEOS_A_PAGE]:
             facts = [f"{_clock(video.seconds)} at {video.fps:.4g} fps"]
             facts.append(f"{video.width}x{video.height}")
-            facts += [f"the left eye of {video.layout} stereo"] * (video.layout != "plain")
-            facts += [f"tone-mapped from {str(video.hdr).upper()}"] * bool(video.hdr)
+            if video.layout != "plain":
+                facts.append(f"the left eye of {video.layout} stereo")
+            if video.hdr:
+                facts.append(f"tone-mapped from {video.hdr.upper()}")
             page.section(
                 self._name(video),
                 f"{', '.join(facts)}. Frames left out: {video.excluded_frames} excluded, "

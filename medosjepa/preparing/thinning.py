@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from medosjepa.preparing.plan import Job, Plan
 from medosjepa.video.decoding.excerpts import Span
 
-MIN_SECONDS = 600  # so much footage is prepared for the shortest run
-_STRETCH_CLIPS = 16  # a stretch is so many clips long, so that the seek to it costs little
+MIN_SECONDS = 600  # of footage, the least that is prepared for any run
+_STRETCH_CLIPS = 16  # clips in a stretch, enough for the seek to it to cost little
 
 Selection = dict[str, list[Span]]  # by the name of a whole copy: its spans, or none for all of it
 
@@ -25,10 +25,10 @@ class Appetite:
 
 
 def choose_excerpts(plan: Plan, appetite: Appetite) -> Selection | None:
-    """Stretches that lie evenly over the archive, or None if it is as well to prepare all of it.
+    """Stretches that lie evenly over the archive, or None to prepare all of it.
 
     The videos are laid end to end, in an order that their names do not change, and cut into
-    stretches. Every so many of those is taken.
+    stretches. An evenly spaced share of those is taken.
     """
     needed, seconds = _size(plan.pending(), appetite)
     if needed < 2 * appetite.clips or seconds < 2 * MIN_SECONDS:

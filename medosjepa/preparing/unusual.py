@@ -14,9 +14,9 @@ from medosjepa.archive.sketch import COLOURS_FILE
 from medosjepa.archive.store import PreparedCopy
 
 _REFERENCES = 512  # histograms in the sample
-_NEIGHBOUR = 0.15  # the neighbour's rank, as a share of the sample; what is commoner seems usual
-# A score is a Hellinger distance, from 0 to 1. An unusual one is above the first of these, and so
-# many times the sample's median.
+_NEIGHBOUR = 0.15  # the neighbour's rank, as a share of the sample; commoner colours pass as usual
+# A score is a Hellinger distance, from 0 to 1. An unusual one is above _MIN_SCORE, and above
+# _MIN_RATIO times the sample's median.
 _MIN_SCORE = 0.6
 _MIN_RATIO = 1.4
 _MAX_BREAK = 3  # samples; stretches with no more between them are joined

@@ -64,6 +64,20 @@ def settle_other_versions(plan: Plan, delete: bool, observer: Observer) -> None:
         )
 
 
+def warn_of_stray_copies(plan: Plan, observer: Observer) -> None:
+    """Warn of copies whose source is not among the inputs.
+
+    The source may have been replaced or removed to take a patient's name out of it.
+    """
+    current = {job.key for job in plan.jobs}
+    if others := [name for name in copy_names(plan.root) if source_key(name) not in current]:
+        observer.warn(
+            f"{plan.root} also holds copies of {len(others)} video(s) that were not given, or have "
+            f"changed since: {first_few(others)}. Training on {plan.root} uses them too. Delete "
+            "the folders of those that are not wanted."
+        )
+
+
 def usable_copies(folder: Path) -> list[PreparedCopy]:
     """One copy of each source in a prepared folder: the whole one, or else its largest excerpt."""
     by_source: dict[str, list[PreparedCopy]] = defaultdict(list)

@@ -9,7 +9,7 @@ from pathlib import Path
 from medosjepa.video.frames import Source, UnreadableSource
 from medosjepa.video.images import ImageSequence
 
-_NUM_BLOCKS = 16  # a fingerprint reads so many blocks, evenly spread over the source
+_NUM_BLOCKS = 16  # a fingerprint reads this many blocks, evenly spread over the source
 _BLOCK_BYTES = 64 * 1024
 
 

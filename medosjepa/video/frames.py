@@ -58,7 +58,7 @@ class Source(Protocol):
 
     @property
     def picture(self) -> Picture:
-        """Which picture it gives. To tell stereo, the first request reads a few frames."""
+        """Which picture it gives. To detect stereo, the first request reads a few frames."""
 
     def viewed(self, viewing: Viewing) -> Self:
         """The same source, shown as the flags --layout and --tone ask."""

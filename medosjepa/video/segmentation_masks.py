@@ -28,10 +28,10 @@ _MASK_WORDS = re.compile(
 )
 _MASK_FOLDER = re.compile(r"(.*[_ -])?masks|gt|ground.?truth|segmentation(s|class)?", re.IGNORECASE)
 _SAMPLES = 5  # files of a series that are looked at
-_GRID = 96  # a picture is judged from at least so many pixels along its short side
+_GRID = 96  # a picture is judged from at least this many pixels along its short side
 _MIN_BACKGROUND = 0.2  # the share of the commonest colour; a test pattern's bars each have less
 _MAX_CLASSES = 64
-# In a blurred mask, so many colours fill level areas in this share of what is not background.
+# In a blurred mask, flat areas of a few colours fill at least this share of the foreground.
 _LARGE_REGIONS = 4
 _MIN_INSIDE = 0.25
 _NOISE = 30  # of 255; what compression may add to the background
@@ -44,11 +44,11 @@ def numbers_in(path: Path) -> tuple[int, ...]:
 
 def find_masks(root: Path, images: Sequence[Path], videos: Sequence[Path]) -> set[Path]:
     """The masks among the files below `root`. Ordinary footage costs a few files' reading."""
-    masks = {path for path in videos if _is_named_so(root, path) and _is_mask_video(path)}
+    masks = {path for path in videos if _has_mask_name(root, path) and _is_mask_video(path)}
     # Series with the same numbers may be pictures and their masks.
     alike: dict[frozenset, list[list[Path]]] = defaultdict(list)
     for files in _series(images):
-        if _is_named_so(root, files[0]) and _are_masks(files):
+        if _has_mask_name(root, files[0]) and _are_masks(files):
             masks.update(files)
         elif len(numbers := frozenset(map(numbers_in, files))) > 1:
             alike[numbers].append(files)
@@ -74,7 +74,7 @@ def _series(images: Sequence[Path]) -> list[list[Path]]:
     return [*(files for files in numbered.values() if len(files) > 1), *others.values()]
 
 
-def _is_named_so(root: Path, path: Path) -> bool:
+def _has_mask_name(root: Path, path: Path) -> bool:
     # A whole project may be called "labelling study", so the top folder's name must be exact.
     is_in_masks = _MASK_FOLDER.fullmatch(root.absolute().name)
     return bool(is_in_masks or _MASK_WORDS.search(str(path.relative_to(root))))
@@ -97,7 +97,7 @@ def _are_masks(files: Sequence[Path], or_blank: bool = True) -> bool:
 
 
 def _mostly_masks(pictures: Iterable[np.ndarray], or_blank: bool) -> bool:
-    """Whether most pictures look like masks. Blank ones do not vote: `or_blank` is for all so."""
+    """Whether most non-blank pictures look like masks. If all are blank, it is `or_blank`."""
     lead = 0
     blank = []
     for pixels in pictures:
@@ -115,9 +115,9 @@ def _looks_like_mask(pixels: np.ndarray) -> bool:
     """Whether a picture, (H, W, 3), consists of a few regions of exactly one colour each."""
     is_full = pixels > 255 - _NOISE
     if is_full.sum() > 4 * ((pixels > _NOISE) & ~is_full).sum():  # black and white, and noise
-        pixels = 255 * (pixels > 127)
+        pixels = np.where(pixels > 127, 255, 0)
     codes = pixels @ np.array([1, 2**16, 2**32])
-    is_level = (codes[1:, 1:] == codes[1:, :-1]) & (codes[1:, 1:] == codes[:-1, 1:])
+    is_flat = (codes[1:, 1:] == codes[1:, :-1]) & (codes[1:, 1:] == codes[:-1, 1:])
     codes, pixels = codes[1:, 1:], pixels[1:, 1:]
     if not codes.size:
         return False
@@ -125,10 +125,10 @@ def _looks_like_mask(pixels: np.ndarray) -> bool:
     if counts.max() < _MIN_BACKGROUND * codes.size:
         return False
     foreground = codes.size - counts.max()
-    if len(counts) <= _MAX_CLASSES and (~is_level).sum() <= max(foreground / 2, codes.size / 20):
+    if len(counts) <= _MAX_CLASSES and (~is_flat).sum() <= max(foreground / 2, codes.size / 20):
         return True
     # Compressing or resizing blurs the outlines, but the inside of a region keeps its colour.
     background = pixels.reshape(-1, 3)[firsts[counts.argmax()]]
     stands_out = np.abs(pixels - background).max(2) > _NOISE
-    insides = np.sort(np.unique(codes[stands_out & is_level], return_counts=True)[1])
+    insides = np.sort(np.unique(codes[stands_out & is_flat], return_counts=True)[1])
     return bool(insides[-_LARGE_REGIONS:].sum() > _MIN_INSIDE * stands_out.sum())

@@ -11,7 +11,7 @@ Item = TypeVar("Item")
 
 
 class SourceChanged(UnreadableSource):
-    """A name has come to stand for another recording, so what was read may be of either."""
+    """The file changed while it was read, so what was read may be from either version."""
 
     def __init__(self, source: Source) -> None:
         super().__init__(source.name, "it changed while the command ran", "Run it again.")
@@ -41,7 +41,7 @@ def unchanged(source: Source, expected: str) -> Iterator[None]:
 def confirmed(items: Iterator[Item], source: Source, expected: str) -> Iterator[Item]:
     """The `items` that are being read from a source, which must be `unchanged`.
 
-    The last comes only once that is confirmed, so a still that has changed gives nothing at all.
+    The last item is held back until that is confirmed, so a changed still yields nothing.
     """
     held: list[Item] = []
     with unchanged(source, expected):

@@ -1,4 +1,4 @@
-"""Stereo recordings, which hold both eyes in each frame: telling them, and taking one eye."""
+"""Stereo recordings, which hold both eyes in each frame: detecting them, and taking one eye."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -11,18 +11,18 @@ from medosjepa.video.frames import Frame, Pixels, Size, resize_pixels
 
 # How many eyes lie across and down a frame. The left eye is the first.
 EYES = {"plain": (1, 1), "side-by-side": (2, 1), "top-bottom": (1, 2)}
-_DECIDING_LEAD = 2  # frames; so most videos are judged from two
+_DECIDING_LEAD = 2  # a layout wins once it leads the vote by this many frames
 _EYE_SIDE = 96  # pixels; the two halves are compared at this size
 _TILE = 18  # pixels a side, of the 4 x 4 tiles that are looked for in the other half
 _MAX_DISPARITY = 12  # pixels, sideways
 _MAX_MISALIGNMENT = 2  # pixels, up or down
 _MIN_LIKENESS = 0.65  # the correlation of the two halves, blurred too much to show disparity
 _MIN_CORRELATION = 0.45  # of a tile with its best match; in a plain picture it is about 0.25
-_MAX_MISMATCH = 0.65  # one less that correlation, over the same for a match by chance
+_MAX_MISMATCH = 0.65  # the ratio of 1 - correlation to that of a match by chance
 
 
 def eye_size(size: Size, layout: str) -> Size:
-    """The display size of one eye. A recorder that squeezed both into a usual frame is undone."""
+    """The display size of one eye. Eyes that were squeezed into one frame are stretched."""
     width, height = size
     if layout == "side-by-side" and width >= 2 * height:
         return width // 2, height
@@ -108,8 +108,8 @@ def _halves_match(pixels: Pixels, axis: int) -> bool:
     ]
     if cv2.matchTemplate(outlines[0], outlines[1], cv2.TM_CCOEFF_NORMED)[0, 0] < _MIN_LIKENESS:
         return False
-    # The mixed derivative is blind to level and upright lines, which borders and colour bars share
-    # between their halves.
+    # The mixed derivative is blind to horizontal and vertical lines, which borders and colour bars
+    # share between their halves.
     first, second = np.split(cv2.Sobel(grey, cv2.CV_32F, 1, 1), 2, axis)
     starts = range(_MAX_DISPARITY, _EYE_SIDE - _MAX_DISPARITY, _TILE)
 
@@ -124,9 +124,10 @@ def _halves_match(pixels: Pixels, axis: int) -> bool:
             tile = first[top : top + _TILE, left : left + _TILE]
             score = best_match(tile, top, left)
             # A blurred or regular tile matches anywhere, so it must match far worse in other rows.
-            misses += score < _MIN_CORRELATION or not (
+            if score < _MIN_CORRELATION or not (
                 1 - score < _MAX_MISMATCH * (1 - best_match(tile, starts[index - 2], left))
-            )
+            ):
+                misses += 1
             if 2 * misses >= len(starts) ** 2:
                 return False
     return True

@@ -1,4 +1,4 @@
-"""How a recording is shown to a model: what the user asks for, and what that comes to."""
+"""How a recording is shown to a model: the user's flags, and the picture that results."""
 
 from dataclasses import astuple, dataclass
 
@@ -36,7 +36,7 @@ class Picture:
     layout: str = "plain"  # any other is stereo, of which it gives the left or top eye
     hdr: str | None = None  # "pq" or "hlg", if it is tone-mapped
     track: int = 0  # its place among the file's video tracks
-    is_retimed: bool = False  # whether its times may differ from its timestamps less the first
+    is_retimed: bool = False  # whether its times may not be its timestamps minus the first one
 
     @property
     def key(self) -> str:

@@ -3,25 +3,16 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from medosjepa.archive.edits import MaskArgument, parse_edits
-from medosjepa.archive.store import copy_names, source_key
 from medosjepa.core.cpus import core_count
 from medosjepa.core.errors import UserError
 from medosjepa.core.observer import Observer, Silent, WarningRecorder
-from medosjepa.core.storage.default_paths import default_folder, folder_name
 from medosjepa.core.storage.files import StrPath
 from medosjepa.core.storage.shared_cache import cache_root
-from medosjepa.core.text import first_few
-from medosjepa.preparing.footage import (
-    PrepareResult,
-    copy_footage,
-    find_footage,
-    planning,
-)
-from medosjepa.preparing.plan import Plan
-from medosjepa.preparing.review import write_review
+from medosjepa.preparing.footage import PrepareResult, copy_footage, find_footage, planning
+from medosjepa.preparing.review import review_folder, write_review
+from medosjepa.preparing.versions import warn_of_stray_copies
 from medosjepa.workflows.arguments import Paths, as_paths
 
 
@@ -45,7 +36,7 @@ def prepare(
     exclusions are remembered for each video and add to its earlier ones, unless `unhide` is given.
     """
     paths = as_paths(videos)
-    # Under torchrun, the first rank speaks for all. A Slurm array's tasks each have their own log.
+    # Under torchrun, only rank 0 reports. A Slurm array's tasks each have their own log.
     is_main = _count("WORLD_SIZE") == 1 or os.environ.get("RANK", "0") == "0"
     recorder = WarningRecorder(observer if is_main else Silent())
     footage = find_footage(paths, folder_fps, parse_edits(mask, layout, tone), exclude, recorder)
@@ -64,10 +55,10 @@ def prepare(
         is_shared = not out and cache_root() is not None
         result = copy_footage(footage, plan, recorder, not is_shared, processes)
     if out:
-        _warn_of_other_copies(plan, recorder)
+        warn_of_stray_copies(plan, recorder)
     if not (is_main and footage.discovered.footage):
         return result
-    folder = _review_folder(paths, out, plan.root, no_pictures)
+    folder = review_folder(paths, out, plan.root, no_pictures)
     try:
         return replace(
             result, review=write_review(folder, footage, plan, result, no_pictures, recorder)
@@ -77,31 +68,7 @@ def prepare(
         return result
 
 
-def _review_folder(paths: list[Path], out: StrPath | None, root: Path, no_pictures: bool) -> Path:
-    """The page's own folder, since it has file names, which the prepared folder must not hold."""
-    suffix = "-no-pictures" if no_pictures else ""
-    if out:
-        return Path(f"{os.path.abspath(out)}-review{suffix}")  # noqa: PTH100
-    if cache_root():
-        return default_folder("review", paths, name=folder_name("review", paths) + suffix)
-    return root.with_name(root.name.replace("prepare", "review", 1) + suffix)
-
-
 def _count(variable: str) -> int:
     """A number of processes that torchrun or Slurm states, or 1."""
     value = os.environ.get(variable, "")
     return max(int(value), 1) if value.isdecimal() else 1
-
-
-def _warn_of_other_copies(plan: Plan, observer: Observer) -> None:
-    """Warn of copies whose source is not among the inputs.
-
-    The source may have been replaced or removed to take a patient's name out of it.
-    """
-    current = {job.key for job in plan.jobs}
-    if others := [name for name in copy_names(plan.root) if source_key(name) not in current]:
-        observer.warn(
-            f"{plan.root} also holds copies of {len(others)} video(s) that were not given, or have "
-            f"changed since: {first_few(others)}. Training on {plan.root} uses them too. Delete "
-            "the folders of those that are not wanted."
-        )

@@ -8,6 +8,7 @@ from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.episode import Dataset, Episode, Signals
 from medosjepa.datasets.kinematics import Kinematics, rotation_matrices, rotation_vectors
 from medosjepa.datasets.readers.detect import read_dataset
+from medosjepa.datasets.readers.label_formats import FOLDER_LAYOUTS, PUBLIC_SETS
 from medosjepa.datasets.splits import make_folds
 
 from ..samples import panning, save_image, save_video
@@ -169,9 +170,9 @@ def test_rotations_are_right_handed_and_in_the_robots_axes():
 
 def dataset_of(kind, names, surgeons=None):
     surgeons = surgeons or [None] * len(names)
-    return Dataset(
-        kind, [Episode(n, None, Signals(), s) for n, s in zip(names, surgeons, strict=True)], 1
-    )
+    episodes = [Episode(n, None, Signals(), s) for n, s in zip(names, surgeons, strict=True)]
+    splits = next((each.splits for each in FOLDER_LAYOUTS + PUBLIC_SETS if each.name == kind), ())
+    return Dataset(episodes, 1, kind, splits)
 
 
 def numbers(names):

@@ -3,9 +3,9 @@ import pytest
 
 from medosjepa import UserError
 from medosjepa.datasets.episode import class_key
-from medosjepa.datasets.readers.episode_csv import read_episode
 from medosjepa.datasets.readers.episodes import read_episodes
-from medosjepa.video.images import ImageSequence
+
+from ..label_samples import read_episode
 
 CLEAN = "time,step,risk,vital_heart_rate\n0,expose,0,71.5\n61.5,,1,\n90,clip,0.25,80\n"
 TIMES = np.array([0, 61.4, 61.5, 89, 90, 500.0])
@@ -14,7 +14,7 @@ TIMES = np.array([0, 61.4, 61.5, 89, 90, 500.0])
 def read(tmp_path, content, warn=pytest.fail):
     path = tmp_path / "case.csv"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_episode("case", ImageSequence("case", [], [], fps=10), path, warn)
+    return read_episode(path, warn)
 
 
 @pytest.mark.parametrize(

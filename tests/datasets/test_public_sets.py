@@ -1,11 +1,13 @@
 """The public sets whose labels are tables, in small copies of their layouts."""
 
 import json
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from medosjepa import UserError
-from medosjepa.datasets.episode import Dataset, Episode, Signals
+from medosjepa.datasets.episode import Episode, Signals
 from medosjepa.datasets.readers.detect import read_dataset
 from medosjepa.datasets.splits import make_folds
 
@@ -103,9 +105,10 @@ def test_autolaparo_names_its_phases_in_its_readme_and_has_a_split():
     put("set/README.txt", "Phases:\n" + "".join(f"{n}    Name {n}\n" for n in range(1, 8)))
     assert Read().runs() == "4 Name 2, 6 Name 5"
     episodes = [Episode(f"{number:02d}", None, Signals()) for number in range(1, 22)]
-    (fold,) = make_folds(Dataset("AutoLaparo", episodes, 1), None, [], [], pytest.fail)
+    dataset = read_dataset(Path("set"), pytest.fail)
+    (fold,) = make_folds(replace(dataset, episodes=episodes), None, [], [], pytest.fail)
     assert (len(fold.train), fold.val[0], fold.test[0]) == (10, "11", "15")
-    (fold,) = make_folds(Dataset("AutoLaparo", episodes[:2], 1), None, [], [], pytest.fail)
+    (fold,) = make_folds(replace(dataset, episodes=episodes[:2]), None, [], [], pytest.fail)
     assert fold.test == ["02"]
 
 

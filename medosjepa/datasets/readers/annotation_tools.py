@@ -9,8 +9,9 @@ from xml.etree.ElementTree import Element
 
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import Warn
-from medosjepa.datasets.tables.headings import is_label_heading
-from medosjepa.datasets.tables.table import column_name
+from medosjepa.datasets.tables.headings import is_elan_time, is_label_heading
+from medosjepa.datasets.tables.layout import Layout
+from medosjepa.datasets.tables.table import Table, column_name
 from medosjepa.datasets.tables.tiers import Annotation
 from medosjepa.video.reader import VIDEO_SUFFIXES
 
@@ -18,7 +19,7 @@ from medosjepa.video.reader import VIDEO_SUFFIXES
 _NOT_PHASES = ("out_of_body", "severe_index")
 
 
-def elan(path: Path, root: Element, warn: Warn) -> Iterator[Annotation]:
+def elan(path: Path, root: Element, layout: Layout, warn: Warn) -> Iterator[Annotation]:
     """The annotations of an .eaf file. One that refers to another has that one's times."""
     media = [each.attrib for each in root.iterfind("HEADER/MEDIA_DESCRIPTOR")]
     # A video may be linked with an offset: the time in it at which the annotations' clock starts.
@@ -40,10 +41,11 @@ def elan(path: Path, root: Element, warn: Warn) -> Iterator[Annotation]:
         for annotation in tier.iterfind("ANNOTATION/*"):
             place = f"annotation {annotation.get('ANNOTATION_ID')}"
             timed = annotation
-            for _ in range(10):  # tiers are nested a few deep, and a circle must end
+            for _ in range(10):  # bounded, since a faulty file may refer in a circle
                 if (parent := timed.get("ANNOTATION_REF")) and parent not in divided:
                     timed = by_id[parent]
-            start, end = (slots.get(timed.get(f"TIME_SLOT_REF{n}", "")) for n in (1, 2))
+            start = slots.get(timed.get("TIME_SLOT_REF1", ""))
+            end = slots.get(timed.get("TIME_SLOT_REF2", ""))
             if start is None or end is None:
                 untimed.append(place)
             else:
@@ -55,7 +57,12 @@ def elan(path: Path, root: Element, warn: Warn) -> Iterator[Annotation]:
         )
 
 
-def anvil(path: Path, root: Element, warn: Warn) -> Iterator[Annotation]:
+def is_elan_table(table: Table) -> bool:
+    """Whether a table is ELAN's text export, with headings such as "Begin Time - ss.msec"."""
+    return any(is_elan_time(name) and " - " in table.headings[name] for name in table.columns)
+
+
+def anvil(path: Path, root: Element, layout: Layout, warn: Warn) -> Iterator[Annotation]:
     """The elements of an Anvil file's tracks. Each attribute of a track is a tier."""
     video = next((each.get("src", "") for each in root.iterfind("head/video")), "")
     for track in root.iterfind("body/track"):
@@ -75,21 +82,19 @@ def anvil(path: Path, root: Element, warn: Warn) -> Iterator[Annotation]:
             yield Annotation(place, video, start, end, cells)
 
 
-def label_studio(
-    path: Path, tasks: list[dict[str, Any]], fps: float | None, warn: Warn
-) -> Iterator[Annotation]:
+def label_studio(path: Path, export: Any, layout: Layout, warn: Warn) -> Iterator[Annotation]:
     """The timeline labels of a JSON export, and the labels on a sound track, which count seconds.
 
-    Args:
-        fps: The project's frame rate, if the user gave it.
+    The project's frame rate is --label-fps, or else the one in a task's data.
     """
-    for task in tasks:
+    for task in export if isinstance(export, list) else [export]:
         data = {key.casefold(): value for key, value in task["data"].items()}
         urls = [unquote(value) for value in data.values() if isinstance(value, str)]
         paths = (part for url in urls for part in re.split(r"\?d=|[?&]", url))
         video = next((each for each in paths if Path(each).suffix.lower() in VIDEO_SUFFIXES), "")
         video = re.sub(r"(/upload/(?:[0-9]+/)?)[0-9a-f]{8}-", r"\1", video)  # its random prefix
-        rate = fps or next((data[k] for k in ("fps", "framerate", "frame_rate") if k in data), None)
+        rates = (data[key] for key in ("fps", "framerate", "frame_rate") if key in data)
+        rate = layout.fps or next(rates, None)
         annotations = [each for each in task["annotations"] if not each.get("was_cancelled")]
         annotations = [each for each in annotations if each.get("ground_truth")] or annotations
         if len(annotations) > 1:
@@ -119,7 +124,7 @@ def label_studio(
                 yield from (Annotation(place, video, *span, cells) for span in spans)
 
 
-def multibypass(labels: dict[str, Any]) -> Iterator[Annotation]:
+def multibypass(path: Path, labels: Any, layout: Layout, warn: Warn) -> Iterator[Annotation]:
     """One video's phases as steps, and its finer steps as actions. The file counts milliseconds."""
     for key, tier in (("phases", "step"), ("steps", "action")):
         for number, entry in enumerate(labels[key], 1):

@@ -10,15 +10,29 @@ from medosjepa.datasets.tables.table import Table, column_name
 _OFFSET = re.compile(r"(?i)time offset \(s\)[\s,;\"]+(-?[0-9]+(?:[.][0-9]+|,[0-9]+)?)")
 
 
-def prepare_boris(table: Table, media: list[str]) -> None:
-    """Makes the time offset of an older export a column, as in newer ones, and checks the media."""
-    if offset := _OFFSET.search(table.title):
+def is_boris(table: Table) -> bool:
+    names = table.columns
+    return "behavior" in names and ("observation_id" in names or bool(_media_columns(table)))
+
+
+def prepare_boris(table: Table, layout: Layout, warn: Warn) -> None:
+    """Rewrites an export's time offset, videos and modifiers as plain columns."""
+    if offset := _OFFSET.search(table.title):  # older exports have it above the header
         table.columns["time_offset"] = [offset[1].replace(",", ".")] * len(table.rows)
+    if media := _media_columns(table):
+        _name_videos(table, media[0])
+    _read_modifiers(table, layout, warn)
+
+
+def _media_columns(table: Table) -> list[str]:
+    return [name for name in table.columns if name.startswith("media_file")]
+
+
+def _name_videos(table: Table, media: str) -> None:
+    """Gives each row of the column `media` its observation's video, of which there must be one."""
     observations = table.columns.get("observation_id", [""] * len(table.rows))
-    if not media:
-        return
     # BORIS writes this where it finds no video for an event's time, which may be 0.
-    cells = ["" if cell.casefold() == "not found" else cell for cell in table.columns[media[0]]]
+    cells = ["" if cell.casefold() == "not found" else cell for cell in table.columns[media]]
     sources = table.columns.get("source", [""] * len(cells))
     videos: dict[str, str] = {}
     for row, observation, video, source in zip(
@@ -31,7 +45,7 @@ def prepare_boris(table: Table, media: list[str]) -> None:
                 "one, or make an observation for each."
             )
             raise row_error(table.path, row, problem)
-    table.columns[media[0]] = [
+    table.columns[media] = [
         videos.get(observation) or _played(source)[0]
         for observation, source in zip(observations, sources, strict=True)
     ]
@@ -43,7 +57,7 @@ def _played(source: str) -> list[str]:
     return [video.strip() for video in first.split(";")]
 
 
-def read_modifiers(table: Table, layout: Layout, warn: Warn) -> None:
+def _read_modifiers(table: Table, layout: Layout, warn: Warn) -> None:
     """Makes a behaviour such as "Phase" the category of its modifier, and warns of the others."""
     asked = {table.find(part) for each in layout.columns.values() for part in each.split("+")}
     names = [name for name in table.columns if name.startswith("modifier")]

@@ -24,13 +24,12 @@ from medosjepa.datasets.episode import (
     row_error,
 )
 from medosjepa.datasets.spans import Span, check_spans
-from medosjepa.datasets.tables.layout import warn_of_fixed_format
 from medosjepa.datasets.tables.table import CLOCK
 from medosjepa.video.discovery import discover
 from medosjepa.video.frames import Source
 from medosjepa.video.images import ImageSequence
 
-_FPS = 25  # the rate at which the label files count frames
+FPS = 25  # the rate at which the label files count frames
 PHASES = [
     "Preparation",
     "CalotTriangleDissection",
@@ -85,7 +84,6 @@ def read_loose_cholec80(
 
     A videoNN-timestamp.txt repeats videoNN-phase.txt, so it is read only where that is missing.
     """
-    warn_of_fixed_format(reading, ["columns"], "Cholec80", warn)
     labels: dict[str, dict[str, Path]] = {}
     for path in files:
         name, _, kind = path.stem.lower().partition("-")
@@ -111,21 +109,20 @@ def _episode(
     reading: ReadingConfig,
     warn: Warn,
 ) -> Episode:
-    fps = reading.label_fps or _FPS
-    steps = _phases(phases, fps) if phases else None
+    fps = reading.label_fps or FPS
+    steps = read_phases(phases, fps) if phases else None
     if isinstance(source, ImageSequence):
-        source = replace(source, fps=reading.folder_fps or _picture_rate(source, steps))
+        source = replace(source, fps=reading.folder_fps or picture_rate(source, steps))
     if steps:
         check_spans([_span(source, steps, fps)], reading, warn)
     # At another rate than the video's own, the labels are matched to it by time.
-    signals = Signals(None if reading.label_fps else _FPS)
+    signals = Signals(None if reading.label_fps else FPS)
     action = _tools(tools, fps) if tools else None
     return Episode(name, _at_video_rate(source), signals, step=steps, action=action)
 
 
 def _dataset(episodes: list[Episode]) -> Dataset:
     return Dataset(
-        "Cholec80",
         episodes,
         sample_rate=1,
         step_classes=PHASES,
@@ -134,13 +131,13 @@ def _dataset(episodes: list[Episode]) -> Dataset:
     )
 
 
-def _picture_rate(source: ImageSequence, steps: TimeSeries | None) -> float:
+def picture_rate(source: ImageSequence, steps: TimeSeries | None) -> float:
     """The rate at which the pictures' names count: 1 for seconds, as shipped, or 25 for frames."""
-    if not (np.diff(source.numbers) % _FPS).any():
-        return _FPS
+    if not (np.diff(source.numbers) % FPS).any():
+        return FPS
     # Only the labels tell a picture for each frame from a picture for each second.
     last = source.numbers[-1]
-    return _FPS if steps and last > _FPS and abs(steps.end[-1] * _FPS / last - 1) < 0.1 else 1
+    return FPS if steps and last > FPS and abs(steps.end[-1] * FPS / last - 1) < 0.1 else 1
 
 
 def _at_video_rate(source: Source) -> Source:
@@ -148,11 +145,11 @@ def _at_video_rate(source: Source) -> Source:
     if not isinstance(source, ImageSequence):
         return source
     numbers = np.array(source.numbers)
-    if source.fps == _FPS and not (np.diff(numbers) % _FPS).any():
-        numbers -= numbers[0] % _FPS
+    if source.fps == FPS and not (np.diff(numbers) % FPS).any():
+        numbers -= numbers[0] % FPS
     else:  # the names count from 1, as shipped, or from 0
-        numbers = np.rint((numbers - min(numbers[0], 1)) * _FPS / source.fps).astype(int)
-    return replace(source, numbers=numbers.tolist(), fps=_FPS)
+        numbers = np.rint((numbers - min(numbers[0], 1)) * FPS / source.fps).astype(int)
+    return replace(source, numbers=numbers.tolist(), fps=FPS)
 
 
 def _span(source: Source, steps: TimeSeries, fps: float) -> Span:
@@ -206,7 +203,7 @@ def _timestamps(path: Path, fps: float) -> tuple[list[int | str], list[int], lis
     return rows, frames, table
 
 
-def _phases(path: Path, fps: float) -> TimeSeries | None:
+def read_phases(path: Path, fps: float) -> TimeSeries | None:
     is_timed = path.stem.lower().endswith("-timestamp")
     rows, frames, table = _timestamps(path, fps) if is_timed else _table(path, ["Phase"])
     known = {name.lower(): name for name in PHASES}

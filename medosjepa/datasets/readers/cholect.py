@@ -12,10 +12,13 @@ from typing import Any
 import numpy as np
 
 from medosjepa.core.errors import UserError
+from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.episode import (
     Dataset,
     Episode,
+    OfficialSplit,
     Signals,
+    Warn,
     is_count,
     per_frame,
     read_label_cells,
@@ -35,8 +38,34 @@ _TRIPLET = 0
 _BOX = slice(3, 7)  # left, top, width and height
 _PHASE = 14
 
+# CholecT50's official cross-validation folds. Their order picks the validation videos, and
+# CholecT45 lacks the last video of each.
+_FOLDS = [
+    [79, 2, 51, 6, 25, 14, 66, 23, 50, 111],
+    [80, 32, 5, 15, 40, 47, 26, 48, 70, 96],
+    [31, 57, 36, 18, 52, 68, 10, 8, 73, 103],
+    [42, 29, 60, 27, 65, 75, 22, 49, 12, 110],
+    [78, 43, 62, 35, 74, 1, 56, 4, 13, 92],
+]
 
-def read_cholect50(root: Path, top: Path) -> Dataset:
+
+def held_out(
+    name: str, val: list[int], test: list[int], ignore_null: bool = False
+) -> OfficialSplit:
+    """A split of CholecT50 that trains on every video not listed."""
+    train = [video for fold in _FOLDS for video in fold if video not in val + test]
+    return OfficialSplit(name, train, val, test, ignore_null)
+
+
+def cross_validation(videos_in_fold: int) -> Iterator[OfficialSplit]:
+    """Five splits. Each tests on one fold, and validates on the last five of the other videos."""
+    folds = [fold[:videos_in_fold] for fold in _FOLDS]
+    for number, test in enumerate(folds, 1):
+        others = [video for fold in folds if fold is not test for video in fold]
+        yield OfficialSplit(f"fold{number}", others[:-5], others[-5:], test)
+
+
+def read_cholect50(root: Path, top: Path, reading: ReadingConfig, warn: Warn) -> Dataset:
     """Reads phases, triplets and boxes from the JSON file of each video, in `top`/labels."""
     episodes = []
     categories = None
@@ -61,7 +90,6 @@ def read_cholect50(root: Path, top: Path) -> Dataset:
     assert categories is not None
     phases, triplets = categories
     return Dataset(
-        "CholecT50",
         episodes,
         sample_rate=1,
         step_classes=phases,
@@ -70,7 +98,7 @@ def read_cholect50(root: Path, top: Path) -> Dataset:
     )
 
 
-def read_cholect45(root: Path, top: Path) -> Dataset:
+def read_cholect45(root: Path, top: Path, reading: ReadingConfig, warn: Warn) -> Dataset:
     """Reads each video's table in `top`/triplet: a frame number, then 0 or 1 for each triplet."""
     episodes = []
     for name, source in _frame_folders(root / "data", top / "triplet"):
@@ -89,9 +117,7 @@ def read_cholect45(root: Path, top: Path) -> Dataset:
     names = {int(number): name.strip() for number, name in listed}
     triplets = [names.get(number, f"triplet {number}") for number in range(_TRIPLETS)]
     groups = _triplet_groups(top / "dict/maps.txt", _TRIPLETS)
-    return Dataset(
-        "CholecT45", episodes, sample_rate=1, action_classes=triplets, action_groups=groups
-    )
+    return Dataset(episodes, sample_rate=1, action_classes=triplets, action_groups=groups)
 
 
 def _frame_folders(folder: Path, labels: Path) -> Iterator[tuple[str, ImageSequence]]:

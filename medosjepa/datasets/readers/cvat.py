@@ -19,7 +19,7 @@ _CORNERS = ("xtl", "ytl", "xbr", "ybr")  # in pixels
 BOX_CLASS = "box class"  # the tier of the boxes' own labels, which is read only on request
 
 
-def cvat(path: Path, root: Element, warn: Warn, layout: Layout) -> Iterator[Annotation]:
+def cvat(path: Path, root: Element, layout: Layout, warn: Warn) -> Iterator[Annotation]:
     """Annotations whose first and last frame both belong to them. Tags are steps."""
     if len(root.findall("meta/project/tasks/task")) > 1:
         raise UserError(f"{path} counts its frames through several tasks. Export each on its own.")

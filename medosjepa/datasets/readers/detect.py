@@ -1,15 +1,14 @@
 """Detection of a labelled dataset's format from its folder layout."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from medosjepa.core.errors import UserError
 from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.episode import Dataset, Warn
-from medosjepa.datasets.readers.cholec80 import read_cholec80
-from medosjepa.datasets.readers.cholect import read_cholect45, read_cholect50
 from medosjepa.datasets.readers.episodes import read_episodes
-from medosjepa.datasets.readers.jigsaws import read_jigsaws, task_folders
+from medosjepa.datasets.readers.label_formats import FOLDER_LAYOUTS
 from medosjepa.datasets.readers.masks import subfolder
 from medosjepa.datasets.readers.pairing import stem_of
 from medosjepa.datasets.tables.layout import parse_columns, warn_of_fixed_format
@@ -22,8 +21,7 @@ def holds_masks(root: Path) -> bool:
     """Whether `root` has images/ and masks/, and no labelled videos, which would come first."""
     if not (root.is_dir() and subfolder(root, "images") and subfolder(root, "masks")):
         return False
-    markers = ("labels/VID*.json", "triplet/VID*.txt", "phase_annotations")
-    if any(any(root.glob(marker)) for marker in markers) or task_folders(root):
+    if any(layout.matches(root, root) for layout in FOLDER_LAYOUTS):
         return False
     # An episode's CSV is named like its video or frame folder. Any other is only a list.
     tables = {str(path.with_suffix("")).casefold() for path in root.rglob("*.[cC][sS][vV]")}
@@ -44,7 +42,7 @@ def read_dataset(root: Path, warn: Warn, reading: ReadingConfig | None = None) -
             "elsewhere with --labels."
         )
     viewing = Viewing.of(reading.layout, reading.tone)
-    parse_columns(reading.columns)  # a fault in the flag is no fault of any one file
+    parse_columns(reading.columns)  # checked first, so that its error is not blamed on a file
     if not reading.labels and holds_masks(root):
         raise UserError(
             f"{root} holds segmentation masks, which only the command probe takes. Give videos "
@@ -52,7 +50,7 @@ def read_dataset(root: Path, warn: Warn, reading: ReadingConfig | None = None) -
         )
     dataset = _read_own_layout(root, Path(reading.labels or root), reading, warn)
     if dataset is None:
-        # Other labels for such a dataset name its videos, and count its frames, as it does.
+        # With --labels, a known layout still gives the videos' names and frame numbers.
         known = reading.labels and _read_own_layout(root, root, reading, lambda _: None)
         dataset = read_episodes(root, warn, reading, known or None)
     if not dataset.episodes:
@@ -69,19 +67,11 @@ def _read_own_layout(
     root: Path, labels: Path, reading: ReadingConfig, warn: Warn
 ) -> Dataset | None:
     """The dataset, if the folder `labels` has a layout with a reader of its own."""
-    flags = ["columns", "folder_fps", "label_fps", "time_unit"]  # those that the layout fixes
-    if labels.name == "phase_annotations":
+    if labels.name == "phase_annotations":  # --labels may name Cholec80's inner folder
         labels = labels.parent
-    if any(labels.glob("labels/VID*.json")):
-        dataset = read_cholect50(root, labels)
-    elif any(labels.glob("triplet/VID*.txt")):
-        dataset = read_cholect45(root, labels)
-    elif (labels / "phase_annotations").is_dir():
-        dataset = read_cholec80(root, labels, reading, warn)
-        flags = ["columns"]
-    elif labels == root and task_folders(root):
-        dataset = read_jigsaws(root, warn)
-    else:
-        return None
-    warn_of_fixed_format(reading, flags, dataset.kind, warn)
-    return dataset
+    for layout in FOLDER_LAYOUTS:
+        if layout.matches(root, labels):
+            dataset = layout.read(root, labels, reading, warn)
+            warn_of_fixed_format(reading, layout.unused_flags, layout.name, warn)
+            return replace(dataset, kind=layout.name, official_splits=layout.splits)
+    return None

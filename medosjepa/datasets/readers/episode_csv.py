@@ -8,14 +8,14 @@ import numpy as np
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import BOX, Episode, Signals, TimeSeries, Warn, class_key, row_error
 from medosjepa.datasets.kinematics import Kinematics, rotation_matrices
-from medosjepa.datasets.overlaps import (
+from medosjepa.datasets.readers.label_files import open_label_file
+from medosjepa.datasets.readers.overlaps import (
     Combine,
     joined_boxes,
     joined_names,
     single_steps,
     without_overlaps,
 )
-from medosjepa.datasets.readers.label_files import open_label_file
 from medosjepa.datasets.spans import Span
 from medosjepa.datasets.tables.columns import LabelTable
 from medosjepa.datasets.tables.table import Table
@@ -24,6 +24,10 @@ from medosjepa.video.frames import Source
 
 # The units that a pose's heading may name, by column. Any other is refused, not converted.
 _UNITS = {r"[xyz]2?": ("mm",), r"r[xyz]2?": ("rad", "radians")}
+_POSE_COLUMNS = [  # of each tool: position, rotation vector and gripper
+    (["x", "y", "z"], ["rx", "ry", "rz"], ["gripper"]),
+    (["x2", "y2", "z2"], ["rx2", "ry2", "rz2"], ["gripper2"]),
+]
 _BOX = re.compile(r"box[0-9]*_(left|top|width|height)")
 _VITAL_HOLD_SECONDS = 60  # how long a vital sign's value holds if no other follows
 
@@ -58,7 +62,7 @@ def episode_of(
 
 
 def _warn_of_marked_changes(steps: TimeSeries, warn: Warn) -> None:
-    """Warns if the steps are moments far apart, as where each is tagged only in its first frame."""
+    """Warns if the steps are short and far apart, as when only their first frames are tagged."""
     longest = (steps.end - steps.start).max()
     gaps = np.diff(steps.start)
     if longest <= 1 and gaps.size and np.median(gaps) > max(2, 5 * longest):
@@ -66,11 +70,6 @@ def _warn_of_marked_changes(steps: TimeSeries, warn: Warn) -> None:
             f"The steps of {steps.file} last a second at most, and the time between them has no "
             "label. If each holds until the next, give --columns end=."
         )
-
-
-def read_episode(name: str, source: Source, path: Path, warn: Warn) -> Episode:
-    """Reads the inputs and labels of the video `source` from a file that is all its own."""
-    return episode_of(name, source, open_label_file(path, warn)[0].labels, warn)[0]
 
 
 def read_signals(source: Source, path: Path, warn: Warn) -> Signals:
@@ -140,8 +139,8 @@ def _boxes(table: Table) -> np.ndarray | None:
 def _kinematics(table: Table, timeline: Timeline) -> Kinematics | None:
     """The rows in which every tool's pose is complete, or None if there are none."""
     tools = []
-    for suffix in ("", "2"):
-        tool = _tool_poses(table, suffix)
+    for columns in _POSE_COLUMNS:
+        tool = _tool_poses(table, *columns)
         if tool is not None:
             tools.append(tool[timeline.order])
     if not tools:
@@ -159,14 +158,13 @@ def _kinematics(table: Table, timeline: Timeline) -> Kinematics | None:
     )
 
 
-def _tool_poses(table: Table, suffix: str) -> np.ndarray | None:
+def _tool_poses(
+    table: Table, position: list[str], rotation: list[str], gripper: list[str]
+) -> np.ndarray | None:
     """(rows, 7): one tool's position, rotation vector and gripper, or None if it has no column.
 
     The position is required. A rotation or a gripper without columns is zero.
     """
-    position = [f"{name}{suffix}" for name in ("x", "y", "z")]
-    rotation = [f"{name}{suffix}" for name in ("rx", "ry", "rz")]
-    gripper = [f"gripper{suffix}"]
     if not any(name in table.columns for name in position + rotation + gripper):
         return None
     parts = [_vectors(table, position)]

@@ -9,15 +9,17 @@ from pathlib import Path
 from medosjepa.core.errors import UserError
 from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.episode import (
+    EPISODES,
     Dataset,
     Episode,
     Signals,
     Warn,
     check_label_file,
 )
-from medosjepa.datasets.overlaps import with_multi_label_actions
 from medosjepa.datasets.readers.folder_rates import shown_rate
-from medosjepa.datasets.readers.label_files import EPISODES, LABEL_SUFFIXES, WORKBOOKS
+from medosjepa.datasets.readers.label_files import LABEL_SUFFIXES, WORKBOOKS
+from medosjepa.datasets.readers.label_formats import PUBLIC_SETS, PublicSet
+from medosjepa.datasets.readers.overlaps import with_multi_label_actions
 from medosjepa.datasets.readers.pairing import (
     find_label_files,
     relative_names,
@@ -26,9 +28,8 @@ from medosjepa.datasets.readers.pairing import (
 )
 from medosjepa.datasets.readers.parts import GENERAL_SUFFIXES, Part, PartReader
 from medosjepa.datasets.readers.patients import Mark, join_patients, name_marks
-from medosjepa.datasets.readers.public_sets import recognise
 from medosjepa.datasets.spans import first_time
-from medosjepa.datasets.tables.layout import Layout, parse_columns
+from medosjepa.datasets.tables.layout import Layout, parse_columns, warn_of_fixed_format
 from medosjepa.video.discovery import discover
 from medosjepa.video.frames import Source
 from medosjepa.video.images import ImageSequence
@@ -57,7 +58,7 @@ def read_episodes(
     else:
         sources, untimed = _find_sources(root, reading)
     all_files = find_label_files(root, reading.labels)
-    public, files = recognise(all_files)
+    public, files = _public_set(all_files)
     beside = {} if reading.labels else _csvs_beside(sources, all_files)
     if public and len(beside) == len(sources) and {*beside.values()}.isdisjoint(files):
         public, files = None, all_files  # someone has converted the set, and perhaps corrected it
@@ -65,10 +66,11 @@ def read_episodes(
         sources = [each for each in sources if not isinstance(each, ImageSequence)] or sources
         beside = {}
         if public.read:
+            warn_of_fixed_format(reading, public.unused_flags, public.name, warn)
             dataset = public.read(sources, files, reading, warn)
             read = {episode.source.name for episode in dataset.episodes}
             _warn_of_left_out({}, [each for each in sources if each.name not in read], warn)
-            return dataset
+            return replace(dataset, kind=public.name, official_splits=public.splits)
     names = [episode.name for episode in known.episodes] if known else short_names(root, sources)
     reader = PartReader(sources, names, reading, public.layout if public else Layout())
     _read_files(reader, len(sources), beside, files)
@@ -105,11 +107,28 @@ def read_episodes(
         for episode, video in zip(episodes, sorted(reader.parts), strict=True):
             episode.signals.robot = episode.signals.robot or known.episodes[video].signals.robot
             episode.surgeon = episode.surgeon or known.episodes[video].surgeon
-    dataset = _dataset(episodes, parts, public.kind if public else None, warn)
+    dataset = _dataset(episodes, parts, warn)
+    if public:
+        dataset = replace(dataset, kind=public.name, official_splits=public.splits)
     dataset.untimed.extend(episode.name for episode in episodes if episode.source.name in untimed)
     sheets = [part.sheet.labels for part in parts]
     is_multi_label = any(each.is_multi_label or each.layout.is_multi_label for each in sheets)
     return with_multi_label_actions(dataset, is_multi_label, warn, splits_lists=True)
+
+
+def _public_set(files: list[Path]) -> tuple[PublicSet | None, list[Path]]:
+    """The public set that these files belong to, and its label files; or None, and all of them."""
+
+    def starts_with(path: Path, content: bytes) -> bool:
+        with path.open("rb") as file:
+            return bool(re.search(content, file.read(2000).lower(), re.MULTILINE))
+
+    for public in PUBLIC_SETS:
+        named = (path for path in files if re.fullmatch(public.files, path.name.lower()))
+        own = [path for path in named if starts_with(path, public.content)]
+        if own and public.is_genuine(own):
+            return public, own
+    return None, files
 
 
 def _find_sources(root: Path, reading: ReadingConfig) -> tuple[list[Source], list[str]]:
@@ -185,7 +204,7 @@ def _warn_of_idle_flags(
             f"--time-unit {reading.time_unit} is not used: the labels' headings, cells or format "
             "give their unit. If a heading's is wrong, remove it there."
         )
-    counts_frames = "frames" in units or any(part.sheet.kind == "Label Studio" for part in parts)
+    counts_frames = "frames" in units or any(part.sheet.uses_label_fps for part in parts)
     if reading.label_fps and not counts_frames:
         warn(
             "--label-fps is not used: no labels are read as frames. If they count frames, give "
@@ -199,17 +218,17 @@ def _warn_of_idle_flags(
 
 
 def _merged(name: str, parts: list[Part], warn: Warn) -> Episode:
-    """One episode from all tables of a video. One that is named after it comes before a sheet."""
+    """One episode from all tables of a video. A file named after it wins over a shared table."""
     parts = sorted(parts, key=lambda part: not part.is_named)
     episode = Episode(name, parts[0].episode.source, Signals())
-    givers: dict[str, Part] = {}
+    origins: dict[str, Part] = {}  # the table that gave each field
     for part in parts:
         signals = part.episode.signals
         given: dict[str, object] = {**part.episode.label_series()}
         if signals.vitals or signals.context or signals.robot:
             given["signals"] = signals
         for field, value in given.items():
-            first = givers.setdefault(field, part)
+            first = origins.setdefault(field, part)
             if first is part:
                 setattr(episode, field, value)
                 continue
@@ -222,7 +241,7 @@ def _merged(name: str, parts: list[Part], warn: Warn) -> Episode:
             warn(f"{problem} The first is read.")
         episode.surgeon = episode.surgeon or part.episode.surgeon
     # Frame numbers are the clock only if every table counts them.
-    rates = {field: part.episode.signals.frame_rate for field, part in givers.items()}
+    rates = {field: part.episode.signals.frame_rate for field, part in origins.items()}
     distinct = set(rates.values())
     episode.signals.frame_rate = distinct.pop() if len(distinct) == 1 else None
     for field, series in episode.label_series().items():
@@ -231,7 +250,7 @@ def _merged(name: str, parts: list[Part], warn: Warn) -> Episode:
     return episode
 
 
-def _dataset(episodes: list[Episode], parts: list[Part], kind: str | None, warn: Warn) -> Dataset:
+def _dataset(episodes: list[Episode], parts: list[Part], warn: Warn) -> Dataset:
     _check_units_agree(parts)
     _warn_of_mixed_context(episodes, warn)
     columns: dict[str, dict[str, None]] = defaultdict(dict)
@@ -241,9 +260,9 @@ def _dataset(episodes: list[Episode], parts: list[Part], kind: str | None, warn:
     kinds = {part.sheet.kind for part in parts}
     has_robot = any(episode.signals.robot for episode in episodes)
     return Dataset(
-        kind or (kinds.pop() if len(kinds) == 1 else EPISODES),
         episodes,
         _SAMPLE_RATE_WITH_ROBOT if has_robot else _SAMPLE_RATE,
+        kind=kinds.pop() if len(kinds) == 1 else EPISODES,
         columns={role: list(headings) for role, headings in columns.items()},
     )
 

@@ -16,7 +16,7 @@ import numpy as np
 from medosjepa.core.errors import UserError
 from medosjepa.core.storage.files import require_file
 from medosjepa.datasets.episode import Warn, place_name, read_label_text, row_error
-from medosjepa.datasets.readers.label_files import CONVERSIONS
+from medosjepa.datasets.readers.label_files import CONVERSIONS, WORKBOOKS
 from medosjepa.datasets.tables import headings
 from medosjepa.datasets.tables.csv_table import find_header, parse_csv
 from medosjepa.datasets.tables.table import Table, is_time
@@ -145,7 +145,7 @@ def _tables(path: Path, warn: Warn) -> list[Table]:
     suffix = path.suffix.lower()
     if suffix in CONVERSIONS:
         raise UserError(f"{path} is not read. {CONVERSIONS[suffix]}.")
-    texts = read_sheets(path) if suffix in (".xlsx", ".xlsm") else {"": read_label_text(path)}
+    texts = read_sheets(path) if suffix in WORKBOOKS else {"": read_label_text(path)}
     tables = []
     unread = []
     for title, text in texts.items():
@@ -164,7 +164,7 @@ def _tables(path: Path, warn: Warn) -> list[Table]:
 
 
 def _times(table: Table) -> tuple[list[float], list[float], bool]:
-    """Each row's start and end, and whether they are frames. An empty cell is the video's own."""
+    """Each row's start and end, and whether they are frames. Empty means the video's own."""
     columns: dict[str, list[tuple[str, str]]] = defaultdict(list)  # by bound: name and unit
     for name, heading in headings.time_headings(list(table.columns)).items():
         written = table.units[name]
@@ -181,7 +181,7 @@ def _times(table: Table) -> tuple[list[float], list[float], bool]:
         raise UserError(f"{table.path} needs one start and one end. {table.listed()} {_REMEDY}")
     start_name, start_unit = starts[0]
     end_name, end_unit = ends[0]
-    # In "Start (min), End", one heading speaks for both.
+    # In "Start (min), End", the unit applies to both.
     units = (start_unit or end_unit, end_unit or start_unit)
     if not set(units) <= set(_UNITS) or units.count("frames") == 1:
         raise UserError(

@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from medosjepa.core.errors import UserError
-from medosjepa.datasets.readers.cholec80 import _phases, _picture_rate
+from medosjepa.datasets.readers.cholec80 import FPS, picture_rate, read_phases
 from medosjepa.datasets.tables.csv_table import read_csv
 from medosjepa.video.images import ImageSequence
 
-_CHOLEC_FPS = 25  # of Cholec80's videos, whose frames CholecSeg8k's names count
 _CHOLECSEG8K = re.compile(r"video[0-9]+_[0-9]+/frame_[0-9]+_endo")
 _TIME_UNITS = {"": "s", "s": "s", "sec": "s", "seconds": "s", "ms": "ms", "min": "min"}
 
@@ -26,10 +25,10 @@ def shown_rate(sequence: ImageSequence) -> float | None:
     if re.fullmatch("VID[0-9]+", name) and any(path.is_file() for path in cholect_labels):
         return 1.0
     if _CHOLECSEG8K.fullmatch(f"{name}/{first.stem}"):
-        return float(_CHOLEC_FPS)
+        return float(FPS)  # its names count the frames of Cholec80's videos
     with suppress(UserError):  # a command that uses the labels reports their faults
         if (phases := top / "phase_annotations" / f"{name.lower()}-phase.txt").is_file():
-            return float(_picture_rate(sequence, _phases(phases, _CHOLEC_FPS)))
+            return float(picture_rate(sequence, read_phases(phases, FPS)))
         if (labels := folder.parent / f"{name}.csv").is_file():
             return _rate_in_table(labels)
     return None
@@ -37,7 +36,7 @@ def shown_rate(sequence: ImageSequence) -> float | None:
 
 def _rate_in_table(path: Path) -> float | None:
     """The frames a second that a table's columns `frame` and `time` agree on."""
-    table = read_csv(path, {"frame", "time"}.issubset, "frame and time")
+    table = read_csv(path, "frame", "time")
     unit = _TIME_UNITS.get(table.units["time"])
     rows = np.stack([table.numbers("frame"), table.seconds("time", unit or "s")], 1)
     frames, times = rows[np.isfinite(rows).all(1)].T

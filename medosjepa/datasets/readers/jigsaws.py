@@ -4,17 +4,18 @@ It has bench-top trials with gestures and the robot's kinematics, both at 30 Hz.
 """
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from medosjepa.core.errors import UserError
+from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.episode import (
     Dataset,
     Episode,
     Signals,
     TimeSeries,
+    Warn,
     is_count,
     read_label_cells,
     row_error,
@@ -29,7 +30,12 @@ _PATIENT_SIDE_TOOLS = (57, 38)  # the first column of the right tool, then of th
 GESTURES = [f"G{number}" for number in range(1, 16)]
 
 
-def task_folders(root: Path) -> list[Path]:
+def is_jigsaws(root: Path, top: Path) -> bool:
+    """Whether `root` holds JIGSAWS tasks. Their labels cannot be moved away from the videos."""
+    return top == root and bool(_task_folders(root))
+
+
+def _task_folders(root: Path) -> list[Path]:
     """The folders of JIGSAWS tasks, such as Suturing, which hold transcriptions/ and video/.
 
     `root` may be one task, or hold several, each perhaps unpacked into a folder of its name.
@@ -44,10 +50,10 @@ def task_folders(root: Path) -> list[Path]:
     )
 
 
-def read_jigsaws(root: Path, warn: Callable[[str], None]) -> Dataset:
+def read_jigsaws(root: Path, top: Path, reading: ReadingConfig, warn: Warn) -> Dataset:
     """Reads the trials of every task in `root`. One without a transcription is warned of."""
     episodes = []
-    for task in task_folders(root):
+    for task in _task_folders(root):
         videos = _videos_by_trial(task)
         for path in sorted((task / "transcriptions").glob("[!.]*.txt")):
             if path.stem not in videos:
@@ -63,7 +69,7 @@ def read_jigsaws(root: Path, warn: Callable[[str], None]) -> Dataset:
             surgeon = name.rpartition("_")[2][:1]  # "H" in Knot_Tying_H003
             signals = Signals(frame_rate=_FPS, robot=robot)
             episodes.append(Episode(name, VideoFile(video), signals, surgeon, _gestures(gestures)))
-    return Dataset("JIGSAWS", episodes, sample_rate=3, step_classes=GESTURES)
+    return Dataset(episodes, sample_rate=3, step_classes=GESTURES)
 
 
 def _videos_by_trial(task: Path) -> dict[str, Path]:

@@ -1,37 +1,33 @@
 """Opening a label file of any format as tables whose columns have roles."""
 
-import json
 import re
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from medosjepa.core.errors import UserError
 from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.episode import (
+    EPISODES,
     NotLabels,
-    Unparsable,
     Warn,
     place_name,
     read_label_text,
 )
-from medosjepa.datasets.readers import annotation_tools, via
-from medosjepa.datasets.readers.boris import prepare_boris, read_modifiers
-from medosjepa.datasets.readers.cvat import cvat
+from medosjepa.datasets.readers.label_formats import TEXT, TOOL_FILES, TOOL_TABLES
 from medosjepa.datasets.tables import headings
 from medosjepa.datasets.tables.columns import LabelTable, interpret
 from medosjepa.datasets.tables.csv_table import find_header, parse_csv
 from medosjepa.datasets.tables.headerless import read_headerless
 from medosjepa.datasets.tables.layout import TIME_ROLES, Layout
 from medosjepa.datasets.tables.table import Table, column_name, count_filled
-from medosjepa.datasets.tables.tiers import read_xml, tier_table
+from medosjepa.datasets.tables.tiers import tier_table
 from medosjepa.datasets.tables.workbook import read_sheets
 
-EPISODES = "episodes"  # the kind of dataset that plain tables make
 WORKBOOKS = (".xlsx", ".xlsm")
-_XML = (".eaf", ".anvil", ".xml")
-LABEL_SUFFIXES = (".csv", ".tsv", ".txt", ".json", *WORKBOOKS, *_XML)
+_FILE_TYPES = {suffix: tool.file_type for tool in TOOL_FILES for suffix in tool.file_type.suffixes}
+LABEL_SUFFIXES = (*WORKBOOKS, *_FILE_TYPES)
+# What a parser or a reader raises on a file that lacks a key, or has a value of the wrong kind.
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 # Files that may well hold labels, but that are not read, and what to do with each.
 CONVERSIONS = {
     **dict.fromkeys([".xls", ".ods", ".numbers"], "Save it as .xlsx or CSV"),
@@ -51,6 +47,7 @@ class Sheet:
     labels: LabelTable
     kind: str  # the format, as `Dataset.kind`
     title: str = ""  # in a workbook
+    uses_label_fps: bool = False  # as in `ToolFile`
 
 
 def open_label_file(
@@ -68,18 +65,10 @@ def open_label_file(
     reading = reading or ReadingConfig()
     layout = (layout or Layout()).overridden(reading)
     suffix = path.suffix.lower()
-    if suffix in CONVERSIONS:
+    if suffix in CONVERSIONS and suffix not in _FILE_TYPES:
         raise NotLabels(f"{path} is not read. {CONVERSIONS[suffix]}.")
-    if suffix in (*_XML, ".json"):
-        kind, table, layout = _exported_table(path, layout, reading.label_fps, warn)
-        return [Sheet(interpret(table, layout.overridden(reading), warn), kind)]
     if suffix not in WORKBOOKS:
-        text = read_label_text(path)
-        if not (header := find_header(text, via.is_header)):
-            return [_sheet(_parse(path, text, layout), layout, warn)]
-        segments = via.exported_segments(parse_csv(path, text, *header), layout, warn)
-        table, layout = tier_table(path, segments)
-        return [Sheet(interpret(table, layout.overridden(reading), warn), "VIA")]
+        return [_file_sheet(path, layout, reading, warn)]
     sheets = []
     refusals = {}
     for title, text in read_sheets(path).items():
@@ -133,68 +122,32 @@ def _parse(path: Path, text: str, layout: Layout) -> Table:
 
 def _sheet(table: Table, layout: Layout, warn: Warn) -> Sheet:
     """Interprets a table, which its headings may show to be a tool's export."""
-    kind = EPISODES
     layout.prepare(table)
-    names = table.columns.keys()
-    media = [name for name in names if name.startswith("media_file")]
-    if "behavior" in names and (media or "observation_id" in names):
-        kind = "BORIS"
-        prepare_boris(table, media)
-        read_modifiers(table, layout, warn)
-    elif any(headings.is_elan_time(name) and " - " in table.headings[name] for name in names):
-        kind = "ELAN"
-    if kind != EPISODES:
-        layout = replace(layout, unit="s", is_exact=True)
-    return Sheet(interpret(table, layout, warn), kind)
+    tool = next((each for each in TOOL_TABLES if each.matches(table)), None)
+    if tool is None:
+        return Sheet(interpret(table, layout, warn), EPISODES)
+    if tool.prepare:
+        tool.prepare(table, layout, warn)
+    return Sheet(interpret(table, replace(layout, unit="s", is_exact=True), warn), tool.name)
 
 
-def _exported_table(
-    path: Path, layout: Layout, fps: float | None, warn: Warn
-) -> tuple[str, Table, Layout]:
-    """The tool that wrote an XML or JSON file, the table of its annotations, and their layout."""
-    kind = "its tool"
-    annotations: Iterator
+def _file_sheet(path: Path, layout: Layout, reading: ReadingConfig, warn: Warn) -> Sheet:
+    """The one table of a tool's own file, or else of a text file."""
+    file_type = _FILE_TYPES.get(path.suffix.lower(), TEXT)  # --labels may name any file
+    tool = None
     try:
-        if path.suffix.lower() == ".json":
-            content = json.loads(read_label_text(path))
-            tasks = content if isinstance(content, list) else [content]
-            keys = tasks[0].keys() if tasks and isinstance(tasks[0], dict) else set()
-            if keys >= {"data", "annotations"}:
-                kind = "Label Studio"
-                annotations = annotation_tools.label_studio(path, tasks, fps, warn)
-            elif keys >= {"phases", "steps"}:
-                kind = "MultiBypass140"
-                annotations = annotation_tools.multibypass(content)
-            elif keys >= {"attribute", "file", "metadata", "view"}:
-                kind = "VIA"
-                annotations = via.project_segments(path, content, layout, warn)
-            else:
-                raise NotLabels(
-                    f"{path} is not Label Studio's full JSON, a project of VIA 3, or "
-                    "MultiBypass140's JSON."
-                )
-        else:
-            root = read_xml(path)
-            tools: dict[str, tuple[str, Callable[..., Iterator]]] = {
-                "ANNOTATION_DOCUMENT": ("ELAN", annotation_tools.elan),
-                "annotation": ("Anvil", annotation_tools.anvil),
-                "annotations": ("CVAT", partial(cvat, layout=layout)),
-            }
-            if root.tag not in tools:
-                raise NotLabels(f"{path} is not the XML of ELAN, Anvil or CVAT.")
-            kind, reader = tools[root.tag]
-            annotations = reader(path, root, warn)
-        return kind, *tier_table(path, annotations, "frames" if kind == "CVAT" else "s")
-    except json.JSONDecodeError as error:
-        raise Unparsable(f"{path}, row {error.lineno}: {error.msg}. Export it again.") from error
-    except (
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        ArithmeticError,
-        RecursionError,
-    ) as error:
+        content = file_type.parse(path)
+        candidates = (each for each in TOOL_FILES if each.file_type == file_type)
+        if tool := next((each for each in candidates if each.matches(content)), None):
+            table, layout = tier_table(path, tool.read(path, content, layout, warn), tool.unit)
+    except _MALFORMED as error:
+        name = tool.name if tool else "its tool"
         raise UserError(
-            f"{path} is not as {kind} writes it ({str(error)[:100]}). Export it again."
+            f"{path} is not as {name} writes it ({str(error)[:100]}). Export it again."
         ) from error
+    if tool:
+        labels = interpret(table, layout.overridden(reading), warn)
+        return Sheet(labels, tool.name, uses_label_fps=tool.uses_label_fps)
+    if file_type.expected:
+        raise NotLabels(f"{path} is not {file_type.expected}.")
+    return _sheet(_parse(path, content, layout), layout, warn)

@@ -7,6 +7,12 @@ from medosjepa.datasets.episode import CLASS_SEPARATOR, NO_CLASS, row_error
 from medosjepa.datasets.tables.csv_table import read_csv
 from medosjepa.datasets.tables.table import Table, column_name
 
+# The file that names each kind's numbers, its column of numbers, and its column of names.
+_MAPS = {
+    "step": ("map_step", "int_step", "str_step"),
+    "instrument": ("map_instrument", "int_instrument", "str_instrument"),
+}
+
 
 def prepare_pitvis(table: Table) -> None:
     """Names the steps and instruments by the maps, and joins the two columns of instruments.
@@ -20,7 +26,7 @@ def prepare_pitvis(table: Table) -> None:
         names[0] = NO_CLASS if kind == "instrument" else "0"
         return [names.get(number, "") for number in numbers]
 
-    first, second = (named(f"int_instrument{number}", "instrument") for number in (1, 2))
+    first, second = (named(name, "instrument") for name in ("int_instrument1", "int_instrument2"))
     pairs = zip(first, second, strict=True)
     table.columns["int_instrument1"] = [CLASS_SEPARATOR.join(filter(None, pair)) for pair in pairs]
     table.columns["int_step"] = named("int_step", "step")
@@ -30,16 +36,14 @@ def prepare_pitvis(table: Table) -> None:
 
 def _names(folder: Path, kind: str, numbers: set[float]) -> dict[float, str]:
     """The names of some numbers of a "step" or an "instrument". Without a map, they are numbers."""
-    maps = [
-        path for path in folder.iterdir() if column_name(path.stem).rstrip("s") == f"map_{kind}"
-    ]
+    file, key, value = _MAPS[kind]
+    maps = [path for path in folder.iterdir() if column_name(path.stem).rstrip("s") == file]
     if not maps:
         return {number: f"{number:g}" for number in numbers}
     path = min(maps, key=lambda path: (path.suffix.lower() != ".csv", path))
-    key, value = f"int_{kind}", f"str_{kind}"
     try:
-        table = read_csv(path, lambda names: {key, value} <= {*names}, f"{key} and {value}")
-    except UserError as error:  # its subclasses would pass the annotations off as no labels
+        table = read_csv(path, key, value)
+    except UserError as error:  # as NotLabels, it would silently skip the annotations
         raise UserError(str(error)) from error
     names: dict[float, str] = {}
     for row, number, name in zip(table.rows, table.numbers(key), table.columns[value], strict=True):

@@ -22,11 +22,10 @@ from medosjepa.datasets.episode import (
     Warn,
     class_key,
 )
-from medosjepa.datasets.overlaps import joined_names, with_multi_label_actions
+from medosjepa.datasets.readers.overlaps import joined_names, with_multi_label_actions
 from medosjepa.datasets.readers.patients import join_patients
 from medosjepa.datasets.spans import video_seconds
 from medosjepa.datasets.tables.csv_table import read_csv
-from medosjepa.datasets.tables.layout import warn_of_fixed_format
 from medosjepa.video.frames import Source
 
 _CASE = re.compile(r"(?i)case[\W_]*([0-9]{1,9})")
@@ -57,7 +56,6 @@ def read_surgvu(
     sources: list[Source], files: list[Path], reading: ReadingConfig, warn: Warn
 ) -> Dataset:
     """Reads each part as an episode. Only their folder names the case of two label files."""
-    warn_of_fixed_format(reading, ["columns", "label_fps", "time_unit"], "SurgVU", warn)
     logs = _read_logs(files, warn)
     episodes = []
     cases = []
@@ -79,7 +77,7 @@ def read_surgvu(
         warn(f"Left out the labels of {', '.join(lost[:10])}: no such video is here.")
     join_patients(episodes, [{("case", str(case))} for case in cases])
     has_tools = any(set(e.action.values) != {NO_CLASS} for e in episodes if e.action)
-    return with_multi_label_actions(Dataset("SurgVU", episodes, sample_rate=1), has_tools, warn)
+    return with_multi_label_actions(Dataset(episodes, sample_rate=1), has_tools, warn)
 
 
 def _read_logs(files: list[Path], warn: Warn) -> dict[int, dict[str, list[_Interval]]]:
@@ -94,8 +92,8 @@ def _read_logs(files: list[Path], warn: Warn) -> dict[int, dict[str, list[_Inter
         if kind in log:
             raise UserError(f"{path} is its case's second {path.name}. Choose with --labels.")
         intervals = _intervals(path, _COLUMNS[kind])
-        log[kind] = [each for each in intervals if _is_sound(each)]
-        faulty += [each for each in intervals if not _is_sound(each)]
+        log[kind] = [each for each in intervals if _is_valid(each)]
+        faulty += [each for each in intervals if not _is_valid(each)]
     if faulty:
         warn(
             f"Left out {len(faulty)} row(s) that lack a time or do not end after their start, such "
@@ -106,7 +104,7 @@ def _read_logs(files: list[Path], warn: Warn) -> dict[int, dict[str, list[_Inter
 
 def _intervals(path: Path, columns: tuple[str, ...]) -> list[_Interval]:
     """The rows of one file that name a task or a tool."""
-    table = read_csv(path, lambda names: {*columns} <= {*names}, ", ".join(columns))
+    table = read_csv(path, *columns)
     start_part, start_time, end_part, end_time, label = columns
     for name in (start_time, end_time):  # what began before the recording holds from its start
         table.columns[name] = [re.sub(r"^[-\u2212].*", "0", cell) for cell in table.columns[name]]
@@ -116,7 +114,7 @@ def _intervals(path: Path, columns: tuple[str, ...]) -> list[_Interval]:
     return [_Interval(path, *row) for row in rows if class_key(row[-1]) not in ("", _CAMERA)]
 
 
-def _is_sound(interval: _Interval) -> bool:
+def _is_valid(interval: _Interval) -> bool:
     has_times = not any(map(math.isnan, (*interval.start, *interval.end)))
     return has_times and interval.start < interval.end
 

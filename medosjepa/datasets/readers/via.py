@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import CLASS_SEPARATOR, Warn, row_error
 from medosjepa.datasets.readers.patients import heading_kind
-from medosjepa.datasets.tables.csv_table import SEPARATORS
+from medosjepa.datasets.tables.csv_table import SEPARATORS, find_header, parse_csv
 from medosjepa.datasets.tables.headings import METADATA, is_label_heading, is_own, label_headings
 from medosjepa.datasets.tables.layout import Layout
 from medosjepa.datasets.tables.table import Table, column_name
@@ -45,17 +45,24 @@ def project_segments(
     return _segments(path, entries, layout, warn)
 
 
-def is_header(names: list[str]) -> bool:
+def is_csv_export(text: str) -> bool:
+    return bool(find_header(text, _is_header))
+
+
+def _is_header(names: list[str]) -> bool:
     """Whether these are the columns of either export. VIA writes them in a comment."""
     has_times = "temporal_coordinates" in names or {*_SEGMENT_TIMES} <= {*names}
     return has_times and {"file_list", "metadata"} <= {*names}
 
 
-def exported_segments(table: Table, layout: Layout, warn: Warn) -> Iterator[Annotation]:
+def exported_segments(path: Path, text: str, layout: Layout, warn: Warn) -> Iterator[Annotation]:
     """The segments of a CSV export, whose cells hold JSON.
 
     The export of temporal segments names attributes and options. The general one numbers them.
     """
+    header = find_header(text, _is_header)
+    assert header
+    table = parse_csv(path, text, *header)
     is_general = "temporal_coordinates" in table.columns
     attributes = _listed_attributes(table) if is_general else None
     bounds = [] if is_general else [table.seconds(name) for name in _SEGMENT_TIMES]
@@ -70,8 +77,8 @@ def exported_segments(table: Table, layout: Layout, warn: Warn) -> Iterator[Anno
             entries.append(_Entry(f"row {row}", video, [*map(float, times)], is_region, values))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             problem = f"it is not as VIA writes it ({str(error)[:100]}). Export it again."
-            raise row_error(table.path, row, problem) from error
-    return _segments(table.path, entries, layout, warn)
+            raise row_error(path, row, problem) from error
+    return _segments(path, entries, layout, warn)
 
 
 def _listed_attributes(table: Table) -> dict[str, Any]:

@@ -16,16 +16,12 @@ _END = "\N{END OF TEXT}"  # a sentinel that is appended as the last line
 IsHeader = Callable[[list[str]], bool]  # it is given a line's column names
 
 
-def read_csv(path: Path, is_header: IsHeader, expected: str) -> Table:
-    """A CSV file's table. Its separator and decimal mark are detected.
-
-    Args:
-        is_header: Tells the header from any title lines above it.
-        expected: Describes that header, for the error message if there is none.
-    """
+def read_csv(path: Path, *columns: str) -> Table:
+    """A CSV file's table, under the first line that has these column names."""
     text = read_label_text(path)
-    if header := find_header(text, is_header):
+    if header := find_header(text, set(columns).issubset):
         return parse_csv(path, text, *header)
+    expected = (" and " if len(columns) == 2 else ", ").join(columns)
     raise NotLabels(f"{path} has no header row with {expected}. Add one.")
 
 
@@ -33,7 +29,7 @@ def lookup(path: Path, key: str, value: str) -> dict[str, str]:
     """One column of a table by another, or nothing if the file is absent."""
     if not path.is_file():
         return {}
-    table = read_csv(path, lambda names: {key, value} <= {*names}, f"{key} and {value}")
+    table = read_csv(path, key, value)
     return dict(zip(map(class_key, table.columns[key]), table.columns[value], strict=True))
 
 

@@ -1,6 +1,6 @@
 """What is known about a label table besides its cells, from its format or the user's flags."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from medosjepa.core.errors import UserError
@@ -68,7 +68,9 @@ def parse_columns(text: str | None) -> dict[str, str]:
     return columns
 
 
-def warn_of_fixed_format(reading: ReadingConfig, flags: list[str], kind: str, warn: Warn) -> None:
+def warn_of_fixed_format(
+    reading: ReadingConfig, flags: Sequence[str], kind: str, warn: Warn
+) -> None:
     """Warns of those among the settings `flags` that were given, though the format fixes them."""
     for flag in flags:
         if getattr(reading, flag):

@@ -1,9 +1,10 @@
 """What the annotation tools' XML and JSON files share: safe parsing, and a table of their tiers."""
 
+import json
 import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
 from medosjepa.core.errors import UserError
@@ -12,6 +13,7 @@ from medosjepa.datasets.episode import (
     NotLabels,
     Unparsable,
     check_label_file,
+    read_label_text,
     row_error,
 )
 from medosjepa.datasets.tables.layout import Layout
@@ -29,6 +31,13 @@ class Annotation(NamedTuple):
     start: float  # seconds, or frames if the layout counts those
     end: float
     cells: dict[str, str]  # by tier
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_label_text(path))
+    except json.JSONDecodeError as error:
+        raise Unparsable(f"{path}, row {error.lineno}: {error.msg}. Export it again.") from error
 
 
 def read_xml(path: Path) -> Element:
@@ -49,9 +58,7 @@ def read_xml(path: Path) -> Element:
         raise Unparsable(f"{path} is not whole XML ({error}). Export it again.") from error
 
 
-def tier_table(
-    path: Path, annotations: Iterable[Annotation], unit: str = "s"
-) -> tuple[Table, Layout]:
+def tier_table(path: Path, annotations: Iterable[Annotation], unit: str) -> tuple[Table, Layout]:
     """A table with a row for each annotation and a column for each tier, and how to read it."""
     listed = []
     for annotation in annotations:

@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 _MAX_GAP_SECONDS = 600  # a longer jump in time is another recording, or a damaged timestamp
 # In a container whose clock may jump, a longer gap is such a jump. FFmpeg's own limit is the same.
 MAX_PAUSE_SECONDS = 10
-_MAX_CODEC_DELAY_SECONDS = 0.1  # encoders alone start the sound up to so long before the picture
+_MAX_CODEC_DELAY_SECONDS = 0.1  # encoders alone start the sound up to this long before the picture
 _DURATION_SLACK_SECONDS = 2  # the declared duration may include audio that outlasts the video
-_MAX_DEMUX_ERRORS = 100  # after so many, the rest of the file is given up
+_MAX_DEMUX_ERRORS = 100  # after this many, the rest of the file is given up
 _MATROSKA_OVERHEAD_BYTES = 64  # allowance for the container's own bytes around one packet
 _AVI_CHUNK_HEADER_BYTES = 8  # from the position in the index to that of the packet
 _TRANSPORT_PACKET_BYTES = (188, 192, 204)  # plain, M2TS, and with error correction

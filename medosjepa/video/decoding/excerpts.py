@@ -6,11 +6,9 @@ from itertools import chain, dropwhile
 from medosjepa.video.decoding.demuxer import Demuxer
 from medosjepa.video.decoding.sequential import DecodedFrame, Decoding
 
-Span = tuple[
-    float, float
-]  # start and end, in seconds of the video's own time; the end is not in it
+Span = tuple[float, float]  # start and exclusive end, in seconds of the video
 
-_LEAD_SECONDS = 2  # a container without an index is entered so early, to meet a keyframe in time
+_LEAD_SECONDS = 2  # a container without an index is entered this early, to meet a keyframe
 
 
 def decode_spans(demuxer: Demuxer, spans: Sequence[Span]) -> Iterator[DecodedFrame]:

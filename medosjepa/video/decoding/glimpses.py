@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 PLACES = (0.5, 0.75, 0.25, 0.625, 0.375, 0.875, 0.125)  # shares of the length, in order of need
 _SHORT_SIDE = 256  # pixels, at most
-# From a keyframe that shows nothing new, decoding goes on for the more of these two.
+# If a seek lands on a keyframe that was seen, decoding goes on for the longer of these two limits.
 _FRAMES_AHEAD = 6
 _PIXELS_AHEAD = 2_000_000
 

@@ -1,4 +1,4 @@
-"""What a source says of itself before it is read: its size, rate, length and times."""
+"""A source's facts that need no decoding: its size, rate, length and times."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -23,8 +23,8 @@ class Header:
     size: Size  # as stored: not yet upright, and its pixels need not be square
     fps: float
     seconds: float  # from time 0 to the end
-    frames: int  # about so many
-    file_bytes: int  # about so many, over all its files
+    frames: int  # an estimate
+    file_bytes: int  # an estimate, over all its files
     is_exact: bool  # whether `seconds` can be relied on
 
 
@@ -65,9 +65,10 @@ def frame_times(source: Source) -> Iterator[float]:
 
 
 def had_other_times(source: Source, stored_times: ArrayLike) -> bool:
-    """Whether stored times may count from a picture that starts late, or follow a clock's jump.
+    """Whether (N,) stored frame times, in order, may differ from the times that a player shows.
 
-    Results from before times were a player's did both. `stored_times` is (N,), in order.
+    Earlier releases counted from the first frame even if the sound starts earlier, and kept the
+    jumps of the clock.
     """
     times = np.asarray(stored_times)
     if isinstance(source, ImageSequence) or not len(times):

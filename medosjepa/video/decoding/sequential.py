@@ -118,7 +118,7 @@ class Decoding:
                 return 0
             previous_pts = self._first_pts - 1  # so that frame 0 counts as missing too
         if self._pending_is_complete and previous_pts is not None and keyframe_pts is not None:
-            return sum(previous_pts < pts < keyframe_pts for pts in self._pending_pts)
+            return len([pts for pts in self._pending_pts if previous_pts < pts < keyframe_pts])
         since_pts = self._first_pts if at_start else previous_pts
         distance = self._demuxer.frames_apart(since_pts, keyframe_pts)
         if distance is None:
@@ -238,7 +238,7 @@ class Decoding:
         last = takewhile(lambda packet: packet.pts not in self._received_pts, reversed(self._sent))
         stuck = list(last)[::-1]
         # One packet may well have no frame, such as the second field of the last.
-        is_cut_short = sum(not packet.is_discard for packet in stuck) > 1
+        is_cut_short = len([packet for packet in stuck if not packet.is_discard]) > 1
         return stuck if is_cut_short and self._codec.thread_count > 1 else []
 
     def _drain(self, maybe_truncated: bool) -> Iterator[av.VideoFrame | _Damage]:
