@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel
 
 from medosjepa.core.settings.config import ModelConfig
 from medosjepa.core.settings.medos import HeadsConfig, Vocabulary
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 WEIGHTS_FILE = "model.safetensors"
 START_FILE = "start.safetensors"  # a run's copy of its first weights, unless they are random
 MCJEPA_HEADS = ("flow", "content", "salience")  # as a card's `trained_heads` names them
@@ -34,11 +34,6 @@ class ModelCard(BaseModel):
     video_hashes: list[str] = []  # fingerprints of the videos that the model has seen
     public_videos: list[str] = []  # the names of those that belong to a public dataset
     public_sets: list[str] = []  # the datasets that its public weights or teacher were trained on
-
-    @field_validator("heads", mode="before")
-    @classmethod
-    def _first_design_unless_named(cls, heads: object) -> object:
-        return {"design": 1, **heads} if isinstance(heads, dict) else heads
 
     def with_videos(self, videos: Iterable[tuple[str, str | None]]) -> "ModelCard":
         """A copy that also lists `videos`: each a hash, and its public dataset's name for it."""

@@ -37,7 +37,7 @@ def needs_absolute_appearance(data: TrainingSet, width: int) -> bool:
         return False
     cls = data.visual[:, :width]
     absolute = cls[rows].cpu()
-    relative = (cls - data.running_means(cls))[rows].cpu()
+    relative = (cls - torch.cat([*map(_running_mean, cls.split(data.lengths))]))[rows].cpu()
     scale = Standardise(width)
     scale.fit(absolute)
     absolute_accuracies = _held_out_accuracies(scale(absolute), steps, patients)
@@ -45,6 +45,11 @@ def needs_absolute_appearance(data: TrainingSet, width: int) -> bool:
     gains = absolute_accuracies - relative_accuracies
     standard_error = float(gains.std()) / math.sqrt(len(gains))
     return float(gains.mean()) > min(_MIN_STANDARD_ERRORS * standard_error, _LARGE_GAIN)
+
+
+def _running_mean(values: Tensor) -> Tensor:
+    """The mean of the rows of (N, C) up to and including each one."""
+    return values.cumsum(0) / torch.arange(1, len(values) + 1, device=values.device)[:, None]
 
 
 def _held_out_accuracies(features: Tensor, steps: Tensor, patients: Tensor) -> Tensor:

@@ -13,11 +13,11 @@ from medosjepa.features.extraction import Chunk
 from medosjepa.features.labelled_video import LabelledVideo
 from medosjepa.finetuning.data.training_set import TrainingSet
 from medosjepa.finetuning.loss import label_terms
-from medosjepa.medos.calibration import Calibration
+from medosjepa.medos.calibration import CHAIN_SHARES, DIRECT_SHARES, Calibration
 from medosjepa.medos.heads import ForecastHead, blend_paths
 from medosjepa.medos.model import MedOS
-from medosjepa.medos.operation import chain_inference, other_than_present
-from medosjepa.medos.step_chain import ChainInference, tempered
+from medosjepa.medos.operation import other_than_present
+from medosjepa.medos.step_chain import tempered
 from medosjepa.prediction.online import OnlinePredictor
 
 _SHARES = np.array([0, 0.25, 0.5, 0.75, 1])
@@ -44,13 +44,13 @@ def hold_out(model: MedOS, video: LabelledVideo, chunks: Iterable[Chunk]) -> lis
     """The outputs with the start given and without, since one calibration must serve both."""
     starts = (0.0, None)
     predictors = [OnlinePredictor(model, video.episode.signals, start) for start in starts]
-    names = {*model.readouts, "forecast"}
     parts: list[dict[str, list[Tensor]]] = [{} for _ in starts]
     for chunk in chunks:
         for predictor, kept in zip(predictors, parts, strict=True):
             outputs, _ = predictor.observe(chunk)
-            for name in outputs.keys() & names:
-                kept.setdefault(name, []).append(outputs[name])
+            for name, paths in {**outputs.readouts, "forecast": outputs.forecast}.items():
+                if paths is not None:
+                    kept.setdefault(name, []).append(paths)
     labels = TrainingSet([video], model.config.vocabulary, model.device)
     return [
         HeldOut(model, {name: torch.cat(each, 1) for name, each in kept.items()}, labels, start)
@@ -60,12 +60,12 @@ def hold_out(model: MedOS, video: LabelledVideo, chunks: Iterable[Chunk]) -> lis
 
 @torch.no_grad()
 def calibrate(calibration: Calibration, videos: Sequence[HeldOut]) -> None:
-    """Choose each number by the mean over the videos of a loss. What they cannot show stays."""
+    """Choose each number by its mean loss over the videos. Without labels for it, it is kept."""
     calibration["is_fitted"] = 1
     for head in ("action", "risk", "waypoints"):
         if labelled := [video for video in videos if video.labels.counts.get(head)]:
             losses = [[_loss(video, head, share) for share in _SHARES] for video in labelled]
-            calibration[f"direct_share_{head}"] = _best(_SHARES, losses)
+            calibration[DIRECT_SHARES[head]] = _best(_SHARES, losses)
     # A video whose steps are all unknown to the model says nothing either.
     with_steps = [
         each for each in videos if "step" in each.outputs and (each.labels.step >= 0).any()
@@ -75,12 +75,11 @@ def calibrate(calibration: Calibration, videos: Sequence[HeldOut]) -> None:
 
 
 def describe_blend(model: MedOS) -> str:
-    """A sentence on how a model's answers are made, or none for design 1."""
-    calibration = model.calibration
-    if calibration is None or not model.readouts:
+    """A sentence on how a model's read-outs are blended, if it has any."""
+    if not model.readouts:
         return ""
     shares = ", ".join(f"{head} {model.direct_share(head):.0%}" for head in model.readouts)
-    if calibration["is_fitted"]:
+    if model.calibration["is_fitted"]:
         return f"Calibrated on held-out videos. The linear read-outs' shares: {shares}."
     return (
         "Not calibrated, which takes validation videos, or two training videos and 100 steps. The "
@@ -103,6 +102,7 @@ class _Steps:
     def __init__(self, video: HeldOut) -> None:
         assert video.model.step_chain is not None
         self.video = video
+        self.chain = video.model.chain_inference
         self.typical_seconds = float(video.model.step_chain.typical_seconds)
         self.truth = video.labels.step.cpu().numpy()
         self._times = video.labels.times.cpu().double().numpy()
@@ -117,11 +117,6 @@ class _Steps:
         likelihoods = chain.likelihoods(log_probs, self.gaps, seconds)
         start = chain.start(None if self.video.starts_at is None else float(self._times[0]))
         return chain.filtered(start, likelihoods, self.gaps), likelihoods
-
-    def chain(self, memory: float = 1.0) -> ChainInference:
-        chain = chain_inference(self.video.model, memory)
-        assert chain is not None
-        return chain
 
     def briers(self, probs: np.ndarray) -> list[float]:
         """The Brier score of (N, steps) at each of _TEMPERATURES.
@@ -146,7 +141,7 @@ def _calibrate_steps(calibration: Calibration, videos: list[_Steps]) -> None:
         by_video = []
         for video in videos:
             beliefs, _ = video.filtered(share, memory, seconds[:, None])
-            by_video.append([video.briers(probs) for probs in video.chain().steps(beliefs)])
+            by_video.append([video.briers(probs) for probs in video.chain(1.0).steps(beliefs)])
         for each, table in zip(seconds, np.nan_to_num(by_video, nan=2).swapaxes(0, 1), strict=True):
             best = table.mean(0).argmin()
             scores[share, memory, float(each), _TEMPERATURES[best]] = table[:, best]
@@ -175,7 +170,7 @@ def _calibrate_steps(calibration: Calibration, videos: list[_Steps]) -> None:
             errors.setdefault(name, []).append(each)
     calibration["temperature_offline"] = _best(_TEMPERATURES, offline)
     for name, losses in errors.items():
-        calibration[f"chain_share_{name}"] = _best(_SHARES, losses)
+        calibration[CHAIN_SHARES[name]] = _best(_SHARES, losses)
 
 
 def _forecast_errors(steps: _Steps, beliefs: np.ndarray) -> dict[str, list[float]]:
@@ -183,7 +178,7 @@ def _forecast_errors(steps: _Steps, beliefs: np.ndarray) -> dict[str, list[float
     video = steps.video
     if "forecast" not in video.outputs:
         return {}
-    by_chain = steps.chain().forecasts(beliefs)
+    by_chain = steps.chain(1.0).forecasts(beliefs)
     by_head = ForecastHead.answers(video.outputs["forecast"][0].cpu())
     errors: dict[str, list[float]] = {}
     for name in video.model.config.vocabulary.forecasts:
@@ -193,7 +188,7 @@ def _forecast_errors(steps: _Steps, beliefs: np.ndarray) -> dict[str, list[float
             continue
         blends = [share * by_chain[name] + (1 - share) * by_head[name].numpy() for share in _SHARES]
         if name == "next_step":
-            present = steps.chain().steps(beliefs)
+            present = steps.chain(1.0).steps(beliefs)
             one_hot = np.eye(present.shape[1] + 1)[truth]
             misses = [
                 np.square(other_than_present(each, present) - one_hot).sum(1) for each in blends

@@ -14,7 +14,7 @@ from medosjepa.mcjepa.vicreg import variance_covariance_losses
 from medosjepa.medos.heads import ForecastHead
 from medosjepa.medos.model import MedOS
 
-_LABEL_SMOOTHING = 0.1  # in the deep read-out's cross-entropy; the linear one has none
+_LABEL_SMOOTHING = 0.1  # in the deep action read-out's cross-entropy; the linear one has none
 _ROTATION_WEIGHT = 0.25  # of a waypoint's rotation error beside its position's, both standardised
 _WAYPOINT_WEIGHT = 3  # beside the label losses
 _PREDICTION_WEIGHT = 4  # of the world model's L_pred
@@ -29,8 +29,7 @@ def with_instruments(medos: MedOS, actions: Tensor) -> Tensor:
     """
     if medos.instruments is None:
         return actions
-    num_outputs = medos.readouts["action"].get_parameter("deep.bias").numel()
-    num_instruments = num_outputs - actions.shape[1]
+    num_instruments = len(set(medos.config.vocabulary.action_groups["ap_i"]))
     uses = medos.instruments[:, None] == torch.arange(num_instruments, device=actions.device)
     instruments = (actions[..., None] * uses).amax(1)
     triplets = actions.masked_fill(instruments[:, medos.instruments] == 0, torch.nan)
@@ -44,10 +43,9 @@ def _class_loss(logits: Tensor, classes: Tensor, smoothing: float) -> Tensor:
         smoothing: the label smoothing of the first path, the deep one.
     """
     targets = classes.clamp_min(0)
-    errors = [
-        F.cross_entropy(path, targets, reduction="none", label_smoothing=smoothing * (index == 0))
-        for index, path in enumerate(logits)
-    ]
+    deep, *others = logits
+    errors = [F.cross_entropy(deep, targets, reduction="none", label_smoothing=smoothing)]
+    errors += [F.cross_entropy(path, targets, reduction="none") for path in others]
     return masked_mean(torch.stack(errors).sum(0), (classes >= 0).float())
 
 
@@ -106,12 +104,11 @@ def _waypoint_loss(medos: MedOS, predicted: Tensor, truth: Tensor) -> Tensor:
 def label_terms(
     medos: MedOS, outputs: dict[str, Tensor], data: TrainingSet, rows: Tensor
 ) -> dict[str, Tensor]:
-    """A loss term for each `Readout` in `outputs`."""
+    """A loss term for each of `HeadOutputs.readouts`."""
     terms = {}
     if "step" in outputs:
-        # The step chain divides by the prior, which would blow a rare step's smoothed share up.
-        smoothing = _LABEL_SMOOTHING * medos.is_design_1
-        terms["step_loss"] = _class_loss(outputs["step"], data.step[rows], smoothing)
+        # No label smoothing: the step chain divides by the prior, which would inflate rare steps.
+        terms["step_loss"] = _class_loss(outputs["step"], data.step[rows], 0.0)
     if "action" in outputs and data.action.is_floating_point():
         targets = with_instruments(medos, data.action[rows])
         terms["action_loss"] = _multilabel_loss(outputs["action"], targets)

@@ -7,18 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from medosjepa.compute.distributed import all_gather_rows
-from medosjepa.core.constants import LAGS
 from medosjepa.core.settings.finetuning import FinetuneConfig
 from medosjepa.finetuning.data.augmentation import Augmentation
-from medosjepa.finetuning.data.prefix_means import PrefixMeans
 from medosjepa.finetuning.data.stretches import draw_stretches
 from medosjepa.finetuning.data.training_set import FinetuneBatch, TrainingSet
 from medosjepa.finetuning.loss import forecast_loss, heatmap_loss, label_terms, world_terms
-from medosjepa.formats.design_1 import gather_history
 from medosjepa.mcjepa.frame_features import FrameFeatures, appearance_of, frame_features, motion_of
-from medosjepa.medos.interface import Observation
-from medosjepa.medos.memory import LeakyMemory, Recall
+from medosjepa.medos.memory import LeakyMemory
 from medosjepa.medos.model import MedOS
+from medosjepa.medos.network import Observation
 
 _SALIENCE_WEIGHT = 100.0  # as in pretraining
 
@@ -26,7 +23,7 @@ _SALIENCE_WEIGHT = 100.0  # as in pretraining
 class FinetuneModule(nn.Module):
     """The trainable modules of a MedOS, with its loss and the state that a checkpoint must keep."""
 
-    memory: Tensor  # (N, C): the features of every training sample
+    bank: Tensor  # (N, C): the features of every training sample
     best_score: Tensor  # a scalar: the best validation score so far
 
     def __init__(self, medos: MedOS, data: TrainingSet, config: FinetuneConfig) -> None:
@@ -43,15 +40,12 @@ class FinetuneModule(nn.Module):
         self._config = config
         # When the backbone is trained too, only the present frames pass through it. The history
         # comes from this memory bank of each sample's features as they were when last drawn.
-        memory = data.visual if medos.is_design_1 else torch.cat([data.visual, data.patch_mean], 1)
-        self.register_buffer("memory", memory, persistent=not config.freeze)
+        bank = data.visual if config.freeze else data.visual.clone()
+        self.register_buffer("bank", bank, persistent=not config.freeze)
         self.register_buffer("best_score", torch.tensor(-torch.inf))
-        self._leaky = LeakyMemory(medos.config.vocabulary.sample_rate, data.visual.device)
-        if medos.is_design_1:
-            self._lags = torch.tensor(LAGS, device=data.visual.device)
-            self._prefix_means = PrefixMeans(appearance_of(self.memory), data.lengths)
-            # A checkpoint holds the memory, and the sums follow from it.
-            self.register_load_state_dict_post_hook(lambda *_: self._prefix_means.rebuild())
+        memory = medos.new_memory()
+        assert isinstance(memory, LeakyMemory)
+        self._memory = memory
 
     def losses(self, batch: FinetuneBatch, progress: float) -> dict[str, Tensor]:
         """Every scalar term of one batch, and their weighted sum as `loss`."""
@@ -64,8 +58,6 @@ class FinetuneModule(nn.Module):
         terms = {}
         if config.freeze:
             features = self._cached(batch)
-        elif medos.is_design_1:
-            features = self._encoded_in_design_1(batch)
         else:
             augmentation = Augmentation.draw(batch.rng, count)
             features = self._encoded(batch, augmentation)
@@ -77,11 +69,11 @@ class FinetuneModule(nn.Module):
                 terms["salience"] = _SALIENCE_WEIGHT * error
 
         outputs = medos.head_outputs(self._observation(batch, features[:count]))
-        terms |= label_terms(medos, outputs, data, rows)
-        if "heatmap" in outputs:
-            terms["heatmap_loss"] = heatmap_loss(outputs["heatmap"], boxes)
-        if "forecast" in outputs:
-            terms["forecast_loss"] = forecast_loss(outputs["forecast"], data, rows)
+        terms |= label_terms(medos, outputs.readouts, data, rows)
+        if outputs.heatmap is not None:
+            terms["heatmap_loss"] = heatmap_loss(outputs.heatmap, boxes)
+        if outputs.forecast is not None:
+            terms["forecast_loss"] = forecast_loss(outputs.forecast, data, rows)
         # This is a Gaussian prior on the linear read-outs, so it matters less with more labels.
         penalties = [
             readout.get_parameter("direct.weight").square().sum() / data.counts[head]  # type: ignore[index]
@@ -90,13 +82,10 @@ class FinetuneModule(nn.Module):
         if penalties:
             terms["direct_penalty"] = config.direct_penalty * torch.stack(penalties).sum()
         weighted = list(terms.values())
-        if medos.world:
-            states = [medos.state_of(features[count:]), outputs["state"]]
-            moves = outputs["world_action"].masked_fill(~data.follows[rows, None], torch.nan)
-            if medos.is_design_1:
-                states.reverse()
-                moves = data.moves[rows]
-            terms |= world_terms(medos, states[0], states[1], moves, batch.state_shifts)
+        if outputs.state is not None and outputs.world_action is not None:
+            before = medos.state_of(features[count:])
+            moves = outputs.world_action.masked_fill(~data.follows[rows, None], torch.nan)
+            terms |= world_terms(medos, before, outputs.state, moves, batch.state_shifts)
             weighted += [
                 terms["world_prediction"],
                 config.beta * terms["world_representation"],
@@ -104,16 +93,12 @@ class FinetuneModule(nn.Module):
             ]
         return {"loss": torch.stack(weighted).sum(), **terms}
 
-    def _rows_read(self, batch: FinetuneBatch) -> Tensor:
-        """The samples, and after them their partners if the world model needs those."""
-        return torch.cat([batch.rows, batch.partner_rows]) if self._parts[0].world else batch.rows
-
     def _cached(self, batch: FinetuneBatch) -> FrameFeatures:
-        rows = self._rows_read(batch)
+        """The features of the samples, and then of their partners if the world model needs them."""
+        rows = torch.cat([batch.rows, batch.partner_rows]) if self._parts[0].world else batch.rows
         stored = {name: values.float() for name, values in batch.stored.items()}
-        patches = stored.get("patches", rows)  # design 1 reads none
-        pooled = self._data.patch_mean[rows], self._data.own_motion[rows]
-        return FrameFeatures(self._data.visual[rows], patches, *pooled, stored.get("tokens"))
+        data = self._data
+        return FrameFeatures(data.visual[rows], own_motion=data.own_motion[rows], **stored)
 
     def _encoded(self, batch: FinetuneBatch, augmentation: Augmentation) -> FrameFeatures:
         """The features of the samples and then of their partners, with the flow between them."""
@@ -124,25 +109,15 @@ class FinetuneModule(nn.Module):
         present, before = (batch.stored["pixels"].permute(0, 3, 1, 2) / 255).chunk(2)
         images = augmentation.pairs(before, present, batch.rng)
         features = frame_features(backbone, images, self._data.follows[batch.rows].repeat(2), count)
-        self._remember(batch.rows, features.memorable[count:])
+        self._remember(batch.rows, features.visual[count:])
         return features[torch.arange(2 * count, device=images.device).roll(count)]
 
-    def _encoded_in_design_1(self, batch: FinetuneBatch) -> FrameFeatures:
-        """The same without augmentation, and with the starting model's flow."""
-        rows = self._rows_read(batch)
-        images = batch.stored["pixels"].permute(0, 3, 1, 2) / 255
-        features = frame_features(self._parts[0].backbone, images)
-        features = features.with_motion(motion_of(self.memory[rows]), features.own_motion)
-        self._prefix_means.refresh(self._remember(rows, features.visual))
-        return features
-
-    def _remember(self, rows: Tensor, values: Tensor) -> Tensor:
-        """Write every rank's features into the memory bank, and return their rows."""
+    def _remember(self, rows: Tensor, values: Tensor) -> None:
+        """Write every rank's features into the memory bank."""
         all_rows = all_gather_rows(rows)
         # Of a row that was drawn twice, the first draw is kept, whichever write comes last.
         first_draws = (all_rows[:, None] == all_rows).byte().argmax(1)
-        self.memory[all_rows] = all_gather_rows(values.detach())[first_draws]
-        return all_rows
+        self.bank[all_rows] = all_gather_rows(values.detach())[first_draws]
 
     def _observation(self, batch: FinetuneBatch, present: FrameFeatures) -> Observation:
         """The heads' input: the present features, with a past from the memory bank."""
@@ -150,16 +125,9 @@ class FinetuneModule(nn.Module):
         rows = batch.rows
         vitals, robot, context = batch.inputs
         moves = data.moves[batch.partner_rows].masked_fill(~data.follows[rows, None], torch.nan)
-        if self._parts[0].is_design_1:
-            first_rows = data.first_rows[rows]
-            past, ages = gather_history(self.memory, data.times, self._lags, rows, first_rows)
-            # Lag 0 is taken from `present`, because the memory bank carries no gradient.
-            visual = torch.cat([present.visual[:, None], past[:, 1:]], 1)
-            recall = Recall(visual, ages, self._prefix_means.at(rows))
-            return Observation(present, recall, data.times[rows], vitals, robot, context, moves)
         stretches = draw_stretches(data, rows, batch.rng)
-        drawn = F.embedding(stretches.rows, self.memory)
-        recall = self._leaky.estimate(present.visual, drawn, stretches.ages, stretches.counts)
+        drawn = F.embedding(stretches.rows, self.bank)
+        recall = self._memory.estimate(present.visual, drawn, stretches.ages, stretches.counts)
         # A single picture has no flow.
         motion = motion_of(recall.visual) * ~stretches.is_single[:, None, None]
         recall = replace(recall, visual=torch.cat([appearance_of(recall.visual), motion], 2))

@@ -1,16 +1,13 @@
 """What a new MedOS takes from its training set before the first step."""
 
-import numpy as np
 import torch
 
 from medosjepa.core.constants import STEP_CHANGE_CAP
 from medosjepa.finetuning.data.training_set import TrainingSet
 from medosjepa.finetuning.loss import with_instruments
-from medosjepa.mcjepa.frame_features import split_patches
 from medosjepa.medos.heads import Readout
 from medosjepa.medos.model import MedOS
-
-_FRAMES_FOR_PATCHES = 256  # evenly spaced, from which the patch tokens' statistics are taken
+from medosjepa.medos.step_chain import StepChain
 
 
 @torch.no_grad()
@@ -20,17 +17,16 @@ def fit_statistics(medos: MedOS, data: TrainingSet) -> None:
     for name, values in zip(("vitals", "robot", "context"), data.inputs, strict=True):
         medos.scale(name).fit(values)
     medos.waypoint_scale.fit(data.waypoints, centred=False)
-    if medos.attention:
-        rows = np.linspace(0, len(data.visual) - 1, _FRAMES_FOR_PATCHES).astype(int)
-        tokens, _, _ = split_patches(torch.from_numpy(data.stored("patches", rows)).float())
-        medos.attention.scale.fit(tokens.flatten(0, 1).to(medos.device))
     if medos.world:
         # The recognised actions are probabilities, which keep their scale.
         own = torch.cat(
             [data.own_motion, data.visual.new_ones(len(data.visual), medos.recognised)], 1
         )
         medos.world.scale.fit(data.moves if medos.config.vocabulary.tools else own, centred=False)
-    _fit_order_of_steps(medos, data)
+    if medos.step_chain:
+        _fit_step_chain(medos.step_chain, data, 1 / medos.config.vocabulary.sample_rate)
+        # This is the usual choice of calibration, and stays if nothing can be held out.
+        medos.calibration["evidence_seconds"] = float(medos.step_chain.typical_seconds) / 8
     _start_at_class_priors(medos, data)
     if medos.forecast:
         change = (data.step_change.nanmedian() / STEP_CHANGE_CAP).clamp(0.01, 0.9).logit()
@@ -38,21 +34,13 @@ def fit_statistics(medos: MedOS, data: TrainingSet) -> None:
             layer.bias[-2:] = torch.stack([change, data.remaining.nanmedian().log()]).nan_to_num()
 
 
-def _fit_order_of_steps(medos: MedOS, data: TrainingSet) -> None:
+def _fit_step_chain(chain: StepChain, data: TrainingSet, period: float) -> None:
     columns = (each.cpu().split(data.lengths) for each in (data.times, data.step, data.remaining))
     videos = [
-        (times[steps >= 0], steps[steps >= 0], bool(remaining.isfinite().any()))
+        (times[steps >= 0].numpy(), steps[steps >= 0].numpy(), bool(remaining.isfinite().any()))
         for times, steps, remaining in zip(*columns, strict=True)
     ]
-    if medos.step_filter:
-        medos.step_filter.fit([(times, steps) for times, steps, _ in videos])
-    if medos.step_chain and medos.calibration:
-        period = 1 / medos.config.vocabulary.sample_rate
-        medos.step_chain.fit(
-            [(t.numpy(), steps.numpy(), ends) for t, steps, ends in videos], period
-        )
-        # This is the usual choice of calibration, and stays if nothing can be held out.
-        medos.calibration["evidence_seconds"] = float(medos.step_chain.typical_seconds) / 8
+    chain.fit(videos, period)
 
 
 def _start_at_class_priors(medos: MedOS, data: TrainingSet) -> None:

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -49,13 +49,13 @@ from medosjepa.reporting import sections
 from medosjepa.reporting.page import Page
 from medosjepa.training.out_of_memory import explain_out_of_memory
 from medosjepa.training.run_folder import RunFolder, TrainState
-from medosjepa.training.saving import is_our_file, save_weights
+from medosjepa.training.saving import is_our_file, mark_finished, read_header, save_weights
 from medosjepa.training.schedule import LRSchedule, layerwise_decay
 from medosjepa.training.tensorboard import TensorBoardLog
 from medosjepa.training.trainer import Task, Trainer
 from medosjepa.video.fingerprint import public_id
 from medosjepa.video.frames import are_adjacent
-from medosjepa.weights.store import load, mark_finished, read_card
+from medosjepa.weights.store import load
 
 # These bound a run's length if the user gives no steps, minutes or epochs.
 _MIN_STEPS = 400
@@ -89,18 +89,20 @@ class FinetuneTask:
         self._fold = replace(fold, train=train)
         episodes = [video.episode for video in train]
         labels = [video.labels for video in train]
-        self._vocabulary = make_vocabulary(fold.dataset, episodes, labels, config)
-        if config.heads.design > 1:
-            self._vocabulary = _with_anticipation(self._vocabulary, train, config)
+        vocabulary = make_vocabulary(fold.dataset, episodes, labels, config)
+        self._vocabulary = _with_anticipation(vocabulary, train, config)
         self._data = TrainingSet(train, self._vocabulary, self._device)
         self._tester = Tester(train, self._vocabulary)
         self.config = _with_length(config, self._data.size)
 
-    def run(self, folder: RunFolder, model_input: str) -> tuple[TrainState, list[ScoredVideo]]:
+    def run(
+        self, folder: RunFolder, model_input: str, load_model: Callable[[Path], object] = load
+    ) -> tuple[TrainState, list[ScoredVideo]]:
         """Train or resume, then score the test videos and write the report.
 
         Args:
             model_input: the backbone's entry among the run's inputs, which holds its hash.
+            load_model: it opens the model in a run folder.
 
         Returns:
             The last train state, and the scored test videos. Only rank 0 scores, so on the other
@@ -124,8 +126,9 @@ class FinetuneTask:
                 return train_state, []
             mark_finished(folder.path / WEIGHTS_FILE)
             # Validation may have chosen an earlier step's weights, so the saved ones are scored.
-            model = load(folder.path).to(self._device)
+            model = load_model(folder.path)
             assert isinstance(model, MedOS)
+            model.to(self._device)
             tested = self._score(model, self._fold.test, folder.path / "predictions")
             tested = self._with_leaks_and_patients(self._as_reported(tested))
             self._write_report(folder, train_state, tested, blend := describe_blend(model))
@@ -161,14 +164,12 @@ class FinetuneTask:
         """A MedOS with new heads, on a copy of the pretrained backbone without its projector."""
         network = copy.deepcopy(self._backbone.network)
         network.drop_projector()
-        backbone_config = network.config
         heads = self.config.heads
-        if heads.relative_appearance is None and "step" in self._vocabulary.heads:
-            relative = not needs_absolute_appearance(self._data, backbone_config.width)
+        if heads.relative_appearance is None:
+            has_steps = "step" in self._vocabulary.heads
+            relative = has_steps and not needs_absolute_appearance(self._data, network.config.width)
             heads = heads.model_copy(update={"relative_appearance": relative})
-        if heads.rgb_resize is None:  # as the feature cache resizes
-            heads = heads.model_copy(update={"rgb_resize": True})
-        config = MedOSConfig(backbone=backbone_config, heads=heads, vocabulary=self._vocabulary)
+        config = MedOSConfig(backbone=network.config, heads=heads, vocabulary=self._vocabulary)
         return MedOS(config, network).to(self._device)
 
     def _train(self, folder: RunFolder) -> TrainState:
@@ -177,7 +178,7 @@ class FinetuneTask:
         model = self._build_model()
         depth = model.config.backbone.depth
         fit_statistics(model, self._data)
-        if model.calibration is not None and not self._fold.val and not self._is_calibrated(folder):
+        if not self._fold.val and not self._is_calibrated(folder):
             self._calibrate_on_inner_folds(model)
         module = FinetuneModule(model, self._data, config).to(self._device)
 
@@ -186,7 +187,7 @@ class FinetuneTask:
             save_weights(folder.path / WEIGHTS_FILE, model, card)
 
         def validate(train_state: TrainState) -> dict[str, float]:
-            if model.calibration is not None and train_state.step:
+            if train_state.step:
                 held_out = [
                     each
                     for video in self._fold.val
@@ -240,7 +241,6 @@ class FinetuneTask:
         return dist_ctx.broadcast(bool(is_fitted))
 
     def _calibrate_on_inner_folds(self, model: MedOS) -> None:
-        assert model.calibration is not None
         task = f"Calibrating {self._fold.name}"
         answers = held_out_answers(
             model,
@@ -261,7 +261,7 @@ class FinetuneTask:
         return [video.ignoring_null() for video in videos] if self._fold.ignore_null else videos
 
     def _with_leaks_and_patients(self, tested: list[ScoredVideo]) -> list[ScoredVideo]:
-        """The test videos with what their scores must not be read without."""
+        """The test videos, each marked with its patient and with any leak into training."""
         fold = self._fold
         data = fold.dataset
         train, val, test = (
@@ -293,9 +293,6 @@ class FinetuneTask:
             for video in self._fold.train + self._fold.val
         )
         inherited = [head for head in before.trained_heads if head in MCJEPA_HEADS]
-        if steps and not self.config.freeze and model.is_design_1:
-            # The ViT has moved away from under that head.
-            inherited = [head for head in inherited if head != "salience"]
         return ModelCard(
             kind="medos",
             model=model.config.backbone,
@@ -305,10 +302,7 @@ class FinetuneTask:
             unfinished=True,  # until `run` has seen the training end
             started_from=before.started_from,
             taught_by=before.taught_by,
-            trained_heads=[
-                *inherited,
-                *(self._vocabulary.heads if steps else ()),
-            ],
+            trained_heads=[*inherited, *(self._vocabulary.heads if steps else ())],
             video_hashes=before.video_hashes,
             public_videos=before.public_videos,
             public_sets=before.public_sets,
@@ -366,7 +360,7 @@ def _log_test(folder: RunFolder, step: int, tested: list[ScoredVideo]) -> None:
 
 def _has_trained_weights(folder: RunFolder) -> bool:
     path = folder.path / WEIGHTS_FILE
-    return is_our_file(path) and read_card(path).steps > 0
+    return is_our_file(path) and read_header(path)["steps"] > 0
 
 
 def _with_label_fraction(video: LabelledVideo, config: FinetuneConfig) -> LabelledVideo:

@@ -1,91 +1,117 @@
-"""The memory and the step filter of MedOS's first design, which models of format 1 have."""
+"""MedOS's first design, for inference only. Models of format 1 have it.
 
-from collections.abc import Sequence
+It remembers samples at fixed lags, filters the step with a plain Markov chain, and takes a video's
+start for the operation's. It has no forecasts, surprise or calibration.
+"""
 
+from dataclasses import replace
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from medosjepa.core.constants import LAGS
+from medosjepa.core.errors import UserError
+from medosjepa.core.settings.medos import MedOSConfig
 from medosjepa.mcjepa.frame_features import FrameFeatures, appearance_of
+from medosjepa.medos.heads import Readout
 from medosjepa.medos.memory import Recall
+from medosjepa.medos.model import MedOS, new_parts
+from medosjepa.medos.network import EMPHASIS, Observation, Parts
+from medosjepa.medos.step_chain import StepFilter
+from medosjepa.medos.systems import TIME_FEATURES, time_features
 
-# This is added to the count of every transition, so that one which training lacked stays possible.
-_PSEUDOCOUNT = 0.05
-
-
-def gather_history(
-    visual: Tensor, times: Tensor, lags: Tensor, rows: Tensor, first_rows: Tensor | int
-) -> tuple[Tensor, Tensor]:
-    """The features of earlier samples, at fixed lags behind each of `rows`.
-
-    Args:
-        visual: (N, features), the samples of one or more videos, laid end to end.
-        times: (N,), seconds.
-        lags: (K,), in samples.
-        rows: (B,), the indices of the present samples.
-        first_rows: (B,) or one int, the index at which each row's video starts.
-
-    Returns:
-        The features (B, K, features) and their ages (B, K) in seconds. Where a lag reaches back
-        before the video's start, the age is NaN and the features are the present sample's.
-    """
-    earlier = rows[:, None] - lags
-    exists = earlier >= (first_rows[:, None] if isinstance(first_rows, Tensor) else first_rows)
-    earlier = torch.where(exists, earlier, rows[:, None])
-    return visual[earlier], torch.where(exists, times[rows, None] - times[earlier], torch.nan)
+_LAGS = (0, 1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64)  # of the memory's slots, in samples
+_MOTION_SLOTS = (slice(0, 6), slice(6, 10))  # 0 to 5 samples back, and 6 to 16
 
 
-def running_mean(values: Tensor, before: Tensor | float = 0.0, count: int = 0) -> Tensor:
-    """The cumulative mean of rows, which can continue from an earlier call.
+class Design1(MedOS):
+    """A MedOS with the first design's memory and step filter."""
 
-    Args:
-        values: (N, C).
-        before: (C,), the mean of the rows that came before `values`.
-        count: The number of those rows.
+    shows_salience = False
+    shows_surprise = False
+    is_design_1 = True  # TEMPORARY
 
-    Returns:
-        (N, C), the mean of all rows up to and including each one.
-    """
-    counts = count + torch.arange(1, len(values) + 1, device=values.device)
-    return before + (values - before).cumsum(0) / counts[:, None]
+    def __init__(self, config: MedOSConfig) -> None:
+        parts = replace(new_parts(config), memory=LaggedMemory, fast_step=None, step_chain=None)
+        super().__init__(config, parts=with_wider_readouts(parts, ["step"], TIME_FEATURES))
+        if "step" in self.readouts:
+            steps = len(config.vocabulary.steps)
+            self.step_filter = MarkovChain(steps, config.heads.step_memory or 0.0)
+        # Its files hold no calibration. Its settings fix every share that it uses.
+        for name, value in list(self.calibration.named_buffers()):
+            self.calibration.register_buffer(name, value, persistent=False)
+
+    @property
+    def tells_stills_apart(self) -> bool:
+        """With relative appearance a single picture is its own mean, so nothing is left of it."""
+        return not self.config.heads.relative_appearance
+
+    def checked_start(self, starts_at: float | None) -> float:
+        if super().checked_start(starts_at):
+            raise UserError(
+                "This model is from an earlier release, and takes every video's start for the "
+                "operation's. Fine-tune again into a new folder."
+            )
+        return 0.0
+
+    def new_step_filter(self, starts_at: float | None) -> StepFilter:
+        return MarkovFilter(self.step_filter)
+
+    def _direct_inputs(self, visual: Tensor, observation: Observation) -> dict[str, Tensor]:
+        """The step's linear read-out also sees the clock."""
+        inputs = super()._direct_inputs(visual, observation)
+        clock = EMPHASIS * time_features(observation.time)
+        return inputs | {"step": torch.cat([inputs["step"], clock], 1)}
+
+    def _trust_in_mean(self, recall: Recall) -> Tensor:
+        """The video's whole mean is taken off, from its first sample on."""
+        return torch.ones_like(recall.mean_age[:, None])
+
+
+def with_wider_readouts(parts: Parts, heads: list[str], columns: int) -> Parts:
+    """The parts, with so many more inputs to the linear read-outs of those `heads` that exist."""
+    wider = {
+        head: Readout(each.deep.in_features, each.direct.in_features + columns, len(each.deep.bias))
+        for head, each in parts.readouts.items()
+        if head in heads
+    }
+    return replace(parts, readouts=parts.readouts | wider)
 
 
 class LaggedMemory:
-    """The samples of one video at each of LAGS, and its mean. It is used as `LeakyMemory` is."""
-
-    MOTION_SLOTS = (slice(0, 6), slice(6, 10))  # 0 to 5 samples back, and 6 to 16
+    """A `Memory` of one video's samples at each of _LAGS, and of their mean."""
 
     def __init__(self, device: torch.device) -> None:
-        self._lags = torch.tensor(LAGS, device=device)
+        self._lags = torch.tensor(_LAGS, device=device)
         self._visual = torch.zeros(0, device=device)
         self._times = torch.zeros(0, device=device)
         self._mean = torch.zeros(1, device=device)
         self._count = 0
 
     def add(self, features: FrameFeatures, times: Tensor) -> Recall:
-        """Take in the next samples, at (n,) seconds. A shallow copy is unaffected."""
-        visual = features.visual
-        self._visual = torch.cat([self._visual[-LAGS[-1] :], visual])
-        self._times = torch.cat([self._times[-LAGS[-1] :], times])
-        rows = torch.arange(len(self._times) - len(times), len(self._times), device=times.device)
-        means = running_mean(appearance_of(visual), self._mean, self._count)
+        self._visual = torch.cat([self._visual[-_LAGS[-1] :], features.visual])
+        self._times = torch.cat([self._times[-_LAGS[-1] :], times])
+        new = torch.arange(len(times), device=times.device)
+        counts = self._count + 1 + new[:, None]
+        means = self._mean + (appearance_of(features.visual) - self._mean).cumsum(0) / counts
         self._mean = means[-1]
         self._count += len(times)
-        return Recall(*gather_history(self._visual, self._times, self._lags, rows, 0), means)
+        rows = len(self._times) - len(times) + new[:, None]
+        exists = rows >= self._lags  # a lag may reach back before the video's start
+        earlier = torch.where(exists, rows - self._lags, rows)
+        ages = torch.where(exists, self._times[rows] - self._times[earlier], torch.nan)
+        return Recall(self._visual[earlier], ages, means, ages[:, 0], _MOTION_SLOTS)
 
-    @staticmethod
-    def of_stills(features: FrameFeatures) -> Recall:
-        """The memory of B videos, each of which has only this sample."""
+    def of_stills(self, features: FrameFeatures) -> Recall:
         visual = features.visual
-        ages = visual.new_full((len(visual), len(LAGS)), torch.nan)
+        ages = visual.new_full((len(visual), len(_LAGS)), torch.nan)
         ages[:, 0] = 0
-        return Recall(visual[:, None].expand(-1, len(LAGS), -1), ages, appearance_of(visual))
+        slots = visual[:, None].expand(-1, len(_LAGS), -1)
+        return Recall(slots, ages, appearance_of(visual), ages[:, 0], _MOTION_SLOTS)
 
 
-class StepFilter(nn.Module):
-    """The forward algorithm of a hidden Markov model (Rabiner, Proceedings of the IEEE 1989).
-
-    The chain runs in continuous time, so the samples need not be evenly spaced.
+class MarkovChain(nn.Module):
+    """A Markov chain of C steps in continuous time, so samples need not be evenly spaced.
 
     Args:
         memory: The exponent on the evidence of earlier samples. A value under 1 discounts it,
@@ -103,52 +129,30 @@ class StepFilter(nn.Module):
         self.register_buffer("first", torch.full((classes,), 1 / classes))
         self.register_buffer("prior", torch.full((classes,), 1 / classes))
 
-    def fit(self, videos: Sequence[tuple[Tensor, Tensor]]) -> None:
-        """Estimate the chain by counting.
-
-        Args:
-            videos: For each video, the times (n,) in seconds and the classes (n,) of its
-                labelled samples.
-        """
-        classes = len(self.prior)
-        transitions = torch.zeros(classes, classes)
-        dwell_seconds = torch.ones(classes)
-        first = torch.zeros(classes)
-        counts = torch.zeros(classes)
-        for times, steps in videos:
-            transitions.index_put_((steps[:-1], steps[1:]), torch.tensor(1.0), accumulate=True)
-            dwell_seconds.index_add_(0, steps[:-1], times.diff().float())
-            first[steps[:1]] += 1
-            counts += steps.bincount(minlength=classes)
-        occurs = counts > 0  # the chain never enters a class that training lacked
-        rates = ((transitions + _PSEUDOCOUNT) * occurs).fill_diagonal_(0) / dwell_seconds[:, None]
-        self.rates.copy_(rates - rates.sum(1).diag())
-        self.first.copy_(nn.functional.normalize((first + 0.1) * occurs, 1, 0))
-        self.prior.copy_((counts + 1) / (counts + 1).sum())
-
-    def forward(self, belief: Tensor | None, gaps: Tensor, evidence: Tensor) -> Tensor:
-        """The filtered class probabilities of n successive samples.
-
-        Args:
-            belief: (C,), the last row of the previous call, or None at the start of a video.
-            gaps: (n,), the seconds from the previous sample to each one.
-            evidence: (n, C), the step head's probabilities for each sample.
-
-        Returns:
-            (n, C), with rows that sum to 1.
-        """
-        transitions = self._transitions(gaps)
-        beliefs = [self.first if belief is None else belief]
-        for transition, probs in zip(transitions, evidence, strict=True):
-            # The head's probabilities already include the prior, so it is divided out here.
-            updated = (beliefs[-1] @ transition / self.prior) ** self.memory * (probs + 1e-6)
-            beliefs.append(updated / updated.sum())
-        return torch.stack(beliefs[1:])
-
-    def _transitions(self, gaps: Tensor) -> Tensor:
+    def transitions(self, gaps: Tensor) -> Tensor:
         """The transition matrix (n, C, C) over each of the gaps (n,), in seconds."""
         # On a GPU, every call of matrix_exp makes the host wait, so the CPU computes these.
         rates = self.rates.cpu()
         distinct, index = gaps.cpu().unique(return_inverse=True)
         matrices = torch.stack([torch.linalg.matrix_exp(rates * gap) for gap in distinct])
         return matrices.clamp_min(0)[index].to(self.rates.device)
+
+
+class MarkovFilter:
+    """A `StepFilter`: the forward algorithm (Rabiner, Proceedings of the IEEE 1989)."""
+
+    def __init__(self, chain: MarkovChain) -> None:
+        self._chain = chain
+        self._belief = chain.first
+
+    def __call__(self, log_probs: Tensor, gaps: np.ndarray, times: np.ndarray) -> Tensor:
+        chain = self._chain
+        # The first sample has none before it, so its gap runs from the video's start.
+        seconds = torch.tensor(np.where(gaps < np.inf, gaps, times)).float()
+        beliefs = []
+        for transition, probs in zip(chain.transitions(seconds), log_probs.exp(), strict=True):
+            # The head's probabilities already include the prior, so it is divided out here.
+            updated = (self._belief @ transition / chain.prior) ** chain.memory * (probs + 1e-6)
+            self._belief = updated / updated.sum()
+            beliefs.append(self._belief)
+        return torch.stack(beliefs)

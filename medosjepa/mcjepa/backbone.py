@@ -14,6 +14,7 @@ _ALWAYS_HASHED = frozenset(
     | {"position_grid", "antialias_positions", "layer_scale", "registers", "mlp_ratio", "norm_eps"}
     | {"flow_width", "refiner_width", "projector_width"}
 )
+_HASHED_IF_ON = frozenset({"salience", "global_matching"})
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ def weights_hash(network: MCJEPA) -> str:
 
 
 def _hashed_settings(config: ModelConfig) -> str:
-    """The JSON that is hashed. It omits newer fields at their defaults, so old hashes hold."""
-    changed = config.model_dump(exclude_defaults=True)
-    return config.model_dump_json(include={*_ALWAYS_HASHED, *changed})
+    """The JSON that is hashed. Other fields count only off their defaults, so more can be added."""
+    changed = config.model_dump(exclude_defaults=True).keys() - _HASHED_IF_ON
+    switched_on = {name for name in _HASHED_IF_ON if getattr(config, name)}
+    return config.model_dump_json(include={*_ALWAYS_HASHED, *changed, *switched_on})

@@ -29,7 +29,6 @@ class FrameFeatures:
 
     visual: Tensor  # (B, 2 width + MOTION_FEATURES)
     patches: Tensor  # (B, K, width + 3), a few patch tokens, which `split_patches` takes apart
-    patch_mean: Tensor  # (B, width), the mean of those few
     own_motion: Tensor  # (B, OWN_MOTION), since the previous sample
     tokens: Tensor | None = None  # (B, h, w, width), all patch tokens of the last block
     salience: Tensor | None = None  # (B, h, w), if the backbone has that head
@@ -38,11 +37,6 @@ class FrameFeatures:
         return replace(
             self, **{k: each[rows] for k, each in vars(self).items() if each is not None}
         )
-
-    @property
-    def memorable(self) -> Tensor:
-        """What System 2's memory is given, (B, features + width)."""
-        return torch.cat([self.visual, self.patch_mean], 1)
 
     def with_motion(self, motion: Tensor, own_motion: Tensor) -> "FrameFeatures":
         """A copy with other pooled flow (B, MOTION_FEATURES) and own motion (B, OWN_MOTION)."""
@@ -106,8 +100,7 @@ def frame_features(
         own_motion[lag:] = _compressed(own) * follows[lag:, None]
     visual = torch.cat([encoding.cls.float(), encoding.taps[0].float().mean((1, 2)), motion], 1)
     patches = _kept_patches(tokens.float(), salience)
-    patch_mean = split_patches(patches)[0].mean(1)
-    return FrameFeatures(visual, patches, patch_mean, own_motion, tokens, salience)
+    return FrameFeatures(visual, patches, own_motion, tokens, salience)
 
 
 def _with_magnitude(flow: Tensor) -> Tensor:

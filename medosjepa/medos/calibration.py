@@ -3,13 +3,23 @@
 import torch
 from torch import nn
 
+# The name of each linear read-out's weight in its blend with the deep one.
+DIRECT_SHARES = {
+    "step": "direct_share_step",
+    "action": "direct_share_action",
+    "risk": "direct_share_risk",
+    "waypoints": "direct_share_waypoints",
+}
+# The name of the step chain's weight in each forecast, beside the forecast head's.
+CHAIN_SHARES = {
+    "next_step": "chain_share_next_step",
+    "step_change": "chain_share_step_change",
+    "remaining": "chain_share_remaining",
+}
 # Until they are fitted, they have these values.
 _DEFAULTS = {
-    # The linear read-out's weight in its blend with the deep one.
-    **{f"direct_share_{head}": 0.5 for head in ("step", "action", "risk", "waypoints")},
+    **dict.fromkeys([*DIRECT_SHARES.values(), *CHAIN_SHARES.values()], 0.5),
     "slow_share": 0.25,  # System 2's weight in the step's deep path, beside System 1's own answer
-    # The step chain's weight in each forecast, beside the forecast head's.
-    **{f"chain_share_{name}": 0.5 for name in ("next_step", "step_change", "remaining")},
     "evidence_seconds": 1.0,  # the time after which a sample counts as new evidence on the step
     "step_memory": 1.0,  # as the setting of that name
     "temperature": 1.0,  # of the step's probabilities

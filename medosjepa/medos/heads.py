@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from medosjepa.core.constants import MOVEMENT, POSE, STEP_CHANGE_CAP, TOOL_STATE, WAYPOINT_SECONDS
+from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.medos.layers import zero_linear
 
 # Values of `Readout.emphasis` in the waypoints' direct path.
@@ -72,6 +73,43 @@ def waypoint_readout(state: int, tools: int) -> Readout:
         row[POSE + coordinate : TOOL_STATE : MOVEMENT] = _OWN_PAST_EMPHASIS
     emphasis = emphasis.repeat(len(WAYPOINT_SECONDS), 1)
     return Readout(state, emphasis.shape[1], len(emphasis), emphasis)
+
+
+def instrument_of(vocabulary: Vocabulary) -> Tensor | None:
+    """The index of each action's instrument, (actions,). None unless the actions are triplets."""
+    if "ap_ivt" not in vocabulary.action_groups:
+        return None
+    return torch.tensor(vocabulary.action_groups["ap_i"]).unique(return_inverse=True)[1]
+
+
+def instrument_count(vocabulary: Vocabulary) -> int:
+    """The number of instruments among the triplets, each of which has an output of its own."""
+    instruments = instrument_of(vocabulary)
+    return 0 if instruments is None else int(instruments.max()) + 1
+
+
+def recognised_width(vocabulary: Vocabulary) -> int:
+    """How many recognised instruments or actions the world model takes in place of a robot's."""
+    if vocabulary.tools or "action" not in vocabulary.heads:
+        return 0
+    return instrument_count(vocabulary) or len(vocabulary.actions)
+
+
+def triplet_probs(probs: Tensor, instruments: Tensor) -> Tensor:
+    """The probability of each triplet (instrument, verb, target), (B, actions).
+
+    An instrument in view is always doing something, so its triplets are scaled until the likeliest
+    has the instrument's own probability.
+
+    Args:
+        probs: P(triplet | its instrument) for each action, and then P(instrument) for each.
+        instruments: from `instrument_of`.
+    """
+    conditional = probs[:, : len(instruments)] + 1e-9
+    instrument_probs = probs[:, len(instruments) :]
+    index = instruments.expand_as(conditional)
+    likeliest = torch.zeros_like(instrument_probs).scatter_reduce(1, index, conditional, "amax")
+    return conditional * (instrument_probs / likeliest)[:, instruments]
 
 
 class ForecastHead(nn.Module):

@@ -25,7 +25,8 @@ class Standardise(nn.Module):
             values: (N, width), with NaN where a value is absent.
             centred: If false, the mean stays zero and the deviation is the root mean square.
         """
-        self.mean.copy_(values.nanmean(0).nan_to_num() * centred)
+        if centred:
+            self.mean.copy_(values.nanmean(0).nan_to_num())
         deviation = (values - self.mean).square().nanmean(0).sqrt().nan_to_num()
         self.deviation.copy_(deviation * (deviation > 1e-6 * (1 + self.mean.abs())))
 
@@ -76,7 +77,7 @@ def first_output(
 
 
 class SlotDropout(nn.Dropout):
-    """Dropout of (B, K, features) that hides a feature in all K slots, or another would show it."""
+    """Dropout of (B, K, features) with one mask for all K slots, since the slots are alike."""
 
     def forward(self, slots: Tensor) -> Tensor:
         return slots * super().forward(torch.ones_like(slots[:, :1])) if self.training else slots

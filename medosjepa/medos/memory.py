@@ -5,7 +5,8 @@ space. The last never forgets.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch import Tensor
 from medosjepa.mcjepa.frame_features import FrameFeatures, appearance_of
 
 _TIME_SCALES = (1, 3, 9, 27, 81, 243, 729, math.inf)  # in samples
+_MOTION_SLOTS = (slice(2, 3), slice(3, 4))  # the means over about 3 samples, and 9
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,18 @@ class Recall:
     visual: Tensor  # (B, K, features), as in `FrameFeatures`
     ages: Tensor  # (B, K), each slot's mean age in seconds. NaN marks an empty one
     mean_appearance: Tensor  # (B, 2 width), the mean over the video so far
-    mean_patch: Tensor | None = None  # (B, width), the same of `FrameFeatures.patch_mean`
+    mean_age: Tensor  # (B,), that mean's age in seconds
+    motion_slots: tuple[slice, slice]  # those whose motion the linear read-outs see
+
+
+class Memory(Protocol):
+    """What is kept of one video's samples."""
+
+    def add(self, features: FrameFeatures, times: Tensor) -> Recall:
+        """Take in the next samples, at (n,) seconds. A `copy.copy` of the memory is unaffected."""
+
+    def of_stills(self, features: FrameFeatures) -> Recall:
+        """The memory of B videos, each of which has only this sample."""
 
 
 class LeakyMemory:
@@ -31,9 +44,6 @@ class LeakyMemory:
     Args:
         sample_rate: in Hz. It turns the time scales into seconds.
     """
-
-    # The direct read-outs see the motion in these slots: of about the last 3 samples, and 9.
-    MOTION_SLOTS = (slice(2, 3), slice(3, 4))
 
     def __init__(self, sample_rate: float, device: torch.device) -> None:
         self._forgetting = torch.tensor([sample_rate / each for each in _TIME_SCALES]).to(device)
@@ -44,45 +54,49 @@ class LeakyMemory:
         self._last_time: Tensor | None = None
 
     def add(self, features: FrameFeatures, times: Tensor) -> Recall:
-        """Take in the next samples, at (n,) seconds. A shallow copy is unaffected."""
         gaps = times.diff(prepend=times[:1] if self._last_time is None else self._last_time)
         self._last_time = times[-1:]
         means = []
         ages = []
-        for sample, gap in zip(features.memorable, gaps, strict=True):
+        for sample, gap in zip(features.visual, gaps, strict=True):
             self._weights = 1 + self._weights * (-gap * self._forgetting).exp()
             share = 1 / self._weights
             self._means = self._means + (sample - self._means) * share[:, None]
             self._ages = (self._ages + gap) * (1 - share)
             means.append(self._means)
             ages.append(self._ages)
-        return _recall(features.visual, torch.stack(means), torch.stack(ages))
+        return self._recall(features.visual, torch.stack(means), torch.stack(ages))
 
     def estimate(self, present: Tensor, drawn: Tensor, ages: Tensor, counts: Tensor) -> Recall:
         """What `add` would give, from a few of the samples. Training needs no more.
 
         Args:
             present: (B, features), `FrameFeatures.visual`.
-            drawn: (B, M, ...), `FrameFeatures.memorable` from the video's start up to the present.
+            drawn: (B, M, features), the same from the video's start up to the present.
             ages: (B, M), their ages in seconds.
             counts: (B, M), how many samples each stands for.
         """
         weights = (counts.log()[:, None] - ages[:, None] * self._forgetting[:, None]).softmax(2)
         with torch.autocast(present.device.type, enabled=False):
-            return _recall(present, weights @ drawn, (weights * ages[:, None]).sum(2))
+            return self._recall(present, weights @ drawn, (weights * ages[:, None]).sum(2))
 
-    @staticmethod
-    def of_stills(features: FrameFeatures) -> Recall:
-        """The memory of B videos, each of which has only this sample."""
-        means = features.memorable[:, None].expand(-1, len(_TIME_SCALES), -1)
-        return _recall(features.visual, means, means.new_zeros(means.shape[:2]))
+    def of_stills(self, features: FrameFeatures) -> Recall:
+        means = features.visual[:, None].expand(-1, len(_TIME_SCALES), -1)
+        return self._recall(features.visual, means, means.new_zeros(means.shape[:2]))
+
+    def _recall(self, present: Tensor, means: Tensor, ages: Tensor) -> Recall:
+        return Recall(
+            visual=torch.cat([present[:, None], means], 1),
+            ages=torch.cat([torch.zeros_like(ages[:, :1]), ages], 1),
+            mean_appearance=appearance_of(means[:, -1]),
+            mean_age=ages[:, -1],
+            motion_slots=_MOTION_SLOTS,
+        )
 
 
-def _recall(present: Tensor, means: Tensor, ages: Tensor) -> Recall:
-    visual, patch_means = means.tensor_split([present.shape[1]], 2)
-    return Recall(
-        torch.cat([present[:, None], visual], 1),
-        torch.cat([torch.zeros_like(ages[:, :1]), ages], 1),
-        appearance_of(visual[:, -1]),
-        patch_means[:, -1],
-    )
+class MeanOnlyMemory(LeakyMemory):
+    """The ablation: earlier slots are empty. The video's mean stays, for relative appearance."""
+
+    def _recall(self, present: Tensor, means: Tensor, ages: Tensor) -> Recall:
+        recall = super()._recall(present, means, torch.full_like(ages, torch.nan))
+        return replace(recall, mean_age=ages[:, -1])

@@ -1,31 +1,35 @@
-"""The world model's slow level: the order and the pace of steps, as a hidden semi-Markov model.
+"""The step chain: the order and the pace of steps, as a hidden semi-Markov model.
 
 Each step is a run of stages in a Markov chain in continuous time, so its duration follows an Erlang
 distribution (Russell and Cook, ICASSP 1987). Filtering and smoothing are the forward and backward
 algorithms (Rabiner, Proceedings of the IEEE 1989), and rolling the chain out gives the forecasts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from medosjepa.core.constants import STEP_CHANGE_CAP
+from medosjepa.medos.calibration import Calibration
 from medosjepa.medos.chain_dynamics import HORIZONS, dynamics_of
 
 _STAGES = 3  # in each step
 _MAX_STAGED_STEPS = 60  # with more classes, each is one stage, which keeps the chain small
 _PSEUDOCOUNT = 0.05  # of every change of step, so that one which training lacked stays possible
-_JUMPS = 0.1  # to any stage at all, in as much time as the training videos last
+_JUMPS = 0.1  # expected jumps to an arbitrary stage, over the training videos' total duration
 _TINY = 1e-30  # it keeps a belief from being all zeros
-Evidence = tuple[np.ndarray | float, int]
+Evidence = tuple[np.ndarray | float, int]  # the sum of a video's log-probabilities, and their count
+# It is called with one video's samples in order: the step head's log-probabilities (n, C), the gaps
+# (n,) in seconds since each one's predecessor, and the times (n,). It gives probabilities (n, C).
+StepFilter = Callable[[Tensor, np.ndarray, np.ndarray], Tensor]
 
 
 class StepChain(nn.Module):
     """The chain's parameters, for C steps and N stages in all."""
 
-    # (N, N), changes a second from the row's stage to the column's. What a row's sum lacks of zero
+    # (N, N), transitions a second from the row's stage to the column's. A row's sum, negated,
     # is the rate at which the operation ends there.
     rates: Tensor
     first: Tensor  # (N,), the distribution at an operation's start
@@ -136,16 +140,15 @@ class ChainInference:
             log_probs: (n, C), from the step head.
             gaps: (n,), the seconds since the previous sample, and infinity for a video's first.
             evidence_seconds: a scalar or (..., 1): the time after which a sample counts as new.
-            past: the sum of the video's earlier `log_probs`, and their number.
+            past: of the video's earlier samples.
         """
         total, count = past
         sums = total + np.vstack([np.zeros_like(log_probs[:1]), log_probs]).cumsum(0, np.float64)
         means = sums / np.arange(count, count + len(sums)).clip(min=1)[:, None]
         weights = np.maximum(-np.expm1(-gaps / evidence_seconds), 1 - self._memory)[..., None]
         # The head's probabilities already include the prior, so it is divided out here.
-        logits = (log_probs - np.log(self._prior)) * weights + np.diff(means, axis=0) * (
-            1 - weights
-        )
+        own = log_probs - np.log(self._prior)
+        logits = own * weights + np.diff(means, axis=0) * (1 - weights)
         return np.exp(logits - logits.max(-1, keepdims=True)).repeat(self._stages, -1) + 1e-12
 
     def filtered(self, belief: np.ndarray, likelihoods: np.ndarray, gaps: np.ndarray) -> np.ndarray:
@@ -192,6 +195,50 @@ class ChainInference:
             "step_change": median_minutes(in_step).clip(max=STEP_CHANGE_CAP),
             "remaining": median_minutes(in_operation),
         }
+
+
+class ChainFilter:
+    """The `StepFilter` of a step chain, which also forecasts and smooths.
+
+    Args:
+        starts_at: the seconds of the operation that have passed at the video's time 0, if known.
+    """
+
+    def __init__(
+        self, chain: ChainInference, calibration: Calibration, starts_at: float | None
+    ) -> None:
+        self._chain = chain
+        self._calibration = calibration
+        self._starts_at = starts_at
+        self._beliefs = np.empty(0)  # (n, N), after each sample of the last call
+        self._evidence: Evidence = (0.0, 0)
+
+    def __call__(self, log_probs: Tensor, gaps: np.ndarray, times: np.ndarray) -> Tensor:
+        evidence = log_probs.cpu().numpy()
+        seconds = self._calibration["evidence_seconds"]
+        likelihoods = self._chain.likelihoods(evidence, gaps, seconds, self._evidence)
+        total, count = self._evidence
+        self._evidence = total + evidence.sum(0, np.float64), count + len(evidence)
+        before = self._beliefs[-1] if count else self._first_belief(times[0])
+        self._beliefs = self._chain.filtered(before, likelihoods, gaps)
+        steps = tempered(self._chain.steps(self._beliefs), self._calibration["temperature"])
+        return torch.from_numpy(steps).float()
+
+    def forecasts(self) -> dict[str, np.ndarray]:
+        """`ChainInference.forecasts` for the samples of the last call."""
+        return self._chain.forecasts(self._beliefs)
+
+    def smoothed(self, times: np.ndarray, log_probs: np.ndarray) -> np.ndarray:
+        """The steps' probabilities (n, C) of a whole video, each given its past and its future."""
+        chain = self._chain
+        gaps = np.diff(times, prepend=-np.inf)
+        likelihoods = chain.likelihoods(log_probs, gaps, self._calibration["evidence_seconds"])
+        beliefs = chain.filtered(self._first_belief(times[0]), likelihoods, gaps)
+        steps = chain.steps(chain.smoothed(beliefs, likelihoods, gaps))
+        return tempered(steps, self._calibration["temperature_offline"]).astype(np.float32)
+
+    def _first_belief(self, time: float) -> np.ndarray:
+        return self._chain.start(None if self._starts_at is None else self._starts_at + time)
 
 
 def tempered(probs: np.ndarray, temperature: float) -> np.ndarray:

@@ -1,10 +1,9 @@
 """MedOS in real time: one frame in, one answer out."""
 
-import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,14 +13,15 @@ from medosjepa.compute.devices import without_tf32
 from medosjepa.core.errors import UserError
 from medosjepa.mcjepa.frame_features import FrameFeatures, frame_features, motion_of
 from medosjepa.mcjepa.pictures import checked_pictures
-from medosjepa.medos.operation import MAX_START_SECONDS, Answers, Operation
+from medosjepa.medos.answers import Answers
+from medosjepa.medos.network import MAX_START_SECONDS, Network
+from medosjepa.medos.operation import Operation
 from medosjepa.video.frames import Pixels, are_adjacent, resize_pixels, sample_interval
 from medosjepa.video.tensors import to_pixels, to_tensor
 
-if TYPE_CHECKING:
-    from medosjepa.medos.model import MedOS
-
-_EVERY_FRAME = ("action", "risk", "waypoints", "heatmap", "salience")  # the rest wait for a sample
+# The fields of `StreamOutput` that are renewed at every frame, and those that wait for a sample.
+_EVERY_FRAME = ("action", "risk", "waypoints", "heatmap", "salience")
+_EVERY_SAMPLE = ("step", "next_step", "step_change", "remaining", "surprise")
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Stream:
     2 and the world model are updated; their answers hold until the next sample.
     """
 
-    def __init__(self, model: "MedOS", starts_at: float | None) -> None:
+    def __init__(self, model: Network, starts_at: float | None) -> None:
         self._model = model
         self._rate = model.config.vocabulary.sample_rate
         self._operation = Operation(model, starts_at)
@@ -77,7 +77,7 @@ class Stream:
         if not 0 <= time < math.inf or (self._time is not None and time <= self._time):
             raise UserError(f"The time {time} must be 0 or more, and later than the last frame's.")
         if self._time is None and time > MAX_START_SECONDS:
-            # The memory's times are float32, in which a wall clock's seconds are all alike.
+            # The memory's times are float32, which cannot resolve a wall clock's seconds.
             raise UserError(f"The first time is {time:g} s. Count seconds from the video's start.")
         image = self._image(frame)
         inputs = model.absent_inputs(1, None if vitals is None else self._vitals(vitals))
@@ -95,10 +95,7 @@ class Stream:
         features = frame_features(model.backbone, image).with_motion(
             motion_of(last_features.visual), last_features.own_motion
         )
-        trial = copy.copy(self._operation)
-        trial.memory = copy.copy(trial.memory)
-        answers = _first_row(trial.answer(*trial.observe(features, times, inputs), times, False))
-        fast = {name: answers[name] for name in _EVERY_FRAME if name in answers}
+        fast = _first_row(self._operation.peek(features, times, inputs), _EVERY_FRAME)
         return replace(last, time=time, is_sample=False, **fast)
 
     def _take_sample(
@@ -106,7 +103,9 @@ class Stream:
     ) -> StreamOutput:
         operation = self._operation
         answers = operation.answer(*operation.observe(features, times, inputs), times)
-        output = StreamOutput(float(times[0]), True, **_first_row(answers))
+        output = StreamOutput(
+            float(times[0]), True, **_first_row(answers, _EVERY_FRAME + _EVERY_SAMPLE)
+        )
         self._sample = image, features, output
         return output
 
@@ -128,9 +127,7 @@ class Stream:
         return values
 
 
-def _first_row(answers: Answers) -> dict[str, Any]:
-    """`StreamOutput`'s fields among the answers for one sample."""
-    rows = {
-        each.name: answers[each.name][0] for each in fields(StreamOutput) if each.name in answers
-    }
+def _first_row(answers: Answers, names: Sequence[str]) -> dict[str, Any]:
+    """These answers for the first sample, as arrays and floats."""
+    rows = {name: values[0] for name, values in answers.arrays().items() if name in names}
     return {name: row if row.ndim else float(row) for name, row in rows.items()}

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from medosjepa.core.settings.medos import HeadsConfig
-from medosjepa.mcjepa.frame_features import split_patches
-from medosjepa.medos.layers import SlotDropout, Standardise, first_output, transformer
+from medosjepa.medos.layers import SlotDropout, first_output, transformer
 
 TIME_FEATURES = 20  # the width of a duration's encoding
 
@@ -27,7 +26,7 @@ def fusion(inputs: int, config: HeadsConfig) -> nn.Sequential:
     """The paper's FusionMLP (2.2), from motion and content features (B, K, inputs) to d1."""
     width = config.fast_width
     return nn.Sequential(
-        (nn.Dropout if config.design == 1 else SlotDropout)(config.dropout),
+        SlotDropout(config.dropout),
         nn.Linear(inputs, width),
         nn.LayerNorm(width),
         nn.SiLU(),
@@ -37,73 +36,31 @@ def fusion(inputs: int, config: HeadsConfig) -> nn.Sequential:
     )
 
 
-class PatchAttention(nn.Module):
-    """Attention pooling of a frame's patch tokens. The queries start at zero, so as salience.
-
-    Args:
-        width: of the tokens.
-    """
-
-    def __init__(self, width: int, config: HeadsConfig) -> None:
-        super().__init__()
-        self.scale = Standardise(width)
-        self.queries = nn.Parameter(torch.zeros(config.queries, width))
-        # Each query starts with its own sharpness, or all would learn the same.
-        self.sharpness = nn.Parameter(torch.linspace(0.25, 1.5, config.queries))
-        self.project = nn.Sequential(
-            nn.Flatten(),
-            nn.Dropout(config.dropout),
-            nn.Linear(config.queries * (width + 2), config.fast_width),
-            nn.LayerNorm(config.fast_width),
-            nn.SiLU(),
-            # Patches tell patients apart, so some samples must do without all of them.
-            nn.Dropout1d(config.dropout),
-        )
-
-    def forward(self, patches: Tensor, usual: Tensor | None) -> tuple[Tensor, Tensor]:
-        """What the queries found, (B, d1), and their mean token, (B, width), standardised.
-
-        Args:
-            patches: as in `FrameFeatures`.
-            usual: (B, width), a standardised token that is taken off what the queries found.
-        """
-        tokens, places, log_salience = split_patches(patches)
-        tokens = self.scale(tokens)
-        logits = self.queries @ tokens.mT * tokens.shape[2] ** -0.5
-        attention = (logits + self.sharpness[:, None] * log_salience[:, None]).softmax(2)
-        found = attention @ tokens
-        relative = found if usual is None else found - usual[:, None]
-        return self.project(torch.cat([relative, 4 * attention @ places], 2)), found.mean(1)
-
-
 class System1(nn.Module):
-    """The fast system: one layer over the present frame, its patches, vitals and robot state."""
+    """The fast system: one layer over the present frame's features, vitals and robot state."""
 
-    def __init__(self, vitals: int, robot: int, attends: bool, config: HeadsConfig) -> None:
+    def __init__(self, fused: int, vitals: int, robot: int, config: HeadsConfig) -> None:
         super().__init__()
         width = config.fast_width
         # An absent input is all zeros. These layers have no bias, so its embedding is zero too.
         self.vitals = nn.Linear(vitals, width // 4, bias=False) if vitals else None
         self.robot = nn.Linear(robot, width, bias=False) if robot else None
-        joined = width + bool(vitals) * (width // 4) + (bool(robot) + attends) * width
+        joined = fused + sum(layer.out_features for layer in (self.vitals, self.robot) if layer)
         self.dropout = nn.Dropout(config.dropout)
         self.mix = nn.Sequential(nn.Linear(joined, width), nn.LayerNorm(width), nn.SiLU())
 
-    def forward(
-        self, fused: Tensor, attended: Tensor | None, vitals: Tensor, robot: Tensor
-    ) -> Tensor:
+    def forward(self, fused: Tensor, vitals: Tensor, robot: Tensor) -> Tensor:
         """The fast state.
 
         Args:
             fused: (B, d1), the present frame's fused features.
-            attended: (B, d1), from `PatchAttention`, if the model has that.
             vitals: (B, vitals), standardised, and zero where absent.
             robot: (B, robot), standardised, and zero where absent.
 
         Returns:
             (B, d1).
         """
-        parts = [self.dropout(each) for each in (fused, attended) if each is not None]
+        parts = [self.dropout(fused)]
         if self.vitals is not None:
             parts.append(self.vitals(vitals))
         if self.robot is not None:

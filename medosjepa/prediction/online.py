@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from medosjepa.core.constants import MOVEMENT
 from medosjepa.datasets.episode import Signals
@@ -10,6 +9,7 @@ from medosjepa.datasets.inputs import signals_at
 from medosjepa.datasets.predictions import Predictions
 from medosjepa.features.extraction import Chunk
 from medosjepa.medos.model import MedOS
+from medosjepa.medos.network import HeadOutputs
 from medosjepa.medos.operation import Operation
 
 
@@ -30,9 +30,9 @@ class OnlinePredictor:
     def __call__(self, chunk: Chunk, forecast: bool = True) -> Predictions:
         """The predictions for the chunk's samples. The step's are filtered over time."""
         answers = self.operation.answer(*self.observe(chunk), chunk.times, forecast)
-        return {"frame": chunk.frames, "time": chunk.times, **answers}
+        return {"frame": chunk.frames, "time": chunk.times, **answers.arrays()}
 
-    def observe(self, chunk: Chunk) -> tuple[dict[str, Tensor], np.ndarray]:
+    def observe(self, chunk: Chunk) -> tuple[HeadOutputs, np.ndarray]:
         """The first half of a call: what `Operation.observe` gives for this chunk."""
         vocabulary = self._model.config.vocabulary
         clock = self._signals.clock(chunk.frames, chunk.times)

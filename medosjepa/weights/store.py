@@ -1,43 +1,28 @@
-"""Saving and loading our models: a safetensors file with a JSON model card in its header."""
+"""Opening our models: a safetensors file with a JSON model card in its header."""
 
-import json
 from pathlib import Path
 
 import safetensors.torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
-import medosjepa
 from medosjepa.core.errors import UserError
-from medosjepa.core.model_card import (
-    FORMAT_VERSION,
-    HEADER_KEY,
-    WEIGHTS_FILE,
-    ModelCard,
-)
+from medosjepa.core.model_card import FORMAT_VERSION, WEIGHTS_FILE, ModelCard
 from medosjepa.core.settings.medos import MedOSConfig
 from medosjepa.core.settings.model_names import UNFINISHED_PREFIX, missing_model
-from medosjepa.core.storage.files import StrPath, check_format_version, write_atomically
+from medosjepa.core.storage.files import StrPath, check_format_version
+from medosjepa.formats.cards import FIRST_STARTER, medos_for, migrated_card
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.model import MedOS
-from medosjepa.weights.unfinished import record_shows_a_kill, refuse_unless_asked
+from medosjepa.training.saving import mark_finished as mark_finished  # TEMPORARY
+from medosjepa.training.saving import read_header
 
 STARTER = "starter"  # names the model in the package
-FIRST_STARTER = "starter-1"  # the one of format 1, from which stored runs and embeddings came
 STARTER_FILES = {
-    name: Path(medosjepa.__file__).with_name(f"{name}.safetensors")
-    for name in (STARTER, FIRST_STARTER)
+    name: Path(__file__).parents[1] / f"{name}.safetensors" for name in (STARTER, FIRST_STARTER)
 }
 STARTER_FILE = STARTER_FILES[STARTER]
 _REMEDY = f"Give a run folder, or the {WEIGHTS_FILE} in it."
-
-
-def mark_finished(path: Path) -> None:
-    """Record in a weights file that its run has ended in order."""
-    card = read_card(path)
-    if card.unfinished:
-        header = {HEADER_KEY: card.model_copy(update={"unfinished": False}).model_dump_json()}
-        write_atomically(path, safetensors.torch.save(safetensors.torch.load_file(path), header))
 
 
 def model_path(model: StrPath) -> Path:
@@ -67,12 +52,9 @@ def read_card(model: StrPath) -> ModelCard:
     """The model card of a run folder or a weights file, read without loading the weights."""
     path = weights_path(model)
     try:
-        with safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {})[HEADER_KEY])
+        header = read_header(path)
         check_format_version(path, header["format_version"], FORMAT_VERSION)
-        if "unfinished" not in header and path.name == WEIGHTS_FILE:
-            header["unfinished"] = record_shows_a_kill(path.parent)
-        return ModelCard.model_validate(header)
+        return ModelCard.model_validate(migrated_card(header, path))
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} is not a medosjepa model, or is damaged. {_REMEDY}") from error
 
@@ -104,14 +86,18 @@ def load(path: StrPath) -> MCJEPA | MedOS:
     An unfinished one is refused, unless `path` begins with UNFINISHED_PREFIX.
     """
     card = read_card(path)
-    if card.unfinished:
-        refuse_unless_asked(path, card.steps)
+    if card.unfinished and not str(path).startswith(UNFINISHED_PREFIX):
+        raise UserError(
+            f"{path} is unfinished: it was saved at step {card.steps} of a run that was stopped, "
+            "or is still going. Repeat that run's command, which resumes it. To use these weights "
+            f"as they are, name them {UNFINISHED_PREFIX}{path}"
+        )
+    file = weights_path(path)
     model: MCJEPA | MedOS
     if card.vocabulary is None:
         model = MCJEPA(card.model)
     else:
-        model = MedOS(
-            MedOSConfig(backbone=card.model, heads=card.heads, vocabulary=card.vocabulary)
-        )
-    fill(model, safetensors.torch.load_file(weights_path(path)), path)
+        config = MedOSConfig(backbone=card.model, heads=card.heads, vocabulary=card.vocabulary)
+        model = medos_for(read_header(file), config)
+    fill(model, safetensors.torch.load_file(file), path)
     return model.eval()

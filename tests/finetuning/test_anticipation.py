@@ -150,7 +150,7 @@ def test_a_stream_gives_predicts_answers_whatever_comes_between_its_samples(tune
             stream(*arguments)
 
 
-@pytest.mark.parametrize("part", ["queries", "motion", "system2", "world_model"])
+@pytest.mark.parametrize("part", ["motion", "memory", "system2", "world_model"])
 def test_sparse_frames_set_the_rate_and_each_part_can_be_left_out(run, part):
     for seed in range(2):
         save_frames(Path(f"data/op{seed}"), GeneratedEpisode(seed, 16), range(0, 16, 4))
@@ -159,8 +159,10 @@ def test_sparse_frames_set_the_rate_and_each_part_can_be_left_out(run, part):
     result = medosjepa.finetune("data", model=run, steps=2, settings=settings, device="cpu")
     model = medosjepa.load(result.model)
     assert model.config.vocabulary.sample_rate == 0.25
-    parts = {"queries": model.attention, "system2": model.system2, "world_model": model.world}
-    assert [name for name, each in parts.items() if each is None] == [part] * (part in parts)
+    parts = {"system2": model.system2, "world_model": model.world}
+    assert [name for name, each in parts.items() if each is None] == (
+        [part] if part in parts else []
+    )
     assert "next_step_accuracy" in result.metrics
 
 

@@ -1,12 +1,7 @@
-import json
-
 import numpy as np
 import pytest
-import safetensors.torch
-import torch
 
 import medosjepa
-from medosjepa.formats.design_1 import running_mean
 from medosjepa.video.writer import write_video
 from medosjepa.weights.store import read_card
 
@@ -46,22 +41,3 @@ def test_videos_of_one_step_each_are_told_apart_by_their_appearance(tune):
     result = tune([(0, [step] * (12 + n)) for n, step in enumerate((1, 0, 1, 0, 1, 0, 0))])
     assert read_card(result.model).heads.relative_appearance is False
     assert result.metrics["step_accuracy"] > 90
-
-
-def test_weights_without_the_appearance_setting_use_absolute_appearance(tune, tmp_path):
-    path = tune([(0, [0, 1] * 3), (0, [1, 0] * 3)], relative_appearance=False).model
-    card = read_card(path).model_dump(mode="json")
-    del card["heads"]["relative_appearance"]
-    older = tmp_path / "older.safetensors"
-    tensors = safetensors.torch.load_file(path)
-    safetensors.torch.save_file(tensors, older, {"medosjepa": json.dumps(card)})
-    images = torch.rand(2, 3, 32, 32)
-    expected, actual = (medosjepa.load(file)(images).step_logits for file in (path, older))
-    assert torch.equal(actual, expected) and not torch.equal(actual[0], actual[1])
-
-
-def test_a_running_mean_carries_over_from_chunk_to_chunk(device):
-    values = torch.rand(9, 2, device=device)
-    first = running_mean(values[:4])
-    actual = torch.cat([first, running_mean(values[4:], first[-1], 4)])
-    torch.testing.assert_close(actual, torch.stack([values[: n + 1].mean(0) for n in range(9)]))

@@ -129,19 +129,6 @@ def test_validation_never_keeps_the_untrained_weights(tune, monkeypatch, scores,
     assert read_card(tune(val="op3", settings={"evaluate_every": 2}).model).steps == kept_step
 
 
-def test_an_unfrozen_step_does_not_scan_the_whole_training_set(tune, monkeypatch):
-    calls = []
-    running_means = training_set.TrainingSet.running_means
-
-    def counting(data, values):
-        calls.append(len(values))
-        return running_means(data, values)
-
-    monkeypatch.setattr(training_set.TrainingSet, "running_means", counting)
-    tune(freeze=False, settings={"heads": SMALL["heads"] | {"relative_appearance": True}})
-    assert not calls
-
-
 def test_workers_read_the_pixels_ahead_and_change_no_weight(tune, monkeypatch):
     readers = set()
     stored = training_set.TrainingSet.stored
@@ -160,12 +147,12 @@ def test_workers_read_the_pixels_ahead_and_change_no_weight(tune, monkeypatch):
     assert same_weights(alone.model, ahead.model)
 
 
-@pytest.mark.parametrize(("freeze", "design"), [(True, 2), (False, 2), (False, 1)])
+@pytest.mark.parametrize("freeze", [True, False])
 def test_a_killed_run_resumes_exactly_and_only_unfreezing_moves_the_backbone(
-    tune, run, freeze, design, monkeypatch
+    tune, run, freeze, monkeypatch
 ):
     monkeypatch.setattr("medosjepa.finetuning.inner_folds._MIN_STEPS", 1)
-    heads = SMALL["heads"] | {"relative_appearance": True, "design": design}
+    heads = SMALL["heads"] | {"relative_appearance": True}
     options = {"freeze": freeze, "settings": {"checkpoint_every": 2, "heads": heads}}
     unbroken = tune("unbroken", **options)
     with pytest.raises(Killed):
@@ -196,9 +183,9 @@ def test_a_label_fraction_hides_labels_from_the_model_and_the_baselines(tune, mo
     counts = []
     make = testing.Baselines
 
-    def counting(train, vocabulary):
-        counts.append([int(video.labels.known("step").sum()) for video in train])
-        return make(train, vocabulary)
+    def counting(labels, times, vocabulary):
+        counts.append([int(each.known("step").sum()) for each in labels])
+        return make(labels, times, vocabulary)
 
     monkeypatch.setattr(testing, "Baselines", counting)
     assert not same_weights(tune("all").model, tune("few", label_fraction=0.25).model)

@@ -6,6 +6,7 @@ import torch
 
 from medosjepa import MedOS, ModelConfig
 from medosjepa.core.settings.medos import HeadsConfig, MedOSConfig, Vocabulary
+from medosjepa.medos.network import HeadOutputs
 from medosjepa.medos.operation import Operation
 from medosjepa.medos.step_chain import ChainInference, StepChain
 from medosjepa.prediction.overlay import Overlay
@@ -20,9 +21,9 @@ def test_a_step_ends_before_the_operation_and_the_last_one_with_it():
     backbone = ModelConfig(**MICRO["model"])
     model = MedOS(MedOSConfig(backbone=backbone, heads=HeadsConfig(), vocabulary=VOCABULARY)).eval()
     model.step_chain.fit([(np.arange(90.0), np.repeat([0, 1, 2], 30), True)], period=1)
-    outputs = {"step": 3 * torch.randn(3, 300, 3), "forecast": 2 * torch.randn(2, 300, 6)}
+    outputs = HeadOutputs({"step": 3 * torch.randn(3, 300, 3)}, forecast=2 * torch.randn(2, 300, 6))
     times = np.arange(300.0)
-    answers = Operation(model, 0).answer(outputs, np.diff(times, prepend=-np.inf), times)
+    answers = Operation(model, 0).answer(outputs, np.diff(times, prepend=-np.inf), times).arrays()
     is_last = answers["next_step"].argmax(1) == 3
     change, remaining = answers["step_change"], answers["remaining"]
     assert 10 < is_last.sum() < 290

@@ -7,18 +7,20 @@ from medosjepa.core.constants import POSE
 from medosjepa.core.settings.medos import HeadsConfig, MedOSConfig, Vocabulary
 from medosjepa.datasets.kinematics import Kinematics
 from medosjepa.finetuning.loss import box_cover
-from medosjepa.formats.design_1 import StepFilter
+from medosjepa.mcjepa.frame_features import MOTION_FEATURES, frame_features
 from medosjepa.medos.heads import heatmap_peaks, waypoint_readout
 from medosjepa.medos.layers import Standardise
-from medosjepa.medos.planner import plan
-from medosjepa.medos.world_model import WorldModel
+from medosjepa.medos.operation import Operation
+from medosjepa.medos.world_model import WorldModel, plan
 
 from ..samples import MICRO
 
 
-def random_medos(device, **vocabulary):
+def random_medos(device, parts=None, **vocabulary):
     config = MedOSConfig(
-        backbone=ModelConfig(**MICRO["model"]), vocabulary=Vocabulary(**vocabulary)
+        backbone=ModelConfig(**MICRO["model"]),
+        heads=parts or HeadsConfig(),
+        vocabulary=Vocabulary(**vocabulary),
     )
     model = MedOS(config).to(device).eval()
     for parameter in model.readouts.parameters():
@@ -46,6 +48,38 @@ def test_a_head_without_labels_gives_nothing(device):
         model.belief_state(images.to(device))
 
 
+@pytest.mark.parametrize(
+    ("ablation", "left"),
+    [
+        ({}, {"memory", "transformer", "filter"}),
+        ({"memory": False}, {"transformer", "filter"}),
+        ({"transformer": False}, {"memory", "filter"}),
+        ({"step_memory": 0}, {"memory", "transformer"}),
+        ({"system2": False}, set()),
+    ],
+)
+def test_each_part_of_system_2_can_be_left_out_by_itself(ablation, left):
+    model = random_medos("cpu", HeadsConfig(**ablation), heads=("step",), tools=0)
+    model.step_chain.fit([(np.arange(20.0), np.repeat([0, 1], 10), True)], period=1)
+    features = frame_features(model.backbone, torch.rand(3, 3, 32, 32))
+    features = features.with_motion(torch.randn(3, MOTION_FEATURES), features.own_motion)
+
+    def last_answers(rows, starts_at):
+        operation = Operation(model, starts_at)
+        times = np.arange(2.0)
+        outputs = operation.observe(features[torch.tensor(rows)], times, model.absent_inputs(2))
+        answers = operation.answer(*outputs, times)
+        return answers.step_evidence[-1].exp(), answers.step[-1]
+
+    evidence, filtered = last_answers([0, 2], 0)
+    others = {
+        "memory": last_answers([1, 2], 0)[0],
+        "transformer": last_answers([0, 2], 600)[0],  # it alone sees the clock
+        "filter": filtered,
+    }
+    assert {part for part, other in others.items() if not torch.allclose(other, evidence)} == left
+
+
 def test_the_planner_finds_the_actions_of_a_known_world(device):
     world = WorldModel(3, HeadsConfig(state_width=2)).to(device).eval().requires_grad_(False)
     world.push.weight.copy_(torch.tensor([[0.0, 2, 0], [-2, 0, 0]]))
@@ -57,42 +91,6 @@ def test_the_planner_finds_the_actions_of_a_known_world(device):
     assert world.rollout(start, actions.repeat(1, 5, 1))[0, -1].tolist() == pytest.approx(
         [20, 10], abs=0.5
     )
-
-
-def test_the_step_filter_takes_one_matrix_exponential_a_distinct_gap_on_the_cpu(
-    device, monkeypatch
-):
-    step_filter = StepFilter(3, memory=0.6)
-    step_filter.fit([(torch.arange(90.0), torch.arange(90) // 30)])
-    gaps = torch.tensor([1.0, 7.0, 1.0, 0.5] * 9)
-    evidence = torch.rand(36, 3).softmax(1)
-    belief = step_filter.first
-    expected = []
-    for gap, probs in zip(gaps, evidence, strict=True):
-        predicted = belief @ torch.linalg.matrix_exp(step_filter.rates * gap)
-        belief = (predicted / step_filter.prior) ** 0.6 * (probs + 1e-6)
-        belief = belief / belief.sum()
-        expected.append(belief)
-    device_types = []
-    matrix_exp = torch.linalg.matrix_exp
-
-    def recording(matrix):
-        device_types.append(matrix.device.type)
-        return matrix_exp(matrix)
-
-    monkeypatch.setattr(torch.linalg, "matrix_exp", recording)
-    beliefs = step_filter.to(device)(None, gaps.to(device), evidence.to(device))
-    torch.testing.assert_close(beliefs.cpu(), torch.stack(expected))
-    assert device_types == ["cpu"] * 3
-
-
-def test_the_step_filter_overrules_a_flicker_and_follows_a_change(device):
-    step_filter = StepFilter(3, memory=0.6)
-    step_filter.fit([(torch.arange(90.0), torch.arange(90) // 30)] * 4)
-    predicted_classes = torch.tensor([0] * 5 + [2] + [0] * 4 + [1] * 5)
-    evidence = (0.1 + 0.7 * torch.eye(3)[predicted_classes]).to(device)
-    beliefs = step_filter.to(device)(None, torch.ones(15, device=device), evidence).argmax(1)
-    assert beliefs[:10].tolist() == [0] * 10 and beliefs[-2:].tolist() == [1, 1]
 
 
 def test_a_boxs_cover_peaks_inside_it(device):

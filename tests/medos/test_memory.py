@@ -19,7 +19,7 @@ CPU = torch.device("cpu")
 
 
 def features_of(values):
-    return FrameFeatures(values[:, :50], values, values[:, 50:], values)
+    return FrameFeatures(values, values, values)
 
 
 def one_video(count):
@@ -28,7 +28,7 @@ def one_video(count):
 
 
 def test_the_memory_keeps_the_first_sample_in_constant_space(device):
-    values = torch.zeros(3000, 52, device=device)
+    values = torch.zeros(3000, 50, device=device)
     values[0] = 3000
     times = torch.arange(3000.0, device=device)
     memory = LeakyMemory(1, device)
@@ -44,12 +44,12 @@ def test_the_memory_keeps_the_first_sample_in_constant_space(device):
 
 def test_trainings_estimate_of_the_memory_is_the_exact_one_on_average():
     data = one_video(900)
-    values = torch.stack([(data.times / period).sin() for period in range(1, 53)], 1)
+    values = torch.stack([(data.times / period).sin() for period in range(1, 51)], 1)
     exact = LeakyMemory(2, CPU).add(features_of(values), data.times)
     rows = torch.full((2000,), 899)
     drawn = draw_stretches(data, rows, BatchRNG(CPU, 0))
     recall = LeakyMemory(2, CPU).estimate(
-        values[rows, :50], values[drawn.rows], drawn.ages, drawn.counts
+        values[rows], values[drawn.rows], drawn.ages, drawn.counts
     )
     whole = drawn.rows.amin(1) < 220
     torch.testing.assert_close(recall.visual[whole].mean(0), exact.visual[-1], atol=0.08, rtol=0)

@@ -69,9 +69,9 @@ class ModelConfig(Settings):
     flow_width: Annotated[int, Field(ge=0, le=1024)] = 64
     refiner_width: Annotated[int, Field(ge=8, le=256)] = 32
     projector_width: Annotated[int, Field(ge=0, le=16384)] = 512  # the paper's d_z
-    salience: bool = False  # whether there is a salience head. Pretraining adds one by default
-    # Whether matching all patches starts the flow and guides the refiner. Pretraining's default.
-    global_matching: bool = False
+    salience: bool = True  # whether there is a salience head
+    # Whether matching all patches starts the flow and guides the refiner.
+    global_matching: bool = True
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:

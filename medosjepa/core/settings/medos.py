@@ -1,6 +1,6 @@
 """The architecture of a MedOS, and what it reads and predicts."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -20,7 +20,7 @@ Width = Annotated[int, Field(ge=8, le=2048, multiple_of=4)]
 class HeadsConfig(Settings):
     """The parts that MedOS adds to its backbone, and their sizes."""
 
-    design: Annotated[int, Field(ge=1, le=2)] = 2  # 1 is that of format 1, which stored runs keep
+    design: ClassVar[int] = 2  # TEMPORARY
     fast_width: Width = 128  # System 1's dimension; the paper's d1
     slow_width: Width = 128  # System 2's dimension; the paper's d2
     slow_layers: Annotated[int, Field(ge=1, le=24)] = 1  # System 2's transformer layers
@@ -33,21 +33,17 @@ class HeadsConfig(Settings):
     # How much of its past belief the step filter keeps: 0 is no filter. None is decided likewise.
     step_memory: Fraction | None = None
     # Whether the two systems and the step head see appearance minus its mean over the video so far.
-    # With None, fine-tuning decides from its training videos. In a model, None acts as False.
+    # With None, fine-tuning decides from its training videos.
     relative_appearance: bool | None = None
-    # Whether frames are resized as RGB, as a stream must, or else by the video's decoder. With
-    # None, fine-tuning chooses True. In a model, None acts as False, which keeps its answers.
-    rgb_resize: bool | None = None
-    # The rest are for ablations, and design 1 ignores them.
-    queries: Annotated[int, Field(ge=0, le=64)] = 4  # of System 1's patch attention; 0 is none
+    # Whether frames are resized as RGB, as a stream must, or else by the video's decoder.
+    rgb_resize: bool = True
+    # The rest are for ablations.
     motion: bool = True  # whether the heads see the flow
-    system2: bool = True  # without it there is no memory, clock or step filter
-    world_model: bool = True
-
-    @property
-    def makes_stills_alike(self) -> bool:
-        """Whether a single picture is all mean, and so has no relative appearance left."""
-        return self.design == 1 and bool(self.relative_appearance)
+    memory: bool = True  # whether they see earlier samples
+    transformer: bool = True  # System 2's, which alone sees the clock
+    system2: bool = True  # false is as `memory` and `transformer` false, and `step_memory` 0
+    world_model: bool = True  # false also leaves the step chain out of the forecasts
+    makes_stills_alike: ClassVar[bool] = False  # TEMPORARY
 
 
 class Vocabulary(Settings):
@@ -66,6 +62,11 @@ class Vocabulary(Settings):
     without: tuple[Input, ...] = ()  # inputs that were hidden in training
     forecasts: tuple[Forecast, ...] = ()  # what is anticipated of the steps
     closing_steps: tuple[str, ...] = ()  # the class keys of the steps with which operations end
+
+    @property
+    def context_widths(self) -> list[int]:
+        """The columns of each context variable: one for a number, or one for each category."""
+        return [len(categories) or 1 for categories in self.context.values()]
 
 
 class MedOSConfig(Settings):

@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from medosjepa.core.settings.config import (
     Fraction,
@@ -92,18 +92,11 @@ class PretrainConfig(TrainingConfig):
     muon: bool = False  # Muon, in place of AdamW, updates the matrices of its blocks
     # With a `--teacher` that fits and no `--init`, the ViT starts as its first blocks, compressed.
     compress_teacher: bool = True
-    model: ModelConfig = ModelConfig(salience=True, global_matching=True)
+    model: ModelConfig = ModelConfig()
     loss: LossConfig = LossConfig()
     data: DataConfig = DataConfig()
     refiner: RefinerConfig = RefinerConfig()
     adapt: AdaptConfig = AdaptConfig()
-
-    @field_validator("model")
-    @classmethod
-    def _newer_parts_by_default(cls, model: ModelConfig) -> ModelConfig:
-        # `ModelConfig` has them off, which is what a stored model that does not name them means.
-        unset = {"salience", "global_matching"} - model.model_fields_set
-        return model.model_copy(update=dict.fromkeys(unset, True))
 
     @model_validator(mode="after")
     def _has_an_end(self) -> Self:

@@ -21,7 +21,6 @@ from medosjepa.datasets.inputs import signals_at
 from medosjepa.datasets.patients import patient_numbers
 from medosjepa.features.labelled_video import LabelledVideo
 from medosjepa.finetuning.data.read_ahead import read_ahead
-from medosjepa.formats.design_1 import running_mean
 from medosjepa.video.frames import are_adjacent
 
 # The probability of hiding each of a sample's vitals, robot state and context, so that the model
@@ -38,8 +37,7 @@ class FinetuneBatch:
     """B samples. With a world model or a trained backbone, `stored` has B more: their partners."""
 
     rows: Tensor  # (B,), indices into the training set
-    # (B,): the sample before each, or the same one if it has none. In design 1, the one after.
-    partner_rows: Tensor
+    partner_rows: Tensor  # (B,), the sample before each, or the same one if it has none
     inputs: list[Tensor]  # vitals, robot state and context, each (B, C); NaN where hidden
     stored: dict[str, Tensor]  # the feature cache's large arrays, by name
     state_shifts: Tensor  # (B, state width)
@@ -65,7 +63,7 @@ class TrainingSet:
         video_lengths: (N,), the number of samples in that video.
         patients: (N,), a number that the samples of one patient share.
         visual: (N, C), the backbone's cached features.
-        patch_mean, own_motion: the same of those fields of `FrameFeatures`.
+        own_motion: (N, OWN_MOTION), the instruments' motion since the previous sample.
         times: (N,), seconds since the video began.
         follows: (N,) bool, whether no sample is missing before this one.
         inputs: vitals, robot state and context, each (N, C).
@@ -94,7 +92,7 @@ class TrainingSet:
         self._reads_every_patch = "heatmap" in vocabulary.heads or (
             self._has_world and vocabulary.tools > 0
         )
-        self._state_shift = _STATE_SHIFT_STD * bool(vocabulary.tools)
+        self._state_shift = _STATE_SHIFT_STD if vocabulary.tools else 0.0
         self.lengths = [len(video.clock) for video in videos]
         self._starts = np.cumsum([0, *self.lengths[:-1]])
         self.first_rows = concatenate([np.repeat(self._starts, self.lengths)])
@@ -102,9 +100,9 @@ class TrainingSet:
         patients = patient_numbers([video.episode for video in videos])
         self.patients = concatenate([np.repeat(patients, self.lengths)])
         # Each array is copied, which closes its file before the next is opened.
-        self.visual, self.patch_mean, self.own_motion = (
+        self.visual, self.own_motion = (
             concatenate([np.array(video.features.array(name)) for video in videos])
-            for name in ("visual", "patch_mean", "own_motion")
+            for name in ("visual", "own_motion")
         )
         self.times = concatenate([video.features.times for video in videos])
         gaps = [np.diff(video.features.times, prepend=-np.inf) for video in videos]
@@ -140,20 +138,8 @@ class TrainingSet:
             head: np.concatenate([each.known(head) for each in labels]) for head in heads
         }
         self.counts = {head: int(mask.sum()) for head, mask in is_labelled.items()}
-        self._has_move = np.concatenate([each.known("world") for each in labels])
         self._rows_by_head = [np.flatnonzero(mask) for mask in is_labelled.values()]
         self.size = int(np.any(list(is_labelled.values()), 0).sum())
-
-    def running_means(self, values: Tensor) -> Tensor:
-        """Running means within each video.
-
-        Args:
-            values: (N, C), a row for each sample.
-
-        Returns:
-            (N, C): the mean of the rows of each sample's video, up to and including its own.
-        """
-        return torch.cat([running_mean(video) for video in values.split(self.lengths)])
 
     def batches(
         self, config: FinetuneConfig, first_step: int
@@ -164,9 +150,7 @@ class TrainingSet:
         torch's global generator before each step.
         """
         dist_ctx = current_dist_context()
-        threads = (1 if config.workers is None else config.workers) * bool(
-            self._stored_names(config)
-        )
+        threads = 1 if config.workers is None else config.workers
         read = partial(self._read, config, dist_ctx)
         with closing(read_ahead(read, itertools.count(first_step), threads)) as host_batches:
             wait_started = time.perf_counter()
@@ -185,10 +169,8 @@ class TrainingSet:
         heads = rng.integers(len(self._rows_by_head), size=config.batch_size)
         rows = np.array([rng.choice(self._rows_by_head[head]) for head in heads])
         rows = rows[dist_ctx.local_slice(len(rows))]
-        is_design_1 = config.heads.design == 1
-        partners = rows + self._has_move[rows] if is_design_1 else rows - self._follows[rows]
-        both_rows = np.stack([rows, partners])
-        needs_partners = self._has_world or not (config.freeze or is_design_1)
+        both_rows = np.stack([rows, np.where(self._follows[rows], rows - 1, rows)])
+        needs_partners = self._has_world or not config.freeze
         read_rows = both_rows.flatten() if needs_partners else rows
         stored = {name: self.stored(name, read_rows) for name in self._stored_names(config)}
         dropout_seed = int(rng.integers(2**63)) + dist_ctx.rank
@@ -209,11 +191,9 @@ class TrainingSet:
 
     def _stored_names(self, config: FinetuneConfig) -> list[str]:
         """The arrays that a batch reads from the feature cache."""
-        is_design_1 = config.heads.design == 1
-        if not config.freeze:
-            has_salience = self._videos[0].features.has("salience") and not is_design_1
-            return ["pixels"] + ["salience"] * has_salience
-        return ["patches"] * (not is_design_1) + ["tokens"] * self._reads_every_patch
+        if config.freeze:
+            return ["patches", "tokens"] if self._reads_every_patch else ["patches"]
+        return ["pixels", "salience"] if self._videos[0].features.has("salience") else ["pixels"]
 
     def stored(self, name: str, rows: np.ndarray) -> np.ndarray:
         """These rows of one of the feature cache's arrays."""

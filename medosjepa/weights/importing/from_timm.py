@@ -178,10 +178,8 @@ def from_tensors(tensors: dict[str, Tensor], name: str, **settings: Any) -> MCJE
         mlp_ratio=mlp_ratio_for(hidden_width, width),
         swiglu=len(tensors.get("blocks.0.mlp.fc1.weight", ())) == 2 * hidden_width,
         key_bias="blocks.0.attn.k_bias" in tensors,
-        flow_width=0,
-        projector_width=0,
         **{"heads": max(width // _USUAL_HEAD_WIDTH, 1), **settings},
-    )
+    ).without_heads()
     model = MCJEPA(config)
     fill(model.encoder.vit, tensors, name)
     return model.eval()

@@ -115,10 +115,8 @@ def _our_config(
         mlp_ratio=_mlp_ratio(published, family),
         norm_eps=published.get("layer_norm_eps", _NORM_EPS[family]),
         swiglu=_is_gated(published, family),
-        flow_width=0,
-        projector_width=0,
         **_position_settings(published, family),
-    )
+    ).without_heads()
 
 
 def _mlp_ratio(published: dict[str, Any], family: str) -> float:

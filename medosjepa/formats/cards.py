@@ -1,0 +1,66 @@
+"""Opening the weights files of formats 1 and 2: their cards, and the networks that they need."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from medosjepa.core.constants import RUN_MARKER
+from medosjepa.core.model_card import FORMAT_VERSION, WEIGHTS_FILE
+from medosjepa.core.settings.medos import MedOSConfig
+from medosjepa.formats.design_1 import Design1
+from medosjepa.formats.patch_attention import WithPatchAttention
+from medosjepa.medos.model import MedOS
+
+FIRST_STARTER = "starter-1"  # the starter of format 1, from which stored runs and embeddings came
+_DEFAULT_QUERIES = 4  # of format 2's patch attention
+
+
+def migrated_card(header: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The card in the header of the weights file `path`, in the current format."""
+    if header["format_version"] >= 3:
+        return header
+    stored = dict(header.get("heads", {}))
+    heads = {key: value for key, value in stored.items() if key not in ("design", "queries")}
+    for key in ("relative_appearance", "rgb_resize"):
+        heads[key] = heads.get(key) or False
+    if _is_design_1(header):
+        # It was not calibrated, and ignored the ablations.
+        heads |= {"direct_share": heads.get("direct_share") or 0.0, "motion": True, "system2": True}
+    card = {**header, "format_version": FORMAT_VERSION, "heads": heads}
+    card["model"] = {"salience": False, "global_matching": False, **header["model"]}
+    if "unfinished" not in header and path.name == WEIGHTS_FILE:
+        card["unfinished"] = _record_shows_a_kill(path.parent)
+    return card
+
+
+def medos_for(header: dict[str, Any], config: MedOSConfig) -> MedOS:
+    """An untrained MedOS that can hold the weights of a file with this header, of any format."""
+    if header["format_version"] >= 3:
+        return MedOS(config)
+    if _is_design_1(header):
+        return Design1(config)
+    queries = header["heads"].get("queries", _DEFAULT_QUERIES)
+    if queries and "picture" not in config.vocabulary.without:
+        return WithPatchAttention(config, queries)
+    return MedOS(config)
+
+
+def _is_design_1(header: dict[str, Any]) -> bool:
+    return dict(header.get("heads", {})).get("design", 1) == 1
+
+
+def _record_shows_a_kill(folder: Path) -> bool:
+    """Whether a run stopped early, by its record. This serves for cards that do not say."""
+    try:
+        record = json.loads((folder / RUN_MARKER).read_bytes())
+        settings = record["settings"]
+        steps = settings["steps"]
+        minutes = settings["max_minutes"]
+        saved = record["standing"] or {"step": 0, "seconds": 0}
+        if steps is None:
+            return saved["seconds"] < 60 * minutes
+        # A run with both limits pauses at any step, while a killed one is left at a checkpoint.
+        is_paused = bool(minutes) and saved["step"] % settings["checkpoint_every"] != 0
+        return saved["step"] < steps and not is_paused
+    except (OSError, ValueError, KeyError, TypeError):
+        return False  # weights that were moved away from their run

@@ -1,0 +1,120 @@
+"""Patch attention, for inference only. The MedOS models of format 2 have it by default."""
+
+import copy
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from medosjepa.core.settings.medos import MedOSConfig
+from medosjepa.formats.design_1 import with_wider_readouts
+from medosjepa.mcjepa.frame_features import FrameFeatures, split_patches
+from medosjepa.medos.layers import Standardise
+from medosjepa.medos.memory import Memory, Recall
+from medosjepa.medos.model import MedOS, new_parts
+from medosjepa.medos.network import Observation, input_widths
+from medosjepa.medos.systems import System1
+
+_HEADS = ["action", "risk"]  # whose linear read-outs see the attended patches
+
+
+class WithPatchAttention(MedOS):
+    """A MedOS whose System 1 and linear read-outs also see a few attended patch tokens."""
+
+    def __init__(self, config: MedOSConfig, queries: int) -> None:
+        width = config.backbone.width
+        sizes = config.heads
+        inputs = input_widths(config)
+        system1 = System1(2 * sizes.fast_width, inputs["vitals"], inputs["robot"], sizes)
+        parts = with_wider_readouts(replace(new_parts(config), system1=system1), _HEADS, width)
+        super().__init__(config, parts=parts)
+        self.attention = PatchAttention(width, queries, sizes.fast_width)
+
+    def new_memory(self) -> Memory:
+        return _PatchMemory(super().new_memory())
+
+    def _fast_state(self, fused: Tensor, observation: Observation) -> Tensor:
+        attended, _ = self._attend(observation)
+        return super()._fast_state(torch.cat([fused, attended], 1), observation)
+
+    def _direct_inputs(self, visual: Tensor, observation: Observation) -> dict[str, Tensor]:
+        inputs = super()._direct_inputs(visual, observation)
+        _, mean_token = self._attend(observation)
+        return inputs | {head: torch.cat([inputs[head], mean_token], 1) for head in _HEADS}
+
+    def _attend(self, observation: Observation) -> tuple[Tensor, Tensor]:
+        recall = observation.recall
+        assert isinstance(recall, _PatchRecall)
+        usual = None
+        if self.config.heads.relative_appearance:
+            usual = self.attention.scale(recall.mean_patch) * self._trust_in_mean(recall)
+        return self.attention(observation.present.patches, usual)
+
+
+class PatchAttention(nn.Module):
+    """Attention pooling of a frame's patch tokens. Salience biases each query.
+
+    Args:
+        width: of the tokens.
+    """
+
+    def __init__(self, width: int, queries: int, fast_width: int) -> None:
+        super().__init__()
+        self.scale = Standardise(width)
+        self.queries = nn.Parameter(torch.zeros(queries, width))
+        self.sharpness = nn.Parameter(torch.ones(queries))
+        self.project = nn.Sequential(
+            nn.Flatten(),
+            nn.Identity(),  # training had dropout here, and the weights are named by position
+            nn.Linear(queries * (width + 2), fast_width),
+            nn.LayerNorm(fast_width),
+            nn.SiLU(),
+        )
+
+    def forward(self, patches: Tensor, usual: Tensor | None) -> tuple[Tensor, Tensor]:
+        """What the queries found, (B, d1), and their mean token, (B, width), standardised.
+
+        Args:
+            patches: as in `FrameFeatures`.
+            usual: (B, width), a standardised token that is taken off what the queries found.
+        """
+        tokens, places, log_salience = split_patches(patches)
+        tokens = self.scale(tokens)
+        logits = self.queries @ tokens.mT * tokens.shape[2] ** -0.5
+        attention = (logits + self.sharpness[:, None] * log_salience[:, None]).softmax(2)
+        found = attention @ tokens
+        relative = found if usual is None else found - usual[:, None]
+        return self.project(torch.cat([relative, 4 * attention @ places], 2)), found.mean(1)
+
+
+@dataclass(frozen=True)
+class _PatchRecall(Recall):
+    mean_patch: Tensor  # (B, width), the mean of the kept patch tokens over the video so far
+
+
+@dataclass(frozen=True)
+class _PatchMemory:
+    """A `Memory` that also averages the patch tokens, as further columns of another memory."""
+
+    inner: Memory
+
+    def __copy__(self) -> "_PatchMemory":
+        return _PatchMemory(copy.copy(self.inner))
+
+    def add(self, features: FrameFeatures, times: Tensor) -> Recall:
+        return _split(self.inner.add(_joined(features), times), features)
+
+    def of_stills(self, features: FrameFeatures) -> Recall:
+        return _split(self.inner.of_stills(_joined(features)), features)
+
+
+def _joined(features: FrameFeatures) -> FrameFeatures:
+    tokens, _, _ = split_patches(features.patches)
+    return replace(features, visual=torch.cat([tokens.mean(1), features.visual], 1))
+
+
+def _split(recall: Recall, features: FrameFeatures) -> Recall:
+    width = recall.visual.shape[2] - features.visual.shape[1]
+    mean_patch, mean = recall.mean_appearance.tensor_split([width], 1)
+    rest = replace(recall, visual=recall.visual[..., width:], mean_appearance=mean)
+    return _PatchRecall(**vars(rest), mean_patch=mean_patch)

@@ -1,0 +1,95 @@
+"""The parts that only stored models have. tests/test_stored.py checks those models' answers."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import medosjepa
+from medosjepa.formats.design_1 import LaggedMemory, MarkovChain, MarkovFilter
+from medosjepa.mcjepa.frame_features import FrameFeatures, appearance_of
+from medosjepa.training.saving import read_header
+
+
+def unpack(version):
+    shutil.unpack_archive(Path(__file__).parents[1] / f"format-{version}.zip")
+
+
+def three_steps_in_order():
+    chain = MarkovChain(3, memory=0.6)
+    rates = (torch.eye(3).roll(1, 1).triu() + 0.01).fill_diagonal_(0) / 30
+    chain.rates.copy_(rates - rates.sum(1).diag())
+    return chain
+
+
+def test_the_step_filter_takes_one_matrix_exponential_a_distinct_gap_on_the_cpu(
+    device, monkeypatch
+):
+    chain = three_steps_in_order()
+    gaps = np.array([1.0, 7.0, 1.0, 0.5] * 9)
+    evidence = torch.rand(36, 3).softmax(1)
+    belief = chain.first
+    expected = []
+    for gap, probs in zip(gaps, evidence, strict=True):
+        predicted = belief @ torch.linalg.matrix_exp(chain.rates * gap)
+        belief = (predicted / chain.prior) ** 0.6 * (probs + 1e-6)
+        belief = belief / belief.sum()
+        expected.append(belief)
+    device_types = []
+    matrix_exp = torch.linalg.matrix_exp
+
+    def recording(matrix):
+        device_types.append(matrix.device.type)
+        return matrix_exp(matrix)
+
+    monkeypatch.setattr(torch.linalg, "matrix_exp", recording)
+    beliefs = MarkovFilter(chain.to(device))(evidence.log().to(device), gaps, gaps.cumsum())
+    torch.testing.assert_close(beliefs.cpu(), torch.stack(expected))
+    assert device_types == ["cpu"] * 3
+
+
+def test_the_step_filter_overrules_a_flicker_and_follows_a_change(device):
+    predicted_classes = torch.tensor([0] * 5 + [2] + [0] * 4 + [1] * 5)
+    evidence = (0.1 + 0.7 * torch.eye(3)[predicted_classes]).log().to(device)
+    step_filter = MarkovFilter(three_steps_in_order().to(device))
+    beliefs = step_filter(evidence, np.ones(15), np.arange(15.0)).argmax(1)
+    assert beliefs[:10].tolist() == [0] * 10 and beliefs[-2:].tolist() == [1, 1]
+
+
+def test_the_lagged_memory_carries_over_from_chunk_to_chunk(device):
+    values = torch.rand(90, 50, device=device)
+    features = FrameFeatures(values, values, values)
+    times = torch.arange(90.0, device=device)
+    memory = LaggedMemory(device)
+    first, last = (memory.add(features[rows], times[rows]) for rows in (slice(80), slice(80, 90)))
+    means = torch.stack([appearance_of(values[: n + 1]).mean(0) for n in range(90)])
+    torch.testing.assert_close(torch.cat([first.mean_appearance, last.mean_appearance]), means)
+    assert first.ages[2].isfinite().sum() == 3 and last.ages[0, -1] == 64
+    assert torch.equal(last.visual[0, -1], values[16])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_frames_between_samples_leave_a_stored_models_memory_alone(version):
+    unpack(version)
+    model = medosjepa.load("tuned")
+    frames = torch.rand(6, 3, 32, 32)
+    dense, sparse = model.stream(), model.stream()
+    between = [dense(frame, number / 6) for number, frame in enumerate(frames)]
+    for number in (0, 2, 4):
+        np.testing.assert_array_equal(sparse(frames[number], number / 6).step, between[number].step)
+
+
+def test_weights_without_the_appearance_setting_use_absolute_appearance():
+    unpack(1)
+    path = Path("tuned/model.safetensors")
+    header = read_header(path)
+    del header["heads"]["relative_appearance"]
+    save_file(load_file(path), "older.safetensors", {"medosjepa": json.dumps(header)})
+    older = medosjepa.load("older.safetensors")
+    assert older.config.heads.relative_appearance is False and not older.config.heads.rgb_resize
+    assert not torch.equal(*older(torch.rand(2, 3, 32, 32)).step_logits)
+    assert older.tells_stills_apart and not medosjepa.load(path).tells_stills_apart
