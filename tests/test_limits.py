@@ -63,7 +63,7 @@ def test_label_files(tmp_path):
         read_label_text(tmp_path / "long.csv")
     (tmp_path / "wide.csv").write_text("time" + "," * 9000 + "\n1" * 9000)
     with refused("over 50,000,000 cells"):
-        read_csv(tmp_path / "wide.csv", "time")
+        read_csv(tmp_path / "wide.csv", lambda names: "time" in names, "time")
     root = cholect50(tmp_path / "set", {"2": [vector(1, 1)] * 101})
     with refused("frame 2: it has over 100 labels"):
         read_dataset(root, pytest.fail)

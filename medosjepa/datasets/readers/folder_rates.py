@@ -8,7 +8,7 @@ import numpy as np
 
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.readers.cholec80 import FPS, picture_rate, read_phases
-from medosjepa.datasets.tables.csv_table import read_csv
+from medosjepa.datasets.tables.csv_table import read_columns
 from medosjepa.video.images import ImageSequence
 
 _CHOLECSEG8K = re.compile(r"video[0-9]+_[0-9]+/frame_[0-9]+_endo")
@@ -36,7 +36,7 @@ def shown_rate(sequence: ImageSequence) -> float | None:
 
 def _rate_in_table(path: Path) -> float | None:
     """The frames a second that a table's columns `frame` and `time` agree on."""
-    table = read_csv(path, "frame", "time")
+    table = read_columns(path, "frame", "time")
     unit = _TIME_UNITS.get(table.units["time"])
     rows = np.stack([table.numbers("frame"), table.seconds("time", unit or "s")], 1)
     frames, times = rows[np.isfinite(rows).all(1)].T

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import CLASS_SEPARATOR, NO_CLASS, row_error
-from medosjepa.datasets.tables.csv_table import read_csv
+from medosjepa.datasets.tables.csv_table import read_columns
 from medosjepa.datasets.tables.table import Table, column_name
 
 # The file that names each kind's numbers, its column of numbers, and its column of names.
@@ -42,7 +42,7 @@ def _names(folder: Path, kind: str, numbers: set[float]) -> dict[float, str]:
         return {number: f"{number:g}" for number in numbers}
     path = min(maps, key=lambda path: (path.suffix.lower() != ".csv", path))
     try:
-        table = read_csv(path, key, value)
+        table = read_columns(path, key, value)
     except UserError as error:  # as NotLabels, it would silently skip the annotations
         raise UserError(str(error)) from error
     names: dict[float, str] = {}

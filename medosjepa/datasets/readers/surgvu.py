@@ -25,7 +25,7 @@ from medosjepa.datasets.episode import (
 from medosjepa.datasets.readers.overlaps import joined_names, with_multi_label_actions
 from medosjepa.datasets.readers.patients import join_patients
 from medosjepa.datasets.spans import video_seconds
-from medosjepa.datasets.tables.csv_table import read_csv
+from medosjepa.datasets.tables.csv_table import read_columns
 from medosjepa.video.frames import Source
 
 _CASE = re.compile(r"(?i)case[\W_]*([0-9]{1,9})")
@@ -104,7 +104,7 @@ def _read_logs(files: list[Path], warn: Warn) -> dict[int, dict[str, list[_Inter
 
 def _intervals(path: Path, columns: tuple[str, ...]) -> list[_Interval]:
     """The rows of one file that name a task or a tool."""
-    table = read_csv(path, *columns)
+    table = read_columns(path, *columns)
     start_part, start_time, end_part, end_time, label = columns
     for name in (start_time, end_time):  # what began before the recording holds from its start
         table.columns[name] = [re.sub(r"^[-\u2212].*", "0", cell) for cell in table.columns[name]]

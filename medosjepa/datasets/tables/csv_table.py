@@ -16,20 +16,29 @@ _END = "\N{END OF TEXT}"  # a sentinel that is appended as the last line
 IsHeader = Callable[[list[str]], bool]  # it is given a line's column names
 
 
-def read_csv(path: Path, *columns: str) -> Table:
-    """A CSV file's table, under the first line that has these column names."""
+def read_csv(path: Path, is_header: IsHeader, expected: str) -> Table:
+    """A CSV file's table. Its separator and decimal mark are detected.
+
+    Args:
+        is_header: Tells the header from any title lines above it.
+        expected: Describes that header, for the error message if there is none.
+    """
     text = read_label_text(path)
-    if header := find_header(text, set(columns).issubset):
+    if header := find_header(text, is_header):
         return parse_csv(path, text, *header)
-    expected = (" and " if len(columns) == 2 else ", ").join(columns)
     raise NotLabels(f"{path} has no header row with {expected}. Add one.")
+
+
+def read_columns(path: Path, *names: str) -> Table:
+    """A CSV file's table, under the first line that has these column names."""
+    return read_csv(path, set(names).issubset, (" and " if len(names) == 2 else ", ").join(names))
 
 
 def lookup(path: Path, key: str, value: str) -> dict[str, str]:
     """One column of a table by another, or nothing if the file is absent."""
     if not path.is_file():
         return {}
-    table = read_csv(path, key, value)
+    table = read_columns(path, key, value)
     return dict(zip(map(class_key, table.columns[key]), table.columns[value], strict=True))
 
 
