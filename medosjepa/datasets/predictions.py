@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from medosjepa.core.settings.medos import Vocabulary
-from medosjepa.core.storage.csv_files import csv_file, refuse_to_replace_other_table
+from medosjepa.core.storage.csv_files import csv_file
 from medosjepa.core.storage.outputs import csv_guard
 from medosjepa.datasets.forecasts import END
 
@@ -37,11 +37,6 @@ def active_actions(probs: np.ndarray, vocabulary: Vocabulary) -> list[str]:
     if not vocabulary.action_groups:
         return [vocabulary.actions[probs.argmax()]]
     return [vocabulary.actions[i] for i in np.argsort(-probs) if probs[i] >= 0.5] or ["none"]
-
-
-def refuse_to_replace_labels(path: Path) -> None:
-    """Refuse to overwrite a CSV file that holds anything but predictions."""
-    refuse_to_replace_other_table(path, _OUR_HEADER, "predictions")
 
 
 @contextmanager

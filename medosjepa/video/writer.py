@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 from pathlib import Path
 
-from medosjepa.core.errors import UserError
 from medosjepa.core.storage.files import atomic_path
-from medosjepa.video.drawings import DRAWN_COMMENT, is_drawn
+from medosjepa.video.drawings import DRAWN_COMMENT
 from medosjepa.video.frames import Pixels
 
 _DEFAULT_OPTIONS = {"crf": "18", "preset": "veryfast"}  # for videos that people watch
@@ -100,10 +99,3 @@ def write_drawn_video(path: Path, timed: Iterable[tuple[float, Pixels]], fps: fl
 
     with atomic_path(path) as partial:
         write_video(partial, frames(), fps, comment=DRAWN_COMMENT, times=iter(times.popleft, None))
-
-
-def refuse_to_replace_recording(path: Path) -> None:
-    """Raise `UserError` if `path` is an MP4 that `write_drawn_video` did not write."""
-    is_video = path.suffix.lower() == ".mp4" and path.is_file() and path.stat().st_size > 0
-    if is_video and not is_drawn(path):
-        raise UserError(f"{path} exists, and medosjepa did not draw it. Choose another name.")

@@ -5,7 +5,7 @@ import datetime
 import io
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +89,7 @@ def _merged_and_unsaved(sheet: Any) -> tuple[dict[int, list[tuple]], dict[int, l
 
 
 def _as_csv(
-    path: Path, sheets: dict[str, Iterable[tuple]], epoch: datetime.datetime
+    path: Path, sheets: dict[str, Iterator[tuple]], epoch: datetime.datetime
 ) -> dict[str, str]:
     texts = {}
     lines = 0
