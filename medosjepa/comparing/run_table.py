@@ -14,7 +14,7 @@ from medosjepa.comparing.run_scores import (
     paired_difference,
 )
 from medosjepa.core.errors import UserError
-from medosjepa.core.scores import SCORES, score_info
+from medosjepa.core.scores import SCORES, gain
 from medosjepa.core.settings.finetuning import FinetuneConfig
 from medosjepa.core.text import printable
 from medosjepa.evaluation.leakage import LEAK_MARK
@@ -51,8 +51,7 @@ class TableRow:
 
     def best_baseline(self, key: str) -> float | None:
         values = (scores[key] for scores in self.baselines.values() if key in scores)
-        best = min if score_info(key).lower_is_better else max
-        return best(values, default=None)
+        return max(values, key=lambda value: gain(key, value), default=None)
 
 
 def with_caveats(name: str, caveats: Sequence[str]) -> str:

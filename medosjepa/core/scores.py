@@ -106,6 +106,11 @@ def format_score(key: str, value: float, sign: Literal["", "+"] = "") -> str:
     return f"{value:{sign}z.{score_info(key).decimals}f}"
 
 
+def gain(key: str, difference: float) -> float:
+    """A difference in a score, with the sign that makes an improvement positive."""
+    return -difference if score_info(key).lower_is_better else difference
+
+
 def score_panels() -> dict[str, list[str]]:
     """The log's keys that each plot of held-out scores draws, by the plot's title."""
     panels: dict[str, list[str]] = {}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from medosjepa.core.scores import KNN_PREFIX, score_info
+from medosjepa.core.scores import KNN_PREFIX, gain
 from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.datasets.episode import class_key
 from medosjepa.datasets.forecasts import END, ForecastTargets
@@ -236,9 +236,8 @@ def unbeaten(scores: Scores, baselines: Mapping[str, Scores]) -> dict[str, list[
     """For each score, the baselines that the model does no better than, if there are any."""
     names_by_score: dict[str, list[str]] = {}
     for name, baseline in baselines.items():
-        for key in (key for key in scores if key in baseline):
-            ours, theirs = np.mean(scores[key]), np.mean(baseline[key])
-            if ours >= theirs if score_info(key).lower_is_better else ours <= theirs:
+        for key, score in scores.items():
+            if key in baseline and gain(key, float(np.mean(score) - np.mean(baseline[key]))) <= 0:
                 names_by_score.setdefault(key, []).append(name)
     return names_by_score
 

@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 import numpy as np
 from scipy import stats
 
-from medosjepa.core.scores import HEADLINE_SCORES, format_score
+from medosjepa.core.scores import HEADLINE_SCORES, format_score, gain
 from medosjepa.evaluation.scoring import VideoScores, average
 
 Patient = TypeVar("Patient")  # two models' results on one patient
@@ -101,4 +101,5 @@ def paired_test(
     noise = f"the noise (+/- {format_score(key, margin)})"
     if abs(difference) <= margin:
         return comparison(margin, "within the noise", f"{gap}: within {noise}.")
-    return comparison(margin, "better" if difference > 0 else "worse", f"{gap}: beyond {noise}.")
+    is_better = gain(key, difference) > 0
+    return comparison(margin, "better" if is_better else "worse", f"{gap}: beyond {noise}.")

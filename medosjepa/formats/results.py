@@ -32,7 +32,7 @@ def migrate_results(saved: dict[str, Any], seed: int, folder: Path) -> dict[str,
     for fold in folds:
         if not fold["videos"] and len(fold["test"]) == 1:
             fold["videos"] = {fold["test"][0]: fold["metrics"]}
-    migrated = {"backbone": None, "patients": {}} | saved | {"folds": folds}
+    migrated: dict[str, Any] = {"backbone": None, "patients": {}} | saved | {"folds": folds}
     if not saved.get("leaks"):  # leaks used to be stored only as warnings
         warnings = " ".join(filter(_LEAK_WARNING.search, saved["warnings"]))
         migrated["leaks"] = {"any test video": warnings} if warnings else {}

@@ -1,6 +1,5 @@
 """Probing several encoders on one dataset, and comparing them with each other and the baselines."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 
 from medosjepa.core.observer import WarningRecorder
-from medosjepa.core.scores import HEADLINE_SCORES
+from medosjepa.core.scores import HEADLINE_SCORES, gain
 from medosjepa.core.storage.default_paths import feature_cache_folder
 from medosjepa.datasets.episode import Dataset
 from medosjepa.datasets.patients import videos_by_patient
@@ -72,7 +71,7 @@ def compare_encoders(
         patients = [patient_of[name] for name in tested]
         comparisons = [c for a, b in pairs for c in compare(a, probed[a], b, probed[b], patients)]
 
-    def pooled(results: Sequence[Any]) -> Scores:
+    def pooled(results: Any) -> Scores:
         return iou_scores(np.sum(results, 0), masks.classes) if masks else average(results)
 
     models = []
@@ -101,5 +100,6 @@ def _warn_of_trivial_winners(
     for name, baseline in baselines.items():
         for key in HEADLINE_SCORES:
             scores = [model.metrics[key] for model in models if key in model.metrics]
-            if key in baseline and scores and np.max(scores) < baseline[key]:
+            gaps = np.subtract(scores, baseline[key]) if key in baseline else []
+            if len(gaps) and all(gain(key, gap) < 0 for gap in gaps):
                 recorder.warn(f"No linear probe reaches the {name} baseline in {key}.")

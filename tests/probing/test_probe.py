@@ -7,7 +7,7 @@ from sklearn.linear_model import LogisticRegression
 import medosjepa
 from medosjepa.datasets.readers.detect import read_dataset
 from medosjepa.evaluation import classifiers
-from medosjepa.evaluation.significance import compare
+from medosjepa.evaluation.significance import compare, paired_test
 from medosjepa.probing.frozen_probe import Probe, probe_folds
 
 from ..samples import log_rows, save_image, texture
@@ -55,6 +55,10 @@ def test_the_noise_is_the_paired_t_interval():
     assert comparison(base, base + np.array([3, 4, 3, 5])).verdict == "worse"
     assert comparison(base + np.array([20, -9, 10, -6]), base).verdict == "within the noise"
     assert comparison([50], [10]).verdict == "too few videos"
+
+
+def test_a_lower_error_is_better():
+    assert paired_test("a", "b", "waypoint_mm", [-3, -4, -3, -5], np.mean).verdict == "better"
 
 
 def test_a_run_is_probed_beside_its_start_and_tracks_the_same_score(
