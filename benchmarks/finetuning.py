@@ -31,7 +31,9 @@ REAL_TIME_SECONDS = 60
 ABLATIONS = {
     "whole": [],
     "without-flow": ["--set", "heads.motion=false"],
-    "without-attention": ["--set", "heads.queries=0"],
+    "without-memory": ["--set", "heads.memory=false"],
+    "without-transformer": ["--set", "heads.transformer=false"],
+    "without-step-filter": ["--set", "heads.step_memory=0"],
     "without-system-2": ["--set", "heads.system2=false"],
     "without-world-model": ["--set", "heads.world_model=false"],
 }

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
 
 from medosjepa.core.observer import Observer
+from medosjepa.core.scores import format_score
 
 _LOG_LINE_SECONDS = 30  # between progress lines, when stderr is not a terminal
 
@@ -48,7 +49,7 @@ class Display(Observer):
         self.console.print(f"Warning: {message}", style="yellow")
 
     def scores(self, step: int, values: Mapping[str, float]) -> None:
-        listed = ", ".join(f"{key} {value:.3g}" for key, value in values.items())
+        listed = ", ".join(f"{key} {format_score(key, value)}" for key, value in values.items())
         self.console.print(f"Step {step}, held out: {listed}")
 
     def progress(self, task: str, done: float, total: float | None, detail: str = "") -> None:

@@ -43,10 +43,7 @@ def _stop(status: int) -> NoReturn:
 
 
 def run(
-    work: Callable[[Display], Result],
-    show: Callable[[Result, Console], None],
-    as_json: bool,
-    before: Callable[[], None] = lambda: None,
+    work: Callable[[Display], Result], show: Callable[[Result, Console], None], as_json: bool
 ) -> Result:
     """Run a workflow and print its result. An expected error exits without a traceback.
 
@@ -54,7 +51,6 @@ def run(
         work: Calls the workflow with the observer that it is given.
         show: Prints the result as text.
         as_json: Print the result or the error as one JSON object instead.
-        before: Runs first, under the same error handling.
     """
     display = Display()
     # Under torchrun only rank 0 prints the result, but every rank prints its own errors.
@@ -62,7 +58,6 @@ def run(
 
     try:
         with closing(display):
-            before()
             result = work(display)
     except UserError as error:
         exit_with_error(str(error), 2, as_json)

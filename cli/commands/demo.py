@@ -6,10 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 from rich.console import Console
 from typer import Option
 
-import medosjepa
-
 from .. import options
-from ..running import run
+from ..forwarding import run_workflow
 from . import finetune, flow, predict, pretrain
 
 if TYPE_CHECKING:
@@ -25,11 +23,7 @@ def demo(
     as_json: options.Json = False,
 ) -> None:
     """Generate surgical-like video, and take it through every stage. Needs no data."""
-    run(
-        lambda display: medosjepa.demo(out=out, steps=steps, device=device, observer=display),
-        _show,
-        as_json,
-    )
+    run_workflow("demo", locals(), _show)
 
 
 def _show(result: "DemoResult", console: Console) -> None:

@@ -5,11 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 from rich.console import Console
 from typer import Exit, Option
 
-import medosjepa
-
 from .. import options
-from ..launching import relaunch
-from ..running import is_main_process, run
+from ..forwarding import run_workflow
+from ..running import is_main_process
 from ..tables import new_table
 
 if TYPE_CHECKING:
@@ -27,12 +25,7 @@ def verify(
     as_json: options.Json = False,
 ) -> None:
     """Check this installation on a device: a training step, its speed, then the test suite."""
-    result = run(
-        lambda display: medosjepa.verify(quick=quick, device=device, observer=display),
-        _show,
-        as_json,
-        lambda: relaunch(devices, device),
-    )
+    result = run_workflow("verify", locals(), _show)
     # Another rank's failure status would make torchrun end rank 0 before it has printed.
     if not result.ok and is_main_process():
         raise Exit(1)

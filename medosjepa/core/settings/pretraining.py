@@ -58,7 +58,9 @@ class DataConfig(Settings):
 class RefinerConfig(Settings):
     """How the refiner is trained. At inference it runs at any stride, any number of times."""
 
-    start: Literal["model", "starter"] = "model"  # whose refiner gives the initial weights
+    # `starter` takes the starter's refiner, and trains it at a tenth of the heads' rate. Without
+    # global matching it takes that of `starter-1`, at the full rate.
+    start: Literal["model", "starter"] = "model"
     # The finest pyramid level's stride, in pixels. None is 1 for crops up to 64 px, and else 2.
     finest_stride: Annotated[int, Field(ge=1, le=8)] | None = None
     repeats: Annotated[int, Field(ge=1, le=8)] = 1  # iterations on each level but the finest
