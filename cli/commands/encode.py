@@ -6,13 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 from rich.console import Console
 from typer import Argument, Option
 
-import medosjepa
-
 from .. import options
-from ..running import run
+from ..forwarding import run_workflow
 
 if TYPE_CHECKING:
-    from medosjepa.workflows.encode import EncodeResult
+    from medosjepa.embeddings.encode_job import EncodeResult
 
 
 def encode(
@@ -38,22 +36,7 @@ def encode(
 
     The same command resumes after a kill, and later encodes only new videos.
     """
-    run(
-        lambda display: medosjepa.encode(
-            inputs,
-            model=model,
-            out=out,
-            fps=fps,
-            features=features,
-            folder_fps=folder_fps,
-            layout=layout,
-            tone=tone,
-            device=device,
-            observer=display,
-        ),
-        _show,
-        as_json,
-    )
+    run_workflow("encode", locals(), _show)
 
 
 def _show(result: "EncodeResult", console: Console) -> None:

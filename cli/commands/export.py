@@ -1,14 +1,16 @@
 """`medosjepa export`: its options and its summary."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
+from rich.console import Console
 from typer import Argument, Option
 
-import medosjepa
-
 from .. import options
-from ..running import run
+from ..forwarding import run_workflow
+
+if TYPE_CHECKING:
+    from medosjepa.weights.export_job import ExportResult
 
 
 def export(
@@ -21,13 +23,11 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write a model's encoder for other tools, and check that it gives the same features there."""
-    run(
-        lambda display: medosjepa.export(
-            model, format=format, out=out, encoder_only=encoder_only, observer=display
-        ),
-        lambda result, console: console.print(
-            f"Wrote {result.out}. Its features differ from ours by at most "
-            f"{result.largest_difference:.0e}.\n{result.usage}"
-        ),
-        as_json,
+    run_workflow("export", locals(), _show)
+
+
+def _show(result: "ExportResult", console: Console) -> None:
+    console.print(
+        f"Wrote {result.out}. Its features differ from ours by at most "
+        f"{result.largest_difference:.0e}.\n{result.usage}"
     )

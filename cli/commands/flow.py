@@ -6,14 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 from rich.console import Console
 from typer import Argument, Option
 
-import medosjepa
-
 from .. import options
-from ..running import run
+from ..forwarding import run_workflow
 from ..tables import score_table
 
 if TYPE_CHECKING:
-    from medosjepa.workflows.flow import FlowResult
+    from medosjepa.motion.flow_pair import FlowResult
 
 
 def flow(
@@ -44,27 +42,7 @@ def flow(
     as_json: options.Json = False,
 ) -> None:
     """Draw the optical flow between two pictures, or along a video."""
-    run(
-        lambda display: medosjepa.flow(
-            first,
-            second,
-            model=model,
-            quality=quality,
-            out=out,
-            save=save,
-            truth=truth,
-            views=views,
-            fps=fps,
-            folder_fps=folder_fps,
-            layout=layout,
-            tone=tone,
-            save_as=save_as,
-            device=device,
-            observer=display,
-        ),
-        show,
-        as_json,
-    )
+    run_workflow("flow", locals(), show)
 
 
 def show(result: "FlowResult", console: Console) -> None:

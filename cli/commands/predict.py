@@ -6,15 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 from rich.console import Console
 from typer import Argument, Option
 
-import medosjepa
 from medosjepa.core.text import printable
 
 from .. import options
-from ..running import run
-from ..tables import new_table, score_text
+from ..forwarding import run_workflow
+from ..tables import new_table
 
 if TYPE_CHECKING:
-    from medosjepa.workflows.predict import PredictResult
+    from medosjepa.prediction.predict_job import PredictResult
 
 
 def predict(
@@ -49,24 +48,7 @@ def predict(
     as_json: options.Json = False,
 ) -> None:
     """Write a MedOS's steps, forecasts, actions, risk and waypoints. A folder resumes."""
-    run(
-        lambda display: medosjepa.predict(
-            video,
-            model=model,
-            out=out,
-            overlay=overlay,
-            episode=episode,
-            starts_at=starts_at,
-            offline=offline,
-            folder_fps=folder_fps,
-            layout=layout,
-            tone=tone,
-            device=device,
-            observer=display,
-        ),
-        show,
-        as_json,
-    )
+    run_workflow("predict", locals(), show)
 
 
 def show(result: "PredictResult", console: Console) -> None:
@@ -77,7 +59,7 @@ def show(result: "PredictResult", console: Console) -> None:
         table = new_table("step", "mean minutes a video" if result.summary else "minutes")
         for step in first.minutes:
             minutes = sum(video.minutes[step] for video in result.videos) / len(result.videos)
-            table.add_row(printable(step), score_text(minutes))
+            table.add_row(printable(step), f"{minutes:.2f}")
         console.print(table)
     if result.summary:
         cached = sum(video.cached for video in result.videos)

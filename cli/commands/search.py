@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 from rich.console import Console
 from typer import Argument, Option
 
-import medosjepa
-from medosjepa.core.text import printable
+from medosjepa.core.text import clock_text, printable
 
 from .. import options
-from ..running import run
+from ..forwarding import run_workflow
 
 if TYPE_CHECKING:
-    from medosjepa.workflows.search import SearchResult
+    from medosjepa.embeddings.search_job import SearchResult
 
 
 def search(
@@ -35,27 +34,11 @@ def search(
     as_json: options.Json = False,
 ) -> None:
     """Find the moments in an archive that look most like a picture, or like another moment."""
-    run(
-        lambda display: medosjepa.search(
-            query,
-            embeddings,
-            model=model,
-            top=top,
-            gap=gap,
-            other_videos=other_videos,
-            out=out,
-            device=device,
-            observer=display,
-        ),
-        _show,
-        as_json,
-    )
+    run_workflow("search", locals(), _show)
 
 
 def _show(result: "SearchResult", console: Console) -> None:
-    # These would make --help import OpenCV.
-    from medosjepa.prediction.segments import clock_text
-    from medosjepa.video.images import IMAGE_SUFFIXES
+    from medosjepa.video.images import IMAGE_SUFFIXES  # here, so that --help needs no OpenCV
 
     for match in result.matches:  # each line's end can be given as the next query
         is_still = Path(match.source).suffix.lower() in IMAGE_SUFFIXES

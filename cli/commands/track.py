@@ -6,14 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 from rich.console import Console
 from typer import Argument, Option
 
-import medosjepa
-
 from .. import options
-from ..running import run
+from ..forwarding import run_workflow
 from ..tables import score_table
 
 if TYPE_CHECKING:
-    from medosjepa.workflows.track import TrackResult
+    from medosjepa.tracking.track_job import TrackResult
 
 
 def track(
@@ -42,24 +40,7 @@ def track(
     as_json: options.Json = False,
 ) -> None:
     """Follow points on instruments or tissue through a video."""
-    run(
-        lambda display: medosjepa.track(
-            video,
-            points=points,
-            model=model,
-            quality=quality,
-            out=out,
-            overlay=overlay,
-            truth=truth,
-            folder_fps=folder_fps,
-            layout=layout,
-            tone=tone,
-            device=device,
-            observer=display,
-        ),
-        show,
-        as_json,
-    )
+    run_workflow("track", locals(), show)
 
 
 def show(result: "TrackResult", console: Console) -> None:

@@ -8,8 +8,6 @@ PAST_SECONDS = (1 / 30, 2 / 30, 0.1, 0.2, 1 / 3, 2 / 3, 1.0, 2.0)
 MOVEMENT = 7  # values in a movement: position (3), rotation vector (3), gripper (1)
 POSE = 13  # values in a pose: position (3), rotation matrix (9), gripper (1)
 TOOL_STATE = POSE + MOVEMENT * len(PAST_SECONDS)
-# In design 1, the age of each frame in System 2's history, in samples. The first is the present.
-LAGS = (0, 1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64)
 STEP_CHANGE_CAP = 5.0  # minutes; a step that lasts longer is forecast to last this long
 
 # These files mark a prepared folder and a run folder. A search for videos skips such subfolders.

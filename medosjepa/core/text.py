@@ -1,4 +1,4 @@
-"""Names from users' files, counts and lengths of time, made fit to be shown."""
+"""Formatting names, counts and times for messages."""
 
 import re
 from collections.abc import Sequence
@@ -27,3 +27,11 @@ def rough_duration(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
     return f"{seconds:.0f} seconds"
+
+
+def clock_text(seconds: float) -> str:
+    """A time as m:ss or, from an hour on, as h:mm:ss."""
+    minutes, rest = divmod(int(seconds + 2e-3), 60)  # files round times, so 4.999 s shows as 0:05
+    if minutes < 60:
+        return f"{minutes}:{rest:02d}"
+    return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"

@@ -1,38 +1,40 @@
 """From a source's samples to rows of embeddings, for each kind of `encode --features`."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from medosjepa.compute.runtime import run_in_batches
 from medosjepa.embeddings.store import Rows
-from medosjepa.features.extraction import CHUNK_SIZE, Sample, extract_features
-from medosjepa.mcjepa.frozen import FrozenEncoder, FrozenViT
+from medosjepa.features.extraction import Sample, embed, extract_features
+from medosjepa.mcjepa.frozen import FrozenEncoder
 from medosjepa.medos.model import MedOS
-from medosjepa.video.tensors import to_tensor
 
 NamedSamples = Iterator[tuple[str, Sample]]  # each sample comes with its source's name
 
 
-@torch.no_grad()
-def embed(encoder: FrozenEncoder, images: torch.Tensor, features: str) -> np.ndarray:
-    """The features of (B, 3, H, W) images: (B, width), (B, h, w, width) or (B, h, w)."""
-    if features == "salience":
-        assert isinstance(encoder, FrozenViT)
-        return encoder.network.salience(images).cpu().numpy()
-    if features == "cls":
-        return encoder.embed(images).cpu().numpy()
-    tokens = encoder.patch_tokens(images)
-    return (tokens if features == "patches" else tokens.mean((1, 2))).cpu().numpy()
+@dataclass(frozen=True)
+class Embedder:
+    """A model, as `encode` uses it."""
+
+    to_rows: Callable[[NamedSamples], Iterator[Rows]]
+    size: int  # the side of the square to which frames are resized, in pixels
+    in_rgb: bool = False  # whether frames are resized after their conversion to RGB
+    tells_stills_apart: bool = True  # not if it sees appearance relative to the video so far
 
 
 def token_batches(encoder: FrozenEncoder, features: str, samples: NamedSamples) -> Iterator[Rows]:
     """Each sample's embedding, its patch tokens, their mean, or their salience."""
-    while batch := list(itertools.islice(samples, CHUNK_SIZE)):
+
+    def to_rows(batch: list[tuple[str, Sample]]) -> Rows:
         names, frames, times, pixels = zip(*((name, *rest) for name, rest in batch), strict=True)
-        embeddings = embed(encoder, to_tensor(pixels, encoder.device), features)
-        yield Rows(embeddings, np.array(names), np.array(frames), np.array(times))
+        embeddings = embed(encoder, features, pixels)
+        return Rows(embeddings, np.array(names), np.array(frames), np.array(times))
+
+    return run_in_batches(to_rows, samples, encoder.device)
 
 
 def fused_batches(medos: MedOS, rate: float, samples: NamedSamples) -> Iterator[Rows]:

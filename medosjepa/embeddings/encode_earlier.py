@@ -1,4 +1,4 @@
-"""The rows that an earlier `encode` stored: whose they are, and which of them must stay."""
+"""The rows that an earlier `encode` stored: their sources, and which of them must be kept."""
 
 import glob
 import os
@@ -42,7 +42,7 @@ def parts_out_of_reach(
 ) -> list[Part]:
     """The earlier rows of those inputs that cannot be read now, as on an unplugged disk.
 
-    It also says what the earlier file will lose, while there is time to stop.
+    It also notes which earlier rows will be dropped, while the user can still stop the command.
     """
     if not (finished.earlier and (record := finished.earlier.record)):
         return []

@@ -1,4 +1,4 @@
-"""What `encode` need not do again: the parts of an earlier file, and those of a killed command.
+"""The parts that `encode` can reuse: those of an earlier file, and those of a killed command.
 
 Each new part is saved in a hidden folder beside the output, as raw rows and then a JSON file that
 says it is whole. At the end all parts are joined into the output, and the folder is removed.
@@ -92,7 +92,7 @@ class FinishedParts:
         return row_shape
 
     def keep(self, part: Part) -> None:
-        """Say that the saved rows are all of this part, so that a later command may use them."""
+        """Mark this part's saved rows as complete, so that a later command may use them."""
         write_atomically(self._folder / f"{part.key}.json", json.dumps(asdict(part)).encode())
 
     def join(self, record: Record) -> None:

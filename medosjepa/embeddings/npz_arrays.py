@@ -25,7 +25,7 @@ DAMAGE = (
     SyntaxError,
     TokenError,
 )
-BLOCK_BYTES = 4_000_000  # of an array at a time; so little stays in the processor's cache
+BLOCK_BYTES = 4_000_000  # read at a time, which is small enough for the processor's cache
 _ZIP_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and the extra field
 
 

@@ -45,7 +45,7 @@ class SearchIndex:
         if not np.isfinite(self.times).all():
             raise UserError(f"A time in {stored.path} is not a number. Remove that row.")
         self.similarity = Similarity(embeddings)
-        # These tell each source's content. An older file's run of stills does not.
+        # The parts against which a source can be checked. Several stills need fingerprints.
         parts = stored.record.parts if stored.record else []
         checkable = (part for part in parts if part.fingerprints or len(part.sources) == 1)
         self._parts = {each.sources[0]: each for part in checkable for each in part.by_source()}
@@ -105,8 +105,6 @@ class SearchIndex:
             source = self.open_source(self.path_of(name))
             record = self.stored.record
             part = self._parts.get(name)
-            if part and not part.fingerprints and source.picture.track:  # older files took track 0
-                raise SourceReplaced(f"{name} was encoded from another track. Encode it again.")
             if record and part and not _is_same(source, part, record):
                 raise SourceReplaced(f"{name} has changed since it was encoded. Encode it again.")
             self._opened[name] = source
@@ -122,19 +120,22 @@ class SearchIndex:
             return frame_at(source, number / source.fps)
         part = self._parts.get(self.names[self.sources[row]])
         start = 0.0
-        if not (part and part.fingerprints):  # older files count from the picture's first frame
+        if not (part and part.fingerprints):  # such a file counts time from the first frame
             first = next(source.frames(lambda _: None, threads=1))
             start = first.time if first.number == 0 else 0
-        lasts = self.times[self.sources == self.sources[row]].max()
-        return frame_at(source, start + float(self.times[row]), start + lasts)
+        last_time = self.times[self.sources == self.sources[row]].max()
+        return frame_at(source, start + float(self.times[row]), start + last_time)
 
 
 def _is_same(source: Source, part: Part, record: Record) -> bool:
     """Whether a source has the content from which the rows of its one-source `part` were made."""
-    content = fingerprint(source)
     if part.fingerprints:
-        return content in part.fingerprints
-    # An older file has the fingerprint only within a key, beside a rate that it does not record.
+        return fingerprint(source) in part.fingerprints
+    if source.picture.track:  # a release without fingerprints always read track 0
+        raise SourceReplaced(f"{source.name} was encoded from another track. Encode it again.")
+    # It hashed the fingerprint into the key, with a sample rate that it did not record. So each
+    # likely rate is tried.
+    content = fingerprint(source)
     contents = {f"{content} None"}
     if isinstance(source, ImageSequence):
         contents = {f"{content} {source.fps}", f"{content} {source.fps:g}"}  # 25.0, or 25

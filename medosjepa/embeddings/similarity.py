@@ -5,7 +5,7 @@ import numpy as np
 from medosjepa.embeddings.npz_arrays import DiskArray
 
 _SAMPLED_ROWS = 50_000  # from which each dimension's mean and spread are estimated
-_MIN_ROWS = 10  # fewer say nothing of either
+_MIN_ROWS = 10  # with fewer, nothing is standardised
 _MIN_RELATIVE_SPREAD = 0.01  # so that a dimension which hardly varies does not magnify rounding
 
 
@@ -73,8 +73,8 @@ def best_moments(
 ) -> list[int]:
     """The rows that beat all others of their source within `gap` seconds, best first.
 
-    This is non-maximum suppression in time, where a beaten row still beats those below it. So the
-    slopes around a peak give no further moments, however long they are.
+    This is non-maximum suppression in time, in which a suppressed row still suppresses worse ones.
+    So the slopes around a peak give no further moments, however long they are.
 
     Args:
         similarities: (rows,). A row with NaN is left out.

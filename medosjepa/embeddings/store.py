@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 
 from medosjepa.core.errors import UserError
 from medosjepa.core.indices import run_bounds
-from medosjepa.core.storage.files import check_format_version, require_file
+from medosjepa.core.storage.files import cannot_write, check_format_version, require_file
 from medosjepa.embeddings.npz_arrays import DAMAGE, DiskArray, NpzArchive
 
 FORMAT_VERSION = 1  # of the record
@@ -44,7 +44,7 @@ class Part:
     counts: list[int]  # the rows of each
     row_shape: list[int]  # of one embedding
     warnings: list[str]  # those that reading the sources gave
-    fingerprints: list[str] = field(default_factory=list)  # of each source; older files have none
+    fingerprints: list[str] = field(default_factory=list)  # of each source, if recorded
 
     def by_source(self) -> Iterator["Part"]:
         """A part for each source that has rows, so that one still of many can be taken alone."""
@@ -62,7 +62,7 @@ def part_key(settings: str, contents: Sequence[str]) -> str:
 
 @dataclass(frozen=True)
 class Record:
-    """How a file's embeddings were made. Older files have none."""
+    """How a file's embeddings were made. A file need not have one."""
 
     model: str  # an absolute path, or the name of a hub model or a starter
     model_hash: str
@@ -116,8 +116,11 @@ def write_embeddings(
 
 def mapped_rows(path: Path) -> Rows:
     """All rows of a file, memory-mapped from copies, so that its user may overwrite the file."""
-    with NpzArchive(path) as archive:
-        return Rows(*(archive.array(name, path.parent).mapped("r+") for name in Rows._fields))
+    try:
+        with NpzArchive(path) as archive:
+            return Rows(*(archive.array(name, path.parent).mapped("r+") for name in Rows._fields))
+    except OSError as error:
+        raise cannot_write(path.parent, error) from error
 
 
 @dataclass(frozen=True)

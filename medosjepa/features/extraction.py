@@ -1,5 +1,6 @@
 """Feature extraction: a video's samples pass through the backbone, one chunk at a time."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,12 +9,12 @@ import numpy as np
 import torch
 
 from medosjepa.compute.devices import uses_bfloat16
-from medosjepa.compute.runtime import CHUNK_SIZE as CHUNK_SIZE
 from medosjepa.compute.runtime import run_in_batches
 from medosjepa.mcjepa.frame_features import FrameFeatures, frame_features
 from medosjepa.mcjepa.frozen import FrozenEncoder, FrozenViT
 from medosjepa.mcjepa.model import MCJEPA
-from medosjepa.video.frames import Pixels, are_adjacent
+from medosjepa.video.frames import Pixels, Source, are_adjacent
+from medosjepa.video.images import ImageSequence
 from medosjepa.video.tensors import to_tensor
 
 Sample = tuple[int, float, Pixels]  # frame number, seconds, and the frame at the model's size
@@ -29,6 +30,17 @@ class Chunk:
 
     def __getitem__(self, rows: slice) -> "Chunk":
         return Chunk(self.frames[rows], self.times[rows], self.features[rows])
+
+
+def expected_samples(source: Source, rate: float | None) -> int:
+    """An estimate, without decoding, of the samples at `rate` a second, or else of all frames.
+
+    A video of unknown length counts as 0.
+    """
+    if rate and isinstance(source, ImageSequence):  # its frame numbers may have gaps
+        return len(source.sample_intervals(rate))
+    share = min(rate / source.frame_rate(), 1) if rate else 1
+    return math.ceil((source.expected_frames() or 0) * share)
 
 
 def feature_precision(backbone: MCJEPA, precision: str) -> str:

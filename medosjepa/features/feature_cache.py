@@ -20,12 +20,17 @@ from medosjepa.core.storage.disk import check_free_space, readable_size
 from medosjepa.core.storage.files import ensure_folder
 from medosjepa.datasets.episode import Episode
 from medosjepa.datasets.sampling import episode_samples, lone_labels
-from medosjepa.features.extraction import Chunk, Sample, extract_features, feature_precision
+from medosjepa.features.extraction import (
+    Chunk,
+    Sample,
+    expected_samples,
+    extract_features,
+    feature_precision,
+)
 from medosjepa.mcjepa.backbone import weights_hash
 from medosjepa.mcjepa.frame_features import FrameFeatures
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.video.fingerprint import fingerprint
-from medosjepa.video.frames import Source
 from medosjepa.video.images import ImageSequence
 from medosjepa.video.source_reading import unchanged
 
@@ -148,7 +153,7 @@ class FeatureCache:
         new = [
             (each, rate) for each, rate in jobs if not self._place_of(each, rate, extra)[0].exists()
         ]
-        count = sum(_expected_samples(each.source, rate) for each, rate in new)
+        count = sum(expected_samples(each.source, rate) for each, rate in new)
         if count < _MIN_SAMPLES_TO_ANNOUNCE:
             return
         pixels = np.zeros((self._size, self._size, 3), np.uint8)
@@ -246,10 +251,3 @@ def _paths_in_warnings(episode: Episode) -> list[tuple[str, str]]:
     source = episode.source
     folder = (_FOLDER_MARK, f"{source.files[0].parent}{os.sep}")
     return [folder] if source.name == os.curdir else [(_SOURCE_MARK, source.name), folder]
-
-
-def _expected_samples(source: Source, rate: float) -> int:
-    """An estimate, without decoding. A video of unknown length counts as none."""
-    if isinstance(source, ImageSequence):
-        return len(source.sample_intervals(rate))
-    return round((source.expected_frames() or 0) * min(rate / source.frame_rate(), 1))

@@ -8,19 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from medosjepa.archive.concealing import concealer
 from medosjepa.core.errors import UserError
 from medosjepa.core.indices import evenly_spaced
 from medosjepa.core.observer import Observer
 from medosjepa.core.settings.config import Quality
-from medosjepa.core.storage.csv_files import csv_file, refuse_to_replace_other_table
+from medosjepa.core.storage.csv_files import csv_file
 from medosjepa.core.storage.disk import free_bytes
-from medosjepa.core.storage.files import check_writable
+from medosjepa.core.storage.outputs import csv_guard
 from medosjepa.mcjepa.flow.own_motion import motion_summary
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.motion.colour_wheel import colour_scale, flow_colours
-from medosjepa.motion.files import FLOW_SUFFIXES, write_flow
-from medosjepa.motion.video_flow import FlowFrame
+from medosjepa.motion.files import write_flow
+from medosjepa.motion.video_flow import Conceal, FlowFrame
 from medosjepa.video.decoding.random_access import Video
 from medosjepa.video.frames import (
     Pixels,
@@ -34,6 +33,7 @@ from medosjepa.video.reader import VideoFile
 from medosjepa.video.tensors import to_array
 from medosjepa.video.writer import write_drawn_video
 
+MOTION_CSV = csv_guard("frame,time,seconds,camera_dx,.*", "motion")
 _SCALE_SAMPLES = 8  # frame pairs from which a video's colour scale is chosen
 _BYTES_PER_PIXEL = 8  # of a saved flow; KITTI's PNG takes less
 _LARGE_BYTES = 10**9  # from which the size of the saved flows is announced
@@ -41,20 +41,6 @@ _LARGE_BYTES = 10**9  # from which the size of the saved flows is announced
 
 def motion_table_path(drawing: Path) -> Path:
     return drawing.with_name(f"{drawing.stem}-motion.csv")
-
-
-def refuse_to_replace_other_than_motion(path: Path) -> None:
-    refuse_to_replace_other_table(path, "frame,time,seconds,camera_dx,.*", "motion")
-
-
-def check_flow_folder(folder: Path) -> None:
-    """Refuse what `--save` cannot be for a video."""
-    if folder.suffix.lower() in FLOW_SUFFIXES:
-        raise UserError(
-            f"A video has a flow for each pair of frames, so --save names a folder. Give "
-            f"--save {folder.with_suffix('')} --save-as {folder.suffix[1:].lower()}."
-        )
-    check_writable(folder)
 
 
 @dataclass
@@ -87,16 +73,18 @@ class VideoFlow:
         self.pairs = 0
         self.colour_scale = 1.0  # pixels
 
-    def write(self, drawing: Path, flow_folder: Path | None, save_as: str) -> None:
+    def write(
+        self, drawing: Path, flow_folder: Path | None, save_as: str, conceal: Conceal
+    ) -> None:
         """Write the drawing and its table of motion, and perhaps a file for each pair's flow."""
         if flow_folder:
             self._check_space(flow_folder)
         self.colour_scale = self._common_colour_scale()
-        frames = self._side_by_side(motion_table_path(drawing), flow_folder, save_as)
+        frames = self._side_by_side(motion_table_path(drawing), flow_folder, save_as, conceal)
         write_drawn_video(drawing, frames, self.source.frame_rate() / self._stride)
 
     def _side_by_side(
-        self, table: Path, folder: Path | None, save_as: str
+        self, table: Path, folder: Path | None, save_as: str, conceal: Conceal
     ) -> Iterator[tuple[float, Pixels]]:
         """Each frame beside its flow, with its time. The numbers are written on the way."""
 
@@ -105,7 +93,6 @@ class VideoFlow:
                 pixels = frame.pixels(self.size)
                 yield frame.number, frame.time, pixels, FlowFrame.of(self.model, pixels)
 
-        conceal = concealer(self.source, self.observer.note)
         with csv_file(table, "ascii") as add_rows:  # it holds only numbers
             for before, (next_number, next_time, _, second) in itertools.pairwise(loaded()):
                 number, time, pixels, first = before

@@ -1,5 +1,6 @@
 """Flow between the frames of a video, with each frame sent through the ViT only once."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,6 +11,9 @@ from torch import Tensor
 from medosjepa.core.settings.config import Quality
 from medosjepa.mcjepa.model import MCJEPA, FlowEstimate
 from medosjepa.video.frames import Pixels
+
+# Blacks out what the user has masked of a frame, given its pixels, its seconds and its number.
+Conceal = Callable[[Pixels, float, int], Pixels]
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from PIL import Image, ImageDraw
 
 from medosjepa.core.constants import STEP_CHANGE_CAP
 from medosjepa.core.settings.medos import Vocabulary
-from medosjepa.core.text import printable
+from medosjepa.core.text import clock_text, printable
 from medosjepa.datasets.forecasts import END
 from medosjepa.datasets.predictions import Predictions, active_actions
-from medosjepa.prediction.segments import Segment, clock_text
+from medosjepa.prediction.segments import Segment
 from medosjepa.video.fonts import caption_font
 from medosjepa.video.frames import Pixels, Size
 
@@ -62,10 +62,11 @@ class Overlay:
         # Every length is a multiple of this line height, in pixels.
         self._line = line = max(round(min(size) / 16), 8)
         self._margin = line // 2
-        self._has_second_line = bool({"action", "risk"} & set(vocabulary.heads))
-        self._bar_top = round(line * (1.4 + 0.9 * self._has_second_line))
+        has_second_line = "action" in vocabulary.heads or "risk" in vocabulary.heads
+        self._bar_top = round(line * (2.3 if has_second_line else 1.4))
         self._forecast_baseline = self._bar_top + round(0.45 * line)
-        self._bar_top += round(0.85 * line) * bool(vocabulary.forecasts)
+        if vocabulary.forecasts:
+            self._bar_top += round(0.85 * line)
         self._bar = self._timeline(segments, round(0.6 * line))
         self._faded_bar = cv2.addWeighted(
             self._bar, _FUTURE_OPACITY, np.full_like(self._bar, _BACKGROUND), 1 - _FUTURE_OPACITY, 0

@@ -1,31 +1,28 @@
 """`predict`'s work on one video: its CSV, segments, timeline, ELAN file and overlay."""
 
-import hashlib
 import itertools
 import pickle
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import IO
 
 import numpy as np
-from pydantic import BaseModel
 
 from medosjepa.archive.concealing import concealer
 from medosjepa.archive.hidden import users_records
 from medosjepa.core.errors import UserError
 from medosjepa.core.observer import Observer, WarningRecorder
-from medosjepa.core.storage.editable_files import file_hash, is_replaceable, write_editable
-from medosjepa.core.storage.files import make_folder, write_atomically
+from medosjepa.core.storage.files import file_hash, make_folder, write_atomically
+from medosjepa.core.storage.outputs import write_editable
 from medosjepa.datasets.episode import Signals
 from medosjepa.datasets.inputs import warn_of_late_inputs
 from medosjepa.datasets.predictions import Predictions, predictions_csv
 from medosjepa.features.extraction import Sample, extract_features
 from medosjepa.medos.model import MedOS
-from medosjepa.medos.operation import check_start, consistent_forecasts
+from medosjepa.medos.operation import consistent_forecasts
+from medosjepa.prediction.cases import Case, Record, read_record
 from medosjepa.prediction.elan import elan_document
 from medosjepa.prediction.online import OnlinePredictor
 from medosjepa.prediction.overlay import Overlay, overlay_size
@@ -35,10 +32,9 @@ from medosjepa.reporting.charts import class_colours
 from medosjepa.video.fingerprint import fingerprint
 from medosjepa.video.frames import Pixels, Source
 from medosjepa.video.reader import VideoFile
-from medosjepa.video.source_reading import confirmed, fingerprints, read_samples
+from medosjepa.video.source_reading import confirmed, read_samples
 from medosjepa.video.writer import write_drawn_video
 
-PREDICTIONS_FILE = "predictions.csv"
 _FORECASTS_VERSION = 2  # raise it when the same model would forecast otherwise
 
 
@@ -58,80 +54,10 @@ class PredictedVideo:
     cached: bool  # whether an earlier command had done it
 
 
-@dataclass(frozen=True)
-class Case:
-    """A video to predict, with its inputs and the places of its results."""
-
-    name: str
-    source: Source
-    episode: Path | None  # the CSV of its vitals, context and robot poses
-    predictions: Path
-    overlay: Path | None
-
-    @property
-    def step_files(self) -> tuple[Path, Path, Path]:
-        """The segments, the timeline and the ELAN file. A CSV of another name lends them that."""
-        beside = self.predictions.with_name
-        stem = self.predictions.stem
-        if self.predictions.name != PREDICTIONS_FILE:
-            return (
-                beside(f"{stem}-segments.csv"),
-                beside(f"{stem}-timeline.png"),
-                beside(f"{stem}.eaf"),
-            )
-        return beside("segments.csv"), beside("timeline.png"), beside(f"{Path(self.name).name}.eaf")
-
-    @property
-    def record_file(self) -> Path:
-        return self.predictions.with_name(f".{self.predictions.stem}.json")
-
-
-class _Record(BaseModel):
-    """What is kept of a video's prediction, so that a later command need not repeat it."""
-
-    inputs: str = ""  # a hash of the model, the video and its episode, once all files are written
-    csv_hash: str = ""
-    overlay: str = ""  # its file's name
-    hidden: str = ""  # a hash of what is black in that overlay
-    rows: int = 0
-    minutes: dict[str, float] = {}
-    warnings: list[str] = []
-
-
-def _read_record(path: Path) -> _Record:
-    with suppress(OSError, ValueError):
-        return _Record.model_validate_json(path.read_bytes())
-    return _Record()
-
-
-def holds_predictions_of(sources: list[Source], folder: Path) -> bool:
-    """Whether a folder has finished predictions, and all are of these videos."""
-    records = map(_read_record, folder.rglob(f".{Path(PREDICTIONS_FILE).stem}.json"))
-    known = {record.inputs.split()[1] for record in records if " " in record.inputs}
-    return bool(known) and known <= fingerprints(sources)
-
-
 def _redaction(source: Source) -> str:
     """A hash of what the user has masked or excluded of a video, or "" for nothing."""
     record = users_records().read().get(fingerprint(source))
     return record.hidden.redaction if record else ""
-
-
-def refuse_to_replace_corrections(case: Case) -> None:
-    """Refuse to overwrite a CSV of predictions that has changed since it was written."""
-    written = _read_record(case.record_file).csv_hash
-    if written and case.predictions.is_file() and file_hash(case.predictions) != written:
-        raise UserError(f"{case.predictions} was edited. Move it away, or choose another --out.")
-
-
-def write_unless_edited(path: Path, content: bytes, warn: Callable[[str], None]) -> None:
-    if is_replaceable(path):
-        write_editable(path, content)
-    elif not (path.is_file() and file_hash(path) == hashlib.sha256(content).hexdigest()):
-        warn(
-            f"{path} was edited, or predict did not write it, so it is kept as it is. Move it away "
-            "to get a new one."
-        )
 
 
 class VideoPredictor:
@@ -151,7 +77,7 @@ class VideoPredictor:
         starts_at: float | None,
         offline: bool,
     ) -> None:
-        check_start(network, starts_at)
+        network.checked_start(starts_at)
         if offline and network.step_chain is None:
             raise UserError(
                 "--offline improves the steps alone, and needs a model that predicts them and is "
@@ -164,16 +90,27 @@ class VideoPredictor:
         self._model_hash = model_hash
         self._observer = observer
 
+    @property
+    def outputs(self) -> list[str]:
+        """The names of what the model predicts."""
+        names: list[str] = [head for head in self.vocabulary.heads if head != "world"]
+        if self._network.shows_salience:
+            names.append("salience")
+        names += self.vocabulary.forecasts
+        if self._network.shows_surprise:
+            names.append("surprise")
+        return names
+
     def finished(self, case: Case) -> PredictedVideo | None:
         """An earlier command's results, if they are from the same inputs and all still there."""
-        record = _read_record(case.record_file)
+        record = read_record(case.record_file)
         result = self._result(case, record, cached=True)
         files = [result.predictions, result.segments, result.timeline, result.elan, result.overlay]
         if record.inputs != self._inputs(case, fingerprint(case.source)):
             return None
         if not all(path.is_file() for path in files if path):
             return None
-        if case.overlay and case.overlay.name != record.overlay:  # it is an earlier model's
+        if case.overlay and case.overlay.name != record.overlay:  # that file may show another model
             return None
         if case.overlay and record.hidden != _redaction(case.source):
             return None
@@ -190,7 +127,7 @@ class VideoPredictor:
         inputs = self._inputs(case, content)
         duration = (source.expected_frames() or 0) / source.frame_rate()
         side = self._network.config.backbone.image_size
-        in_rgb = bool(self._network.config.heads.rgb_resize)
+        in_rgb = self._network.config.heads.rgb_resize
         samples = read_samples(
             source,
             content,
@@ -199,10 +136,10 @@ class VideoPredictor:
             recorder.warn,
         )
         make_folder(case.predictions.parent)
-        # The overlay's timeline needs the whole video first. Its heatmaps wait on the disk.
+        # The overlay's timeline needs the whole video first, so its heatmaps are spooled to disk.
         with tempfile.TemporaryFile(dir=case.predictions.parent) as spool:
             times, *likeliest = self._write_csv(case, samples, signals, spool, recorder, task)
-            record = _Record(csv_hash=file_hash(case.predictions), rows=len(times))
+            record = Record(csv_hash=file_hash(case.predictions), rows=len(times))
             write_atomically(case.record_file, record.model_dump_json().encode())
             record.warnings = [text.encode(errors="replace").decode() for text in recorder.warnings]
             segments = []
@@ -237,7 +174,7 @@ class VideoPredictor:
             inputs += f" forecasts {_FORECASTS_VERSION}"
         return inputs
 
-    def _result(self, case: Case, record: _Record, cached: bool) -> PredictedVideo:
+    def _result(self, case: Case, record: Record, cached: bool) -> PredictedVideo:
         segments, picture, elan = case.step_files if "step" in self.vocabulary.heads else [None] * 3
         return PredictedVideo(
             name=case.name,
@@ -297,10 +234,10 @@ class VideoPredictor:
         steps = self.vocabulary.steps
         table, picture, elan = case.step_files
         video = case.source.files[0] if isinstance(case.source, VideoFile) else None
-        write = partial(write_unless_edited, warn=self._observer.warn)
-        write(table, segments_csv(segments))
-        write(picture, timeline(case.name, segments, steps))
-        write(elan, elan_document(segments, steps, video, elan.parent))
+        warn = self._observer.warn
+        write_editable(table, segments_csv(segments), warn)
+        write_editable(picture, timeline(case.name, segments, steps), warn)
+        write_editable(elan, elan_document(segments, steps, video, elan.parent), warn)
 
     def _overlaid_frames(
         self,
@@ -331,7 +268,7 @@ class VideoPredictor:
 def _with_hindsight(
     chunks: Iterator[Predictions], predictor: OnlinePredictor, case: Case, rate: float
 ) -> Iterator[Predictions]:
-    """The same chunks, with the steps as the whole video shows them. They wait on the disk."""
+    """The same chunks, with their steps smoothed over the whole video. They are spooled to disk."""
     with tempfile.TemporaryFile(dir=case.predictions.parent) as spool:
         evidence = []
         for chunk in chunks:

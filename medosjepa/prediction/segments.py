@@ -45,7 +45,7 @@ def step_segments(
     ends = np.where(is_followed, np.roll(times, -1), times + usual_gap)
     if duration > times[-1] + TIME_TOLERANCE:
         ends[-1] = min(ends[-1], duration)
-    gaps_before = np.append(0, np.cumsum(~is_followed[:-1]))
+    gaps_before = np.append(0, np.cumsum(~is_followed[:-1]))  # so that a gap starts a new run
     return [
         Segment(
             start=round(float(times[first]), 3),
@@ -68,11 +68,3 @@ def seconds_by_step(segments: Sequence[Segment], steps: Sequence[str]) -> dict[s
 def segments_csv(segments: Sequence[Segment]) -> bytes:
     headings = ("start", "end", "step", "confidence")
     return csv_bytes({name: [getattr(each, name) for each in segments] for name in headings})
-
-
-def clock_text(seconds: float) -> str:
-    """A time as m:ss or, from an hour on, as h:mm:ss."""
-    minutes, rest = divmod(int(seconds + TIME_TOLERANCE), 60)
-    if minutes < 60:
-        return f"{minutes}:{rest:02d}"
-    return f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"

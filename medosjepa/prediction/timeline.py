@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from medosjepa.prediction.segments import Segment, clock_text, seconds_by_step
+from medosjepa.core.text import clock_text
+from medosjepa.prediction.segments import Segment, seconds_by_step
 from medosjepa.reporting.charts import class_colours
 from medosjepa.reporting.figures import render_figure, shortened
 

@@ -1,4 +1,4 @@
-"""A link: the flow that carries points from one frame to another, and how much to doubt it."""
+"""A link: the flow that carries points from one frame to another, and its uncertainty (doubt)."""
 
 import math
 from typing import NamedTuple
@@ -13,10 +13,10 @@ from medosjepa.mcjepa.flow.refiner import normalise_contrast
 _MAX_TEXTURE_ERROR = 0.75  # the mean difference in colour and normalised contrast
 _MAX_ROUND_TRIP = 0.035  # the distance left after going there and back, over the image's mean side
 _TEXTURE_WINDOW = 9  # pixels, the side of the window over which that difference is averaged
-_LOOK_RADIUS = 5  # pixels, of the window that is a point's look
+_LOOK_RADIUS = 5  # pixels, of the window of colours that is a point's appearance (its look)
 _NEIGHBOUR_SPACING = 4  # pixels, between the 5 x 5 places whose flows a point may take
 _NEIGHBOUR_PENALTY = 1.4  # how many times better a neighbour's flow must match than the point's own
-_NOISE = 0.005  # the difference between two looks that means nothing
+_NOISE = 0.005  # a smaller difference between two looks is noise
 _CHUNK_POINTS = 256  # that are carried at a time, which bounds the memory
 
 
@@ -53,7 +53,7 @@ class Link(NamedTuple):
         return doubt + (round_trip / _MAX_ROUND_TRIP) ** 2 / doubt.numel()
 
     def _best_nearby(self, maps: Tensor, starts: Tensor) -> Tensor:
-        """The flow and doubt, (3, N), from the place near each point that best carries its look.
+        """The flow and doubt, (3, N), of the nearby place whose flow matches a point best.
 
         People mark an instrument's very tip. A pixel away the flow is the tissue's, and a point
         that once takes that flow is left behind.

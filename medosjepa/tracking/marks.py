@@ -25,8 +25,8 @@ _HEADINGS = {
     "visible": "visible visibility is_visible",
     "hidden": "hidden occluded is_occluded",
 }
-# Without a frame column all points start in the first frame, unless the file seems to say more:
-# under one of these words, or in any other column of numbers.
+# Without a frame column, all points start in the first frame. But a file is refused if it has a
+# heading with one of these words, or any other numeric column, since that may hold the frames.
 _OTHER_CLOCKS = ("time", "second", "sec", "frame", "slice", "image", "picture")
 _PIXEL_UNITS = ("", "px", "pixel", "pixels")
 

@@ -22,8 +22,8 @@ from medosjepa.video.frames import Frame, Size
 
 _MAX_PIXELS = 120_000  # of the frames between which flow is estimated
 _KEYFRAME_SECONDS = 0.25
-_RECENT_KEYFRAMES = 4  # that are always kept. The oldest of them is linked to when no point is lost
-_MAX_KEYFRAMES = 24  # with those on which points start, and on which lost ones were last seen
+_RECENT_KEYFRAMES = 4  # always kept. While no point is lost, the oldest serves as an anchor
+_MAX_KEYFRAMES = 24  # including those where points start, or where lost ones were last seen
 _LOOK_SCALE = 0.032  # the change of a point's look since its start that counts as a doubt of 1
 
 
@@ -106,14 +106,14 @@ class _Tracker:
             np.where(is_new, 0, positions.doubts),
         )
         self._keyframes.append(_Keyframe(frame, time, positions))
-        self._forget()
+        self._drop_keyframes()
         return positions
 
     def _best(self, links: list[Positions], frame: FlowFrame) -> Positions:
         """Each point's best link. One that is hidden in them all keeps the first link's guess.
 
-        A point that has slipped onto still tissue is followed with no doubt at all. So its look
-        counts too, against the one that it started with.
+        A point that has slipped onto still tissue is tracked with little doubt, so the change in
+        its appearance since its start is added to the cost.
         """
         assert self._start_looks is not None
         now = torch.stack([looks(frame.image, _on_device(link.places, frame)) for link in links])
@@ -142,13 +142,13 @@ class _Tracker:
         last = len(visible) - 1 - visible[::-1, is_lost].argmax(0)
         return [self._keyframes[index] for index in np.unique(last)]
 
-    def _forget(self) -> None:
-        by_worth = [
+    def _drop_keyframes(self) -> None:
+        by_priority = [
             *self._keyframes[-_RECENT_KEYFRAMES:],
             *self._with_starts()[::-1][: _MAX_KEYFRAMES // 2],
             *self._last_sightings()[::-1],
         ]
-        kept = list(dict.fromkeys(by_worth))[:_MAX_KEYFRAMES]
+        kept = list(dict.fromkeys(by_priority))[:_MAX_KEYFRAMES]
         self._keyframes = [each for each in self._keyframes if each in kept]
 
 
@@ -161,7 +161,7 @@ def _follow(
     link = Link(anchor.frame.image, frame.image, flow, backward)
     ends, doubts = link.carry(_on_device(anchor.positions.places, frame))
     places = np.where(np.isnan(anchor.positions.places), np.nan, ends.T.cpu().numpy())
-    # No link is free of doubt: 0 marks a point's start.
+    # Each link adds some doubt, because a doubt of exactly 0 marks a point's start.
     return Positions(places, anchor.positions.doubts + doubts.cpu().numpy() + 1e-6)
 
 

@@ -9,16 +9,19 @@ from medosjepa.core.errors import UserError
 from medosjepa.core.observer import Observer
 from medosjepa.core.storage.csv_files import csv_file
 from medosjepa.core.storage.files import StrPath, is_occupied, write_atomically
+from medosjepa.embeddings.encode_job import EncodeResult
 from medosjepa.finetuning.results import FinetuneResult
 from medosjepa.motion.files import write_flow
+from medosjepa.motion.flow_pair import FlowResult
+from medosjepa.prediction.predict_job import PredictResult
 from medosjepa.pretraining.run import PretrainResult
 from medosjepa.synthetic.episodes import GeneratedEpisode
 from medosjepa.synthetic.scenes import Scene
 from medosjepa.video.images import write_image
-from medosjepa.workflows.encode import EncodeResult, encode
+from medosjepa.workflows.encode import encode
 from medosjepa.workflows.finetune import finetune
-from medosjepa.workflows.flow import FlowResult, flow
-from medosjepa.workflows.predict import PredictResult, predict
+from medosjepa.workflows.flow import flow
+from medosjepa.workflows.predict import predict
 from medosjepa.workflows.prepare import prepare
 from medosjepa.workflows.pretrain import pretrain
 

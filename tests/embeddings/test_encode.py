@@ -1,4 +1,7 @@
 import json
+import shutil
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,12 +10,31 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import medosjepa
+from medosjepa.core.observer import Silent
 from medosjepa.medos.systems import System1
 from medosjepa.weights.store import STARTER_FILE
 
 from ..samples import as_tensor, save_image, texture
 
 pytestmark = pytest.mark.usefixtures("shared_features")
+
+
+@pytest.fixture(scope="module")
+def finetune(run, episodes, tmp_path_factory):
+    """Gives a run of one step on two episodes. Each set of options is trained once."""
+    folder = tmp_path_factory.mktemp("two")
+    for path in episodes.glob("op[01].*"):
+        shutil.copy(path, folder)
+
+    @cache
+    def tuned(relative, without=()):
+        settings = {"heads.fast_width": 24, "heads.relative_appearance": relative}
+        options = {"steps": 1, "batch_size": 2, "test": "op1", "without": without, "device": "cpu"}
+        out = tmp_path_factory.mktemp("tuned")
+        options |= {"observer": Silent()}
+        return medosjepa.finetune(folder, model=run, out=out, settings=settings, **options).out
+
+    return tuned
 
 
 def test_each_row_has_its_source_frame_and_time(command, run, videos, tmp_path, device):
@@ -44,10 +66,10 @@ def test_patch_mean_is_the_mean_of_the_vits_own_patch_tokens(run, tmp_path):
     np.testing.assert_allclose(encoded, tokens[:, 1:].mean(1).detach(), atol=1e-4)
 
 
-def test_fused_needs_a_fine_tune_and_no_motion_crosses_sources(command, run, episodes):
+def test_fused_needs_a_fine_tune_and_no_motion_crosses_sources(command, run, episodes, finetune):
     videos = [episodes / "op0.mp4", episodes / "op1.mp4"]
     assert "fine-tuned" in command.refusal("encode", *videos, "-m", run, "--features", "fused")
-    tuned = medosjepa.finetune(episodes, model=run, steps=2, settings={"heads.fast_width": 24}).out
+    tuned = finetune(True)
     both = medosjepa.encode(videos, model=tuned, features="fused")
     assert both.embedding.shape == (96, 24)  # at the model's own 3 fps
     alone = medosjepa.encode(videos[1], model=tuned, features="fused")
@@ -56,9 +78,8 @@ def test_fused_needs_a_fine_tune_and_no_motion_crosses_sources(command, run, epi
 
 @pytest.mark.filterwarnings("ignore:.*goes without")
 @pytest.mark.parametrize("relative", [True, False])
-def test_fused_is_what_system_1_is_given_in_predict(run, episodes, monkeypatch, relative):
-    settings = {"heads.fast_width": 24, "heads.relative_appearance": relative}
-    tuned = medosjepa.finetune(episodes, model=run, steps=2, settings=settings, device="cpu").out
+def test_fused_is_what_system_1_is_given_in_predict(finetune, episodes, monkeypatch, relative):
+    tuned = finetune(relative)
     fused_inputs = []
     forward = System1.forward
 
@@ -73,15 +94,13 @@ def test_fused_is_what_system_1_is_given_in_predict(run, episodes, monkeypatch, 
     np.testing.assert_allclose(encoded.embedding, torch.cat(fused_inputs), atol=1e-4)
 
 
-def test_fused_features_that_ignore_the_image_give_a_warning_or_an_error(run, episodes, tmp_path):
+def test_fused_features_that_ignore_the_image_give_a_warning_or_an_error(finetune, tmp_path):
     image = save_image(tmp_path / "a.png", texture(32, 32))
-    options = {"model": run, "steps": 1}
-    # Only the first design takes a single picture's whole mean off.
-    settings = {"heads.relative_appearance": True, "heads.design": 1}
-    relative = medosjepa.finetune(episodes, out="relative", settings=settings, **options).out
+    # Only the models of format 1 take a single picture's whole mean off.
+    shutil.unpack_archive(Path(__file__).parents[1] / "format-1.zip", tmp_path)
     with pytest.warns(match="single picture"):
-        medosjepa.encode(image, model=relative, features="fused")
-    blind = medosjepa.finetune(episodes, out="blind", without="picture", **options).out
+        medosjepa.encode(image, model="tuned", features="fused")
+    blind = finetune(True, without="picture")
     with pytest.raises(medosjepa.UserError, match="without the picture"):
         medosjepa.encode(image, model=blind, features="fused")
 

@@ -23,7 +23,7 @@ def test_a_large_size_is_stated_and_one_too_large_is_refused(
 ):
     arguments = ["encode", videos / "case0.mp4", "-m", run, "--features", "patches", "--fps", 5]
     assert "will take" not in command(*arguments).stderr
-    monkeypatch.setattr("medosjepa.workflows.encode._LARGE_BYTES", 1)
+    monkeypatch.setattr("medosjepa.embeddings.encode_job._LARGE_BYTES", 1)
     result = command(*arguments)
     assert f"About {result.stdout.split()[0]} frames" in result.stderr
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -120,11 +121,13 @@ def test_a_long_job_states_its_size_and_one_too_large_is_refused(
     assert stated == pytest.approx(sum(f.stat().st_size for f in folder.iterdir()) / 1e3, rel=0.05)
 
 
-@pytest.mark.filterwarnings("ignore:.*goes without")
+@pytest.mark.filterwarnings("ignore:.*goes without", "ignore:.*counts as absent")
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_finetune_follows_the_setting_and_predict_and_encode_use_float32(
-    episodes, run, cpu_as_gpu, monkeypatch, precision
+    episodes, run, cpu_as_gpu, monkeypatch, tmp_path, precision
 ):
+    two = tmp_path / "two"
+    shutil.copytree(episodes, two, ignore=shutil.ignore_patterns("op[2-9]*"))
     used = set()
     frame_features = extraction.frame_features
 
@@ -134,7 +137,9 @@ def test_finetune_follows_the_setting_and_predict_and_encode_use_float32(
 
     monkeypatch.setattr(extraction, "frame_features", recording)
     options = {"steps": 1, "batch_size": 2, "settings": {"precision": precision, "sample_rate": 1}}
-    tuned = medosjepa.finetune(episodes, model=run, freeze=False, device="cpu", **options).out
+    tuned = medosjepa.finetune(
+        two, model=run, freeze=False, test="op1", device="cpu", **options
+    ).out
     assert used == {precision}
     used.clear()
     medosjepa.predict(episodes / "op0.mp4", model=tuned, device="cpu")

@@ -64,15 +64,6 @@ def test_a_vit_with_no_flow_head_gets_the_starters_refiner(command, tmp_path, de
     assert np.median(np.load("f.npy"), (0, 1)) == pytest.approx([-2, 0], abs=0.1)
 
 
-def test_a_run_that_began_from_the_first_starter_still_resumes_as_starter(prepared):
-    settings = {"data.crop_size": 32, "data.view_size": 32, "data.content_frames_per_pair": 1}
-    settings |= {"model.image_size": 32, "refiner.start": "starter"}
-    options = {"out": "run", "preset": "tiny", "batch_size": 2, "workers": 0, "device": "cpu"}
-    medosjepa.pretrain(prepared, init="starter-1", steps=1, settings=settings, **options)
-    result = medosjepa.pretrain(prepared, init="starter", steps=2, settings=settings, **options)
-    assert result.steps == 2 and not read_card("run").model.global_matching
-
-
 def test_an_image_and_itself_give_exactly_no_flow_and_a_white_drawing(tmp_path, device):
     path = save_image(tmp_path / "a.png", texture(75, 101))
     result = medosjepa.flow(path, path, quality="fast", device=str(device))

@@ -14,12 +14,12 @@ import numpy as np
 import pytest
 
 import medosjepa
-from medosjepa.comparing import figures
 from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.prediction import predict_video
 from medosjepa.prediction.elan import elan_document
 from medosjepa.prediction.overlay import Overlay, overlay_size
 from medosjepa.prediction.segments import Segment, step_segments
+from medosjepa.prediction.timeline import timeline
 
 from ..samples import Killed, Notes, save_image, save_video, scene_frames, texture
 
@@ -109,7 +109,7 @@ def test_characters_that_xml_and_fonts_lack_break_no_file(tmp_path):
     document = elan_document(segments, ["a\x1b\nb"], tmp_path / "\udcff 5%#.mp4", tmp_path)
     assert read_elan(document) == [(0, 1500, "a\ufffd b")]
     assert '"./\ufffd 5%25%23.mp4"' in document.decode()
-    assert figures.timeline("\udcff $\\x$", segments, ["a\x1b\nb"]).startswith(b"\x89PNG")
+    assert timeline("\udcff $\\x$", segments, ["a\x1b\nb"]).startswith(b"\x89PNG")
 
 
 def test_a_folder_skips_a_bad_video_resumes_and_sums_up(model, archive, command, monkeypatch):

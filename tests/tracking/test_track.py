@@ -1,5 +1,6 @@
 import csv
 import gc
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -76,8 +77,9 @@ def test_the_frames_that_are_kept_do_not_grow_with_the_video(run, monkeypatch):
     monkeypatch.setattr("medosjepa.tracking.tracker._MAX_KEYFRAMES", 6)
     # Every frame is another scene, so points are lost all the time.
     frames = (Frame(n, n, (16, 16), lambda _, n=n: texture(16, 16, n)) for n in range(12))
-    for _ in follow_marks(medosjepa.load(run), "fast", frames, grid_marks(0, (16, 16)), (16, 16)):
-        kept = sum(type(each) is FlowFrame for each in gc.get_objects())
+    tracks = follow_marks(medosjepa.load(run), "fast", frames, grid_marks(0, (16, 16)), (16, 16))
+    assert len(list(itertools.islice(tracks, 12))) == 12  # the tracker is still alive after this
+    kept = sum(type(each) is FlowFrame for each in gc.get_objects())
     assert 4 <= kept <= 6
 
 

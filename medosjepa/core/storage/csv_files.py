@@ -1,16 +1,13 @@
 """Writing results as CSV files that are safe to open in a spreadsheet."""
 
-import codecs
 import csv
 import io
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
-from medosjepa.core.errors import UserError
 from medosjepa.core.storage.files import atomic_path
 
 AddRows = Callable[[Mapping[str, Iterable]], None]  # it takes equally long columns, by heading
@@ -38,18 +35,6 @@ def csv_bytes(columns: Mapping[str, Iterable]) -> bytes:
     rows = (map(_cell, row) for row in zip(*columns.values(), strict=True))
     csv.writer(text).writerows([columns, *rows])
     return text.getvalue().encode(_FOR_SPREADSHEETS)
-
-
-def refuse_to_replace_other_table(path: Path, header: str, content: str) -> None:
-    """Refuse to overwrite a CSV file unless its first line matches the pattern `header`.
-
-    Earlier results can be made again, but any other table may be someone's only copy.
-    """
-    if path.suffix.lower() == ".csv" and path.is_file() and path.stat().st_size:
-        with path.open("rb") as file:
-            first_line = file.readline(10_000).removeprefix(codecs.BOM_UTF8)
-        if not re.fullmatch(header.encode(), first_line.rstrip()):
-            raise UserError(f"{path} exists, and holds no {content}. Choose another name.")
 
 
 def _cell(value: object) -> object:

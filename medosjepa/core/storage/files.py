@@ -2,7 +2,6 @@
 
 import errno
 import hashlib
-import itertools
 import os
 import re
 import shutil
@@ -98,7 +97,7 @@ def ensure_folder(
                 return False
             with _partial_folder(folder.with_name(f"{PARTIAL_PREFIX}{folder.name}")) as partial:
                 fill(partial)
-                for path in partial.rglob("*") if sharing_group(partial) is not None else ():
+                for path in partial.rglob("*"):
                     share(path)
                 partial.rename(folder)
     except OSError as error:
@@ -131,7 +130,7 @@ def _wait_for_lock(
 
 @contextmanager
 def _partial_folder(path: Path) -> Iterator[Path]:
-    """A temporary folder, for one who holds the lock on it."""
+    """A temporary folder. The caller must hold its lock."""
     try:
         shutil.rmtree(path, ignore_errors=True)  # a killed command may have left one
         path.mkdir(parents=True)
@@ -143,7 +142,7 @@ def _partial_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def sole_writer(path: Path) -> Iterator[None]:
-    """Be the one command that writes `path` and what goes with it. A second is refused at once."""
+    """Lock `path` and the files that go with it. A second command is refused at once."""
     lock = path.with_name(f".{path.name}.lock")
     is_folder_new = not path.parent.exists()
     make_folder(path.parent)
@@ -183,12 +182,6 @@ def filling(folder: Path) -> Iterator[Path]:
         raise cannot_write(folder, error) from error
 
 
-def write_folder(folder: Path, fill: Callable[[Path], None]) -> None:
-    """Write a new or empty folder: `fill` writes the temporary one of `filling`."""
-    with filling(folder) as partial:
-        fill(partial)
-
-
 def make_folder(path: Path) -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -220,45 +213,10 @@ def check_writable(folder: Path) -> None:
     if not nearest.exists():
         raise UserError(f"{nearest} is a broken link. Connect its disk, or choose another place.")
     try:
-        # Only a trial tells: a disk may be read-only, and root passes every check of permissions.
+        # A trial write is needed: a disk may be read-only, and root passes every permission check.
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise cannot_write(nearest, error) from error
-
-
-def check_outputs(
-    outputs: list[Path | None],
-    inputs: list[Path],
-    note: Callable[[str], None],
-    *guards: Callable[[Path], None],
-) -> None:
-    """Refuse output paths that would overwrite an input or each other, or cannot be written.
-
-    Args:
-        outputs: The files to be written. None stands for an output that was not asked for.
-        inputs: The paths that the command reads.
-        note: Receives a message for each existing file that will be replaced.
-        guards: Each is called on every existing output, and raises if it must not be replaced.
-    """
-    paths = [path for path in outputs if path is not None]
-    for first, second in itertools.combinations(paths, 2):
-        if first.resolve() == second.resolve():
-            raise UserError(f"Two outputs would both be {first}. Give each its own name.")
-    for path in paths:
-        check_writable(path.parent)
-        try:
-            if path.is_dir():
-                raise UserError(f"{path} is a folder. Give the name of a file to write.")
-        except OSError as error:  # such as a name that is too long
-            raise cannot_write(path, error) from error
-    existing = [path for path in paths if path.exists()]
-    for output in existing:
-        if any(path.exists() and output.samefile(path) for path in inputs):
-            raise UserError(f"{output} is one of the inputs. Choose another name to write to.")
-        for guard in guards:
-            guard(output)
-    for output in filter(Path.is_file, existing):
-        note(f"{output} exists, and is replaced if this succeeds.")
 
 
 def require_file(path: Path, kind: str) -> None:

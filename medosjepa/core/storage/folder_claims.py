@@ -1,6 +1,6 @@
 """Which inputs each default folder belongs to, so that inputs of one name get a folder each.
 
-The list is a hidden file beside the folders, since some of those must hold no file's name.
+The list is a hidden file beside the folders, not in them, since some must reveal no file name.
 """
 
 import itertools

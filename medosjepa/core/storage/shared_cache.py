@@ -1,6 +1,6 @@
-"""`$MEDOSJEPA_CACHE`, and sharing it: if its folder's group may write there, all in it is theirs.
+"""Sharing `$MEDOSJEPA_CACHE`: if its folder is group-writable, so is everything made in it.
 
-The usual umask would make each new folder its first user's alone. Outside the cache, the umask
+With the usual umask, only its creator could write in a new folder. Outside the cache, the umask
 still decides.
 """
 
@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _FILE_BITS = stat.S_IRGRP | stat.S_IWGRP
-_FOLDER_BITS = stat.S_IRWXG | stat.S_ISGID  # with the last, what is made in it has its group
+_FOLDER_BITS = stat.S_IRWXG | stat.S_ISGID  # setgid makes new files inherit the folder's group
 
 
 def cache_root() -> Path | None:

@@ -1,0 +1,141 @@
+"""The videos that `predict` is to do, where their results go, and what is done already."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from medosjepa.core.errors import UserError
+from medosjepa.core.storage.files import file_hash
+from medosjepa.core.storage.outputs import Guard, check_outputs
+from medosjepa.datasets.predictions import PREDICTIONS_CSV
+from medosjepa.video.drawings import DRAWN_VIDEO
+from medosjepa.video.frames import Source
+from medosjepa.video.reader import VideoFile
+from medosjepa.video.source_reading import fingerprints
+
+PREDICTIONS_FILE = "predictions.csv"
+
+
+@dataclass(frozen=True)
+class Case:
+    """A video to predict, with its inputs and the places of its results."""
+
+    name: str
+    source: Source
+    episode: Path | None  # the CSV of its vitals, context and robot poses
+    predictions: Path
+    overlay: Path | None
+
+    @property
+    def step_files(self) -> tuple[Path, Path, Path]:
+        """The segments, the timeline and the ELAN file. They take after a CSV's custom name."""
+        beside = self.predictions.with_name
+        stem = self.predictions.stem
+        if self.predictions.name != PREDICTIONS_FILE:
+            return (
+                beside(f"{stem}-segments.csv"),
+                beside(f"{stem}-timeline.png"),
+                beside(f"{stem}.eaf"),
+            )
+        return beside("segments.csv"), beside("timeline.png"), beside(f"{Path(self.name).name}.eaf")
+
+    @property
+    def record_file(self) -> Path:
+        return self.predictions.with_name(f".{self.predictions.stem}.json")
+
+    def check_outputs(self, note: Callable[[str], None]) -> None:
+        """Refuse to replace an input, labels, a recording, or predictions that were corrected."""
+        video = Path(self.source.name)
+        inputs = [video, video.absolute().with_suffix(".csv"), self.episode or video]
+        written = read_record(self.record_file).csv_hash
+        unedited = Guard(
+            lambda path: not (written and path.is_file()) or file_hash(path) == written,
+            "was edited. Move it away, or choose another --out.",
+            ".csv",
+        )
+        outputs = [self.predictions, self.overlay]
+        check_outputs(outputs, inputs, note, unedited, PREDICTIONS_CSV, DRAWN_VIDEO)
+
+
+class Record(BaseModel):
+    """What is kept of a video's prediction, so that a later command need not repeat it."""
+
+    inputs: str = ""  # a hash of the model, the video and its episode, once all files are written
+    csv_hash: str = ""
+    overlay: str = ""  # its file's name
+    hidden: str = ""  # a hash of the masks and exclusions that are blacked out in that overlay
+    rows: int = 0
+    minutes: dict[str, float] = {}
+    warnings: list[str] = []
+
+
+def read_record(path: Path) -> Record:
+    with suppress(OSError, ValueError):
+        return Record.model_validate_json(path.read_bytes())
+    return Record()
+
+
+def holds_predictions_of(sources: list[Source], folder: Path) -> bool:
+    """Whether a folder has finished predictions, and all are of these videos."""
+    records = map(read_record, folder.rglob(f".{Path(PREDICTIONS_FILE).stem}.json"))
+    known = {record.inputs.split()[1] for record in records if " " in record.inputs}
+    return bool(known) and known <= fingerprints(sources)
+
+
+def videos_outside(out: Path, root: Path, footage: list[Source]) -> list[Source]:
+    """The videos under `root`, but for overlays in `out`."""
+    if root.is_dir() and root.resolve().is_relative_to(out.resolve()):
+        raise UserError(f"{out} holds the videos. Give the results a folder of their own.")
+    sources = [
+        source
+        for source in footage
+        if not (root.is_dir() and source.files[0].resolve().is_relative_to(out.resolve()))
+    ]
+    if not sources:
+        raise UserError(f"{root} holds 0 videos. Give a video, its frames, or a folder of either.")
+    return sources
+
+
+def relative_name(source: Source, root: Path) -> Path:
+    """A video's path below `root`, without its suffix. `root` itself goes by its own name."""
+    path = Path(source.name).relative_to(root)
+    if not path.name:
+        path = Path(root.resolve().name if root.is_dir() else root.name)
+    # One of several series of frames in a folder is named by a pattern, such as `left_*`.
+    return path.with_name(
+        path.stem if isinstance(source, VideoFile) else path.name.replace("*", "N")
+    )
+
+
+def cases_of_folder(
+    root: Path, sources: list[Source], out: Path, overlay: Path | None, episodes: Path | None
+) -> list[Case]:
+    """A case for each video, with a folder under `out` that is named as it is under `root`."""
+    many = f"{root} holds {len(sources)} videos, so"
+    if out.suffix.lower() == ".csv" or out.is_file():
+        raise UserError(f"{many} --out must be a folder, not {out}.")
+    if overlay and overlay != Path(overlay.name):
+        raise UserError(f"{many} --overlay must be a bare name, which goes into each one's folder.")
+    if episodes and not episodes.is_dir():
+        raise UserError(f"{many} --episode must be a folder with a CSV named after each.")
+    names = [relative_name(source, root).as_posix() for source in sources]
+    counts = Counter(name.casefold() for name in names)
+    taken: set[str] = set()
+    cases = []
+    for source, name in zip(sources, names, strict=True):
+        episode = episodes / f"{name}.csv" if episodes else None
+        if counts[name.casefold()] > 1 and isinstance(source, VideoFile):
+            name += source.files[0].suffix  # such as case1.mp4 beside case1.avi
+        while name.casefold() in taken:  # many disks do not tell A from a
+            name += "_"
+        taken.add(name.casefold())
+        folder = out / name
+        episode = episode if episode and episode.is_file() else None
+        cases.append(
+            Case(name, source, episode, folder / PREDICTIONS_FILE, overlay and folder / overlay)
+        )
+    return cases
