@@ -61,7 +61,7 @@ def hold_out(model: MedOS, video: LabelledVideo, chunks: Iterable[Chunk]) -> lis
 @torch.no_grad()
 def calibrate(calibration: Calibration, videos: Sequence[HeldOut]) -> None:
     """Choose each number by its mean loss over the videos. Without labels for it, it is kept."""
-    calibration["is_fitted"] = 1
+    calibration["is_fitted"] = 1.0
     for head in ("action", "risk", "waypoints"):
         if labelled := [video for video in videos if video.labels.counts.get(head)]:
             losses = [[_loss(video, head, share) for share in _SHARES] for video in labelled]
@@ -121,7 +121,7 @@ class _Steps:
     def briers(self, probs: np.ndarray) -> list[float]:
         """The Brier score of (N, steps) at each of _TEMPERATURES.
 
-        Unlike the log loss, it is not ruled by the one video that went wrong.
+        It is bounded, so unlike the log loss it is not dominated by one bad video.
         """
         known = self.truth >= 0
         truth = np.eye(probs.shape[1])[self.truth[known]]

@@ -9,7 +9,7 @@ import torch
 from medosjepa.compute.devices import uses_bfloat16
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.settings.finetuning import FinetuneConfig
-from medosjepa.core.settings.medos import Vocabulary
+from medosjepa.core.settings.medos import Head, Vocabulary
 from medosjepa.datasets.patients import patient_numbers
 from medosjepa.features.labelled_video import LabelledVideo
 from medosjepa.finetuning.calibrating import HeldOut, hold_out
@@ -41,7 +41,7 @@ def held_out_answers(
     config: FinetuneConfig,
     progress: Callable[[float], None],
 ) -> Iterator[HeldOut]:
-    """Train heads like `model`'s without a third of its patients, and answer their videos, in turn.
+    """For each inner fold, train heads like `model`'s and run them on the held-out patients.
 
     They learn from the cached features, also if the run itself trains the backbone. Every rank
     must run this to its end.
@@ -83,14 +83,12 @@ def held_out_answers(
 
 def _inner_vocabulary(vocabulary: Vocabulary, train: list[LabelledVideo]) -> Vocabulary:
     """Without the heads that these videos have no label for, or that read every patch token."""
-    heads = [
-        head
-        for head in vocabulary.heads
-        if (
-            not vocabulary.tools
-            if head == "world"
-            else head != "heatmap" and any(video.labels.known(head).any() for video in train)
-        )
-    ]
+
+    def is_kept(head: Head) -> bool:
+        if head == "world":
+            return not vocabulary.tools
+        return head != "heatmap" and any(video.labels.known(head).any() for video in train)
+
+    heads = tuple(filter(is_kept, vocabulary.heads))
     forecasts = vocabulary.forecasts if "step" in heads else ()
-    return vocabulary.model_copy(update={"heads": tuple(heads), "forecasts": forecasts})
+    return vocabulary.model_copy(update={"heads": heads, "forecasts": forecasts})

@@ -55,7 +55,6 @@ from medosjepa.training.tensorboard import TensorBoardLog
 from medosjepa.training.trainer import Task, Trainer
 from medosjepa.video.fingerprint import public_id
 from medosjepa.video.frames import are_adjacent
-from medosjepa.weights.store import load
 
 # These bound a run's length if the user gives no steps, minutes or epochs.
 _MIN_STEPS = 400
@@ -96,7 +95,7 @@ class FinetuneTask:
         self.config = _with_length(config, self._data.size)
 
     def run(
-        self, folder: RunFolder, model_input: str, load_model: Callable[[Path], object] = load
+        self, folder: RunFolder, model_input: str, load_model: Callable[[Path], object]
     ) -> tuple[TrainState, list[ScoredVideo]]:
         """Train or resume, then score the test videos and write the report.
 

@@ -2,7 +2,9 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field
 
 from medosjepa.core.constants import RUN_MARKER
 from medosjepa.core.model_card import FORMAT_VERSION, WEIGHTS_FILE
@@ -12,18 +14,25 @@ from medosjepa.formats.patch_attention import WithPatchAttention
 from medosjepa.medos.model import MedOS
 
 FIRST_STARTER = "starter-1"  # the starter of format 1, from which stored runs and embeddings came
-_DEFAULT_QUERIES = 4  # of format 2's patch attention
+
+
+class _RemovedHeadSettings(BaseModel):
+    """The `heads.` settings that only old cards have, with what a card means by naming none."""
+
+    design: Annotated[int, Field(ge=1, le=2)] = 1
+    queries: Annotated[int, Field(ge=0, le=64)] = 4  # of patch attention, in design 2
 
 
 def migrated_card(header: dict[str, Any], path: Path) -> dict[str, Any]:
     """The card in the header of the weights file `path`, in the current format."""
     if header["format_version"] >= 3:
         return header
-    stored = dict(header.get("heads", {}))
-    heads = {key: value for key, value in stored.items() if key not in ("design", "queries")}
+    stored = header.get("heads", {})
+    removed = _RemovedHeadSettings.model_validate(stored)
+    heads = {key: value for key, value in stored.items() if key not in removed.model_fields_set}
     for key in ("relative_appearance", "rgb_resize"):
         heads[key] = heads.get(key) or False
-    if _is_design_1(header):
+    if removed.design == 1:
         # It was not calibrated, and ignored the ablations.
         heads |= {"direct_share": heads.get("direct_share") or 0.0, "motion": True, "system2": True}
     card = {**header, "format_version": FORMAT_VERSION, "heads": heads}
@@ -37,16 +46,12 @@ def medos_for(header: dict[str, Any], config: MedOSConfig) -> MedOS:
     """An untrained MedOS that can hold the weights of a file with this header, of any format."""
     if header["format_version"] >= 3:
         return MedOS(config)
-    if _is_design_1(header):
+    removed = _RemovedHeadSettings.model_validate(header.get("heads", {}))
+    if removed.design == 1:
         return Design1(config)
-    queries = header["heads"].get("queries", _DEFAULT_QUERIES)
-    if queries and "picture" not in config.vocabulary.without:
-        return WithPatchAttention(config, queries)
+    if removed.queries and "picture" not in config.vocabulary.without:
+        return WithPatchAttention(config, removed.queries)
     return MedOS(config)
-
-
-def _is_design_1(header: dict[str, Any]) -> bool:
-    return dict(header.get("heads", {})).get("design", 1) == 1
 
 
 def _record_shows_a_kill(folder: Path) -> bool:

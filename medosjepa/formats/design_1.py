@@ -29,7 +29,6 @@ class Design1(MedOS):
 
     shows_salience = False
     shows_surprise = False
-    is_design_1 = True  # TEMPORARY
 
     def __init__(self, config: MedOSConfig) -> None:
         parts = replace(new_parts(config), memory=LaggedMemory, fast_step=None, step_chain=None)

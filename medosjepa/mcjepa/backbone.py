@@ -3,6 +3,8 @@
 import hashlib
 from dataclasses import dataclass
 
+from torch import nn
+
 from medosjepa.core.model_card import ModelCard
 from medosjepa.core.settings.config import ModelConfig
 from medosjepa.core.text import counted
@@ -45,7 +47,11 @@ class Backbone:
 
 def weights_hash(network: MCJEPA) -> str:
     """A hash of a model's settings and weights. It identifies the model in runs and cache keys."""
-    digest = hashlib.sha256(_hashed_settings(network.config).encode())
+    return hash_with_weights(_hashed_settings(network.config), network)
+
+
+def hash_with_weights(settings: str, network: nn.Module) -> str:
+    digest = hashlib.sha256(settings.encode())
     for tensor in network.state_dict().values():
         digest.update(tensor.cpu().contiguous().numpy().data)
     return digest.hexdigest()[:24]

@@ -1,4 +1,4 @@
-"""How a step chain moves on by itself. This is the costly part, so all videos share it."""
+"""A step chain's transition matrices and survival curves. All videos share them, for speed."""
 
 import math
 from functools import cached_property, lru_cache
@@ -21,7 +21,7 @@ class ChainDynamics:
 
     @cached_property
     def rollouts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """From each stage: what follows its step, and the chance that step and operation last.
+        """From each stage: the next step's probabilities, and the step's and operation's survival.
 
         Returns:
             (N, C + 1), and twice (N, horizons).
@@ -37,7 +37,7 @@ class ChainDynamics:
 
 @lru_cache(2)
 def dynamics_of(rates: bytes, stages: int) -> ChainDynamics:
-    """The dynamics of float64 rates. They are found again by value, as fitting changes a chain."""
+    """The dynamics of float64 rates. The cache's key is their bytes, as fitting changes them."""
     values = np.frombuffer(rates)
     return ChainDynamics(values.reshape(math.isqrt(len(values)), -1), stages)
 

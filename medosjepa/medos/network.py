@@ -109,7 +109,6 @@ class Network(nn.Module):
     """A backbone and MedOS's parts. It keeps no state of a video: `Operation` does."""
 
     instruments: Tensor | None
-    is_design_1 = False  # TEMPORARY
 
     def __init__(self, config: MedOSConfig, backbone: MCJEPA, parts: Parts) -> None:
         super().__init__()

@@ -18,8 +18,6 @@ from medosjepa.medos.network import HeadOutputs, Network, Observation
 from medosjepa.medos.step_chain import ChainFilter
 from medosjepa.video.frames import are_adjacent
 
-check_start = Network.checked_start  # TEMPORARY
-
 
 class Operation:
     """What a network knows of one video so far: its memory, step filter and last belief state.

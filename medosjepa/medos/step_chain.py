@@ -133,8 +133,8 @@ class ChainInference:
         """The evidence of n samples on each stage, (..., n, N).
 
         Neighbouring frames repeat each other's mistakes, so a sample counts for less the sooner it
-        follows the one before. A video's first counts in full, and then hands that weight on to the
-        mean of all so far, or one frame would decide a whole clip.
+        follows the one before. The first sample's full weight is then spread over the mean of all
+        samples so far, so that one frame cannot decide a whole clip.
 
         Args:
             log_probs: (n, C), from the step head.

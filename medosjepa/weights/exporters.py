@@ -47,7 +47,7 @@ def write_timm(folder: Path, network: MCJEPA, public_sets: list[str]) -> None:
     """
     config = network.config
     # timm's config cannot set LayerNorm's epsilon, and Google's 1e-12 would move tokens by 1e-3.
-    # A gain on the residual stream does what a smaller epsilon does, and changes nothing else.
+    # Scaling the residual stream up is equivalent to a smaller epsilon.
     their_eps = _TIMM_DINOV3_NORM_EPS if config.rotary_base else _TIMM_NORM_EPS
     gain = min((their_eps / config.norm_eps) ** 0.5, _MAX_GAIN)
     tensors = {

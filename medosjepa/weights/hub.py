@@ -150,13 +150,11 @@ def weights_in(folder: Path) -> Path:
     raise UserError(f"{folder} has no {SAFE_WEIGHTS_FILE}. Copy the model's whole folder.")
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    """A file's weights by name, in float32. A pickle that holds code is refused."""
-    return read_checkpoint(path)[0]
-
-
 def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], str]:
-    """What `read_tensors` gives, and the text of any training arguments that lie beside that."""
+    """A file's weights by name in float32, and the text of any training arguments in it.
+
+    A pickle that holds code is refused.
+    """
     try:
         if path.suffix.lower() == ".safetensors":
             stored: Any = load_file(path)

@@ -1,8 +1,9 @@
 """The models in the package, as sources of weights for others."""
 
 from medosjepa.core.errors import UserError
+from medosjepa.formats.cards import FIRST_STARTER
 from medosjepa.mcjepa.model import MCJEPA
-from medosjepa.weights.store import FIRST_STARTER, STARTER, load
+from medosjepa.weights.store import STARTER, load
 
 
 def load_starter(name: str = STARTER) -> MCJEPA:

@@ -14,7 +14,6 @@ from medosjepa.core.storage.files import StrPath, check_format_version
 from medosjepa.formats.cards import FIRST_STARTER, medos_for, migrated_card
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.model import MedOS
-from medosjepa.training.saving import mark_finished as mark_finished  # TEMPORARY
 from medosjepa.training.saving import read_header
 
 STARTER = "starter"  # names the model in the package

@@ -1,6 +1,5 @@
 """Any timm model that our encoder cannot hold, run by timm itself as a frozen baseline."""
 
-import hashlib
 import inspect
 import json
 import math
@@ -16,6 +15,7 @@ from torch import Tensor
 from torch.optim.swa_utils import update_bn
 
 from medosjepa.core.errors import UserError
+from medosjepa.mcjepa.backbone import hash_with_weights
 from medosjepa.mcjepa.frozen import FrozenEncoder
 from medosjepa.weights import hub
 from medosjepa.weights.store import fill
@@ -85,10 +85,7 @@ class TimmBaseline(FrozenEncoder):
 
     def identity(self) -> str:
         settings = [self._published, self._size, self._mean.tolist(), self._std.tolist()]
-        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-        for tensor in self.network.state_dict().values():
-            digest.update(tensor.cpu().contiguous().numpy().data)
-        return digest.hexdigest()[:24]
+        return hash_with_weights(json.dumps(settings, sort_keys=True), self.network)
 
     def untrained(self) -> "TimmBaseline":
         control = TimmBaseline(self._folder, self._name)
@@ -113,7 +110,8 @@ class TimmBaseline(FrozenEncoder):
         rows = math.isqrt(count * height // width)
         columns = rows * width // height
         # Some models have a class token, and do not say so.
-        if not rows * columns or count - rows * columns > (prefix is None):
+        spare = 1 if prefix is None else 0
+        if not rows * columns or count - rows * columns > spare:
             raise UserError(
                 f"The last {tokens.shape[1]} tokens of {self._name} do not form a grid of patches. "
                 "Use another model for masks and patch features."
@@ -123,7 +121,7 @@ class TimmBaseline(FrozenEncoder):
 
 def load_baseline(path: Path, name: str) -> TimmBaseline:
     """The model in a timm folder, or in a weights file that lies beside its config.json."""
-    tensors = hub.read_tensors(hub.weights_in(path) if path.is_dir() else path)
+    tensors, _ = hub.read_checkpoint(hub.weights_in(path) if path.is_dir() else path)
     try:
         baseline = TimmBaseline(path if path.is_dir() else path.parent, name)
         fill(baseline.network, _in_todays_layout(tensors, baseline.network), name)

@@ -18,7 +18,7 @@ from ..samples import MICRO
 
 def random_medos(device, parts=None, **vocabulary):
     config = MedOSConfig(
-        backbone=ModelConfig(**MICRO["model"]),
+        backbone=ModelConfig(**MICRO["model"], salience=False),
         heads=parts or HeadsConfig(),
         vocabulary=Vocabulary(**vocabulary),
     )

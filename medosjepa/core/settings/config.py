@@ -1,4 +1,4 @@
-"""Every setting, with its default and its limits. docs/training.md explains them."""
+"""The base of all settings, and those of the model and the training loop."""
 
 import re
 from collections.abc import Iterable
@@ -46,7 +46,7 @@ class ModelConfig(Settings):
     image_size: Side = 128  # pixels
     patch_size: Annotated[int, Field(ge=4, le=32)] = 16  # pixels
     width: Annotated[int, Field(ge=8, le=4096)] = 192  # the ViT's embedding dimension
-    depth: Annotated[int, Field(ge=1, le=64)] = 4  # transformer blocks
+    depth: Annotated[int, Field(ge=1, le=64)] = 4  # blocks; --init keeps the first so many
     heads: Count = 3  # attention heads
     # The model normalises each channel of an RGB image in [0, 1] by these.
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
@@ -116,8 +116,8 @@ class TrainingConfig(Settings):
     recompute: bool = False  # activation checkpointing in the ViT, to save memory
     learning_rate: Positive = 5e-4  # the ViT's peak rate
     head_learning_rate: Positive = 2e-3  # the peak rate of everything else
-    weight_decay: Weight = 0.05
-    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.05  # fraction of the run
+    weight_decay: Weight = 0.05  # not on biases, norms or position embeddings
+    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.05  # the run's share before the cosine decay
     gradient_clip: Positive = 1.0  # maximum gradient norm, for the ViT and each head separately
     # These three intervals are in steps.
     checkpoint_every: Count = 200

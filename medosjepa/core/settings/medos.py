@@ -1,15 +1,10 @@
 """The architecture of a MedOS, and what it reads and predicts."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from medosjepa.core.settings.config import (
-    Fraction,
-    ModelConfig,
-    Positive,
-    Settings,
-)
+from medosjepa.core.settings.config import Fraction, ModelConfig, Positive, Settings
 
 Input = Literal["picture", "robot", "vitals", "context"]
 Head = Literal["step", "action", "risk", "heatmap", "waypoints", "world"]
@@ -20,13 +15,12 @@ Width = Annotated[int, Field(ge=8, le=2048, multiple_of=4)]
 class HeadsConfig(Settings):
     """The parts that MedOS adds to its backbone, and their sizes."""
 
-    design: ClassVar[int] = 2  # TEMPORARY
     fast_width: Width = 128  # System 1's dimension; the paper's d1
     slow_width: Width = 128  # System 2's dimension; the paper's d2
     slow_layers: Annotated[int, Field(ge=1, le=24)] = 1  # System 2's transformer layers
     state_width: Annotated[int, Field(ge=2, le=2048)] = 16  # dimension of the belief state D_t
     world_width: Width = 64  # dimension of the world model's transformer
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.5  # in fusion and both systems
     # The weight of the linear read-outs in their blend with the deep ones. With None, held-out
     # videos decide it for each head.
     direct_share: Fraction | None = None
@@ -43,7 +37,6 @@ class HeadsConfig(Settings):
     transformer: bool = True  # System 2's, which alone sees the clock
     system2: bool = True  # false is as `memory` and `transformer` false, and `step_memory` 0
     world_model: bool = True  # false also leaves the step chain out of the forecasts
-    makes_stills_alike: ClassVar[bool] = False  # TEMPORARY
 
 
 class Vocabulary(Settings):

@@ -9,8 +9,8 @@ from medosjepa.compute.rng import BatchRNG
 from medosjepa.finetuning.data.training_set import TrainingSet
 
 _DRAWS = 24  # earlier samples from which a stretch's memory is estimated
-_LATE_SHARE = 0.5  # of the stretches, which try to begin later than their video
-_HIDDEN_SHARE = 0.85  # of those that do, whose clock is hidden
+_LATE_SHARE = 0.5  # the probability that a stretch is drawn to begin after its video's start
+_HIDDEN_SHARE = 0.85  # the probability that such a stretch's clock is hidden
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Public surgical weights: what their authors say of them, and their files do not."""
+"""The normalisation and training sets of public surgical weights, which their files lack."""
 
 import re
 from dataclasses import dataclass

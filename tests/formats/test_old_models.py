@@ -1,4 +1,4 @@
-"""The parts that only stored models have. tests/test_stored.py checks those models' answers."""
+"""The cards and parts of old models. tests/test_stored.py checks those models' answers."""
 
 import json
 import shutil
@@ -93,3 +93,37 @@ def test_weights_without_the_appearance_setting_use_absolute_appearance():
     assert older.config.heads.relative_appearance is False and not older.config.heads.rgb_resize
     assert not torch.equal(*older(torch.rand(2, 3, 32, 32)).step_logits)
     assert older.tells_stills_apart and not medosjepa.load(path).tells_stills_apart
+
+
+def test_a_card_with_an_impossible_removed_setting_is_refused():
+    unpack(2)
+    path = Path("tuned/model.safetensors")
+    header = read_header(path)
+    header["heads"]["queries"] = 10**9
+    save_file(load_file(path), "damaged.safetensors", {"medosjepa": json.dumps(header)})
+    with pytest.raises(medosjepa.UserError, match="damaged"):
+        medosjepa.load("damaged.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_whole"),
+    [
+        ({"steps": 6}, True),
+        ({"steps": 9}, False),
+        ({"steps": None, "max_minutes": 1e-6}, True),
+        ({"steps": None, "max_minutes": 600}, False),
+        ({"steps": 9, "max_minutes": 1, "checkpoint_every": 4}, True),  # it paused
+        ({"steps": 9, "max_minutes": 1, "checkpoint_every": 3}, False),
+    ],
+)
+def test_a_card_that_does_not_say_is_judged_by_its_runs_record(settings, is_whole):
+    unpack(2)
+    old = Path("pretrained")
+    record = json.loads((old / "medosjepa-run.json").read_text())
+    record["settings"] |= settings
+    (old / "medosjepa-run.json").write_text(json.dumps(record))
+    if is_whole:
+        assert isinstance(medosjepa.load(old), medosjepa.MCJEPA)
+    else:
+        with pytest.raises(medosjepa.UserError, match="at step 6"):
+            medosjepa.load(old)
