@@ -11,15 +11,40 @@ import torch
 from safetensors.torch import load_file
 
 import medosjepa
-from medosjepa.core.settings.loading import flatten
+from medosjepa.core.settings.loading import REMOVED_SETTINGS, flatten
+from medosjepa.formats.runs import record_to_resume
+from medosjepa.training.run_folder import RunFolder
 
 from .samples import log_rows, same_weights
 from .stored import FINETUNING, PRETRAINING, answers, first_frames
 
+pretrain = partial(medosjepa.pretrain, "prepared", device="cpu")  # where the runs began
+finetune = partial(medosjepa.finetune, "episodes", model="pretrained", test="case2", device="cpu")
+only_format_1 = pytest.mark.parametrize("version", [1], indirect=True)
+only_format_2 = pytest.mark.parametrize("version", [2], indirect=True)
+since_format_2 = pytest.mark.parametrize("version", [2], indirect=True)
+before_format_3 = pytest.mark.parametrize("version", [1, 2], indirect=True)
+
 
 @pytest.fixture(params=[1, 2], autouse=True)
-def _unpacked(request, tmp_path):
+def version(request, tmp_path):
+    """Unpacks what was stored in a format, and gives that format's number."""
     shutil.unpack_archive(Path(__file__).with_name(f"format-{request.param}.zip"), tmp_path)
+    return request.param
+
+
+def record_of(run):
+    return json.loads(Path(run, "medosjepa-run.json").read_text())
+
+
+def rewrite_record(run, change):
+    record = record_of(run)
+    change(record)
+    Path(run, "medosjepa-run.json").write_text(json.dumps(record))
+
+
+def files_of(run):
+    return {path: path.read_bytes() for path in Path(run).rglob("[!.]*") if path.is_file()}
 
 
 def optimiser_steps(run, step):
@@ -41,64 +66,97 @@ def test_a_stored_copy_is_found_again_from_its_source():
     assert medosjepa.prepare("episodes/case0.mp4", out="prepared").videos[0].cached
 
 
-def test_a_stored_pretraining_resumes_with_its_own_config():
+@since_format_2
+def test_a_stored_pretraining_resumes_by_its_command_or_its_config():
+    stored = flatten(record_of("pretrained")["settings"])
     before = log_rows(Path("pretrained"))
-    result = medosjepa.pretrain(
-        "prepared", out="pretrained", preset="pretrained/config.yaml", steps=8
-    )
-    assert result.steps == 8 and not result.warnings
-    assert log_rows(result.out)[:-1] == before
-    assert optimiser_steps("pretrained", 8) == 8
-
-
-def test_a_stored_pretraining_keeps_its_recipe_under_todays_defaults():
-    stored = json.loads(Path("pretrained/medosjepa-run.json").read_text())
     shutil.copytree("pretrained", "by-config")
-    pretrain = partial(medosjepa.pretrain, "prepared", device="cpu")  # where the run began
-    pretrain(out="by-config", preset="by-config/config.yaml", steps=8)
+    by_config = pretrain(out="by-config", preset="by-config/config.yaml", steps=8)
+    assert by_config.steps == 8 and not by_config.warnings
+    assert log_rows(by_config.out)[:-1] == before
+    assert optimiser_steps("by-config", 8) == 8
+
     # These are the first command's own settings, which leave most to the preset.
     result = pretrain(out="pretrained", settings=PRETRAINING, steps=8)
-    assert same_weights(result.model, "by-config/model.safetensors")
-    assert ("salience" in log_rows(result.out)[-1]) == (stored["format_version"] > 1)
-    now = flatten(json.loads(Path("pretrained/medosjepa-run.json").read_text())["settings"])
-    assert now.items() >= (flatten(stored["settings"]) | {"steps": 8, "cuda_graph": True}).items()
+    assert same_weights(result.model, by_config.model)
+    assert "salience" in log_rows(result.out)[-1]
+    now = record_of("pretrained")
+    kept = {key: value for key, value in stored.items() if key not in REMOVED_SETTINGS}
+    assert flatten(now["settings"]).items() >= (kept | {"steps": 8, "cuda_graph": True}).items()
+    assert now["format_version"] == 3
     assert pretrain(out="pretrained", settings=PRETRAINING).steps == 8
 
 
-def test_a_stored_fine_tune_resumes_with_its_own_config():
-    before = log_rows(Path("tuned"))
-    medosjepa.finetune(
-        "episodes",
-        model="pretrained",
-        out="tuned",
-        test="case2",
-        preset="tuned/config.yaml",
-        steps=8,
-    )
-    after = log_rows(Path("tuned"))
-    assert after[:-1] == before and after[-1]["step"] == 8
-    assert optimiser_steps("tuned", 8) == 8
+def test_a_stored_config_is_a_preset_that_keeps_its_recipe(version):
+    stored = flatten(record_of("pretrained")["settings"])
+    result = pretrain(out="again", preset="pretrained/config.yaml", steps=1)
+    assert ("salience" in log_rows(result.out)[-1]) == (version > 1)
+    kept = {key: value for key, value in stored.items() if key not in REMOVED_SETTINGS}
+    assert flatten(record_of("again")["settings"]).items() >= (kept | {"steps": 1}).items()
+
+    finetune(out="tuned-again", preset="tuned/config.yaml", steps=1)
+    dropout = record_of("tuned")["settings"]["heads"]["dropout"]
+    assert medosjepa.load("tuned-again").config.heads.dropout == dropout
 
 
-@pytest.mark.parametrize("_unpacked", [1], indirect=True)
-def test_a_fine_tune_of_format_1_keeps_its_design_under_todays_defaults(monkeypatch):
+@only_format_1
+@pytest.mark.parametrize("length", [{}, {"steps": 8}])
+def test_a_run_of_format_1_is_left_as_it_is(length):
+    before = files_of("pretrained") | files_of("tuned")
+    with pytest.raises(medosjepa.UserError, match=r"earlier release.*--init pretrained"):
+        pretrain(out="pretrained", settings=PRETRAINING, **length)
+    with pytest.raises(medosjepa.UserError, match=r"earlier release.*new --out"):
+        finetune(out="tuned", settings=FINETUNING, **length)
+    assert files_of("pretrained") | files_of("tuned") == before
+
+
+@before_format_3
+def test_a_half_finished_older_run_can_start_a_new_one():
+    def with_anchor_and_steps_left(record):
+        record["settings"]["adapt"]["anchor"] = 10
+        record["settings"]["steps"] = 12
+
+    rewrite_record("pretrained", with_anchor_and_steps_left)
+    with pytest.raises(medosjepa.UserError, match="--init unfinished:pretrained if"):
+        pretrain(out="pretrained", settings=PRETRAINING)
+    settings = {key: value for key, value in PRETRAINING.items() if key != "model"}
+    assert pretrain(out="new", init="unfinished:pretrained", settings=settings, steps=1).finished
+
+
+@only_format_2
+def test_a_finished_run_with_an_anchor_is_reported_but_not_extended():
+    rewrite_record("pretrained", lambda record: record["settings"]["adapt"].update(anchor=10))
+    before = files_of("pretrained")
+    assert pretrain(out="pretrained", settings=PRETRAINING).finished
+    with pytest.raises(medosjepa.UserError, match="--init"):
+        pretrain(out="pretrained", settings=PRETRAINING, steps=8)
+    assert files_of("pretrained") == before
+
+
+@only_format_2
+def test_a_finished_fine_tune_of_format_2_is_scored_again_but_not_extended(monkeypatch):
     monkeypatch.setattr("medosjepa.workflows.finetune.default_preset", lambda _: "base")  # a GPU's
-    medosjepa.finetune(
-        "episodes", model="pretrained", out="tuned", test="case2", settings=FINETUNING, steps=8
-    )
-    heads = medosjepa.load("tuned").config.heads
-    assert (heads.design, heads.dropout, heads.direct_share, heads.step_memory) == (
-        1,
-        0.3,
-        0.8,
-        0.6,
-    )
-    assert optimiser_steps("tuned", 8) == 8
+    names = ("model.safetensors", "config.yaml", "medosjepa-run.json", "metrics.jsonl")
+    before = [Path("tuned", name).read_bytes() for name in names]
+    saved = json.loads(Path("tuned/scores.json").read_text())["metrics"]
+    result = finetune(out="tuned", settings=FINETUNING)
+    assert result.metrics["step_accuracy"] == pytest.approx(saved["step_accuracy"])
+    with pytest.raises(medosjepa.UserError, match=r"earlier release.*new --out"):
+        finetune(out="tuned", settings=FINETUNING, steps=8)
+    assert [Path("tuned", name).read_bytes() for name in names] == before
 
 
-def test_a_stored_fine_tune_predicts_the_video_as_it_did():
+@only_format_2
+def test_an_older_cross_validation_gets_no_fold_of_todays_design():
+    rewrite_record("tuned", lambda record: record.update(command="cross-validation"))
+    run = RunFolder(Path("tuned"), "cross-validation", record_to_resume)
+    with pytest.raises(medosjepa.UserError, match="earlier release"):
+        run.subfolder("folds/not-begun", "finetune")
+
+
+def test_a_stored_fine_tune_predicts_the_video_as_it_did(version):
     options = {"model": "tuned", "episode": "episodes/case2.csv", "device": "cpu"}
-    is_design_1 = medosjepa.load("tuned").is_design_1
+    is_design_1 = version == 1
     out = medosjepa.predict(
         "episodes/case2.mp4", starts_at=None if is_design_1 else 0, **options
     ).out

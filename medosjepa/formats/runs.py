@@ -8,6 +8,7 @@ from typing import Any
 from medosjepa.core.constants import RUN_MARKER
 from medosjepa.core.errors import UserError
 from medosjepa.core.settings.loading import flatten
+from medosjepa.core.settings.model_names import UNFINISHED_PREFIX
 from medosjepa.formats.settings import upgraded_settings
 
 
@@ -31,7 +32,10 @@ def record_to_resume(folder: Path, stored: Mapping[str, Any]) -> dict[str, Any]:
     settings = flatten(stored["settings"])
     is_pretraining = stored["command"] == "pretrain"
     if is_pretraining:
-        remedy = f"To train on from its weights, give --init {folder} and a new --out."
+        remedy = (
+            f"To train on from its weights, give a new --out and --init {folder}, or "
+            f"--init {UNFINISHED_PREFIX}{folder} if it was cut short."
+        )
     else:
         remedy = "To train again, give a new --out."
     refusal = (

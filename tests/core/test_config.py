@@ -36,6 +36,7 @@ def test_a_count_may_have_an_exponent(tmp_path):
         (b"learning_rate: 0,001", "learning_rate cannot be 0,001"),
         (b"learning_rate: nan", "learning_rate cannot be nan"),
         (b"model: {image_size: 100}", "100 must be a multiple of patch_size 16"),
+        (b"adapt: {anchor: 10}", "adapt.anchor no longer exists. Remove it"),
         (b"- steps", "must hold lines"),
         (b"\x89PNG\x00", "not YAML"),
         (b"#" * 200_000, "too large"),

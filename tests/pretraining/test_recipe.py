@@ -1,4 +1,7 @@
 import re
+from importlib import resources
+from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,14 +10,19 @@ import yaml
 import medosjepa
 from medosjepa import ModelConfig
 from medosjepa.core.errors import UserError
-from medosjepa.core.settings.loading import flatten, read_packaged
-from medosjepa.formats.settings import CHANGED_DEFAULTS, FORMAT_1_RECIPE
+from medosjepa.core.observer import Silent, WarningRecorder
+from medosjepa.core.settings.finetuning import FinetuneConfig
+from medosjepa.core.settings.presets import PRESETS, Preset
+from medosjepa.core.settings.pretraining import PretrainConfig
+from medosjepa.formats.runs import record_to_resume
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.pretraining import scaling, trial
 from medosjepa.pretraining.data.batches import random_batch
 from medosjepa.pretraining.loss import pretraining_losses
 from medosjepa.pretraining.recipe import recipe_config
+from medosjepa.pretraining.run import Choices, PretrainRun
 from medosjepa.pretraining.scaling import steps_for, with_scaled_rates
+from medosjepa.training.run_folder import RunFolder
 
 from ..samples import MICRO, AtStep, Killed, kill
 
@@ -49,7 +57,8 @@ def test_a_run_without_a_length_states_its_own_and_keeps_it(
 
 
 def test_the_learning_rates_follow_the_batch_unless_they_are_set(prepared, micro_preset):
-    config = with_scaled_rates(recipe_config("base", {"batch_size": 256}), "base", ())
+    base = Preset.read("base", PretrainConfig)
+    config = with_scaled_rates(recipe_config(base, {"batch_size": 256}), base, ())
     assert (config.learning_rate, config.head_learning_rate) == (6e-4, 1.2e-3)
     options = {"preset": micro_preset, "steps": 1, "settings": {"learning_rate": 1e-4}}
     first = medosjepa.pretrain(prepared, out="run", batch_size=2, **options)
@@ -108,6 +117,76 @@ def test_a_models_own_settings_do_not_contradict_it():
         recipe_config("tiny", {"model": start.model_dump() | {"image_size": 64}}, start=start)
 
 
-@pytest.mark.parametrize("name", ["tiny", "adapt"])
-def test_a_run_of_format_1_overrules_all_that_these_presets_have_gained(name):
-    assert flatten(read_packaged(name)).keys() <= {*FORMAT_1_RECIPE, *CHANGED_DEFAULTS}
+def copy_of(name):
+    path = Path("copy.yaml")
+    path.write_bytes((resources.files("medosjepa.presets") / f"{name}.yaml").read_bytes())
+    return path
+
+
+def resolved(name, overrides, **models):
+    """A run's config and the settings that no fitting may change, or else its refusal."""
+    preset = Preset.read(name, PretrainConfig)
+    user_keys = preset.user_keys(overrides)
+    try:
+        config = recipe_config(preset, overrides, **models)
+    except UserError as error:
+        return str(error)
+    return with_scaled_rates(config, preset, user_keys), user_keys
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_copy_of_a_preset_resolves_like_its_original(name):
+    copy = copy_of(name)
+    public = ModelConfig(image_size=224, patch_size=14, depth=12).without_heads()
+    starts = (None, public, recipe_config("tiny").model, recipe_config("mini").model)
+    cases = product(starts, (True, False), (None, public), ({}, {"batch_size": 24}))
+    for start, guard_start, teacher, overrides in cases:
+        models = {"start": start, "guard_start": guard_start, "teacher": teacher}
+        assert resolved(copy, overrides, **models) == resolved(name, overrides, **models)
+    assert Preset.read(copy, FinetuneConfig) == Preset.read(name, FinetuneConfig)
+
+
+def test_a_copied_size_is_fitted_to_the_gpu_and_a_users_own_file_is_not(monkeypatch):
+    def halve_unless_fixed(config, _device, user_keys, *_):
+        fitted = config.batch_size if "batch_size" in user_keys else config.batch_size // 2
+        return config.model_copy(update={"batch_size": fitted})
+
+    def batch_and_rate(preset):
+        recorder = WarningRecorder(Silent())
+        folder = RunFolder(Path("run"), "pretrain", record_to_resume)
+        choices = Choices(preset, None, None)
+        run = PretrainRun(folder, choices, None, None, torch.device("cuda"), recorder)
+        run.configure(Preset.read(preset, PretrainConfig), {}, has_videos=True)
+        return run._config.batch_size, run._config.learning_rate
+
+    monkeypatch.setattr("medosjepa.pretraining.run.fit_to_gpu", halve_unless_fixed)
+    monkeypatch.setattr(PretrainRun, "_announce", lambda *_: None)
+    assert batch_and_rate(copy_of("base")) == batch_and_rate("base") == (32, 2.12e-4)
+    Path("own.yaml").write_text("batch_size: 32")
+    assert batch_and_rate("own.yaml") == (32, 1e-3)
+
+
+def test_a_recipe_wins_over_a_size_but_not_over_a_users_own_file():
+    public = ModelConfig(image_size=224, depth=12).without_heads()
+    Path("own.yaml").write_text("loss: {content: 0.7}")
+    Path("size.yaml").write_text("recipe: short\nloss: {content: 0.7}")
+    assert recipe_config("own.yaml", start=public).loss.content == 0.7
+    assert recipe_config("size.yaml", start=public).loss.content == 0.1
+    from_random = recipe_config("size.yaml")
+    assert (from_random.loss.content, from_random.muon) == (0.7, True)
+
+
+@pytest.mark.parametrize("recipe", ["adapt", "../tiny", "[short]", ""])
+def test_a_size_names_a_recipe_for_random_weights(recipe):
+    Path("size.yaml").write_text(f"recipe: {recipe}")
+    with pytest.raises(UserError, match="must be scratch or short"):
+        recipe_config("size.yaml")
+
+
+def test_adapting_with_no_teacher_warns_that_nothing_holds_the_vit(prepared, run, micro_preset):
+    def warnings(out, settings):
+        options = {"init": run, "preset": micro_preset, "steps": 0, "settings": settings}
+        return " ".join(medosjepa.pretrain(prepared, out=out, **options).warnings)
+
+    assert "nothing holds the ViT" in warnings("random", {"data.views": "random"})
+    assert "nothing holds the ViT" not in warnings("salient", {})
