@@ -25,8 +25,7 @@ def prepare(
     exclude: options.Exclude = None,
     mask: options.Mask = None,
     unhide: Annotated[
-        bool,
-        Option("--unhide", help="Forget these videos' earlier masks and exclusions."),
+        bool, Option("--unhide", help="Forget these videos' earlier masks and exclusions.")
     ] = False,
     layout: options.Layout = "auto",
     tone: options.Tone = "auto",

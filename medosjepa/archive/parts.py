@@ -7,7 +7,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from medosjepa.archive import layouts, store
+from medosjepa.archive import detectors, store
 from medosjepa.archive.edits import Box
 from medosjepa.archive.field_of_view import Mask, find_field_of_view
 from medosjepa.archive.shots import find_cuts
@@ -74,7 +74,7 @@ def write_part(
     )
     full_height, full_width = kept[0].pixels.shape[:2]
     crop = Box(*np.divide(view.box, [full_width, full_height] * 2).tolist()).within(eye)
-    inset = layouts.find_inset(cropped, view)
+    inset = detectors.find_inset(cropped, view)
     return Part(
         table=table,
         mask=np.packbits(scene_fraction > 0.9, axis=-1),
@@ -83,7 +83,7 @@ def write_part(
         colours=colour_table(cropped, times),
         sketch=sketch_part(cropped, times, view, crop),
         inset=inset.within(crop) if inset else None,
-        is_dark=layouts.is_dark(cropped),
+        is_dark=detectors.is_dark(cropped),
     )
 
 

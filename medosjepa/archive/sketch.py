@@ -12,7 +12,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from medosjepa.archive.burnt_in_text import find_text
+from medosjepa.archive.detectors import find_text
 from medosjepa.archive.edits import Box
 from medosjepa.archive.field_of_view import FieldOfView
 from medosjepa.archive.store import PreparedCopy

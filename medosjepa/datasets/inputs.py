@@ -1,6 +1,5 @@
 """Vitals, robot state and context as input arrays, and warnings about inputs that go unused."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +7,14 @@ import numpy as np
 from medosjepa.core.constants import TOOL_STATE
 from medosjepa.core.errors import UserError
 from medosjepa.core.settings.medos import Vocabulary
-from medosjepa.datasets.episode import Signals, TimeSeries, class_indices, class_key, row_error
+from medosjepa.datasets.episode import (
+    Signals,
+    TimeSeries,
+    Warn,
+    class_indices,
+    class_key,
+    row_error,
+)
 
 
 def signals_at(signals: Signals, vocabulary: Vocabulary, clock: np.ndarray) -> list[np.ndarray]:
@@ -48,7 +54,7 @@ def categories_of(column: list[TimeSeries]) -> tuple[str, ...]:
 
 
 def warn_of_unmatched_inputs(
-    signals: Signals, vocabulary: Vocabulary, remedy: str, warn: Callable[[str], None]
+    signals: Signals, vocabulary: Vocabulary, remedy: str, warn: Warn
 ) -> None:
     """Warns of inputs that training had and `signals` lack, and of categories new to the model.
 
@@ -74,9 +80,7 @@ def warn_of_unmatched_inputs(
             warn(str(row_error(series.file, series.rows[index], problem)))
 
 
-def warn_of_late_inputs(
-    signals: Signals, video: str, last_second: float, warn: Callable[[str], None]
-) -> None:
+def warn_of_late_inputs(signals: Signals, video: str, last_second: float, warn: Warn) -> None:
     """Warns of inputs that start after the video has ended.
 
     A patient monitor's export often gives the time of day, which puts all its rows too late.

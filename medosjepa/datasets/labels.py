@@ -108,9 +108,8 @@ def sample_rate_of(dataset: Dataset, config: FinetuneConfig) -> float:
         if not isinstance(episode.source, ImageSequence):
             return dataset.sample_rate
         gaps.append(np.diff(episode.source.numbers).min(initial=2**62) / episode.source.fps)
-    return (
-        min(dataset.sample_rate, float(1 / min(gaps))) if min(gaps) < 3600 else dataset.sample_rate
-    )
+    gap = float(min(gaps))
+    return min(dataset.sample_rate, 1 / gap) if gap < 3600 else dataset.sample_rate
 
 
 def make_vocabulary(

@@ -125,9 +125,10 @@ def check_spans(spans: list[Span], reading: ReadingConfig, warn: Warn) -> None:
             raise _overrun(span, length, [guess for guess in shares if shares[guess] >= _HINTED])
         if not 0 < span.reach < _PASSES[span.shape] * length or length < _SHORTEST_CHECKED:
             continue
+        reach = f"{span.reach:.0f}" if span.reach >= 100 else f"{span.reach:.3g}"
         problem = (
-            f"The labels of {span.file} stop at {_seconds_text(span.reach)} s, and "
-            f"{span.source.name} lasts {length:.0f} s."
+            f"The labels of {span.file} stop at {reach} s, and {span.source.name} lasts "
+            f"{length:.0f} s."
         )
         shares = {guess: share for guess, share in shares.items() if not guess.is_denied}
         gross = [guess for guess in shares if guess.factor >= _GROSS_FACTOR]
@@ -141,10 +142,6 @@ def check_spans(spans: list[Span], reading: ReadingConfig, warn: Warn) -> None:
         # Frames may be counted at any rate, so for those the lack of a hint proves nothing.
         if hints or span.written == "frames" or span.reach < _HINTED * length:
             warn(f"{problem} {_advice(hints)}".strip())
-
-
-def _seconds_text(seconds: float) -> str:
-    return f"{seconds:.0f}" if seconds >= 100 else f"{seconds:.3g}"
 
 
 def _overrun(span: Span, length: float, guesses: list[_Guess]) -> UserError:

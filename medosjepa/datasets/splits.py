@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from medosjepa.core.errors import UserError
-from medosjepa.datasets.episode import Dataset, Episode, Warn
+from medosjepa.datasets.episode import Dataset, Warn
 from medosjepa.datasets.patients import videos_by_patient
 
 # These suit any dataset. "loo" leaves one patient out, and "louo" one user, who is the surgeon.
@@ -32,11 +32,7 @@ class Fold:
 
 
 def make_folds(
-    dataset: Dataset,
-    split: str | None,
-    test: Sequence[str],
-    val: Sequence[str],
-    warn: Warn,
+    dataset: Dataset, split: str | None, test: Sequence[str], val: Sequence[str], warn: Warn
 ) -> list[Fold]:
     """The folds that `--split`, `--test` and `--val` ask for: several for a cross-validation.
 
@@ -232,7 +228,10 @@ def _test_sets(dataset: Dataset, split: str, val: list[str]) -> dict[str, list[s
             f"--split louo needs each video's surgeon, and {unattributed[0]} has none. "
             "Episodes give it in a surgeon column; otherwise use --split loo."
         )
-    surgeons = {} if unattributed else _videos_by_surgeon(episodes)
+    surgeons: dict[str, list[str]] = {}
+    if not unattributed:
+        for episode in episodes:
+            surgeons.setdefault(str(episode.surgeon), []).append(episode.name)
     if split == "louo":
         return surgeons
     groups = videos_by_patient(episodes)
@@ -248,10 +247,3 @@ def _test_sets(dataset: Dataset, split: str, val: list[str]) -> dict[str, list[s
     if len(surgeons) > 1 and len(pairs) == len(groups):
         groups = list(surgeons.values())
     return {split: [name for last in groups[-math.ceil(len(groups) / _FOLDS) :] for name in last]}
-
-
-def _videos_by_surgeon(episodes: list[Episode]) -> dict[str, list[str]]:
-    videos: dict[str, list[str]] = {}
-    for episode in episodes:
-        videos.setdefault(str(episode.surgeon), []).append(episode.name)
-    return videos

@@ -25,7 +25,7 @@ from medosjepa.datasets.labels import Labels, column_classes, labels_at
 from medosjepa.datasets.patients import videos_by_patient
 from medosjepa.datasets.sampling import episode_samples, lone_labels
 from medosjepa.datasets.spans import first_time, video_seconds
-from medosjepa.video.frames import Frame, Pixels, Size, sample_interval
+from medosjepa.video.frames import Frame, sample_interval
 from medosjepa.video.images import ImageSequence
 
 SAMPLES_CSV = csv_guard(
@@ -97,10 +97,6 @@ class SampledLabels:
             columns[heading] = boxes[:, number, part]
         return columns
 
-    def max_boxes(self) -> int:
-        """The most boxes that one sample has."""
-        return int(np.isfinite(self.labels.boxes[..., 0]).sum(1).max())
-
 
 def survey_labels(data: Dataset, out: Path | None, recorder: WarningRecorder) -> LabelsResult:
     """Samples every episode's labels, and sums them up. `out` gets a CSV with a row a sample."""
@@ -116,7 +112,8 @@ def survey_labels(data: Dataset, out: Path | None, recorder: WarningRecorder) ->
     _warn_of_classes(data, summaries, recorder.warn)
     patients = videos_by_patient(data.episodes)
     if out:
-        max_boxes = max(1, *(video.max_boxes() for video in videos))
+        box_counts = (np.isfinite(video.labels.boxes[..., 0]).sum(1) for video in videos)
+        max_boxes = max(1, *(int(counts.max()) for counts in box_counts))
         with csv_file(out) as add_rows:
             for video, episode in zip(videos, data.episodes, strict=True):
                 rows = video.columns(max_boxes)
@@ -176,21 +173,16 @@ def _class_summaries(
     labelled = [[each for each in video.names[head] if each is not None] for video in videos]
     counts = [Counter(name for sample in samples for name in sample) for samples in labelled]
     total = sum(map(len, labelled))
-    return [
-        ClassSummary(
-            name, sum(c[name] for c in counts) / total, len([c for c in counts if name in c])
-        )
-        for name in (names if total else [])
-    ]
+    overall = sum(counts, Counter[str]())
+    shown_in = Counter(name for video in counts for name in video)
+    return [ClassSummary(name, overall[name] / total, shown_in[name]) for name in names if total]
 
 
 def _class_names(dataset: Dataset) -> dict[str, list[str]]:
     """The dataset's classes of "step" and of "action", spelled as a model would spell them."""
-    return {
-        "step": dataset.step_classes or column_classes(each.step for each in dataset.episodes),
-        "action": dataset.action_classes
-        or column_classes(each.action for each in dataset.episodes),
-    }
+    steps = dataset.step_classes or column_classes(each.step for each in dataset.episodes)
+    actions = dataset.action_classes or column_classes(each.action for each in dataset.episodes)
+    return {"step": steps, "action": actions}
 
 
 def _sample_labels(
@@ -224,7 +216,8 @@ def _sample_labels(
     samples: Iterable[Frame] = source.sampled(rate, warn) if decode and not is_folder else []
     if lone_labels(episode).size:
         numbers = source.numbers if isinstance(source, ImageSequence) else range(last_frame + 1)
-        unread = (Frame(n, first + n / fps, (0, 0), _no_pixels) for n in numbers)
+        empty = np.empty((0, 0, 3), np.uint8)  # only the frames' times are needed
+        unread = (Frame(n, first + n / fps, (0, 0), lambda size: empty) for n in numbers)
         every = source.frames(warn) if decode and not is_folder else unread
         samples = episode_samples(every, episode, rate)
     if found := [(frame.number, frame.time) for frame in samples]:
@@ -236,11 +229,6 @@ def _sample_labels(
         "action": _names(labels.action, classes["action"]),
     }
     return SampledLabels(episode.name, seconds, frames, times, labels, names)
-
-
-def _no_pixels(size: Size | None) -> Pixels:
-    """Stands in for the picture of a frame of which only the time is needed."""
-    return np.empty((0, 0, 3), np.uint8)
 
 
 def _names(values: np.ndarray, classes: list[str]) -> list[list[str] | None]:

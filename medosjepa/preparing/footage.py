@@ -30,12 +30,7 @@ from medosjepa.datasets.readers.exclusions import SourceNames, read_exclusions
 from medosjepa.datasets.sources import assumed_rate, find_sources, require_rates
 from medosjepa.preparing.copying import make_copies
 from medosjepa.preparing.plan import Job, Plan
-from medosjepa.preparing.remembering import (
-    keep_hidden,
-    leave_traces,
-    without_hidden,
-)
-from medosjepa.preparing.traces import traces_near
+from medosjepa.preparing.remembering import keep_hidden, leave_traces, traces_near, without_hidden
 from medosjepa.preparing.versions import (
     bytes_of_other_versions,
     settle_other_versions,

@@ -141,7 +141,6 @@ class Plan:
     def pending(self) -> list[Job]:
         """The jobs whose copies have to be made, with their headers. Some may fail here."""
         lent = {name: folder / name for folder in self.lenders for name in copy_names(folder)}
-
         present = set(copy_names(self.root))
 
         def examine(job: Job) -> None:
@@ -158,7 +157,8 @@ class Plan:
                 job.header = job.header or read_header(job.source)
 
         self.for_each("Reading headers", self.usable(), examine)
-        return self._missing()
+        present = set(copy_names(self.root))  # with those that were taken over
+        return [job for job in self.usable() if job.name not in present]
 
     def read_headers(self) -> None:
         """Give every job its header, if its source has one."""
@@ -183,10 +183,6 @@ class Plan:
     def remember_empty(self, job: Job, error: NothingToCopy) -> None:
         """Record that a source is all blank or excluded, so that it is not read again."""
         self._write_cache(f"{job.name}.empty", json.dumps(error.counts))
-
-    def _missing(self) -> list[Job]:
-        present = set(copy_names(self.root))
-        return [job for job in self.usable() if job.name not in present]
 
     def _fingerprint(self, source: Source) -> str:
         state = file_state(source)

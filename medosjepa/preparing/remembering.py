@@ -4,10 +4,13 @@ The user's records hold everything that they asked for. A masked copy counts too
 colleague's, or from before there were records.
 """
 
+import csv
+import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from medosjepa.archive.edits import Exclusion, redaction_of, whole_name
 from medosjepa.archive.hidden import (
@@ -18,14 +21,20 @@ from medosjepa.archive.hidden import (
     place_of,
     users_records,
 )
-from medosjepa.archive.store import PreparedCopy, copy_names, source_key
+from medosjepa.archive.store import PreparedCopy, copy_names, fingerprint_in, source_key
+from medosjepa.core.constants import PREPARED_MARKER, RUN_MARKER
 from medosjepa.core.errors import UserError
 from medosjepa.core.observer import Observer
+from medosjepa.core.storage.shared_cache import cache_root
 from medosjepa.core.text import first_few
-from medosjepa.preparing.plan import Job, Plan
+from medosjepa.datasets.readers.exclusions import SourceNames
+from medosjepa.preparing.plan import Job, Plan, seen_fingerprints
 from medosjepa.video.decoding.header import numbers_and_times
+from medosjepa.video.frames import Source
 from medosjepa.video.images import ImageSequence
+from medosjepa.video.source_reading import fingerprints
 
+EXCLUDED_BEFORE = "excluded before"  # in a review's exclude file, the note on the user's own rows
 # By fingerprint, and then by the hash in a copy's name: what it hides, or None if it does not say.
 Traces = Mapping[str, Mapping[str, Hidden | None]]
 
@@ -232,3 +241,49 @@ def _note_repeated(earlier: Mapping[str, Hidden], observer: Observer) -> None:
             f"Earlier masks and exclusions are applied again: {'; '.join(listed)}. "
             "prepare --unhide lifts them."
         )
+
+
+def traces_near(paths: Sequence[Path], sources: Sequence[Source] = ()) -> Traces:
+    """What is hidden in the prepared folders among, in and beside `paths`, and in usual places."""
+    folders = _folders_near(paths)
+    prepared = [each for each in folders if os.path.isfile(each / PREPARED_MARKER)]
+    traces: dict[str, dict[str, Hidden | None]] = {}
+    for folder in prepared:
+        for name in filter(redaction_of, copy_names(folder)):
+            traces.setdefault(fingerprint_in(name), {}).setdefault(redaction_of(name), None)
+        with suppress(UserError):  # its copies then count as unknown
+            for name, record in folders_records(folder).read().items():
+                traces.setdefault(fingerprint_in(name), {})[redaction_of(name)] = record.hidden
+
+    # A folder without records has no sign of a video that was left out whole, but its review has.
+    unrecorded = [each for each in prepared if not os.path.isfile(folders_records(each).path)]
+    if unrecorded and (rows := list(_listed_as_excluded(folders))):
+        names = SourceNames(sources, paths)
+        listed = fingerprints(source for row in rows for source in names.find(row))
+        whole = Hidden((Exclusion(),))
+        for folder in unrecorded if listed else ():
+            left_out = seen_fingerprints(folder) - set(map(fingerprint_in, copy_names(folder)))
+            for video in listed & left_out:
+                traces.setdefault(video, {})[whole.redaction] = whole
+    return traces
+
+
+def _folders_near(paths: Sequence[Path]) -> list[Path]:
+    places = {Path.cwd(), Path("runs").absolute(), *filter(None, [cache_root()])}
+    places |= {place for path in map(Path.resolve, paths) for place in (path, path.parent)}
+    folders = set(places)
+    for place in places:
+        with suppress(OSError):  # it is a file, or not the user's to list
+            folders |= {Path(entry) for entry in os.scandir(place) if entry.is_dir()}
+    return sorted(folders)
+
+
+def _listed_as_excluded(folders: Sequence[Path]) -> Iterator[str]:
+    """The videos that the latest exclude file of each review folder has as excluded whole."""
+    for folder in folders:
+        with suppress(OSError, ValueError, csv.Error):  # it has none, or one that was edited
+            if (folder / RUN_MARKER).is_file():
+                latest = max(folder.glob("exclude*.csv"), key=lambda path: path.stat().st_mtime)
+                for row in csv.reader(latest.read_text("utf-8-sig").splitlines()):
+                    if row[1:] == ["", "", EXCLUDED_BEFORE]:
+                        yield row[0].removeprefix("'")  # which keeps a name from being a formula

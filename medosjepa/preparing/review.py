@@ -28,7 +28,7 @@ from medosjepa.core.storage.shared_cache import cache_root
 from medosjepa.datasets.readers.exclusions import SourceNames
 from medosjepa.preparing.footage import Footage, PreparedVideo, PrepareResult, findings
 from medosjepa.preparing.plan import Plan
-from medosjepa.preparing.traces import EXCLUDED_BEFORE
+from medosjepa.preparing.remembering import EXCLUDED_BEFORE
 from medosjepa.preparing.unusual import Stretch, unusual_stretches
 from medosjepa.reporting.page import Page
 from medosjepa.video.decoding.random_access import open_video
@@ -195,7 +195,8 @@ class _Review:
         start, end = ("start_frame", "end_frame") if in_frames else ("start", "end")
         content = csv_bytes(
             {
-                "video": list(map(_as_text, names)),
+                # A byte of a name that is not UTF-8 becomes a question mark.
+                "video": [name.encode(errors="replace").decode() for name in names],
                 start: ["" if each.is_whole else cell(each.start) for _, each, _ in rows],
                 end: ["" if each.end == math.inf else cell(each.end) for _, each, _ in rows],
                 "note": [note for _, _, note in rows],
@@ -258,11 +259,6 @@ def _picture(copy: PreparedCopy, row: int) -> Pixels:
     part, offset = copy.table()[["part", "offset"]][row].tolist()
     with open_video(part_path(copy.folder, part)) as video:
         return thumbnail(video[offset])
-
-
-def _as_text(name: str) -> str:
-    """A file's name with a question mark for each byte that is not UTF-8."""
-    return name.encode(errors="replace").decode()
 
 
 def _clock(seconds: float, decimals: int = 0) -> str:

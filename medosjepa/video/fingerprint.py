@@ -19,8 +19,20 @@ def fingerprint(source: Source) -> str:
     It covers the file sizes, sampled blocks of the content, and a frame folder's frame numbers. So
     it misses an edit that keeps the size and touches none of the blocks.
     """
+    digest = hashlib.sha256()
     with _reporting_os_errors(source):
-        return _sampled_hash(source)
+        sizes = [path.stat().st_size for path in source.files]
+        digest.update(repr(sizes).encode())
+        if isinstance(source, ImageSequence):
+            digest.update(repr(source.numbers).encode())
+        for block in range(_NUM_BLOCKS):
+            fraction = block / (_NUM_BLOCKS - 1)
+            # The same fraction picks the file, and the position within that file.
+            index = round(fraction * (len(sizes) - 1))
+            with source.files[index].open("rb") as file:
+                file.seek(int(fraction * max(sizes[index] - _BLOCK_BYTES, 0)))
+                digest.update(file.read(_BLOCK_BYTES))
+    return digest.hexdigest()[:24]
 
 
 def file_state(source: Source) -> str:
@@ -50,22 +62,6 @@ def _reporting_os_errors(source: Source) -> Iterator[None]:
     except OSError as error:
         reason = str(error.strerror).lower()
         raise UnreadableSource(source.name, reason, "Check its permissions.") from error
-
-
-def _sampled_hash(source: Source) -> str:
-    digest = hashlib.sha256()
-    sizes = [path.stat().st_size for path in source.files]
-    digest.update(repr(sizes).encode())
-    if isinstance(source, ImageSequence):
-        digest.update(repr(source.numbers).encode())
-    for block in range(_NUM_BLOCKS):
-        fraction = block / (_NUM_BLOCKS - 1)
-        # The same fraction picks the file, and the position within that file.
-        index = round(fraction * (len(sizes) - 1))
-        with source.files[index].open("rb") as file:
-            file.seek(int(fraction * max(sizes[index] - _BLOCK_BYTES, 0)))
-            digest.update(file.read(_BLOCK_BYTES))
-    return digest.hexdigest()[:24]
 
 
 def public_id(name: str) -> str | None:

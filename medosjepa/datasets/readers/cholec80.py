@@ -40,6 +40,9 @@ PHASES = [
     "GallbladderRetraction",
 ]
 TOOLS = ["Grasper", "Bipolar", "Hook", "Scissors", "Clipper", "Irrigator", "SpecimenBag"]
+_CELL = r'[^\s,;"]+'  # quotes are dropped too
+
+_Rows = dict[int, tuple[int, list[str]]]  # by row number: its frame, and its label cells
 
 
 def read_cholec80(root: Path, top: Path, reading: ReadingConfig, warn: Warn) -> Dataset:
@@ -160,9 +163,9 @@ def _span(source: Source, steps: TimeSeries, fps: float) -> Span:
     return span
 
 
-def _table(path: Path, columns: list[str]) -> tuple[list[int | str], list[int], list[list[str]]]:
-    """Each row's number, its frame, and its cells in these columns, which the header locates."""
-    lines = read_label_cells(path, r'[^\s,;"]+')  # quotes are dropped too
+def _table(path: Path, columns: list[str]) -> _Rows:
+    """The rows, with their cells in these columns, which the header locates."""
+    lines = read_label_cells(path, _CELL)
     wanted = ["frame", *map(str.lower, columns)]
     for _, cells in lines:
         header = [cell.lower() for cell in cells]
@@ -173,50 +176,43 @@ def _table(path: Path, columns: list[str]) -> tuple[list[int | str], list[int], 
             f"{path} has no header with the columns Frame, {', '.join(columns)}. Restore it."
         )
     frame_index, *label_indices = [header.index(name) for name in wanted]
-    rows: list[int | str] = []
-    frames = []
-    table = []
+    rows = {}
     for row, cells in lines:  # the iterator goes on below the header
         if len(cells) != len(header) or not is_count(cells[frame_index]):
             raise row_error(
                 path, row, f"expected a frame number and {len(header) - 1} more cell(s)."
             )
-        rows.append(row)
-        frames.append(int(cells[frame_index]))
-        table.append([cells[index] for index in label_indices])
-    return rows, frames, table
+        rows[row] = int(cells[frame_index]), [cells[index] for index in label_indices]
+    return rows
 
 
-def _timestamps(path: Path, fps: float) -> tuple[list[int | str], list[int], list[list[str]]]:
+def _timestamps(path: Path, fps: float) -> _Rows:
     """As `_table`, for rows of hh:mm:ss.ff and a phase, under a header in any words."""
-    rows: list[int | str] = []
-    frames = []
-    table = []
-    for row, cells in read_label_cells(path, r'[^\s,;"]+'):
+    rows = {}
+    for row, cells in read_label_cells(path, _CELL):
         if len(cells) == 2 and (clock := CLOCK.fullmatch(cells[0])):
             hours, minutes, seconds = map(float, clock.groups(default="0"))
-            rows.append(row)
-            frames.append(round((3600 * hours + 60 * minutes + seconds) * fps))
-            table.append(cells[1:])
+            rows[row] = round((3600 * hours + 60 * minutes + seconds) * fps), cells[1:]
         elif rows:
             raise row_error(path, row, "expected a time as hh:mm:ss.ff, and a phase.")
-    return rows, frames, table
+    return rows
 
 
 def read_phases(path: Path, fps: float) -> TimeSeries | None:
     is_timed = path.stem.lower().endswith("-timestamp")
-    rows, frames, table = _timestamps(path, fps) if is_timed else _table(path, ["Phase"])
+    rows = _timestamps(path, fps) if is_timed else _table(path, ["Phase"])
     known = {name.lower(): name for name in PHASES}
-    for row, (name,) in zip(rows, table, strict=True):
+    for row, (_, (name,)) in rows.items():
         if name.lower() not in known:
             raise row_error(path, row, f"unknown phase '{name}'. Use one of {', '.join(PHASES)}.")
-    names = np.array([known[name.lower()] for (name,) in table], object)
-    return per_frame(path, rows, frames, fps, names)
+    names = np.array([known[name.lower()] for _, (name,) in rows.values()], object)
+    return per_frame(path, list(rows), [frame for frame, _ in rows.values()], fps, names)
 
 
 def _tools(path: Path, fps: float) -> TimeSeries | None:
-    rows, frames, table = _table(path, TOOLS)
-    for row, cells in zip(rows, table, strict=True):
+    rows = _table(path, TOOLS)
+    for row, (_, cells) in rows.items():
         if not set(cells) <= {"0", "1"}:
             raise row_error(path, row, "an instrument's label must be 0 or 1.")
-    return per_frame(path, rows, frames, fps, np.array(table, np.float32))
+    present = np.array([cells for _, cells in rows.values()], np.float32)
+    return per_frame(path, list(rows), [frame for frame, _ in rows.values()], fps, present)

@@ -49,20 +49,26 @@ _FOLDS = [
 ]
 
 
-def held_out(
-    name: str, val: list[int], test: list[int], ignore_null: bool = False
-) -> OfficialSplit:
+def _held_out(name: str, val: list[int], test: list[int]) -> OfficialSplit:
     """A split of CholecT50 that trains on every video not listed."""
     train = [video for fold in _FOLDS for video in fold if video not in val + test]
-    return OfficialSplit(name, train, val, test, ignore_null)
+    return OfficialSplit(name, train, val, test, ignore_null=name == "challenge")
 
 
-def cross_validation(videos_in_fold: int) -> Iterator[OfficialSplit]:
+def _cross_validation(videos_in_fold: int) -> Iterator[OfficialSplit]:
     """Five splits. Each tests on one fold, and validates on the last five of the other videos."""
     folds = [fold[:videos_in_fold] for fold in _FOLDS]
     for number, test in enumerate(folds, 1):
         others = [video for fold in folds if fold is not test for video in fold]
         yield OfficialSplit(f"fold{number}", others[:-5], others[-5:], test)
+
+
+CHOLECT50_SPLITS = [
+    _held_out("rdv", [8, 12, 29, 50, 78], [6, 10, 14, 32, 42, 51, 73, 74, 80, 111]),
+    _held_out("challenge", [5, 18, 36, 65, 74], [92, 96, 103, 110, 111]),
+    *_cross_validation(videos_in_fold=10),
+]
+CHOLECT45_SPLITS = list(_cross_validation(videos_in_fold=9))
 
 
 def read_cholect50(root: Path, top: Path, reading: ReadingConfig, warn: Warn) -> Dataset:

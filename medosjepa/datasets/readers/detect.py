@@ -25,10 +25,8 @@ def holds_masks(root: Path) -> bool:
         return False
     # An episode's CSV is named like its video or frame folder. Any other is only a list.
     tables = {str(path.with_suffix("")).casefold() for path in root.rglob("*.[cC][sS][vV]")}
-    for source in discover([root]).footage if tables else []:
-        if str(stem_of(source)).casefold() in tables:
-            return False
-    return True
+    sources = discover([root]).footage if tables else []
+    return tables.isdisjoint(str(stem_of(source)).casefold() for source in sources)
 
 
 def read_dataset(root: Path, warn: Warn, reading: ReadingConfig | None = None) -> Dataset:

@@ -8,15 +8,7 @@ from pathlib import Path
 
 from medosjepa.core.errors import UserError
 from medosjepa.core.settings.reading import ReadingConfig
-from medosjepa.datasets.episode import (
-    EPISODES,
-    Dataset,
-    Episode,
-    Signals,
-    Warn,
-    check_label_file,
-)
-from medosjepa.datasets.readers.folder_rates import shown_rate
+from medosjepa.datasets.episode import EPISODES, Dataset, Episode, Signals, Warn, check_label_file
 from medosjepa.datasets.readers.label_files import LABEL_SUFFIXES, WORKBOOKS
 from medosjepa.datasets.readers.label_formats import PUBLIC_SETS, PublicSet
 from medosjepa.datasets.readers.overlaps import with_multi_label_actions
@@ -28,9 +20,9 @@ from medosjepa.datasets.readers.pairing import (
 )
 from medosjepa.datasets.readers.parts import GENERAL_SUFFIXES, Part, PartReader
 from medosjepa.datasets.readers.patients import Mark, join_patients, name_marks
+from medosjepa.datasets.sources import find_sources
 from medosjepa.datasets.spans import first_time
 from medosjepa.datasets.tables.layout import Layout, parse_columns, warn_of_fixed_format
-from medosjepa.video.discovery import discover
 from medosjepa.video.frames import Source
 from medosjepa.video.images import ImageSequence
 
@@ -56,7 +48,8 @@ def read_episodes(
     if known:
         sources = [episode.source for episode in known.episodes]
     else:
-        sources, untimed = _find_sources(root, reading)
+        found = find_sources([root], reading.folder_fps)
+        sources, untimed = found.footage, [source.name for source in found.untimed]
     all_files = find_label_files(root, reading.labels)
     public, files = _public_set(all_files)
     beside = {} if reading.labels else _csvs_beside(sources, all_files)
@@ -80,7 +73,8 @@ def read_episodes(
     finds_patients = "patient" not in parse_columns(reading.columns)
     labelling = {part.file for parts in reader.parts.values() for part in parts}
     for path in all_files if finds_patients else []:
-        if path not in labelling or path.suffix.lower() in WORKBOOKS:
+        suffix = path.suffix.lower()
+        if suffix in WORKBOOKS or (suffix in (".csv", ".tsv") and path not in labelling):
             with suppress(UserError):  # it was not asked for, and may be any kind of table
                 reader.read_patient_lists(path)
 
@@ -129,19 +123,6 @@ def _public_set(files: list[Path]) -> tuple[PublicSet | None, list[Path]]:
         if own and public.is_genuine(own):
             return public, own
     return None, files
-
-
-def _find_sources(root: Path, reading: ReadingConfig) -> tuple[list[Source], list[str]]:
-    """The footage, and the names of the frame folders that are taken to be at 1 fps."""
-    sources = discover([root], reading.folder_fps or 1).footage
-    untimed = []
-    for index, source in enumerate(sources):
-        if isinstance(source, ImageSequence) and not reading.folder_fps:
-            if rate := shown_rate(source):
-                sources[index] = replace(source, fps=rate)
-            else:
-                untimed.append(source.name)
-    return sources, untimed
 
 
 def _read_files(

@@ -9,18 +9,19 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from medosjepa.core.errors import UserError
 from medosjepa.core.storage.files import require_file
-from medosjepa.datasets.episode import Warn, place_name, read_label_text, row_error
-from medosjepa.datasets.readers.label_files import CONVERSIONS, WORKBOOKS
+from medosjepa.datasets.episode import Warn, place_name, row_error
+from medosjepa.datasets.readers.label_files import CONVERSIONS, table_texts
 from medosjepa.datasets.tables import headings
 from medosjepa.datasets.tables.csv_table import find_header, parse_csv
 from medosjepa.datasets.tables.table import Table, is_time
-from medosjepa.datasets.tables.workbook import read_sheets
+from medosjepa.datasets.tables.time_columns import unit_of
 from medosjepa.video.decoding.header import Header, read_header
 from medosjepa.video.frames import Source, UnreadableSource
 from medosjepa.video.reader import VideoFile
@@ -78,7 +79,7 @@ def _parts(text: str) -> list[str]:
 def read_exclusions(path: Path, names: SourceNames, warn: Warn) -> dict[str, list[Stretch]]:
     """The stretches to leave out, by source name. A whole video is one from 0 to infinity."""
     stretches: dict[str, list[Stretch]] = defaultdict(list)
-    headers: dict[str, Header | None] = {}
+    headers: dict[str, Header] = {}
     kinds = set()
     for table in _tables(path, warn):
         videos = table.columns[_video_column(list(table.columns))]
@@ -88,7 +89,8 @@ def read_exclusions(path: Path, names: SourceNames, warn: Warn) -> dict[str, lis
             if not 0 <= start <= end:
                 raise row_error(path, row, "it ends before it starts, or starts before 0. Mend it.")
             if start and source.name not in headers:
-                headers[source.name] = _header_of(source)
+                with suppress(UnreadableSource):  # it is skipped, and reported then
+                    headers[source.name] = read_header(source)
             header = headers.get(source.name)
             # A length that may be wrong refuses nothing. The frames' own times are checked later.
             if header and header.is_exact and not in_frames and start > header.seconds:
@@ -103,13 +105,6 @@ def read_exclusions(path: Path, names: SourceNames, warn: Warn) -> dict[str, lis
     if len(kinds) > 1:
         raise UserError(f"{path} has frames in one sheet and times in another. Use one kind.")
     return stretches
-
-
-def _header_of(source: Source) -> Header | None:
-    try:
-        return read_header(source)
-    except UnreadableSource:  # it is skipped, and reported then
-        return None
 
 
 def _source_named(video: str, names: SourceNames, path: Path, row: int | str) -> Source:
@@ -145,10 +140,9 @@ def _tables(path: Path, warn: Warn) -> list[Table]:
     suffix = path.suffix.lower()
     if suffix in CONVERSIONS:
         raise UserError(f"{path} is not read. {CONVERSIONS[suffix]}.")
-    texts = read_sheets(path) if suffix in WORKBOOKS else {"": read_label_text(path)}
     tables = []
     unread = []
-    for title, text in texts.items():
+    for title, text in table_texts(path).items():
         if header := find_header(text, _has_times) or find_header(text, _is_header):
             table = parse_csv(path, text, *header)
             if title:
@@ -167,9 +161,7 @@ def _times(table: Table) -> tuple[list[float], list[float], bool]:
     """Each row's start and end, and whether they are frames. Empty means the video's own."""
     columns: dict[str, list[tuple[str, str]]] = defaultdict(list)  # by bound: name and unit
     for name, heading in headings.time_headings(list(table.columns)).items():
-        written = table.units[name]
-        unit = heading.unit if heading.unit == "frames" else headings.unit_named(written) or written
-        columns[heading.bound].append((name, unit or heading.unit))
+        columns[heading.bound].append((name, unit_of(table, name, heading)))
     starts = columns["start"]
     ends = columns["end"] or columns["duration"]
     if not (starts or ends):

@@ -40,14 +40,9 @@ def _task_folders(root: Path) -> list[Path]:
 
     `root` may be one task, or hold several, each perhaps unpacked into a folder of its name.
     """
-    candidates = [
-        root / "transcriptions",
-        *root.glob("*/transcriptions"),
-        *root.glob("*/*/transcriptions"),
-    ]
-    return sorted(
-        path.parent for path in candidates if path.is_dir() and (path.parent / "video").is_dir()
-    )
+    patterns = ("transcriptions/", "*/transcriptions/", "*/*/transcriptions/")
+    tasks = (path.parent for pattern in patterns for path in root.glob(pattern))
+    return sorted(task for task in tasks if (task / "video").is_dir())
 
 
 def read_jigsaws(root: Path, top: Path, reading: ReadingConfig, warn: Warn) -> Dataset:

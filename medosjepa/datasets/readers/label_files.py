@@ -6,13 +6,7 @@ from pathlib import Path
 
 from medosjepa.core.errors import UserError
 from medosjepa.core.settings.reading import ReadingConfig
-from medosjepa.datasets.episode import (
-    EPISODES,
-    NotLabels,
-    Warn,
-    place_name,
-    read_label_text,
-)
+from medosjepa.datasets.episode import EPISODES, NotLabels, Warn, place_name, read_label_text
 from medosjepa.datasets.readers.label_formats import TEXT, TOOL_FILES, TOOL_TABLES
 from medosjepa.datasets.tables import headings
 from medosjepa.datasets.tables.columns import LabelTable, interpret
@@ -87,10 +81,8 @@ def open_label_file(
 
 
 def table_texts(path: Path) -> dict[str, str]:
-    """The text of a CSV file, or of each sheet of a workbook. Any other file has none."""
-    if path.suffix.lower() in WORKBOOKS:
-        return read_sheets(path)
-    return {"": read_label_text(path)} if path.suffix.lower() in (".csv", ".tsv") else {}
+    """The text of each sheet of a workbook, by its title, or of any other file under ""."""
+    return read_sheets(path) if path.suffix.lower() in WORKBOOKS else {"": read_label_text(path)}
 
 
 def _parse(path: Path, text: str, layout: Layout) -> Table:

@@ -19,7 +19,6 @@ from medosjepa.datasets.readers import (
     cholect,
     cvat,
     jigsaws,
-    pitvis,
     public_sets,
     surgvu,
     via,
@@ -117,19 +116,13 @@ FOLDER_LAYOUTS = [
         "CholecT50",
         _has_files("labels/VID*.json"),
         cholect.read_cholect50,
-        splits=[
-            cholect.held_out("rdv", [8, 12, 29, 50, 78], [6, 10, 14, 32, 42, 51, 73, 74, 80, 111]),
-            cholect.held_out(
-                "challenge", [5, 18, 36, 65, 74], [92, 96, 103, 110, 111], ignore_null=True
-            ),
-            *cholect.cross_validation(videos_in_fold=10),
-        ],
+        cholect.CHOLECT50_SPLITS,
     ),
     FolderLayout(
         "CholecT45",
         _has_files("triplet/VID*.txt"),
         cholect.read_cholect45,
-        splits=list(cholect.cross_validation(videos_in_fold=9)),
+        cholect.CHOLECT45_SPLITS,
     ),
     FolderLayout(
         "Cholec80",
@@ -194,7 +187,7 @@ PUBLIC_SETS = [
             {"time": "int_time", "step": "int_step", "action": "int_instrument1"},
             unit="s",
             is_multi_label=True,
-            prepare=pitvis.prepare_pitvis,
+            prepare=public_sets.prepare_pitvis,
         ),
         content=rb"int.instrument1",
     ),

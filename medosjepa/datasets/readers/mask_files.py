@@ -1,7 +1,7 @@
 """Decoding segmentation masks, and telling their classes: numbers, palette entries or colours."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from medosjepa.core.errors import UserError
+from medosjepa.datasets.episode import Warn
 from medosjepa.datasets.segmentation import MASK_SIZE, UNKNOWN
 from medosjepa.video.frames import MAX_PIXELS, Size, UnreadableSource, refuse_oversize
 from medosjepa.video.images import MAX_IMAGE_BYTES
@@ -105,9 +106,7 @@ def _packed(rgb: np.ndarray) -> np.ndarray:
     return rgb[..., 0] << 16 | rgb[..., 1] << 8 | rgb[..., 2]
 
 
-def index_classes(
-    masks: Sequence[MaskFile], warn: Callable[[str], None]
-) -> tuple[list[str], np.ndarray]:
+def index_classes(masks: Sequence[MaskFile], warn: Warn) -> tuple[list[str], np.ndarray]:
     """Finds the classes that a dataset's masks have in common.
 
     Returns:
@@ -152,9 +151,7 @@ def _refuse_mixed_binary_masks(
         )
 
 
-def _class_numbers(
-    masks: Sequence[MaskFile], warn: Callable[[str], None]
-) -> list[dict[int, int]] | None:
+def _class_numbers(masks: Sequence[MaskFile], warn: Warn) -> list[dict[int, int]] | None:
     """For each mask, the class number of each value. None if the classes are colours."""
     coloured = [mask for mask in masks if not _looks_grey(mask)]
     if not coloured:

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from PIL import ExifTags, Image
 from medosjepa.core.errors import UserError
 from medosjepa.core.indices import evenly_spaced
 from medosjepa.core.observer import Observer
+from medosjepa.datasets.episode import Warn
 from medosjepa.datasets.readers.mask_files import MaskFile, index_classes, read_mask
 from medosjepa.datasets.segmentation import UNKNOWN, MaskDataset
 from medosjepa.video.discovery import natural_order
@@ -77,7 +78,7 @@ def read_masks(root: Path, max_frames: int, observer: Observer) -> MaskDataset:
     return MaskDataset(classes, [image for _, image in chosen], masks[labelled], patients)
 
 
-def _pairs(root: Path, warn: Callable[[str], None]) -> dict[Path, Path]:
+def _pairs(root: Path, warn: Warn) -> dict[Path, Path]:
     """Each image's mask, which has the image's name, or that name and `_mask`."""
     image_folder = subfolder(root, "images")
     mask_folder = subfolder(root, "masks")
@@ -96,9 +97,7 @@ def _pairs(root: Path, warn: Callable[[str], None]) -> dict[Path, Path]:
     return pairs
 
 
-def _files_by_name(
-    folder: Path, suffixes: Collection[str], warn: Callable[[str], None]
-) -> dict[str, Path]:
+def _files_by_name(folder: Path, suffixes: Collection[str], warn: Warn) -> dict[str, Path]:
     """A folder's pictures in natural order, by the name that an image shares with its mask."""
     files: dict[str, Path] = {}
     others = []
@@ -116,12 +115,12 @@ def _files_by_name(
     return files
 
 
-def _warn_left_out(paths: Sequence[Path], which: str, warn: Callable[[str], None]) -> None:
+def _warn_left_out(paths: Sequence[Path], which: str, warn: Warn) -> None:
     if paths:
         warn(f"Left out {len(paths)} file(s) {which}, such as {paths[0]}.")
 
 
-def _by_patient(images: Sequence[Path], warn: Callable[[str], None]) -> dict[str, list[Path]]:
+def _by_patient(images: Sequence[Path], warn: Warn) -> dict[str, list[Path]]:
     """The images of each patient. Letter case makes no other patient, nor does another clip."""
     matches = {image: _PATIENT_FRAME.fullmatch(image.stem) for image in images}
     names = {image: match[1] if match else image.stem for image, match in matches.items()}
@@ -157,7 +156,7 @@ def _refuse_numbered_series(images: Sequence[Path]) -> None:
                 )
 
 
-def _check_alignment(image: Path, mask: MaskFile, warn: Callable[[str], None]) -> None:
+def _check_alignment(image: Path, mask: MaskFile, warn: Warn) -> None:
     """Refuses a mask of another size than its image, since it may be a crop or another frame's."""
     height, width = read_image(image).shape[:2]
     if (width, height) != mask.size:
@@ -175,9 +174,7 @@ def _check_alignment(image: Path, mask: MaskFile, warn: Callable[[str], None]) -
         )
 
 
-def _warn_of_rare_classes(
-    classes: Sequence[str], masks: np.ndarray, warn: Callable[[str], None]
-) -> None:
+def _warn_of_rare_classes(classes: Sequence[str], masks: np.ndarray, warn: Warn) -> None:
     counts = sum(np.bincount(mask.ravel(), minlength=UNKNOWN + 1) for mask in masks)
     counts = np.asarray(counts)[: len(classes)]
     rare = [classes[int(index)] for index in np.flatnonzero(counts < _RARE_SHARE * counts.sum())]

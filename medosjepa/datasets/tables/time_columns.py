@@ -43,10 +43,10 @@ def choose_times(
         # Of several columns, we want the right kind, then our own heading, then a stated unit.
         ranks = {
             name: (
-                (_unit(table, name, heading) == "frames") != by_frame,
+                (unit_of(table, name, heading) == "frames") != by_frame,
                 bounds.index(heading.bound),
                 name not in ("time", "frame"),
-                not _unit(table, name, heading),
+                not unit_of(table, name, heading),
             )
             for name, heading in filled.items()
             if heading.bound in bounds
@@ -54,7 +54,7 @@ def choose_times(
         best = [name for name, rank in ranks.items() if rank == min(ranks.values())]
         if len(best) > 1 and not headings.is_elan_time(best[0]):
             first, second = (table.headings[name] for name in best[:2])
-            if _are_parts(table, {_unit(table, name, filled[name]): name for name in best}):
+            if _are_parts(table, {unit_of(table, name, filled[name]): name for name in best}):
                 raise UserError(
                     f"{table.path} has both {first} and {second}, which are parts of one time. "
                     "Join them in one column, as 1:10 or as 70 seconds."
@@ -77,7 +77,7 @@ def choose_times(
             "as in --columns start=Onset."
         )
     names = {"start": start, "end": end, "duration": duration}
-    units = {name: _unit(table, name, candidates.get(name)) for name in names.values() if name}
+    units = {name: unit_of(table, name, candidates.get(name)) for name in names.values() if name}
     if start == asked.get("frame"):
         units[start] = "frames"
     # In "Start (min), End", the unit applies to both. A duration may have a unit of its own.
@@ -97,7 +97,7 @@ def _are_parts(table: Table, by_unit: dict[str, str]) -> bool:
     return bool((seconds < 60).all() and not (minutes % 1).any())
 
 
-def _unit(table: Table, name: str, heading: TimeHeading | None) -> str:
+def unit_of(table: Table, name: str, heading: TimeHeading | None) -> str:
     """The unit in a column's heading. One that we do not know is given as it is written."""
     heading = heading or headings.time_heading(name) or TimeHeading("", "")
     if heading.unit == "frames":  # its brackets may give the rate or the first number

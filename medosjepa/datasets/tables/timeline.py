@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import get_args
 
@@ -73,7 +72,9 @@ class Timeline:
             return
         # A box labels a single frame, unless "--columns end=" makes each row hold until the next.
         may_be_single = labels.layout.columns.get("end") != ""
-        has_box = np.array([any(cells) for cells in self._box_cells()], bool)
+        columns = self._table.columns
+        lefts = [columns[n] for n in columns if is_own(n) and re.fullmatch("box[0-9]*_left", n)]
+        has_box = np.array([any(cells) for cells in zip(*lefts, strict=True)], bool)
         are_boxes = may_be_single and 2 * has_box.sum() > len(self.times)
         self._label_ends = self._box_ends = self._nexts(allow_repeats=are_boxes)
         if may_be_single and has_box.any():
@@ -295,12 +296,6 @@ class Timeline:
                 f"{is_point.sum()} event(s) of {self._table.path}, from {first} on, have no length "
                 f"and are left out.{remedy}"
             )
-
-    def _box_cells(self) -> Iterator[tuple[str, ...]]:
-        """Each row's left edges of boxes. There are no rows if the table has no such column."""
-        columns = self._table.columns
-        lefts = [name for name in columns if is_own(name) and re.fullmatch("box[0-9]*_left", name)]
-        return zip(*(columns[name] for name in lefts), strict=True)
 
     def _describes_frames(self) -> bool:
         """Whether the rows name pictures, or say which instruments are present in some frames."""

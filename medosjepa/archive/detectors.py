@@ -1,4 +1,4 @@
-"""Detecting odd recordings: a picture in the picture, and a very dark one."""
+"""Detectors for the review page: a picture in the picture, a very dark one, and burnt-in text."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,12 @@ from medosjepa.archive.field_of_view import FieldOfView
 from medosjepa.core.indices import evenly_spaced
 from medosjepa.video.frames import Pixels
 
+_MIN_SLOPE = 12  # grey levels a pixel, of a stroke's two sides
+_MAX_STROKE = 4  # pixels from one side to the other
+_MAX_GAP = 13  # pixels between the strokes of one line
+_MIN_STROKES = 4  # that a row of pixels crosses, as in a short word
+_MIN_DENSITY = 0.1  # strokes a pixel along that row; glints and vessels lie further apart
+_TEXT_MARGIN = 5  # pixels around the strokes, for the parts of letters that are not upright
 _INSET_SIDES = (0.12, 0.6)  # the least and the most of the picture's side that an inset spans
 _DARK_LEVEL = 48  # of 255: a picture is very dark if nine tenths of it are below this
 
@@ -69,3 +75,28 @@ def is_dark(frames: Sequence[Pixels]) -> bool:
     """Whether a stretch of frames, each (H, W, 3) uint8, is too dark to show much."""
     samples = np.stack([frames[index][::8, ::8] for index in evenly_spaced(len(frames), 8)])
     return bool(np.mean((samples < _DARK_LEVEL).all(-1)) > 0.9)
+
+
+def find_text(view: FieldOfView) -> list[tuple[int, int, int, int]]:
+    """Burnt-in text: rows of thin, bright or dark strokes that stand still. It reads none.
+
+    Each box is left, top, width and height in the crop's pixels. The most strokes come first.
+    """
+    rising = (view.static_slopes > _MIN_SLOPE).astype(np.uint8)
+    falling = (view.static_slopes < -_MIN_SLOPE).astype(np.uint8)
+    # A stroke has a rising side near a falling one. A border or a shadow has only one.
+    strokes = rising * cv2.dilate(falling, np.ones((1, 2 * _MAX_STROKE + 1), np.uint8))
+    lines = cv2.dilate(strokes, np.ones((3, _MAX_GAP), np.uint8))
+    height, width = strokes.shape
+    found = []
+    for x, y, w, h, _ in cv2.connectedComponentsWithStats(lines)[2][1:].tolist():
+        inside = strokes[y : y + h, x : x + w]
+        crossed = np.sort((inside[:, 1:] > inside[:, :-1]).sum(1))
+        # A letter is several rows high, so the third fullest row is judged.
+        if len(crossed) >= 3 and crossed[-3] >= max(_MIN_STROKES, _MIN_DENSITY * (w - _MAX_GAP)):
+            left = max(x - _TEXT_MARGIN, 0)
+            top = max(y - _TEXT_MARGIN, 0)
+            right = min(x + w + _TEXT_MARGIN, width)
+            bottom = min(y + h + _TEXT_MARGIN, height)
+            found.append((crossed.sum(), (left, top, right - left, bottom - top)))
+    return [box for _, box in sorted(found, reverse=True)]
