@@ -122,7 +122,7 @@ def content_views(batch_rng: BatchRNG, frames: Tensor, size: int) -> Tensor:
 def retrieval_views(batch_rng: BatchRNG, frames: Tensor, size: int) -> Tensor:
     """One view of each frame for the view-retrieval score.
 
-    These ranges are part of that score's definition in benchmarks/pretraining.py, so they must not change.
+    These ranges are part of the definition of that score, so they must not change.
 
     Args:
         frames: (B, 3, S, S), RGB in [0, 1].
