@@ -6,9 +6,7 @@ from measuring import report
 
 from medosjepa.checks.reference_step import ReferenceStep
 from medosjepa.compute.devices import choose_device, default_preset, uses_bfloat16
-from medosjepa.core.settings.loading import build_config
-from medosjepa.core.settings.presets import read_preset
-from medosjepa.core.settings.pretraining import PretrainConfig
+from medosjepa.pretraining.recipe import recipe_config
 from medosjepa.training.steps.agreement import relative_errors
 
 
@@ -18,8 +16,7 @@ def main() -> None:
     parser.add_argument("--preset")
     options = parser.parse_args()
     device = choose_device(options.device)
-    preset = read_preset(options.preset or default_preset(device))
-    step = ReferenceStep(build_config(PretrainConfig, preset))
+    step = ReferenceStep(recipe_config(options.preset or default_preset(device)))
     exact = step.run(device)
     variants = {"compiled": (False, True)}
     if uses_bfloat16(device, "auto"):

@@ -20,8 +20,6 @@ from medosjepa.compute.augment import Frames, flow_crops, photometric_noise
 from medosjepa.compute.devices import uses_bfloat16
 from medosjepa.compute.ops import sample_at
 from medosjepa.compute.rng import BatchRNG
-from medosjepa.core.settings.loading import build_config
-from medosjepa.core.settings.presets import read_preset
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa import vicreg
 from medosjepa.mcjepa.flow import head
@@ -31,6 +29,7 @@ from medosjepa.pretraining.data.loader import default_workers
 from medosjepa.pretraining.data.views import content_views
 from medosjepa.pretraining.loss import pretraining_losses
 from medosjepa.pretraining.objectives import motion as motion_objective
+from medosjepa.pretraining.recipe import recipe_config
 from medosjepa.synthetic.warped_pairs import known_pairs
 
 CPU = torch.device("cpu")
@@ -50,8 +49,7 @@ _PAPERS_VIEWS = {
 
 def paper_config(preset: str, settings: dict[str, object]) -> PretrainConfig:
     """A preset with VICReg on two random crops, and neither salience nor a teacher."""
-    layers = (read_preset(preset), _PAPERS_OBJECTIVE, _PAPERS_VIEWS.get(preset, {}), settings)
-    return build_config(PretrainConfig, *layers)
+    return recipe_config(preset, _PAPERS_OBJECTIVE, _PAPERS_VIEWS.get(preset, {}), settings)
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 
 import medosjepa
-from medosjepa.core.settings.presets import read_preset
 from medosjepa.datasets.episode import read_label_text
 from medosjepa.datasets.readers.detect import read_dataset
 from medosjepa.datasets.tables.csv_table import read_csv
+from medosjepa.pretraining.recipe import recipe_config
 from medosjepa.video.images import read_image
 
 from .datasets.test_datasets import cholect50, vector
@@ -83,4 +83,4 @@ def test_a_preset_whose_aliases_multiply(tmp_path):
     lines = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}' if n else 'x'] * 9)}]" for n in range(6)]
     (tmp_path / "preset.yaml").write_text("\n".join([*lines, "? *a5", ": 1"]))
     with refused("a key must be a name"):
-        read_preset(tmp_path / "preset.yaml")
+        recipe_config(tmp_path / "preset.yaml")

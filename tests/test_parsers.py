@@ -13,9 +13,9 @@ import yaml
 from medosjepa import UserError
 from medosjepa.core.settings.finetuning import FinetuneConfig
 from medosjepa.core.settings.loading import build_config, flatten, parse_assignments
-from medosjepa.core.settings.presets import read_preset
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.datasets.readers.detect import read_dataset
+from medosjepa.formats.settings import open_preset
 from medosjepa.motion.files import read_flow, write_flow
 
 from .datasets.test_annotation_tools import eaf
@@ -217,7 +217,7 @@ def test_settings_are_the_same_from_a_file_and_from_set(seed, rate, fraction, la
     assert build_config(PretrainConfig, parse_assignments(assignments)) == expected
     for dump in (yaml.safe_dump, json.dumps):
         Path("preset.yaml").write_text(dump(nested))
-        assert build_config(PretrainConfig, read_preset("preset.yaml")) == expected
+        assert open_preset("preset.yaml", PretrainConfig).resolve(PretrainConfig) == expected
 
 
 @hypothesis.settings(seeded, max_examples=200)
@@ -230,4 +230,4 @@ def test_damaged_settings_are_read_or_refused(kind, data, edits):
         build_config(kind, parse_assignments([f"{key}={text}"]))
     Path("preset.yaml").write_bytes(edited(b"steps: 3\nmodel:\n  mean: [0, 0, 0]\n", edits))
     with suppress(UserError):
-        build_config(PretrainConfig, read_preset("preset.yaml"))
+        open_preset("preset.yaml", PretrainConfig).resolve(PretrainConfig)

@@ -14,8 +14,6 @@ from medosjepa.compute.distributed import current_dist_context, single_process
 from medosjepa.core.errors import TrainingError
 from medosjepa.core.observer import Observer
 from medosjepa.core.settings.config import ModelConfig
-from medosjepa.core.settings.loading import build_config
-from medosjepa.core.settings.presets import read_preset
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.pretraining.batch_size import fit_to_gpu
 from medosjepa.pretraining.recipe import recipe_config
@@ -67,7 +65,7 @@ def _compared_config() -> PretrainConfig:
     refiner's gradient, so that a sound GPU would fail.
     """
     smooth = {"model": {"global_matching": False}}
-    return build_config(PretrainConfig, read_preset(_CHECKED_PRESET), smooth)
+    return recipe_config(_CHECKED_PRESET, smooth)
 
 
 def check_against_cpu(device: torch.device) -> Iterator[StepCheck]:

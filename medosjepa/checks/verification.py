@@ -18,14 +18,12 @@ from medosjepa.checks.pytest_runner import SuiteResult, run_suite
 from medosjepa.compute.devices import uses_bfloat16
 from medosjepa.core.errors import BatchTooLarge
 from medosjepa.core.observer import Observer
-from medosjepa.core.settings.loading import build_config
 from medosjepa.core.settings.medos import MedOSConfig
-from medosjepa.core.settings.presets import read_preset
-from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.model import MedOS
 from medosjepa.pretraining.data.batches import random_batch
 from medosjepa.pretraining.loss import pretraining_losses
+from medosjepa.pretraining.recipe import recipe_config
 from medosjepa.training.steps.agreement import StepCheck
 
 # The output shapes of the paper's synthetic forward pass (section 3.2).
@@ -120,7 +118,7 @@ def _check_the_papers_example(
     Returns:
         The loss terms, the output shapes, the training forward pass's seconds, and any problems.
     """
-    config = build_config(PretrainConfig, read_preset("mini"), {"batch_size": 2})
+    config = recipe_config("mini", {"batch_size": 2})
     model = MCJEPA(config.model).to(device)
     batch = random_batch(config, device)
 

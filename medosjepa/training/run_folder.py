@@ -78,6 +78,10 @@ def json_safe(values: Mapping[str, float | None]) -> dict[str, float | None]:
     return {key: v if v is not None and math.isfinite(v) else None for key, v in values.items()}
 
 
+def _has_input(inputs: Collection[str], prefix: str) -> bool:
+    return any(entry.startswith(prefix) for entry in inputs)
+
+
 class RunFolder:
     """The files of one run. Only rank 0 writes them, and only rank 0 has a `record`."""
 
@@ -157,11 +161,10 @@ class RunFolder:
         if self.record.standing is None and not any(self.path.glob("*/*/**/checkpoints/*")):
             return {}
         settings = flatten(self.record.settings)
-        # A run of 0 steps has only saved its start, so it keeps no length and no batch size.
-        has_steps = settings["steps"] != 0
-        length = ("steps", "max_minutes") if has_steps else ()
-        kept = (*by_device, *_KEPT_ON_RESUME) if has_steps else by_device
-        return {key: settings[key] for key in (*length, *(k for k in kept if k not in user_keys))}
+        if settings["steps"] == 0:  # it has only saved its start, so it keeps no length or batch
+            return {key: settings[key] for key in by_device if key not in user_keys}
+        kept = [key for key in (*by_device, *_KEPT_ON_RESUME) if key not in user_keys]
+        return {key: settings[key] for key in ("steps", "max_minutes", *kept)}
 
     def earlier_defaults(self) -> dict[str, str] | None:
         """What the run here chose by default when it began, or None if it has not begun."""
@@ -202,11 +205,11 @@ class RunFolder:
                 minutes = f"{train_state.seconds / 60:.2f} minutes, not {config.max_minutes:g}"
                 differences.append(f"it has trained for {minutes}")
         if differences:
-            kinds = {entry.partition(":")[0] + ":" for entry in self.record.inputs}
+            inputs = self.record.inputs
             flags = "--preset"
-            if TEACHER_INPUT in kinds:
+            if _has_input(inputs, TEACHER_INPUT):
                 flags = f"--teacher, {flags}"
-            if MODEL_INPUT in kinds and self._command == "pretrain":
+            if _has_input(inputs, MODEL_INPUT) and self._command == "pretrain":
                 flags = f"--init, {flags}"
             raise UserError(
                 f"{self.path} holds a run with other settings: {'; '.join(differences)}. "
@@ -217,11 +220,11 @@ class RunFolder:
         if self.record and self.record.standing and self.record.inputs != inputs:
             before = set(self.record.inputs)
             now = set(inputs)
-            if any(entry.startswith(MODEL_INPUT) for entry in before ^ now):
+            if _has_input(before ^ now, MODEL_INPUT):
                 raise UserError(
                     f"{self.path} holds a run that started from another model. {_OTHER_FOLDER}"
                 )
-            if any(entry.startswith(TEACHER_INPUT) for entry in before ^ now):
+            if _has_input(before ^ now, TEACHER_INPUT):
                 raise UserError(f"{self.path} holds a run with another --teacher. {_OTHER_FOLDER}")
             raise UserError(
                 f"{self.path} holds a run on other inputs: {len(now - before)} are new or "

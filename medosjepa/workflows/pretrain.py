@@ -4,11 +4,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from medosjepa.archive.edits import MaskArgument, parse_edits
-from medosjepa.compute.devices import choose_device, without_tf32
+from medosjepa.compute.devices import choose_device, default_preset, without_tf32
 from medosjepa.compute.distributed import init_distributed
 from medosjepa.core.errors import UserError
 from medosjepa.core.observer import Observer, Silent, WarningRecorder
+from medosjepa.core.settings.loading import flatten
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.core.storage.default_paths import default_folder, folder_name
 from medosjepa.core.storage.files import StrPath
@@ -18,15 +21,13 @@ from medosjepa.formats.settings import open_preset
 from medosjepa.mcjepa.backbone import Backbone
 from medosjepa.preparing.footage import find_footage
 from medosjepa.pretraining.run import Choices, PretrainResult, PretrainRun, keeps_no_pictures
-from medosjepa.pretraining.task import (
-    PretrainInputs,
-)
+from medosjepa.pretraining.task import PretrainInputs
 from medosjepa.probing.tracked_probe import tracked_probe
 from medosjepa.training.run_folder import RunFolder
 from medosjepa.weights.backbones import open_backbone
+from medosjepa.weights.default_start import default_start_name, fetch_default_start
 from medosjepa.weights.starter import take_starters_refiner
 from medosjepa.workflows.arguments import Paths, as_paths, training_overrides
-from medosjepa.workflows.pretrain_start import choose_start, is_random, names_a_model
 
 
 @without_tf32()
@@ -79,8 +80,10 @@ def pretrain(
         # The ranks' cards and caches may differ, and all must train the same model.
         choices = Choices("", None, None)
         if dist_ctx.is_main:
-            may_adapt = bool(paths) and not names_a_model(overrides)
-            choices = choose_start(folder, preset, init, teacher, may_adapt, torch_device, recorder)
+            may_adapt = bool(paths) and not _names_a_model(overrides)
+            choices = _choose_start(
+                folder, preset, init, teacher, may_adapt, torch_device, recorder
+            )
         choices = dist_ctx.broadcast(choices)
         with dist_ctx.main_process_first():
             start = open_backbone(choices.init, recorder) if choices.init else None
@@ -93,6 +96,43 @@ def pretrain(
         score = tracked_probe(labelled, copies, [start, taught_by], recorder) if labelled else None
         inputs = PretrainInputs(copies, start, taught_by, score, used.record, take_starters_refiner)
         return run.train(inputs, used.skipped)
+
+
+def _choose_start(
+    run: RunFolder,
+    preset: StrPath | None,
+    init: StrPath | None,
+    teacher: StrPath | None,
+    may_adapt: bool,
+    device: torch.device,
+    observer: Observer,
+) -> Choices:
+    """Fill in the preset and the first weights, where the user named none. Only rank 0 asks.
+
+    Args:
+        may_adapt: whether the videos and settings allow a public model as the start.
+    """
+    named_model = None if _is_random(init) else init
+    if preset:
+        return Choices(preset, named_model, teacher)
+    earlier = run.earlier_defaults()
+    preset = (earlier or {}).get("preset") or default_preset(device)
+    if init or teacher or not may_adapt:  # a student starts from its teacher
+        return Choices(preset, named_model, teacher, {"preset": preset})
+    public = fetch_default_start(preset, observer) if earlier is None else earlier.get("init")
+    if public is None:
+        return Choices(preset, None, teacher, {"preset": preset}, missed=default_start_name(preset))
+    return Choices(preset, public, teacher, {"preset": preset, "init": public})
+
+
+def _is_random(init: StrPath | None) -> bool:
+    """Whether `init` is the word for random weights. A folder of that name is `./random`."""
+    return isinstance(init, str) and init.lower() == "random"
+
+
+def _names_a_model(settings: Mapping[str, Any]) -> bool:
+    """Whether settings give a shape, or generated scenes, on which there is nothing to adapt."""
+    return any(key.startswith("model.") or key == "data.generated" for key in flatten(settings))
 
 
 def _open_teacher(teacher: StrPath, observer: Observer) -> Backbone:
@@ -109,7 +149,7 @@ def _default_folder(
     paths: list[Path], init: StrPath | None, teacher: StrPath | None, no_pictures: bool
 ) -> Path:
     paths = paths or [Path("generated")]
-    named = {"from": None if is_random(init) else init, "taught-by": teacher}
+    named = {"from": None if _is_random(init) else init, "taught-by": teacher}
     models = {word: Path(model) for word, model in named.items() if model}
     names = [folder_name("pretrain", paths), *(folder_name(w, [m]) for w, m in models.items())]
     # Without pictures, the folder's own name must not be a video's.

@@ -1,15 +1,15 @@
 import pytest
 
 from medosjepa import UserError
-from medosjepa.core.settings.loading import build_config, parse_assignments
-from medosjepa.core.settings.presets import read_preset
+from medosjepa.core.settings.loading import parse_assignments
 from medosjepa.core.settings.pretraining import PretrainConfig
+from medosjepa.pretraining.recipe import recipe_config
 from medosjepa.training.schedule import progress_of, rate_factor
 
 
 def from_file(tmp_path, content):
     (tmp_path / "preset.yaml").write_bytes(content)
-    return build_config(PretrainConfig, read_preset(tmp_path / "preset.yaml"))
+    return recipe_config(tmp_path / "preset.yaml")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -50,7 +50,7 @@ def test_a_bad_preset_file_names_the_cause(tmp_path, content, cause):
 
 def test_assignments_change_one_key_and_keep_its_section():
     changes = parse_assignments(["model.depth=2", "model.mean=[0, 0.1, 0.2]"])
-    model = build_config(PretrainConfig, read_preset("mini"), changes).model
+    model = recipe_config("mini", changes).model
     assert (model.depth, model.mean, model.patch_size) == (2, (0, 0.1, 0.2), 8)
 
 

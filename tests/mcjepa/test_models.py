@@ -4,11 +4,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from medosjepa import MCJEPA, ModelConfig
 from medosjepa.core.settings.loading import build_config
-from medosjepa.core.settings.presets import read_preset
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.encoder import SharedEncoder, tap_depths
 from medosjepa.pretraining.data.batches import random_batch
 from medosjepa.pretraining.loss import pretraining_losses
+from medosjepa.pretraining.recipe import recipe_config
 from medosjepa.training.optimiser import Optimiser
 from medosjepa.training.schedule import LRSchedule
 
@@ -133,5 +133,5 @@ def test_a_non_finite_step_changes_nothing(device):
 )
 def test_presets_have_the_vits_that_they_name(preset, millions):
     with torch.device("meta"):
-        encoder = SharedEncoder(build_config(PretrainConfig, read_preset(preset)).model)
+        encoder = SharedEncoder(recipe_config(preset).model)
     assert sum(p.numel() for p in encoder.parameters()) / 1e6 == pytest.approx(millions, abs=0.01)

@@ -75,7 +75,7 @@ def bare(prepared):
 
 
 def on_a_card_for(preset, monkeypatch):
-    monkeypatch.setattr("medosjepa.workflows.pretrain_start.default_preset", lambda _: preset)
+    monkeypatch.setattr("medosjepa.workflows.pretrain.default_preset", lambda _: preset)
 
 
 def test_the_download_is_announced_and_adapted_and_never_repeated(bare, hub, prepared):

@@ -18,7 +18,7 @@ from medosjepa.archive.store import open_prepared_folder
 from medosjepa.checks import device_checks
 from medosjepa.compute.distributed import DistContext, init_distributed
 from medosjepa.core.settings.loading import build_config
-from medosjepa.core.settings.presets import PRESETS, read_preset
+from medosjepa.core.settings.presets import PRESETS
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa import projector
 from medosjepa.mcjepa.model import MCJEPA
@@ -26,6 +26,7 @@ from medosjepa.mcjepa.vicreg import variance_covariance_losses
 from medosjepa.pretraining.data.batches import random_batch
 from medosjepa.pretraining.data.sampler import ClipSampler
 from medosjepa.pretraining.loss import pretraining_losses
+from medosjepa.pretraining.recipe import recipe_config
 from medosjepa.training.steps.step import TrainStep
 
 from ..ranks import on_ranks
@@ -127,7 +128,7 @@ def test_every_preset_splits_over_ranks_with_no_other_flag(preset, world_size, m
     (config,) = stopped.value.args
     counts = (config.real_pairs, config.known_pairs, config.content_frames, config.clips_per_read)
     assert all(count > 0 and count % world_size == 0 for count in counts)
-    assert config.batch_size >= build_config(PretrainConfig, read_preset(preset)).batch_size
+    assert config.batch_size >= recipe_config(preset).batch_size
 
 
 def pretrain_on_a_packaged_preset(prepared, steps):

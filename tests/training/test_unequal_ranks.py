@@ -18,7 +18,7 @@ from ..ranks import on_ranks
 
 def pretrain_on_unequal_cards(prepared, preset):
     own = str(preset) if os.environ["RANK"] == "0" else "mini"
-    with mock.patch("medosjepa.workflows.pretrain_start.default_preset", lambda _: own):
+    with mock.patch("medosjepa.workflows.pretrain.default_preset", lambda _: own):
         return medosjepa.pretrain(
             prepared, init="random", batch_size=8, steps=1, device="cpu"
         ).steps

@@ -79,13 +79,6 @@ class Preset:
         return {*flatten(self.own), *flatten(overrides)}
 
 
-def read_preset(preset: StrPath) -> dict[str, Any]:
-    """A preset's settings for pretraining from random weights, by dotted keys."""
-    read = Preset.read(preset, TrainingConfig)
-    layers = (read.recipe, read.size, read.without_matching, read.own)
-    return {key: value for layer in layers for key, value in flatten(layer).items()}
-
-
 def read_recipe(name: str) -> dict[str, Any]:
     """The settings of a packaged recipe."""
     return _read_packaged(f"recipes/{name}.yaml")
