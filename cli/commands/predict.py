@@ -13,7 +13,7 @@ from ..forwarding import run_workflow
 from ..tables import new_table
 
 if TYPE_CHECKING:
-    from medosjepa.prediction.predict_job import PredictResult
+    from medosjepa.prediction.predict_video import PredictResult
 
 
 def predict(

@@ -1,8 +1,7 @@
 """From a source's samples to rows of embeddings, for each kind of `encode --features`."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -14,16 +13,6 @@ from medosjepa.mcjepa.frozen import FrozenEncoder
 from medosjepa.medos.model import MedOS
 
 NamedSamples = Iterator[tuple[str, Sample]]  # each sample comes with its source's name
-
-
-@dataclass(frozen=True)
-class Embedder:
-    """A model, as `encode` uses it."""
-
-    to_rows: Callable[[NamedSamples], Iterator[Rows]]
-    size: int  # the side of the square to which frames are resized, in pixels
-    in_rgb: bool = False  # whether frames are resized after their conversion to RGB
-    tells_stills_apart: bool = True  # not if it sees appearance relative to the video so far
 
 
 def token_batches(encoder: FrozenEncoder, features: str, samples: NamedSamples) -> Iterator[Rows]:

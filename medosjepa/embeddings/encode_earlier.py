@@ -82,12 +82,6 @@ def parts_out_of_reach(
     return kept
 
 
-def without_kept(plan: list[PlannedPart], kept: list[Part]) -> list[PlannedPart]:
-    """`plan` without what is left of a frame folder whose earlier rows are kept."""
-    names = {part.sources[0] for part in kept}
-    return [each for each in plan if each.sources[0].name not in names]
-
-
 def in_earlier_order(parts: list[Part], kept: list[Part], earlier: Sequence[Part]) -> list[Part]:
     """`parts`, with each of `kept` after the source that it followed in the `earlier` parts."""
     position = {name: index for index, part in enumerate(parts) for name in part.sources}

@@ -1,21 +1,20 @@
 """`encode`'s work: each part is reused, or else read, embedded and saved. Then all are joined."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from medosjepa.core.errors import UserError
 from medosjepa.core.observer import Observer, WarningRecorder
-from medosjepa.core.storage.disk import free_bytes
-from medosjepa.embeddings.embedding_rows import Embedder, NamedSamples
-from medosjepa.embeddings.encode_earlier import in_earlier_order, parts_out_of_reach, without_kept
+from medosjepa.core.storage.disk import check_free_space
+from medosjepa.embeddings.embedding_rows import NamedSamples
+from medosjepa.embeddings.encode_earlier import in_earlier_order, parts_out_of_reach
 from medosjepa.embeddings.encode_inputs import Inputs, PlannedPart, plan_parts
 from medosjepa.embeddings.finished_parts import FinishedParts, finished_parts, saved_bytes
-from medosjepa.embeddings.store import Part, Record, mapped_rows
+from medosjepa.embeddings.store import Part, Record, Rows, mapped_rows
 from medosjepa.features.extraction import expected_samples
 from medosjepa.video.frames import Frame, Pixels, UnreadableSource
 from medosjepa.video.source_reading import SourceChanged, read_samples
@@ -46,10 +45,13 @@ class EncodeResult:
 class EncodeJob:
     """No batch crosses from one part to the next, so a resumed run equals an unbroken one."""
 
-    embedder: Embedder
+    to_rows: Callable[[NamedSamples], Iterator[Rows]]
+    size: int  # the side of the square to which frames are resized, in pixels
     fps: float | None  # samples a second; None takes every frame
     out: Path
     observer: WarningRecorder
+    in_rgb: bool = False  # whether frames are resized after their conversion to RGB
+    tells_stills_apart: bool = True  # not if the model sees appearance relative to the video so far
 
     def __post_init__(self) -> None:
         self._encoded: set[str] = set()  # the keys of the parts that this job has made
@@ -78,24 +80,21 @@ class EncodeJob:
         if features in ("patches", "salience"):
             self._check_size(plan)
         with finished_parts(self.out, observer.note) as finished:
-            kept = parts_out_of_reach(finished, plan, paths, settings, observer)
-            parts = self._finish(without_kept(plan, kept), finished)
+            parts = self._all_parts(plan, finished, paths, settings)
             if self._is_plan_outdated:  # only once: a video that is being recorded keeps changing
                 found = find()
                 plan = plan_parts(found, settings, observer)
-                kept = parts_out_of_reach(finished, plan, paths, settings, observer)
-                parts = self._finish(without_kept(plan, kept), finished)
+                parts = self._all_parts(plan, finished, paths, settings)
             skipped = found.skipped | self._skipped
-            if not (parts or kept):
+            if not parts:
                 name, reason = next(iter(skipped.items()))
                 raise UnreadableSource(
                     name, reason, "Give a video or picture that opens elsewhere."
                 )
-            parts = in_earlier_order(parts, kept, finished.earlier_sources)
             finished.join(replace(record, parts=parts, settings=settings))
         arrays = mapped_rows(self.out)
         stills = sum(part.counts.count(1) for part in parts)
-        if stills and not self.embedder.tells_stills_apart:
+        if stills and not self.tells_stills_apart:
             observer.warn(
                 f"{stills} input(s) are a single picture, and all such get the same fused "
                 "features: this model sees appearance relative to the video so far. Use cls, or "
@@ -124,25 +123,26 @@ class EncodeJob:
         for source in (source for planned in plan for source in planned.sources):
             with suppress(UnreadableSource):  # it is reported when its turn comes
                 rows += expected_samples(source, self.fps)
-        blank = np.zeros((self.embedder.size, self.embedder.size, 3), np.uint8)
-        row = next(self.embedder.to_rows(iter([("", (0, 0.0, blank))]))).embedding[0]
+        blank = np.zeros((self.size, self.size, 3), np.uint8)
+        row = next(self.to_rows(iter([("", (0, 0.0, blank))]))).embedding[0]
         total = rows * row.nbytes
-        statement = (
-            f"About {rows:,} frames of {' x '.join(map(str, row.shape))} values will take "
-            f"{total / 1e9:,.1f} GB, and twice that while they are written"
-        )
-        folder = self.out.absolute().parent
-        free = free_bytes(folder)
-        if 2 * total > free + saved_bytes(self.out):  # the parts are saved, and then joined
-            raise UserError(
-                f"{statement}, but {folder} has {free / 1e9:,.1f} GB free. Lower --fps, or choose "
-                "another disk with --out."
-            )
+        what = f"About {rows:,} frames of {' x '.join(map(str, row.shape))} values"
+        needed = 2 * total - saved_bytes(self.out)  # the parts are saved, and then joined
+        remedy = "Lower --fps, or choose another disk with --out."
+        check_free_space(self.out.absolute().parent, needed, f"{what}, written twice,", remedy)
         if total > _LARGE_BYTES:
-            self.observer.note(f"{statement}. --fps takes fewer.")
+            self.observer.note(
+                f"{what} will take {total / 1e9:,.1f} GB, and twice that while they are written. "
+                "--fps takes fewer."
+            )
 
-    def _finish(self, plan: list[PlannedPart], finished: FinishedParts) -> list[Part]:
-        """Encode the parts that are not finished. Returns all that have rows, in `plan`'s order."""
+    def _all_parts(
+        self, plan: list[PlannedPart], finished: FinishedParts, paths: list[Path], settings: str
+    ) -> list[Part]:
+        """Encode what is not finished. Returns the parts that have rows, in the file's order."""
+        kept = parts_out_of_reach(finished, plan, paths, settings, self.observer)
+        kept_names = {part.sources[0] for part in kept}  # some of a kept folder's frames may remain
+        plan = [each for each in plan if each.sources[0].name not in kept_names]
         self._skipped = {}
         self._is_plan_outdated = False
         found = {each.key: finished.find(each.key) for each in plan}
@@ -158,7 +158,7 @@ class EncodeJob:
             elif part := self._encode(planned, finished):
                 parts.append(part)
         self.observer.progress("Encoding", 1, 1, f"{self._frames} frames")
-        return parts
+        return in_earlier_order(parts, kept, finished.earlier_sources)
 
     def _reuse(self, part: Part, planned: PlannedPart) -> Part:
         """A finished part under its sources' present names, with its warnings given again."""
@@ -173,7 +173,7 @@ class EncodeJob:
         recorder = WarningRecorder(self.observer)
         counts = [0] * len(planned.sources)
         samples = self._samples(planned, counts, recorder)
-        row_shape = finished.save_rows(planned.key, self.embedder.to_rows(samples))
+        row_shape = finished.save_rows(planned.key, self.to_rows(samples))
         if not any(counts):
             return None
         self._encoded.add(planned.key)
@@ -183,17 +183,18 @@ class EncodeJob:
             finished.keep(part)
         return part
 
+    def _resize(self, frame: Frame) -> Pixels:
+        return frame.model_input(self.size, self.in_rgb)
+
     def _samples(self, planned: PlannedPart, counts: list[int], observer: Observer) -> NamedSamples:
         """Frames squeezed to the model's size. `counts` gets each source's, or 0 if it fails."""
-
-        def resize(frame: Frame) -> Pixels:
-            return frame.model_input(self.embedder.size, self.embedder.in_rgb)
-
         for index, source in enumerate(planned.sources):
             try:
                 expected = source.expected_frames() or math.inf
                 fingerprint = planned.fingerprints[index]
-                for sample in read_samples(source, fingerprint, self.fps, resize, observer.warn):
+                for sample in read_samples(
+                    source, fingerprint, self.fps, self._resize, observer.warn
+                ):
                     yield source.name, sample
                     counts[index] += 1
                     self._frames += 1

@@ -57,11 +57,10 @@ class FinishedParts:
         self._out = out
         self._folder = folder
         self.earlier = earlier  # the file that is to be replaced, if its rows can be used again
-        self.earlier_parts = earlier.record.parts if earlier and earlier.record else []
         self.earlier_sources: list[Part] = []  # the same rows, as a part for each source
         self._earlier_rows: dict[str, tuple[Part, int]] = {}  # each with its first row
         start = 0
-        for part in self.earlier_parts:
+        for part in earlier.record.parts if earlier and earlier.record else []:
             if all(part.counts):
                 self._earlier_rows[part.key] = part, start
             for single in part.by_source():

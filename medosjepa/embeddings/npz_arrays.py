@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any, Self
+from typing import IO, Any
 
 import numpy as np
 
@@ -68,12 +68,6 @@ class NpzArchive:
             for member in self._zip.infolist()
             if member.filename.endswith(".npy")
         }
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> None:
         self._files.close()

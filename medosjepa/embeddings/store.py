@@ -5,7 +5,7 @@ import json
 import os
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -117,7 +117,7 @@ def write_embeddings(
 def mapped_rows(path: Path) -> Rows:
     """All rows of a file, memory-mapped from copies, so that its user may overwrite the file."""
     try:
-        with NpzArchive(path) as archive:
+        with closing(NpzArchive(path)) as archive:
             return Rows(*(archive.array(name, path.parent).mapped("r+") for name in Rows._fields))
     except OSError as error:
         raise cannot_write(path.parent, error) from error
@@ -158,7 +158,7 @@ def open_embeddings(path: Path) -> Iterator[StoredEmbeddings]:
     require_file(path, "a file of embeddings")
     with ExitStack() as stack:
         try:
-            archive = stack.enter_context(NpzArchive(path))
+            archive = stack.enter_context(closing(NpzArchive(path)))
             if missing := [name for name in Rows._fields if name not in archive.checksums]:
                 raise UserError(f"{path} has no array called {missing[0]}. {_REMEDY}")
             record = _read_record(path, archive) if _RECORD in archive.checksums else None

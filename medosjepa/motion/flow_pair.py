@@ -14,7 +14,7 @@ from medosjepa.motion.colour_wheel import colour_scale, flow_colours
 from medosjepa.motion.files import FlowField, read_flow, write_flow
 from medosjepa.motion.metrics import end_point_error
 from medosjepa.motion.video_flow import FlowFrame
-from medosjepa.motion.views import draw_views
+from medosjepa.motion.views import FlowViews, draw_views
 from medosjepa.video.frames import Pixels
 from medosjepa.video.images import read_image, write_image
 from medosjepa.video.tensors import to_array
@@ -75,7 +75,9 @@ def pair_flow(
         write_flow(save, final)
     if views:
         backward = target.flow_to(source, quality).final.cpu()
-        draw_views(first, second, forward, backward).write(views)
+        drawn = draw_views(first, second, forward, backward)
+        for path, pixels in zip(FlowViews.paths(views), drawn, strict=True):
+            write_image(path, pixels, drawn=True)
     return FlowResult(
         out, width, height, 1, scale, warnings, save, metrics, baselines, final, views
     )

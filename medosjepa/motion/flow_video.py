@@ -13,7 +13,7 @@ from medosjepa.core.indices import evenly_spaced
 from medosjepa.core.observer import Observer
 from medosjepa.core.settings.config import Quality
 from medosjepa.core.storage.csv_files import csv_file
-from medosjepa.core.storage.disk import free_bytes
+from medosjepa.core.storage.disk import check_free_space
 from medosjepa.core.storage.outputs import csv_guard
 from medosjepa.mcjepa.flow.own_motion import motion_summary
 from medosjepa.mcjepa.model import MCJEPA
@@ -37,10 +37,6 @@ MOTION_CSV = csv_guard("frame,time,seconds,camera_dx,.*", "motion")
 _SCALE_SAMPLES = 8  # frame pairs from which a video's colour scale is chosen
 _BYTES_PER_PIXEL = 8  # of a saved flow; KITTI's PNG takes less
 _LARGE_BYTES = 10**9  # from which the size of the saved flows is announced
-
-
-def motion_table_path(drawing: Path) -> Path:
-    return drawing.with_name(f"{drawing.stem}-motion.csv")
 
 
 @dataclass
@@ -74,13 +70,13 @@ class VideoFlow:
         self.colour_scale = 1.0  # pixels
 
     def write(
-        self, drawing: Path, flow_folder: Path | None, save_as: str, conceal: Conceal
+        self, drawing: Path, table: Path, flows: Path | None, save_as: str, conceal: Conceal
     ) -> None:
-        """Write the drawing and its table of motion, and perhaps a file for each pair's flow."""
-        if flow_folder:
-            self._check_space(flow_folder)
+        """Write the drawing, its table of motion and, into the folder `flows`, each flow."""
+        if flows:
+            self._check_space(flows)
         self.colour_scale = self._common_colour_scale()
-        frames = self._side_by_side(motion_table_path(drawing), flow_folder, save_as, conceal)
+        frames = self._side_by_side(table, flows, save_as, conceal)
         write_drawn_video(drawing, frames, self.source.frame_rate() / self._stride)
 
     def _side_by_side(
@@ -117,12 +113,9 @@ class VideoFlow:
 
     def _check_space(self, folder: Path) -> None:
         needed = (self._expected_pairs or 0) * self.size[0] * self.size[1] * _BYTES_PER_PIXEL
-        free = free_bytes(folder)
-        size = f"The flows take up to {needed / 1e9:.1f} GB"
-        if needed > free:
-            raise UserError(f"{size}, and {free / 1e9:.1f} GB are free. Give a lower --fps.")
+        check_free_space(folder, needed, "The flows", "Give a lower --fps.")
         if needed > _LARGE_BYTES:
-            self.observer.note(f"{size}. A lower --fps saves fewer.")
+            self.observer.note(f"The flows take up to {needed / 1e9:.1f} GB. Give --fps for fewer.")
 
     def _common_colour_scale(self) -> float:
         """One colour scale for the whole video, in pixels. One for each frame would flicker."""

@@ -1,8 +1,8 @@
 """Visualisations of one pair's flow: colour coding, arrows, the warped image and occlusion."""
 
 import itertools
-from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -15,7 +15,6 @@ from medosjepa.mcjepa.flow.losses import returns_to_start
 from medosjepa.motion.colour_wheel import colour_scale, flow_colours
 from medosjepa.motion.files import FlowField
 from medosjepa.video.frames import Pixels
-from medosjepa.video.images import write_image
 from medosjepa.video.tensors import to_array, to_pixels, to_tensor
 
 _ARROWS_PER_SIDE = 32  # along the image's longer side
@@ -25,8 +24,7 @@ _SUBPIXEL_BITS = 4  # fractional bits of the fixed-point coordinates that OpenCV
 _MIN_LEGEND_SIDE = 120  # pixels
 
 
-@dataclass(frozen=True)
-class FlowViews:
+class FlowViews(NamedTuple):
     """The images that `flow --views` writes, in RGB uint8."""
 
     colours: Pixels  # the colour-coded flow, widened by its legend
@@ -35,13 +33,9 @@ class FlowViews:
     occlusion: Pixels  # (H, W, 3), white where a pixel is occluded or leaves the image
 
     @classmethod
-    def paths(cls, folder: Path) -> dict[str, Path]:
-        """The file that `write` makes for each view, by the view's name."""
-        return {view.name: folder / f"{view.name}.png" for view in fields(cls)}
-
-    def write(self, folder: Path) -> None:
-        for name, path in self.paths(folder).items():
-            write_image(path, getattr(self, name), drawn=True)
+    def paths(cls, folder: Path) -> list[Path]:
+        """The file of each view, in order."""
+        return [folder / f"{name}.png" for name in cls._fields]
 
 
 def draw_views(first: Pixels, second: Pixels, forward: Tensor, backward: Tensor) -> FlowViews:

@@ -1,4 +1,4 @@
-"""`predict`'s work on one video: its CSV, segments, timeline, ELAN file and overlay."""
+"""`predict`'s work: each video's CSV, segments, timeline, ELAN file and overlay, and a summary."""
 
 import itertools
 import pickle
@@ -12,13 +12,16 @@ import numpy as np
 
 from medosjepa.archive.concealing import concealer
 from medosjepa.archive.hidden import users_records
-from medosjepa.core.errors import UserError
+from medosjepa.core.errors import DiskFault, UserError
 from medosjepa.core.observer import Observer, WarningRecorder
-from medosjepa.core.storage.files import file_hash, make_folder, write_atomically
+from medosjepa.core.storage.csv_files import csv_bytes
+from medosjepa.core.storage.files import file_hash, make_folder, remove_leftovers, write_atomically
 from medosjepa.core.storage.outputs import write_editable
+from medosjepa.core.text import printable
 from medosjepa.datasets.episode import Signals
-from medosjepa.datasets.inputs import warn_of_late_inputs
+from medosjepa.datasets.inputs import warn_of_late_inputs, warn_of_unmatched_inputs
 from medosjepa.datasets.predictions import Predictions, predictions_csv
+from medosjepa.datasets.readers.episode_csv import read_signals
 from medosjepa.features.extraction import Sample, extract_features
 from medosjepa.medos.model import MedOS
 from medosjepa.medos.operation import consistent_forecasts
@@ -54,6 +57,19 @@ class PredictedVideo:
     cached: bool  # whether an earlier command had done it
 
 
+@dataclass(frozen=True)
+class PredictResult:
+    out: Path  # one video's CSV, or the folder that holds a folder for each video
+    overlay: Path | None  # of a single video
+    rows: int  # of all videos
+    sample_rate: float  # rows a second
+    heads: list[str]  # the heads whose outputs were written
+    warnings: list[str]
+    videos: list[PredictedVideo]
+    skipped: dict[str, str]  # the reason, by source name
+    summary: Path | None  # for a folder: each video's minutes in each step
+
+
 def _redaction(source: Source) -> str:
     """A hash of what the user has masked or excluded of a video, or "" for nothing."""
     record = users_records().read().get(fingerprint(source))
@@ -73,7 +89,7 @@ class VideoPredictor:
         self,
         network: MedOS,
         model_hash: str,
-        observer: Observer,
+        observer: WarningRecorder,
         starts_at: float | None,
         offline: bool,
     ) -> None:
@@ -90,18 +106,74 @@ class VideoPredictor:
         self._model_hash = model_hash
         self._observer = observer
 
-    @property
-    def outputs(self) -> list[str]:
-        """The names of what the model predicts."""
-        names: list[str] = [head for head in self.vocabulary.heads if head != "world"]
-        if self._network.shows_salience:
-            names.append("salience")
-        names += self.vocabulary.forecasts
-        if self._network.shows_surprise:
-            names.append("surprise")
-        return names
+    def run(
+        self, cases: list[Case], skipped: dict[str, str], summary: Path | None
+    ) -> PredictResult:
+        """Predict one video or, given the path of their `summary`, those of a folder.
 
-    def finished(self, case: Case) -> PredictedVideo | None:
+        Args:
+            skipped: The reason for each source that is left out, by its name. More may be added.
+        """
+        for case in cases:
+            files = [case.predictions, case.record_file, *case.step_files, case.overlay]
+            remove_leftovers(filter(None, files))
+        for name, reason in skipped.items():
+            self._warn_of_skipping(name, reason)
+        if summary:
+            videos = self._predict_all(cases, skipped)
+            remove_leftovers([summary])
+            write_editable(summary, _summary_csv(videos), self._observer.warn)
+        else:
+            videos = [self._predict(cases[0], self._signals(cases[0]), "Predicting")]
+        heads: list[str] = [head for head in self.vocabulary.heads if head != "world"]
+        if self._network.shows_salience:
+            heads.append("salience")
+        heads += self.vocabulary.forecasts
+        if self._network.shows_surprise:
+            heads.append("surprise")
+        return PredictResult(
+            out=summary.parent if summary else cases[0].predictions,
+            overlay=None if summary else cases[0].overlay,
+            rows=sum(each.rows for each in videos),
+            sample_rate=self.vocabulary.sample_rate,
+            heads=heads,
+            warnings=self._observer.warnings,
+            videos=videos,
+            skipped=skipped,
+            summary=summary,
+        )
+
+    def _predict_all(self, cases: list[Case], skipped: dict[str, str]) -> list[PredictedVideo]:
+        """Predict the cases that are not done yet. One that has a fault is added to `skipped`."""
+        videos = []
+        for number, case in enumerate(cases, 1):
+            try:
+                signals = self._signals(case)
+                if finished := self._finished(case):
+                    videos.append(finished)
+                    continue
+                case.check_outputs(self._observer.note)
+                videos.append(self._predict(case, signals, f"Predicting {number} of {len(cases)}"))
+            except DiskFault:  # every other video would meet it too
+                raise
+            except UserError as error:
+                skipped[case.source.name] = getattr(error, "reason", str(error))
+                self._warn_of_skipping(case.source.name, skipped[case.source.name])
+        if not videos:
+            raise UserError("Every video was skipped. The warnings give each one's reason.")
+        return videos
+
+    def _warn_of_skipping(self, name: str, reason: str) -> None:
+        self._observer.warn(printable(f"Skipped {name}: {reason.rstrip('.')}."))
+
+    def _signals(self, case: Case) -> Signals:
+        warn = self._observer.warn
+        signals = read_signals(case.source, case.episode, warn) if case.episode else Signals()
+        remedy = f"Add that to {case.episode}" if case.episode else "Give a CSV with --episode"
+        warn_of_unmatched_inputs(signals, self.vocabulary, remedy, warn)
+        return signals
+
+    def _finished(self, case: Case) -> PredictedVideo | None:
         """An earlier command's results, if they are from the same inputs and all still there."""
         record = read_record(case.record_file)
         result = self._result(case, record, cached=True)
@@ -118,7 +190,7 @@ class VideoPredictor:
             self._observer.warn(warning)
         return result
 
-    def predict(self, case: Case, signals: Signals, task: str) -> PredictedVideo:
+    def _predict(self, case: Case, signals: Signals, task: str) -> PredictedVideo:
         """Write the video's results. `task` is the label of the progress bar."""
         vocabulary = self.vocabulary
         source = case.source
@@ -287,3 +359,15 @@ def _unspooled(spool: IO[bytes]) -> Iterator[Predictions]:
     spool.seek(0)
     while spool.tell() < end:
         yield pickle.load(spool)
+
+
+def _summary_csv(videos: list[PredictedVideo]) -> bytes:
+    columns: dict[str, list] = {
+        "video": [printable(each.name) for each in videos],
+        "rows": [each.rows for each in videos],
+    }
+    if videos[0].minutes:
+        columns["minutes"] = [round(sum(each.minutes.values()), 4) for each in videos]
+    for step in videos[0].minutes:
+        columns[f"minutes:{step}"] = [each.minutes[step] for each in videos]
+    return csv_bytes(columns)

@@ -1,6 +1,6 @@
 """`track`'s work on one video: its CSV of tracks, its overlay and its scores."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,9 +17,9 @@ from medosjepa.motion.video_flow import Conceal
 from medosjepa.tracking.marks import Marks, grid_marks, read_marks
 from medosjepa.tracking.scores import TruthScorer
 from medosjepa.tracking.tracker import Positions, follow_marks
-from medosjepa.tracking.trails import Trails
+from medosjepa.tracking.trails import with_trails
 from medosjepa.video.decoding.random_access import Video
-from medosjepa.video.frames import Frame, Pixels, Size, Source, warn_of_other_size
+from medosjepa.video.frames import Frame, Size, Source, warn_of_other_size
 from medosjepa.video.images import ImageSequence
 from medosjepa.video.reader import VideoFile
 from medosjepa.video.stereo import EYES
@@ -40,73 +40,53 @@ class TrackResult:
     baselines: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
-class TrackJob:
-    """A video and its points. Their files are read and checked here, before a model is opened."""
+def track_points(
+    source: Source,
+    points: StrPath | None,
+    truth: StrPath | None,
+    open_model: Callable[[], MCJEPA],
+    quality: Quality,
+    out: Path,
+    overlay: tuple[Path, Conceal] | None,
+    recorder: WarningRecorder,
+) -> TrackResult:
+    """Write the tracks to `out`. The model is opened only once the files of marks are accepted."""
+    # Points are in the file's own pixels, so a squeezed stereo eye is not stretched back.
+    first = next(source.viewed(Viewing("plain")).frames(lambda _: None, threads=1))
+    across, down = EYES[source.picture.layout]
+    size = (first.size[0] // across, first.size[1] // down)
+    true_marks = _read_marks(Path(truth), source, first, size) if truth else None
+    marks = _read_marks(Path(points), source, first, size) if points else true_marks
+    starts = marks.first() if marks else grid_marks(first.number, size)
+    if points and marks and len(marks.frames) > len(starts.frames):
+        recorder.note(f"Each point of {points} is followed from its first mark alone.")
+    scorer = TruthScorer(starts, true_marks, size, recorder.warn) if true_marks else None
+    model = open_model()
+    expected_frames = source.expected_frames()
+    count = 0
 
-    def __init__(
-        self,
-        source: Source,
-        points: StrPath | None,
-        truth: StrPath | None,
-        recorder: WarningRecorder,
-    ) -> None:
-        # Points are in the file's own pixels, so a squeezed stereo eye is not stretched back.
-        first = next(source.viewed(Viewing("plain")).frames(lambda _: None, threads=1))
-        across, down = EYES[source.picture.layout]
-        size = (first.size[0] // across, first.size[1] // down)
-        true_marks = _read_marks(Path(truth), source, first, size) if truth else None
-        marks = _read_marks(Path(points), source, first, size) if points else true_marks
-        starts = marks.first() if marks else grid_marks(first.number, size)
-        if points and marks and len(marks.frames) > len(starts.frames):
-            recorder.note(f"Each point of {points} is followed from its first mark alone.")
-        self._scorer = TruthScorer(starts, true_marks, size, recorder.warn) if true_marks else None
-        self._source = source
-        self._size = size
-        self._starts = starts
-        self._recorder = recorder
+    def followed() -> Iterator[tuple[Frame, Positions]]:
+        nonlocal count
+        frames = warn_of_other_size(source.frames(recorder.warn), recorder.warn)
+        for frame, positions in follow_marks(model, quality, frames, starts, size):
+            add_rows(_columns(frame, starts.names, positions))
+            if scorer:
+                scorer.add(frame.number, positions)
+            count += 1
+            total = expected_frames and max(expected_frames, count)
+            recorder.progress("Tracking", count, total, f"frame {frame.number}")
+            yield frame, positions
 
-    def run(
-        self,
-        model: MCJEPA,
-        quality: Quality,
-        out: Path,
-        overlay: Path | None,
-        conceal: Conceal | None,
-    ) -> TrackResult:
-        """Write the tracks to `out`, and draw them into `overlay`, which needs `conceal`."""
-        source = self._source
-        recorder = self._recorder
-        expected_frames = source.expected_frames()
-        count = 0
-
-        def followed() -> Iterator[tuple[Frame, Positions]]:
-            nonlocal count
-            frames = warn_of_other_size(source.frames(recorder.warn), recorder.warn)
-            for frame, positions in follow_marks(model, quality, frames, self._starts, self._size):
-                add_rows(_columns(frame, self._starts.names, positions))
-                if self._scorer:
-                    self._scorer.add(frame.number, positions)
-                count += 1
-                total = expected_frames and max(expected_frames, count)
-                recorder.progress("Tracking", count, total, f"frame {frame.number}")
-                yield frame, positions
-
-        def drawn() -> Iterator[tuple[float, Pixels]]:
-            assert conceal
-            trails = Trails()
-            for frame, positions in followed():
-                pixels = conceal(frame.pixels(self._size), frame.time, frame.number)
-                yield frame.time, trails.draw(pixels, frame.time, positions)
-
-        with csv_file(out) as add_rows:
-            if overlay:
-                write_drawn_video(overlay, drawn(), source.frame_rate())
-            else:
-                for _ in followed():
-                    pass
-        metrics, baselines = self._scorer.percents() if self._scorer else ({}, {})
-        points = len(self._starts.names)
-        return TrackResult(out, overlay, points, count, recorder.warnings, metrics, baselines)
+    drawing = None
+    with csv_file(out) as add_rows:
+        if overlay:
+            drawing, conceal = overlay
+            write_drawn_video(drawing, with_trails(followed(), size, conceal), source.frame_rate())
+        else:
+            for _ in followed():
+                pass
+    scores = scorer.percents() if scorer else ({}, {})
+    return TrackResult(out, drawing, len(starts.names), count, recorder.warnings, *scores)
 
 
 def _read_marks(path: Path, source: Source, first: Frame, eye_size: Size) -> Marks:

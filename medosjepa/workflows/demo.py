@@ -13,7 +13,7 @@ from medosjepa.embeddings.encode_job import EncodeResult
 from medosjepa.finetuning.results import FinetuneResult
 from medosjepa.motion.files import write_flow
 from medosjepa.motion.flow_pair import FlowResult
-from medosjepa.prediction.predict_job import PredictResult
+from medosjepa.prediction.predict_video import PredictResult
 from medosjepa.pretraining.run import PretrainResult
 from medosjepa.synthetic.episodes import GeneratedEpisode
 from medosjepa.synthetic.scenes import Scene

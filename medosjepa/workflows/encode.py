@@ -13,7 +13,7 @@ from medosjepa.core.settings.model_names import UNFINISHED_PREFIX
 from medosjepa.core.storage.default_paths import default_folder
 from medosjepa.core.storage.files import StrPath, file_hash, require_suffix
 from medosjepa.core.storage.outputs import check_outputs
-from medosjepa.embeddings.embedding_rows import Embedder, fused_batches, token_batches
+from medosjepa.embeddings.embedding_rows import fused_batches, token_batches
 from medosjepa.embeddings.encode_earlier import holds_rows_of
 from medosjepa.embeddings.encode_inputs import find_inputs
 from medosjepa.embeddings.encode_job import EncodeJob, EncodeResult
@@ -60,8 +60,11 @@ def encode(
     require_suffix(out, ".npz")
     check_outputs([out], [*paths, model_path(model)], recorder.note)
     encoder, backbone = open_encoder(model, recorder)
-    if features == "salience":
-        _check_salience(backbone, model)
+    if features == "salience" and not (backbone and "salience" in backbone.card.trained_heads):
+        raise UserError(
+            f"{model} has no trained salience head. pretrain gives a ViT one, from video of "
+            "4 fps or more, and finetune --no-freeze outdates it. Give a run of pretrain."
+        )
     if backbone and backbone.is_untrained and backbone.card.kind == "mcjepa":
         recorder.warn(f"{model} is untrained, so its embeddings are random projections.")
     if backbone and backbone.is_starter:
@@ -70,25 +73,23 @@ def encode(
             "useful embeddings give --model: a run of pretrain, or facebook/dinov2-small."
         )
 
+    size = encoder.image_size
     if features == "fused":
         fps = _fused_sample_rate(backbone, model, fps, recorder)
         medos = load(model).to(torch_device)
         assert isinstance(medos, MedOS)
         model_hash = file_hash(weights_path(model))
-        embedder = Embedder(
-            partial(fused_batches, medos, fps),
-            encoder.image_size,
-            medos.config.heads.rgb_resize,
-            medos.tells_stills_apart,
-        )
+        job = EncodeJob(partial(fused_batches, medos, fps), size, fps, out, recorder)
+        job.in_rgb = medos.config.heads.rgb_resize
+        job.tells_stills_apart = medos.tells_stills_apart
     else:
         model_hash = encoder.identity()
         encoder.network.to(torch_device)
-        embedder = Embedder(partial(token_batches, encoder, features), encoder.image_size)
+        job = EncodeJob(partial(token_batches, encoder, features), size, fps, out, recorder)
     record = Record(
         _lasting_name(model), model_hash, features, folder_fps, str(Path.cwd()), **asdict(viewing)
     )
-    return EncodeJob(embedder, fps, out, recorder).run(record, paths, found, find)
+    return job.run(record, paths, found, find)
 
 
 def _lasting_name(model: StrPath) -> str:
@@ -98,14 +99,6 @@ def _lasting_name(model: StrPath) -> str:
         return str(model)
     prefix = UNFINISHED_PREFIX if str(model).startswith(UNFINISHED_PREFIX) else ""
     return f"{prefix}{path.resolve()}"
-
-
-def _check_salience(backbone: Backbone | None, model: StrPath) -> None:
-    if backbone is None or "salience" not in backbone.card.trained_heads:
-        raise UserError(
-            f"{model} has no trained salience head. pretrain gives a ViT one, from video of "
-            "4 fps or more, and finetune --no-freeze outdates it. Give a run of pretrain."
-        )
 
 
 def _fused_sample_rate(

@@ -14,7 +14,7 @@ from medosjepa.core.storage.outputs import check_outputs
 from medosjepa.datasets.sources import one_source
 from medosjepa.motion.files import FLOW_SUFFIXES, flow_suffix
 from medosjepa.motion.flow_pair import FlowResult, pair_flow
-from medosjepa.motion.flow_video import MOTION_CSV, VideoFlow, motion_table_path
+from medosjepa.motion.flow_video import MOTION_CSV, VideoFlow
 from medosjepa.motion.views import FlowViews
 from medosjepa.video.drawings import DRAWN_VIDEO
 from medosjepa.video.images import IMAGE_SUFFIXES, image_suffix
@@ -59,7 +59,7 @@ def flow(
                 "--fps, --save-as, --layout and --tone are for a video. Leave them out for two "
                 "pictures."
             )
-        outputs = [out, save, *(FlowViews.paths(views).values() if views else ())]
+        outputs = [out, save, *(FlowViews.paths(views) if views else ())]
         check_outputs(outputs, protected, recorder.note, DRAWN_VIDEO, MOTION_CSV)
         image_suffix(out)  # these two refuse an unknown type of file
         if save:
@@ -72,7 +72,7 @@ def flow(
 
     save_as = choice("--save-as", save_as)
     _check_video_options(inputs[0], out, fps, has_pair_options=bool(truth or views))
-    table = motion_table_path(out)
+    table = out.with_name(f"{out.stem}-motion.csv")
     check_outputs([out, table], protected, recorder.note, DRAWN_VIDEO, MOTION_CSV)
     if save:
         _check_flow_folder(save, out)
@@ -80,7 +80,7 @@ def flow(
     with filling(save) if save else nullcontext() as flow_folder, sole_writer(out):
         network = open_flow_model(model, torch_device, recorder)
         video = VideoFlow(source, fps, network, quality, recorder)
-        video.write(out, flow_folder, save_as, concealer(source, recorder.note))
+        video.write(out, table, flow_folder, save_as, concealer(source, recorder.note))
     return FlowResult(
         out, *video.size, video.pairs, video.colour_scale, recorder.warnings, save, motion=table
     )

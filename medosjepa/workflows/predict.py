@@ -19,8 +19,7 @@ from medosjepa.prediction.cases import (
     relative_name,
     videos_outside,
 )
-from medosjepa.prediction.predict_job import PredictResult, predict_cases
-from medosjepa.prediction.predict_video import VideoPredictor
+from medosjepa.prediction.predict_video import PredictResult, VideoPredictor
 from medosjepa.video.viewing import Viewing
 from medosjepa.weights.store import load, read_card, weights_path
 from medosjepa.workflows.arguments import seconds_of
@@ -80,7 +79,7 @@ def predict(
         network = _load_finetuned(model).to(torch_device)
         model_hash = file_hash(weights_path(model))
         predictor = VideoPredictor(network, model_hash, recorder, starts_at, offline)
-        return predict_cases(predictor, cases, found.skipped, summary, recorder)
+        return predictor.run(cases, found.skipped, summary)
 
 
 def _load_finetuned(model: StrPath) -> MedOS:

@@ -86,7 +86,7 @@ def _open_model(
     """The model that made the file. `model` names it if the file does not, or if it has moved."""
     # A query that is a stored row needs no model, and torch takes seconds to import.
     from medosjepa.compute.devices import choose_device
-    from medosjepa.embeddings.search_model import PICTURE_FEATURES, QueryModel
+    from medosjepa.embeddings.search_model import PICTURE_FEATURES, query_embedder
     from medosjepa.weights.encoders import open_encoder
 
     path = index.stored.path
@@ -112,4 +112,4 @@ def _open_model(
             "with --model, or encode again."
         )
     encoder.network.to(choose_device(device, observer.warn))
-    return QueryModel(index, encoder, name, observer).embed
+    return query_embedder(index, encoder, name, observer)

@@ -1,5 +1,6 @@
 """`track`: follow points through a video."""
 
+from functools import partial
 from pathlib import Path
 
 from medosjepa.archive.concealing import concealer
@@ -9,7 +10,7 @@ from medosjepa.core.storage.default_paths import default_folder, folder_name
 from medosjepa.core.storage.files import StrPath, require_suffix
 from medosjepa.core.storage.outputs import check_outputs
 from medosjepa.datasets.sources import one_source
-from medosjepa.tracking.track_job import TRACKS_CSV, TrackJob, TrackResult
+from medosjepa.tracking.track_job import TRACKS_CSV, TrackResult, track_points
 from medosjepa.video.drawings import DRAWN_VIDEO
 from medosjepa.video.viewing import Viewing
 from medosjepa.weights.store import STARTER, model_path
@@ -52,7 +53,6 @@ def track(
     inputs = [video, model_path(model), *mark_files]
     check_outputs([out, overlay], inputs, recorder.note, TRACKS_CSV, DRAWN_VIDEO)
     source = one_source(video, folder_fps, viewing)
-    job = TrackJob(source, points, truth, recorder)
-    network = open_flow_model(model, torch_device, recorder)
-    conceal = concealer(source, recorder.note) if overlay else None
-    return job.run(network, quality, out, overlay, conceal)
+    open_model = partial(open_flow_model, model, torch_device, recorder)
+    drawing = (overlay, concealer(source, recorder.note)) if overlay else None
+    return track_points(source, points, truth, open_model, quality, out, drawing, recorder)

@@ -27,5 +27,5 @@ def test_a_large_size_is_stated_and_one_too_large_is_refused(
     result = command(*arguments)
     assert f"About {result.stdout.split()[0]} frames" in result.stderr
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
-    assert "0.0 GB free" in " ".join(command.refusal(*arguments, "--out", "big/a.npz").split())
+    assert "1 kB free" in " ".join(command.refusal(*arguments, "--out", "big/a.npz").split())
     assert not (tmp_path / "big").exists()

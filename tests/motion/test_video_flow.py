@@ -91,7 +91,9 @@ def test_what_a_video_cannot_do_is_refused_and_nothing_is_lost(command, run, tmp
     ]:
         assert cause in command.refusal("flow", "clip.mp4", *arguments, "--model", run)
     monkeypatch.setattr("medosjepa.motion.flow_video._BYTES_PER_PIXEL", 10**15)
-    assert "are free" in command.refusal("flow", "clip.mp4", "--save", "f", "--model", run)
+    assert "free. Give a lower --fps" in command.refusal(
+        "flow", "clip.mp4", "--save", "f", "--model", run
+    )
     assert (tmp_path / "mine-motion.csv").read_text() == "a,b\n" and not (tmp_path / "f").exists()
 
 
