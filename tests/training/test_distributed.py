@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import warnings
-from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -115,10 +114,8 @@ def test_every_preset_splits_over_ranks_with_no_other_flag(preset, world_size, m
     def stop_before_training(_run, _inputs, config):
         raise Killed(config)
 
-    dist_ctx = DistContext(0, world_size)
-    monkeypatch.setattr(
-        "medosjepa.workflows.pretrain.init_distributed", lambda cpu: nullcontext((dist_ctx, cpu))
-    )
+    contexts = [DistContext(0, world_size)]
+    monkeypatch.setattr("medosjepa.compute.distributed._DIST_CONTEXTS", contexts)
     monkeypatch.setattr(DistContext, "all_reduce_max", lambda _, *values: values)
     monkeypatch.setattr(DistContext, "broadcast", lambda _, value: value)
     monkeypatch.setattr("medosjepa.workflows.pretrain.find_footage", lambda *_: None)
