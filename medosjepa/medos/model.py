@@ -147,7 +147,7 @@ def _with_channel(answer: Tensor | None) -> Tensor | None:
 def new_parts(config: MedOSConfig) -> Parts:
     """Untrained parts for the vocabulary's heads, less those that the settings ablate."""
     vocabulary = config.vocabulary
-    heads = vocabulary.heads
+    heads: tuple[str, ...] = vocabulary.heads
     sizes = config.heads
     width = config.backbone.width
     inputs = input_widths(config)

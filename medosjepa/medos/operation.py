@@ -109,16 +109,16 @@ class Operation:
         config = self._network.config
         by_chain = self._step_filter.forecasts()
         by_head = ForecastHead.answers(outputs)
-        blended = {}
-        alone = {}
+        blended: dict[str, np.ndarray] = {}
+        alone: dict[str, np.ndarray] = {}
         for name in config.vocabulary.forecasts:
             with_world, alone[name] = by_head[name].cpu().numpy()
             share = self._network.calibration[CHAIN_SHARES[name]] if config.heads.world_model else 0
             blended[name] = share * by_chain[name] + (1 - share) * with_world
         rate = config.vocabulary.sample_rate
         forecasts = consistent_forecasts(blended, steps, rate)
-        for name, values in consistent_forecasts(alone, steps, rate).items():
-            forecasts[FORECASTS_ALONE[name]] = values
+        for key, values in consistent_forecasts(alone, steps, rate).items():
+            forecasts[FORECASTS_ALONE[key]] = values
         return {name: torch.from_numpy(values) for name, values in forecasts.items()}
 
 

@@ -58,8 +58,8 @@ def tuned(tmp_path_factory, run):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MEDOSJEPA_CACHE", str(root / "cache"))
         patch.setattr("medosjepa.finetuning.testing._CLIP_SECONDS", 3)
-        patch.setattr("medosjepa.finetuning.inner_folds._MIN_STEPS", 50)
-        options = {"steps": 200, "batch_size": 32, "settings": {"heads": HEADS}, "device": "cpu"}
+        patch.setattr("medosjepa.finetuning.inner_folds._MIN_STEPS", 40)
+        options = {"steps": 120, "batch_size": 32, "settings": {"heads": HEADS}, "device": "cpu"}
         return medosjepa.finetune(
             root / "data", model=run, out=root / "run", test="op5,op6", **options
         )

@@ -40,6 +40,16 @@ def tune(episodes, run):
     return call
 
 
+@pytest.fixture(scope="module")
+def tuned(episodes, run, tmp_path_factory):
+    """A finished run on the CPU, tested on op4. Tests must not change it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MEDOSJEPA_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+        options = {"steps": 20, "batch_size": 16, "test": "op4", "device": "cpu"}
+        out = tmp_path_factory.mktemp("tuned")
+        return medosjepa.finetune(episodes, model=run, out=out, settings=SMALL, **options)
+
+
 def read_rows(path):
     with path.open(newline="", encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
@@ -62,7 +72,7 @@ def test_every_head_learns_and_beats_its_baseline(tune, prepared, micro_preset, 
     settings = {"model.image_size": 64, "model.flow_width": 0, "loss.flow": 0}
     options = {"preset": micro_preset, "settings": settings, "steps": 0, "device": "cpu"}
     encoder = medosjepa.pretrain(prepared, **options).out
-    result = tune(model=encoder, steps=500, batch_size=48, test="op3,op4", device=device)
+    result = tune(model=encoder, steps=330, batch_size=48, test="op3,op4", device=device)
     scores = result.metrics
     baselines = result.baselines
     for key in ("step_accuracy", "action_accuracy", "heatmap_hit"):
@@ -73,10 +83,9 @@ def test_every_head_learns_and_beats_its_baseline(tune, prepared, micro_preset, 
     assert scores["rollout_error"] < min(1, 0.9 * baselines["shuffled_actions"]["rollout_error"])
 
 
-def test_nothing_after_t_and_no_label_changes_the_output_at_t(tune, copied, tmp_path, device):
-    model = tune(steps=30, device=device).model
+def test_nothing_after_t_and_no_label_changes_the_output_at_t(tuned, copied, tmp_path, device):
     table = copied / "op4.csv"
-    options = {"model": model, "episode": table, "device": str(device)}
+    options = {"model": tuned.model, "episode": table, "device": str(device)}
     frames = list(medosjepa.open_video(copied / "op4.mp4"))
     lossless = {"qp": "0"}
     write_video(tmp_path / "before.mp4", frames, 6, lossless)
@@ -268,13 +277,12 @@ def test_seeds_draw_their_own_videos_and_share_the_features(tune, monkeypatch, r
         tune(train_videos=5)
 
 
-def test_predict_repeats_the_test_predictions_and_draws_them(tune, episodes, command, tmp_path):
-    result = tune(steps=10)
+def test_predict_repeats_the_test_predictions_and_draws_them(tuned, episodes, command, tmp_path):
     video = episodes / "op4.mp4"
     options = ["--episode", episodes / "op4.csv", "--overlay", "o.mp4", "--starts-at", "0:00"]
-    out = command.json("predict", video, "--model", result.out, "--device", "cpu", *options)["out"]
+    out = command.json("predict", video, "--model", tuned.out, "--device", "cpu", *options)["out"]
     rows = read_rows(tmp_path / out)
-    saved = predicted(result.out / "predictions/op4.csv")
+    saved = predicted(tuned.out / "predictions/op4.csv")
     assert [row["frame"] for row in rows] == [str(number) for number in range(0, 96, 2)]
     assert [row["step"] for row in rows] == [row["step"] for row in saved]
     risks = [[float(row["risk"]) for row in table] for table in (rows, saved)]
@@ -282,7 +290,7 @@ def test_predict_repeats_the_test_predictions_and_draws_them(tune, episodes, com
     overlay = medosjepa.open_video("o.mp4")
     assert len(overlay) == 96 and overlay[50].shape == (680, 676, 3)
     assert overlay[50][548:576, 46:120].max() > 200  # the step's name, below the picture
-    assert "vital_heart_rate" in command("predict", video, "--model", result.out).stderr
+    assert "vital_heart_rate" in command("predict", video, "--model", tuned.out).stderr
 
 
 def test_only_trained_heads_are_shown_and_class_names_stay_text(tune, copied, run, command):
@@ -328,12 +336,12 @@ def test_inputs_that_the_model_cannot_use_are_warned_of(tune, copied, command, t
     assert "row 2: no training video has the context_procedure 'unheard-of'" in warnings
 
 
-def test_predict_replaces_its_own_files_and_no_others(tune, copied, command):
+def test_predict_replaces_its_own_files_and_no_others(tuned, copied, command):
     short = copied.parent / "short"
     short.mkdir()
     for number in range(2):
         save_image(short / f"{number}.png", np.zeros((32, 32, 3), np.uint8))
-    arguments = ["predict", short, "-m", tune().model, "--folder-fps", 1]
+    arguments = ["predict", short, "-m", tuned.model, "--folder-fps", 1]
     for flag, path in (("--out", copied / "op1.csv"), ("--overlay", copied / "op1.mp4")):
         before = path.read_bytes()
         stderr = command(*arguments, flag, path).stderr
