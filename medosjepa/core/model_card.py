@@ -37,15 +37,10 @@ class ModelCard(BaseModel):
 
     def with_videos(self, videos: Iterable[tuple[str, str | None]]) -> "ModelCard":
         """A copy that also lists `videos`: each a hash, and its public dataset's name for it."""
-        hashes = set(self.video_hashes)
-        public = set(self.public_videos)
-        for video_hash, public_id in videos:
-            hashes.add(video_hash)
-            if public_id:
-                public.add(public_id)
-        return self.model_copy(
-            update={"video_hashes": sorted(hashes), "public_videos": sorted(public)}
-        )
+        listed = list(videos)
+        hashes = sorted({*self.video_hashes, *(video_hash for video_hash, _ in listed)})
+        public = sorted({*self.public_videos, *(name for _, name in listed if name)})
+        return self.model_copy(update={"video_hashes": hashes, "public_videos": public})
 
     def with_videos_of(self, other: "ModelCard") -> "ModelCard":
         """A copy that also lists the videos that `other` has seen."""

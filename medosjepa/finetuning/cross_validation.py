@@ -20,7 +20,7 @@ from medosjepa.datasets.splits import Fold, draw_training_videos
 from medosjepa.features.feature_cache import FeatureCache
 from medosjepa.features.labelled_video import LabelledVideo
 from medosjepa.finetuning.results import FinetuneResult, ScoredFold, summarise
-from medosjepa.finetuning.task import FinetuneTask, FoldData
+from medosjepa.finetuning.task import FinetuneTask
 from medosjepa.mcjepa.backbone import Backbone, weights_hash
 from medosjepa.training.batch_size import fit_batch_to_world_size
 from medosjepa.training.run_folder import MODEL_INPUT, RunFolder, TrainState
@@ -135,7 +135,7 @@ def _run_folds(
             config = plan.config_of(stored).model_copy(update=seeded)
             if config.train_videos:
                 recorder.note(f"Drawn for {fold.name}: {', '.join(fold.train)}.")
-            task = FinetuneTask(_fold_data(plan, fold), plan.backbone, config, recorder)
+            task = FinetuneTask(plan.dataset, plan.videos, fold, plan.backbone, config, recorder)
             state, tested = task.run(run, model_input=inputs[0], load_model=plan.load_model)
             finished = progress_of(task.config, state.step, state.seconds) >= 1
             weights = run.path / WEIGHTS_FILE
@@ -149,17 +149,6 @@ def _mark_as_begun(run: RunFolder) -> None:
     """Give a folder of runs a train state. From then on, it refuses other settings and inputs."""
     if current_dist_context().is_main:
         run.update(standing=TrainState())
-
-
-def _fold_data(plan: FoldPlan, fold: Fold) -> FoldData:
-    return FoldData(
-        name=fold.name,
-        dataset=plan.dataset,
-        train=[plan.videos[name] for name in fold.train],
-        val=[plan.videos[name] for name in fold.val],
-        test=[plan.videos[name] for name in fold.test],
-        ignore_null=fold.ignore_null,
-    )
 
 
 def labelled_videos(

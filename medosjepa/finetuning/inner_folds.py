@@ -28,7 +28,7 @@ _MAX_HELD_OUT = 30_000  # samples of one inner fold that are scored
 _MAX_HELD_OUT_VIDEOS = 40
 
 
-def inner_steps(config: FinetuneConfig) -> int:
+def _inner_steps(config: FinetuneConfig) -> int:
     """The steps of each inner fold, so that together they take about as long as the run."""
     if config.steps is None:
         return _TIMED_STEPS
@@ -46,7 +46,7 @@ def held_out_answers(
     They learn from the cached features, also if the run itself trains the backbone. Every rank
     must run this to its end.
     """
-    steps = inner_steps(config)
+    steps = _inner_steps(config)
     patients = patient_numbers([video.episode for video in videos])
     folds = min(_FOLDS, len(set(patients)))
     if folds < 2 or not steps or not model.readouts:

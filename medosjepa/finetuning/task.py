@@ -5,7 +5,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -63,32 +63,29 @@ _PREVIEWS = 4  # test videos whose steps are drawn for TensorBoard
 _UNKNOWN_CLASS = -2  # what `class_indices` gives for a name that is not among the classes
 
 
-@dataclass(frozen=True)
-class FoldData:
-    """One fold's training, validation and test videos."""
-
-    name: str
-    dataset: Dataset
-    train: list[LabelledVideo]
-    val: list[LabelledVideo]
-    test: list[LabelledVideo]
-    ignore_null: bool = False  # whether AP_IVT leaves out the null triplets
-
-
 class FinetuneTask:
     """One fine-tuning run: its model, data, validation, test scores and report."""
 
     def __init__(
-        self, fold: FoldData, backbone: Backbone, config: FinetuneConfig, observer: WarningRecorder
+        self,
+        dataset: Dataset,
+        videos: dict[str, LabelledVideo],
+        fold: Fold,
+        backbone: Backbone,
+        config: FinetuneConfig,
+        observer: WarningRecorder,
     ) -> None:
+        self._dataset = dataset
+        self._fold = fold
         self._backbone = backbone
         self._observer = observer
         self._device = next(backbone.network.parameters()).device
-        train = [_with_label_fraction(video, config) for video in fold.train]
-        self._fold = replace(fold, train=train)
+        self._train = train = [_with_label_fraction(videos[name], config) for name in fold.train]
+        self._val = [videos[name] for name in fold.val]
+        self._test = [videos[name] for name in fold.test]
         episodes = [video.episode for video in train]
         labels = [video.labels for video in train]
-        vocabulary = make_vocabulary(fold.dataset, episodes, labels, config)
+        vocabulary = make_vocabulary(dataset, episodes, labels, config)
         self._vocabulary = _with_anticipation(vocabulary, train, config)
         self._data = TrainingSet(train, self._vocabulary, self._device)
         self._tester = Tester(train, self._vocabulary)
@@ -109,7 +106,7 @@ class FinetuneTask:
         """
         dist_ctx = current_dist_context()
         self._warn_of_unknown_classes()
-        for video in self._fold.val + self._fold.test:
+        for video in self._val + self._test:
             episode = video.episode
             remedy = f"Add that for {episode.name}, which is scored"
             warn_of_unmatched_inputs(episode.signals, self._vocabulary, remedy, self._observer.warn)
@@ -119,7 +116,7 @@ class FinetuneTask:
                 train_state = dist_ctx.broadcast(folder.finished_state(self.config))
                 if train_state is None:
                     train_state = explain_out_of_memory(
-                        lambda: self._train(folder), self.config, self._device
+                        lambda: self._fit(folder), self.config, self._device
                     )
             if not dist_ctx.is_main:
                 return train_state, []
@@ -128,7 +125,7 @@ class FinetuneTask:
             model = load_model(folder.path)
             assert isinstance(model, MedOS)
             model.to(self._device)
-            tested = self._score(model, self._fold.test, folder.path / "predictions")
+            tested = self._score(model, self._test, folder.path / "predictions")
             tested = self._with_leaks_and_patients(self._as_reported(tested))
             self._write_report(folder, train_state, tested, blend := describe_blend(model))
             if blend:
@@ -139,12 +136,12 @@ class FinetuneTask:
     def _write_report(
         self, folder: RunFolder, train_state: TrainState, tested: list[ScoredVideo], blend: str = ""
     ) -> None:
-        fold = self._fold
-        page = Page(f"Fine-tuning on {fold.dataset.kind}: {fold.name}", self._observer.warnings)
+        title = f"Fine-tuning on {self._dataset.kind}: {self._fold.name}"
+        page = Page(title, self._observer.warnings)
         page.text(
             f"Backbone: {self._backbone.description}, "
             f"{'frozen' if self.config.freeze else 'trained too'}. "
-            f"{counted(train_state.step, 'step')} on {len(fold.train)} video(s), "
+            f"{counted(train_state.step, 'step')} on {len(self._train)} video(s), "
             f"with seed {self.config.seed}. Research use only. {blend}"
         )
         if tested:
@@ -171,13 +168,13 @@ class FinetuneTask:
         config = MedOSConfig(backbone=network.config, heads=heads, vocabulary=self._vocabulary)
         return MedOS(config, network).to(self._device)
 
-    def _train(self, folder: RunFolder) -> TrainState:
+    def _fit(self, folder: RunFolder) -> TrainState:
         config = self.config
         torch.manual_seed(config.seed)
         model = self._build_model()
         depth = model.config.backbone.depth
         fit_statistics(model, self._data)
-        if not self._fold.val and not self._is_calibrated(folder):
+        if not self._val and not self._is_calibrated(folder):
             self._calibrate_on_inner_folds(model)
         module = FinetuneModule(model, self._data, config).to(self._device)
 
@@ -189,11 +186,11 @@ class FinetuneTask:
             if train_state.step:
                 held_out = [
                     each
-                    for video in self._fold.val
+                    for video in self._val
                     for each in hold_out(model, video, self._feature_chunks(model, video))
                 ]
                 calibrate(model.calibration, held_out)
-            videos = self._score(model, self._fold.val)
+            videos = self._score(model, self._val)
             selection = selection_score(scores_of(MODEL, videos), scores_of("hold_still", videos))
             # The weights of step 0 are only a placeholder, which any trained ones replace.
             if not train_state.step or math.isnan(selection):
@@ -212,9 +209,9 @@ class FinetuneTask:
             batches=lambda step: self._data.batches(config, step),
             losses=module.losses,
             # If there are validation videos, `validate` alone decides which weights are saved.
-            save_weights=(lambda _: None) if self._fold.val else save,
+            save_weights=(lambda _: None) if self._val else save,
             write_report=lambda train_state: self._write_report(folder, train_state, []),
-            evaluate=validate if self._fold.val else None,
+            evaluate=validate if self._val else None,
         )
         return Trainer(task, config, folder, self._observer).train()
 
@@ -243,7 +240,7 @@ class FinetuneTask:
         task = f"Calibrating {self._fold.name}"
         answers = held_out_answers(
             model,
-            self._fold.train,
+            self._train,
             self.config,
             lambda done: self._observer.progress(task, done, 1, "on inner folds"),
         )
@@ -261,14 +258,9 @@ class FinetuneTask:
 
     def _with_leaks_and_patients(self, tested: list[ScoredVideo]) -> list[ScoredVideo]:
         """The test videos, each marked with its patient and with any leak into training."""
-        fold = self._fold
-        data = fold.dataset
-        train, val, test = (
-            [video.episode.name for video in videos] for videos in (fold.train, fold.val, fold.test)
-        )
-        split = Fold(name=fold.name, train=train, val=val, test=test)
+        data = self._dataset
         # The command has warned of them already, before it began to train.
-        (leaks,) = warn_of_leaks(data, [split], {"": self._backbone.card}, Silent()).values()
+        (leaks,) = warn_of_leaks(data, [self._fold], {"": self._backbone.card}, Silent()).values()
         names = (episode.name for episode in data.episodes)
         patients = dict(zip(names, patient_numbers(data.episodes), strict=True))
         return [
@@ -289,23 +281,19 @@ class FinetuneTask:
         """The weights' metadata after `steps` steps. It includes the backbone's history."""
         before = self._backbone.card.with_videos(
             (video.features.video_hash, public_id(video.episode.name))
-            for video in self._fold.train + self._fold.val
+            for video in self._train + self._val
         )
         inherited = [head for head in before.trained_heads if head in MCJEPA_HEADS]
-        return ModelCard(
-            kind="medos",
-            model=model.config.backbone,
-            heads=model.config.heads,
-            vocabulary=self._vocabulary,
-            steps=steps,
-            unfinished=True,  # until `run` has seen the training end
-            started_from=before.started_from,
-            taught_by=before.taught_by,
-            trained_heads=[*inherited, *(self._vocabulary.heads if steps else ())],
-            video_hashes=before.video_hashes,
-            public_videos=before.public_videos,
-            public_sets=before.public_sets,
-        )
+        changes = {
+            "kind": "medos",
+            "model": model.config.backbone,
+            "heads": model.config.heads,
+            "vocabulary": self._vocabulary,
+            "steps": steps,
+            "unfinished": True,  # until `run` has seen the training end
+            "trained_heads": [*inherited, *(self._vocabulary.heads if steps else ())],
+        }
+        return before.model_copy(update=changes)
 
     def _input_hashes(self) -> list[str]:
         """A hash of each video with its role, which a resumed run must match.
@@ -313,8 +301,8 @@ class FinetuneTask:
         A test video's leaves out its labels and signals, so a finished run can be scored again
         after those change.
         """
-        hashes = [f"test:{video.features.video_hash}" for video in self._fold.test]
-        for role, videos in (("train", self._fold.train), ("val", self._fold.val)):
+        hashes = [f"test:{video.features.video_hash}" for video in self._test]
+        for role, videos in (("train", self._train), ("val", self._val)):
             for video in videos:
                 arrays = [*vars(video.labels).values()]
                 arrays += signals_at(video.episode.signals, self._vocabulary, video.clock)
@@ -327,7 +315,7 @@ class FinetuneTask:
         # Among a few drawn videos, a missing class is to be expected.
         drawn = self.config.train_videos is not None
         remedy = " with this draw of --train-videos." if drawn else ". Check its spelling."
-        for video in self._fold.val + self._fold.test:
+        for video in self._val + self._test:
             for head, classes in single_label_classes(self._vocabulary).items():
                 series = getattr(video.episode, head)
                 if not classes or series is None:

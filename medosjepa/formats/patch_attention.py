@@ -31,7 +31,7 @@ class WithPatchAttention(MedOS):
         self.attention = PatchAttention(width, queries, sizes.fast_width)
 
     def new_memory(self) -> Memory:
-        return _PatchMemory(super().new_memory())
+        return _PatchMemory(super().new_memory(), super().new_memory())
 
     def _fast_state(self, fused: Tensor, observation: Observation) -> Tensor:
         attended, _ = self._attend(observation)
@@ -52,11 +52,7 @@ class WithPatchAttention(MedOS):
 
 
 class PatchAttention(nn.Module):
-    """Attention pooling of a frame's patch tokens. Salience biases each query.
-
-    Args:
-        width: of the tokens.
-    """
+    """Attention pooling of a frame's patch tokens. Salience biases each query."""
 
     def __init__(self, width: int, queries: int, fast_width: int) -> None:
         super().__init__()
@@ -94,27 +90,22 @@ class _PatchRecall(Recall):
 
 @dataclass(frozen=True)
 class _PatchMemory:
-    """A `Memory` that also averages the patch tokens, as further columns of another memory."""
+    """A `Memory` with a second one, whose last slot is the mean of the patch tokens."""
 
-    inner: Memory
+    frames: Memory
+    patches: Memory
 
     def __copy__(self) -> "_PatchMemory":
-        return _PatchMemory(copy.copy(self.inner))
+        return _PatchMemory(copy.copy(self.frames), copy.copy(self.patches))
 
     def add(self, features: FrameFeatures, times: Tensor) -> Recall:
-        return _split(self.inner.add(_joined(features), times), features)
+        mean_patch = self.patches.add(_mean_token(features), times).visual[:, -1]
+        return _PatchRecall(**vars(self.frames.add(features, times)), mean_patch=mean_patch)
 
     def of_stills(self, features: FrameFeatures) -> Recall:
-        return _split(self.inner.of_stills(_joined(features)), features)
+        mean_patch = _mean_token(features).visual
+        return _PatchRecall(**vars(self.frames.of_stills(features)), mean_patch=mean_patch)
 
 
-def _joined(features: FrameFeatures) -> FrameFeatures:
-    tokens, _, _ = split_patches(features.patches)
-    return replace(features, visual=torch.cat([tokens.mean(1), features.visual], 1))
-
-
-def _split(recall: Recall, features: FrameFeatures) -> Recall:
-    width = recall.visual.shape[2] - features.visual.shape[1]
-    mean_patch, mean = recall.mean_appearance.tensor_split([width], 1)
-    rest = replace(recall, visual=recall.visual[..., width:], mean_appearance=mean)
-    return _PatchRecall(**vars(rest), mean_patch=mean_patch)
+def _mean_token(features: FrameFeatures) -> FrameFeatures:
+    return replace(features, visual=split_patches(features.patches)[0].mean(1))

@@ -240,6 +240,7 @@ class Network(nn.Module):
         if self.fast_step is not None:
             readouts["step"] = torch.cat([readouts["step"], self.fast_step(fast)[None].float()])
         heatmap = salience = state = action = forecast = None
+        rollout = systems[:, :0]
         if self.heatmap is not None and present.tokens is not None:
             heatmap = self.heatmap(present.tokens, systems)
         if self.shows_salience and present.salience is not None:
@@ -247,8 +248,11 @@ class Network(nn.Module):
         if self.world is not None:
             state = self.state_of(present)
             action = self._world_action(observation, readouts.get("action"))
+            if self.forecast is not None:
+                with torch.no_grad(), torch.autocast(state.device.type, enabled=False):
+                    held = action[:, None].expand(-1, _FORECAST_ROLLOUT, -1)
+                    rollout = torch.cat([state, self.world.rollout(state, held)[:, -1] - state], 1)
         if self.forecast is not None:
-            rollout = systems[:, :0] if state is None else self._short_rollout(state, action)
             # The forecast head overfits on few videos, so its input is detached.
             forecast = self.forecast(systems.detach(), rollout)
         return HeadOutputs(readouts, heatmap, salience, forecast, state, action)
@@ -300,14 +304,6 @@ class Network(nn.Module):
         absolute = torch.cat([absolute_cls, signals], 1)
         step = torch.cat([self._cls_of(visual[:, 0]), signals], 1)
         return {"step": step, "action": absolute, "risk": absolute, "waypoints": observation.robot}
-
-    @torch.no_grad()
-    def _short_rollout(self, state: Tensor, action: Tensor | None) -> Tensor:
-        """The state, and its predicted change if the action goes on: (B, 2 state_width)."""
-        assert self.world is not None and action is not None
-        with torch.autocast(state.device.type, enabled=False):
-            held = action[:, None].expand(-1, _FORECAST_ROLLOUT, -1)
-            return torch.cat([state, self.world.rollout(state, held)[:, -1] - state], 1)
 
     def _world_action(self, observation: Observation, action_logits: Tensor | None) -> Tensor:
         """The action (B, actions) that led from the previous sample to the present."""
