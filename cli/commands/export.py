@@ -10,7 +10,7 @@ from .. import options
 from ..forwarding import run_workflow
 
 if TYPE_CHECKING:
-    from medosjepa.weights.export_job import ExportResult
+    from medosjepa.weights.exporters import ExportResult
 
 
 def export(

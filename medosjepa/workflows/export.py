@@ -11,7 +11,7 @@ from medosjepa.core.storage.default_paths import default_folder
 from medosjepa.core.storage.files import StrPath, is_occupied
 from medosjepa.core.storage.outputs import check_outputs
 from medosjepa.weights.backbones import open_backbone
-from medosjepa.weights.export_job import ExportResult, export_encoder
+from medosjepa.weights.exporters import ExportResult, export_encoder
 from medosjepa.weights.store import model_path
 
 _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
