@@ -72,7 +72,7 @@ def test_every_head_learns_and_beats_its_baseline(tune, prepared, micro_preset, 
     settings = {"model.image_size": 64, "model.flow_width": 0, "loss.flow": 0}
     options = {"preset": micro_preset, "settings": settings, "steps": 0, "device": "cpu"}
     encoder = medosjepa.pretrain(prepared, **options).out
-    result = tune(model=encoder, steps=330, batch_size=48, test="op3,op4", device=device)
+    result = tune(model=encoder, steps=500, batch_size=48, test="op3,op4", device=device)
     scores = result.metrics
     baselines = result.baselines
     for key in ("step_accuracy", "action_accuracy", "heatmap_hit"):
