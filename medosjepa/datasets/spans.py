@@ -16,7 +16,7 @@ import numpy as np
 from medosjepa.core.errors import UserError
 from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.episode import Warn, row_error
-from medosjepa.video.decoding.header import frame_times
+from medosjepa.video.decoding.header import numbers_and_times
 from medosjepa.video.frames import Source, UnreadableSource
 from medosjepa.video.images import ImageSequence
 
@@ -73,7 +73,7 @@ def first_time(source: Source) -> float:
     if isinstance(source, ImageSequence):
         return 0
     with suppress(UnreadableSource):  # whoever decodes the video reports that
-        return next(frame_times(source), 0)
+        return next(numbers_and_times(source), (0, 0))[1]
     return 0
 
 
@@ -88,7 +88,7 @@ def video_seconds(source: Source, last_label: float = 0) -> float:
     seconds = (source.expected_frames() or 0) / source.frame_rate()
     is_estimate = not source.name.lower().endswith(_STATE_THEIR_LENGTH)
     if not seconds or (is_estimate and last_label and not last_label <= seconds < 2 * last_label):
-        return max(frame_times(source), default=0) + 1 / source.frame_rate()
+        return max(numbers_and_times(source), default=(0, 0))[1] + 1 / source.frame_rate()
     return seconds
 
 
@@ -100,10 +100,8 @@ def check_spans(spans: list[Span], reading: ReadingConfig, warn: Warn) -> None:
     """
     measured = []
     for span in spans:
-        try:
+        with suppress(UnreadableSource):  # whoever decodes the video reports that, if it is used
             measured.append((span, video_seconds(span.source, span.last)))
-        except UnreadableSource:  # whoever decodes the video reports that, if it is used at all
-            continue
     # One video that a reading would overrun rules it out for the whole file.
     ruled_out = {
         guess.flag

@@ -55,6 +55,7 @@ class Source(Protocol):
 
     name: str  # as shown in messages and results
     files: list[Path]
+    viewing: Viewing
 
     @property
     def picture(self) -> Picture:

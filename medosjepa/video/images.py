@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -34,6 +34,22 @@ MAX_IMAGE_BYTES = 500_000_000  # of one image file
 _REMEDY = "Give a whole PNG, JPEG, BMP, TIFF or WebP file, with 8 or 16 bits."
 
 
+@contextmanager
+def open_image(path: Path, remedy: str) -> Iterator[Image.Image]:
+    """An image in Pillow, once it has passed the limits. `remedy` is for too large a file."""
+    if path.stat().st_size > MAX_IMAGE_BYTES:
+        reason = f"it is over the limit of {MAX_IMAGE_BYTES // 10**6} MB"
+        raise UnreadableSource(path, reason, remedy)
+    try:
+        # Pillow reads only the header, so an oversized image is refused before it fills memory.
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
+            refuse_oversize(path, *image.size)
+            yield image
+    except Image.DecompressionBombError:
+        reason = f"it is over the limit of {MAX_PIXELS // 10**6} million pixels"
+        raise UnreadableSource(path, reason, "Scale it down.") from None
+
+
 def decode_image(path: Path, flags: int) -> np.ndarray:
     """Decode an image file with OpenCV, once its size and its header have passed the limits.
 
@@ -44,18 +60,11 @@ def decode_image(path: Path, flags: int) -> np.ndarray:
         (H, W, C), or (H, W) for one channel.
     """
     require_file(path, "a picture")
-    if path.stat().st_size > MAX_IMAGE_BYTES:
-        reason = f"it is over the limit of {MAX_IMAGE_BYTES // 10**6} MB"
-        raise UnreadableSource(path, reason, "Save it as one picture, at a smaller size.")
     try:
-        # Pillow reads only the header, so an oversized image is refused before it fills memory.
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as header:
-            refuse_oversize(path, *header.size)
+        with open_image(path, "Save it as one picture, at a smaller size."):
+            pass
         # cv2.imread would fill the rest of a truncated JPEG with grey, and report no error.
         decoded = cv2.imdecode(np.fromfile(path, np.uint8), flags)
-    except Image.DecompressionBombError:
-        reason = f"it is over the limit of {MAX_PIXELS // 10**6} million pixels"
-        raise UnreadableSource(path, reason, "Scale it down.") from None
     except OSError as error:
         raise UnreadableSource(path, error.strerror or "it is not a picture", _REMEDY) from error
     if decoded is None:
@@ -132,8 +141,7 @@ class ImageSequence:
         return subsample(self.frames(warn), fps)
 
     def frames(self, warn: Callable[[str], None], threads: int = 0) -> Iterator[Frame]:
-        if self.viewing.layout == "auto":
-            warn_of_guess(self.name, self.picture.layout, warn)
+        warn_of_guess(self, warn)
         failures: list[UnreadableSource] = []
         for index in range(len(self.files)):
             try:

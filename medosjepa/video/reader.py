@@ -141,7 +141,7 @@ class VideoDecoder:
         refuse_oversize(self.track.path, width, height)
         return (height, width) if round(frame.rotation / 90) % 2 else (width, height)
 
-    def _pixels_of(self, frame: av.VideoFrame, size: Size | None = None) -> Pixels:
+    def _pixels_of(self, frame: av.VideoFrame, size: Size | None) -> Pixels:
         """Convert a decoded frame to upright RGB.
 
         Args:
@@ -245,11 +245,11 @@ class VideoFile:
             return round((decoder.track.declared_seconds() or 0) * decoder.track.fps) or None
 
     def frames(self, warn: Callable[[str], None], threads: int = 0) -> Iterator[Frame]:
-        self._warn_of_guess(warn)
+        warn_of_guess(self, warn)
         yield from self._every_frame(warn, threads)
 
     def sampled(self, fps: float | None, warn: Callable[[str], None]) -> Iterator[Frame]:
-        self._warn_of_guess(warn)
+        warn_of_guess(self, warn)
         last_number = -1
         if fps is not None:
             with suppress(CannotDecodeSparse), self.decoder(threads=0) as decoder:
@@ -264,7 +264,3 @@ class VideoFile:
     def _every_frame(self, warn: Callable[[str], None], threads: int) -> Iterator[Frame]:
         with self.decoder(threads) as decoder:
             yield from decoder.frames(lambda fault: warn(f"{self.name} {fault}"))
-
-    def _warn_of_guess(self, warn: Callable[[str], None]) -> None:
-        if self.viewing.layout == "auto":
-            warn_of_guess(self.name, self.picture.layout, warn)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import cv2
 import numpy as np
 
-from medosjepa.video.frames import Frame, Pixels, Size, resize_pixels
+from medosjepa.video.frames import Frame, Pixels, Size, Source, resize_pixels
 
 # How many eyes lie across and down a frame. The left eye is the first.
 EYES = {"plain": (1, 1), "side-by-side": (2, 1), "top-bottom": (1, 2)}
@@ -73,11 +73,11 @@ def boxes_in_eye(boxes: np.ndarray, layout: str) -> np.ndarray:
     return scaled
 
 
-def warn_of_guess(name: str, layout: str, warn: Callable[[str], None]) -> None:
+def warn_of_guess(source: Source, warn: Callable[[str], None]) -> None:
     """Say that a source was taken for stereo, if it was, since the guess may be wrong."""
-    if layout != "plain":
+    if source.viewing.layout == "auto" and (layout := source.picture.layout) != "plain":
         warn(
-            f"{name} is taken for {layout} stereo, and only the left eye is used. "
+            f"{source.name} is taken for {layout} stereo, and only the left eye is used. "
             "--layout plain keeps the whole picture."
         )
 

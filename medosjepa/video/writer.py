@@ -56,11 +56,10 @@ def write_video(
         if comment:
             container.metadata["comment"] = comment
         rate = Fraction(fps).limit_denominator(1001)
-        stream = container.add_stream("libx264", rate=rate, options=repeatable(options))
+        stream = container.add_stream(
+            "libx264", rate, repeatable(options), width=width, height=height, pix_fmt="yuv420p"
+        )
         assert isinstance(stream, av.VideoStream)
-        stream.width = width
-        stream.height = height
-        stream.pix_fmt = "yuv420p"
         # Where a tag is missing, players guess, each in its own way.
         codec = stream.codec_context
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709

@@ -1,6 +1,5 @@
 """Decoding segmentation masks, and telling their classes: numbers, palette entries or colours."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +11,8 @@ from PIL import Image, ImageOps
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import Warn
 from medosjepa.datasets.segmentation import MASK_SIZE, UNKNOWN
-from medosjepa.video.frames import MAX_PIXELS, Size, UnreadableSource, refuse_oversize
-from medosjepa.video.images import MAX_IMAGE_BYTES
+from medosjepa.video.frames import Size, UnreadableSource
+from medosjepa.video.images import open_image
 
 MAX_CLASSES = 100
 _WHITE = 0xFFFFFF  # colours are packed as 0xRRGGBB
@@ -35,21 +34,14 @@ class MaskFile:
 
 def read_mask(path: Path) -> MaskFile:
     """Decodes a mask, and shrinks it by taking the nearest pixel. A lossy file is refused."""
-    if path.stat().st_size > MAX_IMAGE_BYTES:
-        reason = f"it is over the limit of {MAX_IMAGE_BYTES // 10**6} MB"
-        raise UnreadableSource(path, reason, _REMEDY)
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
-            refuse_oversize(path, *file.size)
+        with open_image(path, _REMEDY) as file:
             if _is_lossy(file, path):
                 reason = "its compression is lossy, which invents classes along every outline"
                 raise UnreadableSource(path, reason, _REMEDY)
             if getattr(file, "n_frames", 1) > 1:
                 raise UnreadableSource(path, "it holds several pictures", _REMEDY)
             image = ImageOps.exif_transpose(file)
-    except Image.DecompressionBombError:
-        reason = f"it is over the limit of {MAX_PIXELS // 10**6} million pixels"
-        raise UnreadableSource(path, reason, "Scale it down.") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:  # Pillow raises all of these
         reason = getattr(error, "strerror", None) or "it is damaged, or not a picture"
         raise UnreadableSource(path, reason, _REMEDY) from error

@@ -1,7 +1,5 @@
 """From a stream's timestamps to the times that a player shows for its frames."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from medosjepa.video.decoding.demuxer import Demuxer

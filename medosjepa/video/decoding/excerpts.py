@@ -1,7 +1,7 @@
 """Decoding a few stretches of a long video, by seeking to each."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain, dropwhile
+from itertools import chain
 
 from medosjepa.video.decoding.demuxer import Demuxer
 from medosjepa.video.decoding.sequential import DecodedFrame, Decoding
@@ -49,14 +49,7 @@ def from_keyframe_before(demuxer: Demuxer, seconds: float, origin: float) -> Ite
     Args:
         origin: the timestamp of time 0, in seconds.
     """
-    import av
-
-    try:
-        demuxer.container.seek(round((origin + seconds) / demuxer.time_base), stream=demuxer.stream)
-    except av.FFmpegError:
-        return iter(())
-    # Before the first keyframe, the decoder lacks reference frames and conceals that.
-    frames = dropwhile(lambda decoded: not decoded.frame.key_frame, Decoding(demuxer))
+    frames = Decoding(demuxer).after_seek(round((origin + seconds) / demuxer.time_base))
     key = next(frames, None)
     if key is None or key.frame.pts is None:
         return iter(())

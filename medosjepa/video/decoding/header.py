@@ -60,10 +60,6 @@ def numbers_and_times(source: Source) -> Iterator[tuple[int, float]]:
         yield from listed_frames(decoder.track, Clock(decoder.track))
 
 
-def frame_times(source: Source) -> Iterator[float]:
-    return (time for _, time in numbers_and_times(source))
-
-
 def had_other_times(source: Source, stored_times: ArrayLike) -> bool:
     """Whether (N,) stored frame times, in order, may differ from the times that a player shows.
 

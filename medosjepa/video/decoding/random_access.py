@@ -128,17 +128,8 @@ class Video:
         return ((numbers[frame.pts], frame) for frame in frames if frame.pts in numbers)
 
     def _seek(self, pts: int | None) -> Iterator[av.VideoFrame]:
-        """The frames from the keyframe where a seek to `pts` lands, or none if the seek fails."""
-        import av
-
-        try:
-            self._decoder.container.seek(pts or 0, stream=self._decoder.track.stream)
-        except av.FFmpegError:
-            return iter(())
         self._decoding = Decoding(self._decoder.track)
-        frames = (decoded.frame for decoded in self._decoding)
-        # Before the first keyframe, the decoder lacks reference frames and conceals that.
-        return itertools.dropwhile(lambda frame: not frame.key_frame, frames)
+        return (decoded.frame for decoded in self._decoding.after_seek(pts or 0))
 
     def _reopen(self) -> None:
         self.close()

@@ -3,8 +3,6 @@
 `open_video` first lists every frame of a file, which takes minutes for some. This seeks at once.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import NamedTuple

@@ -88,6 +88,17 @@ class Decoding:
                 # The loss now lies behind this keyframe, so the list is complete again.
                 self._pending_is_complete = True
 
+    def after_seek(self, pts: int) -> Iterator[DecodedFrame]:
+        """The frames from the keyframe where a seek to `pts` lands, or none if the seek fails."""
+        import av
+
+        try:
+            self._demuxer.container.seek(pts, stream=self._demuxer.stream)
+        except av.FFmpegError:
+            return iter(())
+        # Before the first keyframe, the decoder lacks reference frames and conceals that.
+        return dropwhile(lambda decoded: not decoded.frame.key_frame, self)
+
     def faults(self) -> Iterator[str]:
         """Warnings about the file, each worded to follow its name. Call this after iterating."""
         if self._total_missing:

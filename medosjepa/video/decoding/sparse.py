@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+from medosjepa.video.decoding.clock import Clock
 from medosjepa.video.decoding.demuxer import Demuxer
 from medosjepa.video.decoding.sequential import MAX_MINI_GOP, DecodedFrame, is_b_frame
 from medosjepa.video.frames import sample_interval
@@ -80,7 +81,7 @@ class _Plan:
     def __init__(self, demuxer: Demuxer, fps: float) -> None:
         self._demuxer = demuxer
         self._fps = fps
-        self._origin: float | None = None  # the pts, in seconds, that stands for time 0
+        self._clock = Clock(demuxer)
         self._last_pts: int | None = None
         self._next_number = 0
         self._last_interval = -1
@@ -107,16 +108,12 @@ class _Plan:
     def _choose_samples(self, gop: list[av.Packet]) -> set[int]:
         """Number the GOP's frames, add its samples to `pending`, and return their pts."""
         self.keyframe_pts.add(gop[0].pts)
-        time_base = self._demuxer.time_base
         sampled_pts = set()
         for pts in sorted(packet.pts or 0 for packet in gop if not packet.is_discard):
             if self._last_pts is not None and pts <= self._last_pts:
                 raise CannotDecodeSparse
-            if self._origin is None:
-                self._origin = pts * time_base - self._demuxer.picture_delay(pts)
             self._last_pts = pts
-            # This repeats the arithmetic of sequential decoding, so that both give equal times.
-            seconds = round(pts * time_base - self._origin, 6)
+            seconds = self._clock.time_of(pts, missing=0)
             interval = sample_interval(seconds, self._fps)
             if interval > self._last_interval:
                 self.pending.append(_Sample(pts, self._next_number, seconds))
