@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
+from functools import cached_property
 from itertools import takewhile
 
 from medosjepa.archive.edits import Edits
@@ -10,10 +11,11 @@ from medosjepa.video.decoding.excerpts import decode_spans
 from medosjepa.video.frames import Frame, Source
 from medosjepa.video.images import ImageSequence
 from medosjepa.video.reader import VideoDecoder
+from medosjepa.video.viewing import Viewing
 
 
 class Recording:
-    """One reading of a source.
+    """One reading of a source. Its frames keep both eyes, since masks lie on the whole picture.
 
     Args:
         short_side: in pixels, of the copy that the frames are for.
@@ -24,18 +26,22 @@ class Recording:
     """
 
     def __init__(self, source: Source, edits: Edits, short_side: int) -> None:
-        self._source = source
-        self._edits = edits
+        self.source = source.viewed(Viewing("plain"))
+        self.edits = edits
         self._short_side = short_side
         self.faults: list[str] = []
         self.hdr: str | None = None
+
+    @cached_property
+    def layout(self) -> str:
+        return self.source.viewed(Viewing(self.edits.layout, self.edits.tone)).picture.layout
 
     def frames(self, warn: Callable[[str], None], threads: int) -> Generator[Frame, None, None]:
         """The frames in order, with the excluded ones.
 
         A frame folder's damage goes to `warn`, since it names an image and a copy holds no name.
         """
-        source = self._source
+        source = self.source
         if isinstance(source, ImageSequence):
             wanted = [i for i, n in enumerate(source.numbers) if self._is_wanted(n / source.fps)]
             if wanted:
@@ -43,7 +49,7 @@ class Recording:
                 numbers = [source.numbers[index] for index in wanted]
                 yield from replace(source, files=files, numbers=numbers).frames(warn)
             return
-        with VideoDecoder(source.files[0], threads, self._edits.tone) as decoder:
+        with VideoDecoder(source.files[0], threads, self.edits.tone) as decoder:
             stream = decoder.track.stream
             codec = stream.codec_context
             if codec.name == "h264" and min(stream.width, stream.height) >= 4 * self._short_side:
@@ -54,17 +60,17 @@ class Recording:
             self.hdr = decoder.mapped_from
 
     def _video_frames(self, decoder: VideoDecoder) -> Iterator[Frame]:
-        spans = self._edits.spans
+        spans = self.edits.spans
         if not spans:
             return decoder.frames(self.faults.append)
         # After a seek the frames' numbers are estimates, and without an index their times are too.
         # An exclusion must not miss, so a video is read from its start if it depends on those.
-        if all(decoder.track.is_indexed and not each.in_frames for each in self._edits.exclusions):
+        if all(decoder.track.is_indexed and not each.in_frames for each in self.edits.exclusions):
             return map(decoder.frame_of, decode_spans(decoder.track, spans))
         frames = takewhile(lambda f: f.time < spans[-1][1], decoder.frames(self.faults.append))
         return (frame for frame in frames if self._is_wanted(frame.time))
 
     def _is_wanted(self, time: float) -> bool:
-        spans = self._edits.spans
+        spans = self.edits.spans
         begun = bisect.bisect_right(spans, time, key=lambda span: span[0])
         return not spans or (begun > 0 and time < spans[begun - 1][1])

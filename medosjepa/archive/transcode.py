@@ -25,7 +25,6 @@ from medosjepa.core.indices import evenly_spaced
 from medosjepa.video.fingerprint import public_id
 from medosjepa.video.frames import Frame, Pixels, Size, Source, UnreadableSource
 from medosjepa.video.stereo import EYES, eye_size, guess_layout, with_both_eyes
-from medosjepa.video.viewing import Viewing
 
 SHORT_SIDE = 256  # pixels; the most that a copy's short side has, before cropping
 _MAX_LONG_SIDE = 1024  # pixels; the same for its long side
@@ -66,42 +65,33 @@ def write_copy(
         warn: gets a frame folder's damage. A video's is stored in the copy's summary.
         threads: how many decode the source, and how many encode its parts.
     """
-    recording, layout = _open(source, edits)
+    recording = Recording(source, edits, SHORT_SIDE)
     with ThreadPoolExecutor(threads) as executor:
-        writer = _CopyWriter(folder, source.name, edits, layout, executor, threads - 1)
+        writer = _CopyWriter(folder, recording, executor, threads - 1)
         with closing(recording.frames(warn, threads)) as frames:
             writer.copy(frames, on_frame)
-    writer.finish(source_hash, recording)
-
-
-def _open(source: Source, edits: Edits) -> tuple[Recording, str]:
-    """The source's frames and their layout. They keep both eyes, since masks lie on the whole."""
-    layout = source.viewed(Viewing(edits.layout, edits.tone)).picture.layout
-    return Recording(source.viewed(Viewing("plain")), edits, SHORT_SIDE), layout
+    writer.finish(source_hash)
 
 
 def has_usable_frame(source: Source, edits: Edits) -> bool:
     """Whether a copy of the source would hold a frame. It reads no further than the first."""
-    recording, layout = _open(source, edits)
+    recording = Recording(source, edits, SHORT_SIDE)
     with closing(recording.frames(lambda _: None, 1)) as frames:
-        return any(
-            not is_blank(_picture(frame, source.name, edits.masks, layout))
-            for frame in frames
-            if not edits.excludes(frame)
-        )
+        allowed = (frame for frame in frames if not edits.excludes(frame))
+        return any(not is_blank(_picture(frame, recording)) for frame in allowed)
 
 
-def _picture(frame: Frame, name: str, masks: tuple[Box, ...], layout: str) -> Pixels:
+def _picture(frame: Frame, recording: Recording) -> Pixels:
     """The frame as its copy shows it before cropping: one eye, scaled down and masked."""
-    width, height = copy_size(eye_size(frame.size, layout))
+    width, height = copy_size(eye_size(frame.size, recording.layout))
     if min(width, height) < _MIN_SIDE:
         reason = f"{frame.size[0]}x{frame.size[1]} is too small or too narrow to learn from"
-        raise UnreadableSource(name, reason, "Leave it out.")
-    size = with_both_eyes((width, height), layout)
+        raise UnreadableSource(recording.source.name, reason, "Leave it out.")
+    size = with_both_eyes((width, height), recording.layout)
     pixels = frame.pixels(size)
-    if masks:
+    if recording.edits.masks:
         pixels = pixels.copy()  # they may be the decoder's own
-    for box in masks:
+    for box in recording.edits.masks:
         pixels[box.covered(size)] = 0
     # A slice would keep the other eye in memory.
     return np.ascontiguousarray(pixels[:height, :width])
@@ -114,18 +104,12 @@ class _CopyWriter:
     """
 
     def __init__(
-        self,
-        folder: Path,
-        name: str,
-        edits: Edits,
-        layout: str,
-        executor: ThreadPoolExecutor,
-        max_pending: int,
+        self, folder: Path, recording: Recording, executor: ThreadPoolExecutor, max_pending: int
     ) -> None:
         self._folder = folder
-        self._name = name
-        self._edits = edits
-        self._layout = layout
+        self._recording = recording
+        self._edits = recording.edits
+        self._layout = recording.layout
         self._guesses: Counter[str] = Counter()  # for each layout, the frames that seem to have it
         self._executor = executor
         self._max_pending = min(max_pending, _MAX_PENDING_PARTS)
@@ -153,7 +137,7 @@ class _CopyWriter:
                 self._excluded_frames += 1
                 continuous = False
                 continue
-            pixels = _picture(frame, self._name, self._edits.masks, self._layout)
+            pixels = _picture(frame, self._recording)
             if is_blank(pixels):
                 self._blank_frames += 1
                 continuous = False
@@ -167,11 +151,12 @@ class _CopyWriter:
                 continuous = True
         self._flush_part()
 
-    def finish(self, source_hash: str, recording: Recording) -> None:
+    def finish(self, source_hash: str) -> None:
         """Join the parts' tables and masks, and save them with the copy's summary."""
+        recording = self._recording
         parts = [part.result() for part in self._parts]
         if not parts:
-            raise NothingToCopy(self._name, self._blank_frames, self._excluded_frames)
+            raise NothingToCopy(recording.source.name, self._blank_frames, self._excluded_frames)
         shots = 0
         rows = 0
         for number, part in enumerate(parts):
@@ -194,7 +179,7 @@ class _CopyWriter:
         right, bottom = (crops[:, :2] + crops[:, 2:]).max(0)
         CopySummary(
             fingerprint=source_hash,
-            public_id=public_id(self._name),
+            public_id=public_id(recording.source.name),
             width=width,
             height=height,
             crop=[round(value) for value in (left, top, right - left, bottom - top)],

@@ -111,15 +111,13 @@ def find_footage(
             "--tone cannot change it. Give them to prepare, with the videos themselves."
         )
     exclusions = {}
+    timed = set()  # the sources with exclusions in seconds, which need a frame rate
     if exclude is not None:
         names = SourceNames(discovered.footage, paths)
         for name, stretches in read_exclusions(Path(exclude), names, observer.warn).items():
             exclusions[name] = [Exclusion(*stretch) for stretch in stretches]
-    timed = {
-        name
-        for name, stretches in exclusions.items()
-        if not all(each.in_frames or each.is_whole for each in stretches)
-    }
+            if not all(each.in_frames or each.is_whole for each in exclusions[name]):
+                timed.add(name)
     require_rates([source for source in discovered.untimed if source.name in timed])
     if discovered.untimed:
         observer.note(assumed_rate(discovered.untimed))

@@ -131,9 +131,8 @@ class Plan:
     def drop_excluded(self) -> None:
         """Move the sources that are left out whole, with their duplicates, to `excluded`."""
         whole = [job for job in self.jobs if any(each.is_whole for each in job.edits.exclusions)]
-        self.excluded += (
-            replace(job, source=s) for job in whole for s in self._twins[job.fingerprint]
-        )
+        for job in whole:
+            self.excluded += (replace(job, source=twin) for twin in self._twins[job.fingerprint])
         gone = {job.source.name for job in self.excluded}
         self.jobs = [job for job in self.jobs if job.source.name not in gone]
         self.duplicates = {name: of for name, of in self.duplicates.items() if name not in gone}

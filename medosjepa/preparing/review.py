@@ -97,18 +97,17 @@ class _Review:
 
     def write(self, observer: Observer) -> None:
         first_page = self._summary()
-        starts = range(0, len(self._videos), VIDEOS_A_PAGE)
-        further = {
-            f"Videos {start + 1} to {min(start + VIDEOS_A_PAGE, len(self._videos))}": start
-            for start in starts[1:]
-        }
-        for title, start in further.items():
-            observer.progress("Writing the review", start, len(self._videos))
+        total = len(self._videos)
+        links = {}
+        for start in range(VIDEOS_A_PAGE, total, VIDEOS_A_PAGE):
+            observer.progress("Writing the review", start, total)
+            title = f"Videos {start + 1} to {min(start + VIDEOS_A_PAGE, total)}"
+            links[title] = f"review-{start + 1}.html"
             page = Page(f"Review: {title}", [_CAUTION])
             self._add_videos(page, start)
-            page.save(self._folder, f"review-{start + 1}.html")
+            page.save(self._folder, links[title])
         self._add_videos(first_page, 0)
-        first_page.links({title: f"review-{start + 1}.html" for title, start in further.items()})
+        first_page.links(links)
         first_page.save(self._folder, REVIEW_FILE)
 
     def _name(self, video: PreparedVideo) -> str:
