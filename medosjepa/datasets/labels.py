@@ -131,13 +131,12 @@ def make_vocabulary(
     for episode in episodes:
         for name, series in episode.signals.context.items():
             context.setdefault(name, []).append(series)
+    classes = class_names(dataset, episodes)
     return Vocabulary(
         heads=tuple(heads),
         sample_rate=sample_rate_of(dataset, config),
-        steps=tuple(dataset.step_classes or column_classes(episode.step for episode in episodes)),
-        actions=tuple(
-            dataset.action_classes or column_classes(episode.action for episode in episodes)
-        ),
+        steps=tuple(classes["step"]),
+        actions=tuple(classes["action"]),
         action_groups={key: tuple(groups) for key, groups in dataset.action_groups.items()},
         vitals=tuple(sorted({name for episode in episodes for name in episode.signals.vitals})),
         context={name: categories_of(context[name]) for name in sorted(context)},
@@ -146,9 +145,14 @@ def make_vocabulary(
     )
 
 
-def column_classes(column: Iterable[TimeSeries | None]) -> list[str]:
-    """The classes of one label column."""
-    return spelled_classes(name for series in column if series for name in series.values)
+def class_names(dataset: Dataset, episodes: list[Episode]) -> dict[str, list[str]]:
+    """The classes of "step" and of "action": those that the format fixes, or else the episodes'."""
+    steps = (name for each in episodes if each.step for name in each.step.values)
+    actions = (name for each in episodes if each.action for name in each.action.values)
+    return {
+        "step": dataset.step_classes or spelled_classes(steps),
+        "action": dataset.action_classes or spelled_classes(actions),
+    }
 
 
 def spelled_classes(names: Iterable[str]) -> list[str]:

@@ -21,7 +21,7 @@ from medosjepa.datasets.episode import (
 )
 from medosjepa.datasets.inputs import warn_of_late_inputs
 from medosjepa.datasets.kinematics import TIME_TOLERANCE
-from medosjepa.datasets.labels import Labels, column_classes, labels_at
+from medosjepa.datasets.labels import Labels, class_names, labels_at
 from medosjepa.datasets.patients import videos_by_patient
 from medosjepa.datasets.sampling import episode_samples, lone_labels
 from medosjepa.datasets.spans import first_time, video_seconds
@@ -100,7 +100,7 @@ class SampledLabels:
 
 def survey_labels(data: Dataset, out: Path | None, recorder: WarningRecorder) -> LabelsResult:
     """Samples every episode's labels, and sums them up. `out` gets a CSV with a row a sample."""
-    classes = _class_names(data)
+    classes = class_names(data, data.episodes)
     videos = []
     for index, episode in enumerate(data.episodes):
         recorder.progress("Reading", index, len(data.episodes), episode.name)
@@ -178,20 +178,13 @@ def _class_summaries(
     return [ClassSummary(name, overall[name] / total, shown_in[name]) for name in names if total]
 
 
-def _class_names(dataset: Dataset) -> dict[str, list[str]]:
-    """The dataset's classes of "step" and of "action", spelled as a model would spell them."""
-    steps = dataset.step_classes or column_classes(each.step for each in dataset.episodes)
-    actions = dataset.action_classes or column_classes(each.action for each in dataset.episodes)
-    return {"step": steps, "action": actions}
-
-
 def _sample_labels(
     episode: Episode, dataset: Dataset, classes: dict[str, list[str]], decode: bool, warn: Warn
 ) -> SampledLabels:
     """An episode's labels at the dataset's sample rate.
 
     Args:
-        classes: From `_class_names`.
+        classes: From `class_names`.
         decode: Whether to find the samples by decoding a video, as training does. Otherwise its
             frames are taken to be evenly spaced, and only its header is read.
     """
@@ -201,27 +194,24 @@ def _sample_labels(
     seconds = video_seconds(source, last_label)
     rate = dataset.sample_rate
     first = first_time(source)
-    if isinstance(source, ImageSequence):
-        last_frame = source.numbers[-1]
-        intervals = [sample_interval(number / fps, rate) for number in source.numbers]
-        frames = np.array(source.numbers)[np.unique(intervals, return_index=True)[1]]
-    else:
-        last_frame = max(round((seconds - first) * fps) - 1, 0)
-        starts = np.arange(sample_interval(first + last_frame / fps, rate) + 1) / rate - first
-        frames = np.unique(np.ceil((starts - TIME_TOLERANCE / 2) * fps).clip(0)).astype(int)
-    times = first + frames / fps
-    label_fps = episode.signals.frame_rate
-    episode.check_length(last_frame / label_fps if label_fps else first + last_frame / fps)
     is_folder = isinstance(source, ImageSequence)
+    count = max(round((seconds - first) * fps), 1)
+    numbers = source.numbers if isinstance(source, ImageSequence) else range(count)
+    last_time = first + numbers[-1] / fps
+    label_fps = episode.signals.frame_rate
+    episode.check_length(numbers[-1] / label_fps if label_fps else last_time)
     samples: Iterable[Frame] = source.sampled(rate, warn) if decode and not is_folder else []
-    if lone_labels(episode).size:
-        numbers = source.numbers if isinstance(source, ImageSequence) else range(last_frame + 1)
+    if is_folder or lone_labels(episode).size:
         empty = np.empty((0, 0, 3), np.uint8)  # only the frames' times are needed
         unread = (Frame(n, first + n / fps, (0, 0), lambda size: empty) for n in numbers)
         every = source.frames(warn) if decode and not is_folder else unread
         samples = episode_samples(every, episode, rate)
     if found := [(frame.number, frame.time) for frame in samples]:
         frames, times = map(np.array, zip(*found, strict=True))
+    else:
+        starts = np.arange(sample_interval(last_time, rate) + 1) / rate - first
+        frames = np.unique(np.ceil((starts - TIME_TOLERANCE / 2) * fps).clip(0)).astype(int)
+        times = first + frames / fps
     clock = episode.signals.clock(frames, times)
     labels = labels_at(episode, dataset, clock, np.ones(len(clock), bool))
     names = {

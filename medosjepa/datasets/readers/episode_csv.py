@@ -138,11 +138,8 @@ def _boxes(table: Table) -> np.ndarray | None:
 
 def _kinematics(table: Table, timeline: Timeline) -> Kinematics | None:
     """The rows in which every tool's pose is complete, or None if there are none."""
-    tools = []
-    for columns in _POSE_COLUMNS:
-        tool = _tool_poses(table, *columns)
-        if tool is not None:
-            tools.append(tool[timeline.order])
+    found = (_tool_poses(table, *columns) for columns in _POSE_COLUMNS)
+    tools = [tool[timeline.order] for tool in found if tool is not None]
     if not tools:
         return None
     poses = np.stack(tools, 1)

@@ -19,7 +19,7 @@ from medosjepa.datasets.readers.pairing import (
     stem_of,
 )
 from medosjepa.datasets.readers.parts import GENERAL_SUFFIXES, Part, PartReader
-from medosjepa.datasets.readers.patients import Mark, join_patients, name_marks
+from medosjepa.datasets.readers.patients import join_patients, name_marks
 from medosjepa.datasets.sources import find_sources
 from medosjepa.datasets.spans import first_time
 from medosjepa.datasets.tables.layout import Layout, parse_columns, warn_of_fixed_format
@@ -66,7 +66,7 @@ def read_episodes(
             return replace(dataset, kind=public.name, official_splits=public.splits)
     names = [episode.name for episode in known.episodes] if known else short_names(root, sources)
     reader = PartReader(sources, names, reading, public.layout if public else Layout())
-    _read_files(reader, len(sources), beside, files)
+    reader.read_files(beside, files)
     if not reader.parts:
         raise _nothing_found(root, sources, reader.left_out)
     # With --columns patient=, the user says that nothing else shows the patients.
@@ -78,7 +78,8 @@ def read_episodes(
             with suppress(UserError):  # it was not asked for, and may be any kind of table
                 reader.read_patient_lists(path)
 
-    parts = [part for video in sorted(reader.parts) for part in reader.parts[video]]
+    videos = sorted(reader.parts)
+    parts = [part for video in videos for part in reader.parts[video]]
     unlabelled = [source for video, source in enumerate(sources) if video not in reader.parts]
     if labelling <= {*beside.values()}:  # our own layout
         names = relative_names(root, sources)
@@ -88,17 +89,17 @@ def read_episodes(
         _warn_of_left_out(reader.left_out, unlabelled, warn)
     reader.pass_on_warnings(warn)
     _warn_of_idle_flags(reading, reader.units, parts, sources, warn)
-    episodes = [_merged(names[video], reader.parts[video], warn) for video in sorted(reader.parts)]
-    marks: list[set[Mark]] = [reader.marks[video] for video in sorted(reader.parts)]
+    episodes = [_merged(names[video], reader.parts[video], warn) for video in videos]
     if finds_patients:
         paths = names if known else relative_names(root, sources)
-        for own, video in zip(marks, sorted(reader.parts), strict=True):
-            own.update(name_marks(names[video], paths[video], public.parts if public else None))
-    join_patients(episodes, marks)
+        pattern = public.parts if public else None
+        for video in videos:
+            reader.marks[video].update(name_marks(names[video], paths[video], pattern))
+    join_patients(episodes, [reader.marks[video] for video in videos])
     if public and public.complete:
         public.complete(files[0].parent, episodes)
     if known:
-        for episode, video in zip(episodes, sorted(reader.parts), strict=True):
+        for episode, video in zip(episodes, videos, strict=True):
             episode.signals.robot = episode.signals.robot or known.episodes[video].signals.robot
             episode.surgeon = episode.surgeon or known.episodes[video].surgeon
     dataset = _dataset(episodes, parts, warn)
@@ -123,21 +124,6 @@ def _public_set(files: list[Path]) -> tuple[PublicSet | None, list[Path]]:
         if own and public.is_genuine(own):
             return public, own
     return None, files
-
-
-def _read_files(
-    reader: PartReader, videos: int, beside: dict[int, Path], files: list[Path]
-) -> None:
-    """Reads the videos' own CSVs and, unless those label every video, the other files too."""
-    for video, path in beside.items():
-        reader.read(path, video)
-    is_complete = beside and all(map(reader.has_labels, range(videos)))
-    own = set(beside.values())
-    for path in (path for path in files if path not in own):
-        if is_complete:
-            reader.left_out[path] = f"{path} is not read, since each video has a CSV of its name."
-        else:
-            reader.read(path)
 
 
 def _csvs_beside(sources: list[Source], files: list[Path]) -> dict[int, Path]:

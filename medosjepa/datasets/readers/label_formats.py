@@ -50,9 +50,7 @@ class PublicSet:
     name: str
     files: str  # a regex for those names, in lower case
     layout: Layout = field(default_factory=Layout)  # what their headings do not say
-    content: bytes = (
-        b""  # a regex for their first 2,000 bytes in lower case, if the names are common
-    )
+    content: bytes = b""  # a regex for their first 2,000 bytes in lower case, if names are common
     is_genuine: Callable[[list[Path]], bool] = bool  # a last check on all the matching files
     splits: Sequence[OfficialSplit] = ()
     parts: str | None = None  # a regex for videos' names, whose group is their operation

@@ -60,10 +60,23 @@ class PartReader:
         self.left_out: dict[Path, str] = {}
         self.units: set[str] = set()
 
-    def has_labels(self, video: int) -> bool:
-        return any(part.episode.label_series() for part in self.parts.get(video, []))
+    def read_files(self, beside: dict[int, Path], files: list[Path]) -> None:
+        """Reads the videos' own CSVs and, unless those label every video, the other files too."""
+        for video, path in beside.items():
+            self._read(path, video)
+        labelled = {
+            video
+            for video, parts in self.parts.items()
+            if any(part.episode.label_series() for part in parts)
+        }
+        own = set(beside.values())
+        for path in (path for path in files if path not in own):
+            if beside and len(labelled) == len(self._sources):
+                self.left_out[path] = f"{path} is not read, since each video has a CSV of its name."
+            else:
+                self._read(path)
 
-    def read(self, path: Path, beside: int | None = None) -> None:
+    def _read(self, path: Path, beside: int | None = None) -> None:
         """Reads one file. `beside` is the video whose own CSV it is, if any."""
         is_asked = beside is not None or self._reading.labels == str(path)
         warnings: list[str] = []

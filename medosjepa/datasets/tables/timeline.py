@@ -12,7 +12,7 @@ from medosjepa.core.settings.reading import TimeUnit
 from medosjepa.datasets.episode import TimeSeries, Warn, class_key, place_name, row_error
 from medosjepa.datasets.kinematics import TIME_TOLERANCE
 from medosjepa.datasets.sampling import FRAME_LABEL_SECONDS
-from medosjepa.datasets.spans import Span, first_time
+from medosjepa.datasets.spans import Shape, Span, first_time
 from medosjepa.datasets.tables.columns import LabelTable
 from medosjepa.datasets.tables.headings import EDGES, is_own
 from medosjepa.datasets.tables.layout import HEADS
@@ -55,11 +55,10 @@ class Timeline:
                 self.frame_rate = own_rate
         self._first_frame = self._find_first_frame()
         self._starts = self._seconds("start")
-        self._is_dense = False
         self._refuse_dotted_minutes()
 
         ends = self._ends()
-        self._has_ends = ends is not None
+        self._shape: Shape = "changes" if ends is None else "intervals"
         kept = np.arange(len(self._starts))
         if ends is not None:
             kept = np.flatnonzero(ends > self._starts)
@@ -94,7 +93,7 @@ class Timeline:
 
     def span(self, labels: list[TimeSeries]) -> Span:
         """How far these labels of the table reach, and in what unit that was read."""
-        lasts = [series.end if self._has_ends else series.start for series in labels]
+        lasts = [each.end if self._shape == "intervals" else each.start for each in labels]
         series, times = max(zip(labels, lasts, strict=True), key=lambda pair: pair[1].max())
         written = self._written()
         return Span(
@@ -106,7 +105,7 @@ class Timeline:
             reach=max(times.max(), self.times[-1]),
             written=written,
             fps=self._rate,
-            shape="intervals" if self._has_ends else "log" if self._is_dense else "changes",
+            shape=self._shape,
             wrap=self._wrap() if written in ("clock", "mm:ss") else None,
             units=frozenset(self._units_read()),
         )
@@ -352,7 +351,7 @@ class Timeline:
         # one more gap. Sparse rows are a list of changes, whose last labels hold to the end.
         is_log = len(gaps) >= _LOG_GAPS and np.median(gaps) <= 2
         is_log = is_log and not self._labels.layout.lists_changes
-        self._is_dense = bool(is_log) and len(self.times) >= _DENSE_ROWS
+        self._shape = "log" if is_log and len(self.times) >= _DENSE_ROWS else "changes"
         return np.append(self.times[1:], self.times[-1] + np.median(gaps) if is_log else np.inf)
 
     def _wrap(self) -> tuple[int | str, float] | None:
