@@ -28,11 +28,7 @@ def pretrain(
         ),
     ] = None,
     teacher: Annotated[
-        str | None,
-        Option(
-            metavar="NAME_OR_PATH",
-            help="Distil this model, named as for --init.",
-        ),
+        str | None, Option(metavar="NAME_OR_PATH", help="Distil this model, named as for --init.")
     ] = None,
     probe: Annotated[
         Path | None, Option(metavar="DATASET", help="Probe on these labels at each scoring.")
