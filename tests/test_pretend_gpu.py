@@ -30,7 +30,7 @@ from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.motion.files import write_flow
 from medosjepa.pretraining import loss
 from medosjepa.pretraining.data import loader
-from medosjepa.pretraining.data.batches import random_batch
+from medosjepa.pretraining.data.loader import random_batch
 from medosjepa.pretraining.objectives import motion
 from medosjepa.synthetic.episodes import GeneratedEpisode
 from medosjepa.training.meters import LossMeter

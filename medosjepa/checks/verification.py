@@ -21,7 +21,7 @@ from medosjepa.core.observer import Observer
 from medosjepa.core.settings.medos import MedOSConfig
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.model import MedOS
-from medosjepa.pretraining.data.batches import random_batch
+from medosjepa.pretraining.data.loader import random_batch
 from medosjepa.pretraining.loss import pretraining_losses
 from medosjepa.pretraining.recipe import recipe_config
 from medosjepa.training.steps.agreement import StepCheck

@@ -40,7 +40,7 @@ def scene_pairs(
     """The pairs that `stacked_layers` makes from these arguments, with a camera's degradations."""
     clean = stacked_layers(batch_rng, textures, count, size, max_jump, jump_share)
     first, second = degrade(batch_rng, torch.stack([clean.first, clean.second]), clean.flow)
-    return KnownPairs(first, second, clean.flow, clean.mask, clean.visible)
+    return clean._replace(first=first, second=second)
 
 
 def stacked_layers(

@@ -20,7 +20,7 @@ _MAX_ZOOM = 0.25  # the relative change of its size
 class LongGaps:
     """Draws the jumps and changes of a long gap for a share of a batch's pairs, and 0 elsewhere.
 
-    With a share of 0 it draws no random number, so runs that were stored without it resume exactly.
+    With a share of 0 it draws no random number. The validation's fixed pairs rely on that.
     """
 
     def __init__(self, batch_rng: BatchRNG, count: int, size: int, share: float) -> None:

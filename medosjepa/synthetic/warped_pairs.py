@@ -1,7 +1,7 @@
 """Pairs with exact flow, made by warping single frames. They need no labels."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +16,7 @@ from medosjepa.synthetic.rotation import rotate_axes
 _JUMP_PROBABILITY = 0.6  # that the camera jumps between a pair's images
 
 
-@dataclass(frozen=True)
-class KnownPairs:
+class KnownPairs(NamedTuple):
     """Pairs of images with their true flow."""
 
     first: Tensor  # (B, 3, S, S), RGB in [0, 1]

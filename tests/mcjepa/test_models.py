@@ -6,7 +6,7 @@ from medosjepa import MCJEPA, ModelConfig
 from medosjepa.core.settings.loading import build_config
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.encoder import SharedEncoder, tap_depths
-from medosjepa.pretraining.data.batches import random_batch
+from medosjepa.pretraining.data.loader import random_batch
 from medosjepa.pretraining.loss import pretraining_losses
 from medosjepa.pretraining.recipe import recipe_config
 from medosjepa.training.optimiser import Optimiser

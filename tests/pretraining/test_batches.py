@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -66,7 +64,7 @@ def test_held_out_frames_are_never_trained_on(prepared, monkeypatch):
 
 def test_workers_serve_the_same_clips_as_the_main_process(prepared):
     sampler = ClipSampler(open_prepared_folder(prepared), CONFIG)
-    alone, from_workers = (list(itertools.islice(read_clips(sampler, 5, n), 3)) for n in (0, 2))
+    alone, from_workers = (list(read_clips(sampler.__getitem__, [5, 6, 7], n)) for n in (0, 2))
     torch.testing.assert_close(alone, from_workers, atol=0, rtol=0)
     assert not torch.equal(alone[0].frames, alone[1].frames)
     assert torch.equal(alone[0].frames, sampler[5].frames)

@@ -6,7 +6,7 @@ from medosjepa.compute.rng import BatchRNG
 from medosjepa.core.settings.loading import build_config
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.model import MCJEPA
-from medosjepa.pretraining.data.batches import random_batch
+from medosjepa.pretraining.data.loader import random_batch
 from medosjepa.pretraining.data.shuffle_buffer import Clips, ShuffleBuffer
 from medosjepa.pretraining.loss import pretraining_losses
 from medosjepa.pretraining.objectives.long_pairs import chained_truth

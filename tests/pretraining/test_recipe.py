@@ -17,7 +17,7 @@ from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.formats.runs import record_to_resume
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.pretraining import scaling, trial
-from medosjepa.pretraining.data.batches import random_batch
+from medosjepa.pretraining.data.loader import random_batch
 from medosjepa.pretraining.loss import pretraining_losses
 from medosjepa.pretraining.recipe import recipe_config
 from medosjepa.pretraining.run import Choices, PretrainRun

@@ -22,7 +22,7 @@ from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa import projector
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.mcjepa.vicreg import variance_covariance_losses
-from medosjepa.pretraining.data.batches import random_batch
+from medosjepa.pretraining.data.loader import random_batch
 from medosjepa.pretraining.data.sampler import ClipSampler
 from medosjepa.pretraining.loss import pretraining_losses
 from medosjepa.pretraining.recipe import recipe_config

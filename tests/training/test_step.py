@@ -11,7 +11,7 @@ from medosjepa.compute.distributed import SINGLE_PROCESS
 from medosjepa.core.settings.loading import build_config
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.model import MCJEPA
-from medosjepa.pretraining.data.batches import random_batch
+from medosjepa.pretraining.data.loader import random_batch
 from medosjepa.pretraining.loss import branches_of, phase_of, pretraining_losses
 from medosjepa.training.steps.cpu_streams import TwoStreamStep
 from medosjepa.training.steps.guarded_step import CUDA_GRAPH, GuardedStep

@@ -10,7 +10,7 @@ from medosjepa.compute.ops import resize, sample_at
 from medosjepa.compute.rng import BatchRNG
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.pretraining.data.content_frames import ContentFrames
-from medosjepa.pretraining.data.shuffle_buffer import Clips, ShuffleBuffer
+from medosjepa.pretraining.data.shuffle_buffer import ShuffleBuffer
 from medosjepa.pretraining.data.views import WholeFrames, content_views, whole_frames
 from medosjepa.synthetic.layered_pairs import scene_pairs
 from medosjepa.synthetic.warped_pairs import KnownPairs, known_pairs
@@ -32,9 +32,7 @@ class MotionBatch(NamedTuple):
     real: Tensor  # (2 R, 3, S, S): the real images without that noise, for the photometric loss
     masks: Tensor  # (2 R + K, 1, S, S): 1 where a flow's source image shows the scene
     truth: Tensor  # (K, 2, S, S): the known flow, in pixels
-    visible: (
-        Tensor  # (K, 1, S, S): 1 where the second image of a known pair shows the first's pixel
-    )
+    visible: Tensor  # (K, 1, S, S): 1 where a known pair's second image shows the first's pixel
     # With long pairs, (R, links + 1, 3, s, s): small frames from each real first to its second.
     between: Tensor | None = None
     is_long: Tensor | None = None  # (R, 1, 1, 1): 1 for a long pair, else 0
@@ -66,17 +64,14 @@ def draw_batch(
     if not config.has_content_batch:
         return PretrainBatch(motion)
     count = config.content_frames // batch_rng.dist_ctx.world_size
+    views = frames = None
     if content_frames:
-        scenes = content_frames.draw(batch_rng, count)
-        batch = PretrainBatch(motion, frames=whole_frames(batch_rng, scenes, config))
+        frames = whole_frames(batch_rng, content_frames.draw(batch_rng, count), config)
     else:
-        views = content_views(
-            batch_rng, buffer.small_frames(batch_rng, count), config.data.view_size
-        )
-        batch = PretrainBatch(motion, views)
-    if not config.drop_path:
-        return batch
-    return batch._replace(drop_path=_drop_path_factors(batch_rng, count, config))
+        small = buffer.small_frames(batch_rng, count)
+        views = content_views(batch_rng, small, config.data.view_size)
+    drop_path = _drop_path_factors(batch_rng, count, config) if config.drop_path else None
+    return PretrainBatch(motion, views, frames, drop_path)
 
 
 def _drop_path_factors(batch_rng: BatchRNG, count: int, config: PretrainConfig) -> Tensor:
@@ -84,26 +79,6 @@ def _drop_path_factors(batch_rng: BatchRNG, count: int, config: PretrainConfig) 
     depth = config.model.depth
     kept_share = 1 - torch.linspace(0, config.drop_path, depth, device=batch_rng.device)[:, None]
     return (batch_rng.uniform(0, 1, count, 2, depth, 2) < kept_share) / kept_share
-
-
-def random_batch(config: PretrainConfig, device: torch.device) -> PretrainBatch:
-    """A fixed batch for checks: `draw_batch` on clips of uniform noise."""
-    batch_rng = BatchRNG(device, 0)
-    size = config.model.image_size
-    count = config.content_frames
-    clips = Clips(
-        frames=batch_rng.uniform(0, 256, count, 2, 3, size, size).to(torch.uint8),
-        masks=torch.ones(count, 1, size, size, dtype=torch.uint8, device=device),
-        pairs=torch.ones(count, dtype=torch.long, device=device),
-        full_rate=torch.ones(count, dtype=torch.bool, device=device),
-    )
-    buffer = ShuffleBuffer(clips, capacity=1, small_size=size)
-    buffer.put(0, clips)
-    content_frames = None
-    if config.uses_whole_frames:
-        content_frames = ContentFrames(clips, 1, 1, config)
-        content_frames.put(0, clips)
-    return draw_batch(buffer, batch_rng, config, content_frames)
 
 
 def _video_motion_batch(
@@ -159,21 +134,14 @@ def _generated_motion_batch(
     num_shards = config.num_shards // world_size
     real_per_shard = config.real_pairs // world_size // num_shards
 
-    def real_rows(tensor: Tensor) -> Tensor:
-        return tensor.unflatten(0, (num_shards, -1))[:, :real_per_shard].flatten(0, 1)
+    def of_each_shard(rows: slice) -> KnownPairs:
+        by_shard = (tensor.unflatten(0, (num_shards, -1)) for tensor in scenes)
+        return KnownPairs(*(tensor[:, rows].flatten(0, 1) for tensor in by_shard))
 
-    def known_rows(tensor: Tensor) -> Tensor:
-        return tensor.unflatten(0, (num_shards, -1))[:, real_per_shard:].flatten(0, 1)
-
-    real = [real_rows(scenes.first), real_rows(scenes.second)]
-    known = KnownPairs(
-        known_rows(scenes.first),
-        known_rows(scenes.second),
-        known_rows(scenes.flow),
-        known_rows(scenes.mask),
-        known_rows(scenes.visible),
-    )
-    return _motion_batch([*real, known.first, known.second], real, real_rows(scenes.mask), known)
+    stand_ins = of_each_shard(slice(real_per_shard))
+    known = of_each_shard(slice(real_per_shard, None))
+    real = [stand_ins.first, stand_ins.second]
+    return _motion_batch([*real, known.first, known.second], real, stand_ins.mask, known)
 
 
 def _motion_batch(

@@ -5,7 +5,7 @@ import math
 import signal
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 import cv2
@@ -84,10 +84,10 @@ def explain_worker_errors() -> Iterator[None]:
         ) from error
 
 
-def _read_in_workers(
+def read_clips(
     read: Callable[[int], Clips], numbers: Iterable[int], workers: int, pinned: bool = False
 ) -> Generator[Clips, None, None]:
-    """`read(number)` for each of `numbers`, in order. With no workers, this process reads."""
+    """`read(number)` for each of `numbers`, in order. Workers prefetch, or this process reads."""
     loader = DataLoader(
         _Reads(read),
         batch_size=None,
@@ -113,18 +113,11 @@ def _read_in_workers(
             iterator._shutdown_workers()
 
 
-def read_clips(
-    sampler: Sampler, first: int, workers: int, pinned: bool = False
-) -> Generator[Clips, None, None]:
-    """The sampler's reads from number `first` on, without end. The workers prefetch them."""
-    return _read_in_workers(sampler.__getitem__, itertools.count(first), workers, pinned)
-
-
 def read_once(read: Callable[[int], Clips], count: int, config: PretrainConfig) -> Clips:
     """`read(count)`, for clips outside the training's own reads, such as the held-out ones."""
     # A worker reads them unless the settings allow none, so that a stuck decoder can be ended.
     workers = 0 if config.workers == 0 else 1
-    (clips,) = _read_in_workers(read, [count], workers)
+    (clips,) = read_clips(read, [count], workers)
     return clips
 
 
@@ -144,10 +137,11 @@ def pretraining_batches(
     capacity = _capacity(config)
     further_back = max(_content_capacity(config) - capacity, 0)
     first_read = max(first_step - further_back, 0)
-    reads = read_clips(sampler, first_read, workers, pinned=device.type == "cuda")
+    pinned = device.type == "cuda"
+    reads = read_clips(sampler.__getitem__, itertools.count(first_read), workers, pinned)
     dist_ctx = current_dist_context()
     buffers = None
-    try:
+    with closing(reads):
         for number in itertools.count(first_read):
             wait_started = time.perf_counter()
             clips = next(reads)
@@ -158,8 +152,6 @@ def pretraining_batches(
             step = number - capacity + 1
             if step >= first_step:  # the buffer is full
                 yield buffers.draw(BatchRNG(device, config.seed, step, dist_ctx=dist_ctx)), waited
-    finally:
-        reads.close()
 
 
 def noise_batches(
@@ -180,6 +172,14 @@ def noise_batches(
     for step in itertools.count():
         buffers.put(step, clips)
         yield buffers.draw(BatchRNG(device, 0, step))
+
+
+def random_batch(config: PretrainConfig, device: torch.device) -> PretrainBatch:
+    """A fixed batch of noise for checks. One large read fills the buffers, so no frame is blank."""
+    reads_per_pair = _BUFFER_BATCHES * max(config.data.content_frames_per_pair, 2)
+    one_read = {"reads_per_pair": reads_per_pair, "shuffled_clips": 0, "clip_frames": 2}
+    data = config.data.model_copy(update=one_read)
+    return next(noise_batches(config.model_copy(update={"data": data}), device))
 
 
 def _capacity(config: PretrainConfig) -> int:
