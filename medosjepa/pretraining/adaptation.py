@@ -1,5 +1,7 @@
 """The model at step 0, and the guards against forgetting when it starts from existing weights."""
 
+import copy
+
 import torch
 
 from medosjepa.core.settings.pretraining import PretrainConfig
@@ -51,7 +53,8 @@ class Adaptation:
         self._trainable = [p for p in model.encoder.parameters() if p.requires_grad]
         self.teacher: StartingViT | None = None  # it teaches, unless there is a `--teacher`
         if config.has_teacher and self._trainable and not hasattr(model, TEACHER_HEADS):
-            self.teacher = StartingViT.of(model, frozen_blocks=max(lowest_trained - 1, 0))
+            frozen = copy.deepcopy(model.encoder).requires_grad_(False)
+            self.teacher = StartingViT(frozen, shared_blocks=max(lowest_trained - 1, 0))
 
     def schedule_of(self, name: str) -> LRSchedule:
         """The schedule of the parameter `name`. The ViT's begins when the ViT is unfrozen."""

@@ -10,6 +10,7 @@ from torch import nn
 
 from medosjepa.archive.store import PreparedCopy
 from medosjepa.compute.distributed import current_dist_context
+from medosjepa.core.json_values import json_value
 from medosjepa.core.model_card import MCJEPA_HEADS, START_FILE, WEIGHTS_FILE, ModelCard
 from medosjepa.core.observer import WarningRecorder
 from medosjepa.core.settings.pretraining import PretrainConfig
@@ -29,7 +30,7 @@ from medosjepa.pretraining.objectives.teacher import TEACHER_HEADS, teaching
 from medosjepa.pretraining.validation import HELD_OUT_FRAMES, Validator, diagnose
 from medosjepa.reporting import sections
 from medosjepa.reporting.page import Page
-from medosjepa.training.run_folder import RunFolder, TrainState, json_safe
+from medosjepa.training.run_folder import RunFolder, TrainState
 from medosjepa.training.saving import save_weights
 from medosjepa.training.trainer import Task, Trainer
 
@@ -132,12 +133,11 @@ class PretrainTask:
         config = self._config
         is_main = current_dist_context().is_main
         standing = self._run.record.standing if self._run.record else None
-        resuming = standing is not None
         teach = teaching(self._teacher, self._device, config)
         if teach:
             has_steps = current_dist_context().broadcast(bool(standing and standing.step))
             self._meet_teacher(teach, needs_start=not has_steps)  # or a checkpoint has the weights
-        if is_main and self._inputs.starts_trained(config) and not resuming:
+        if is_main and self._inputs.starts_trained(config) and standing is None:
             # The run keeps its starting weights, so `probe` can compare with them on any machine.
             self._save_weights(START_FILE, steps=0)
         adaptation = Adaptation(model, config)
@@ -189,7 +189,7 @@ class PretrainTask:
     def _evaluate(self, train_state: TrainState) -> dict[str, float]:
         scores = self._validator(train_state)
         if train_state.step:
-            for warning in diagnose(json_safe(scores), train_state.first_scores, self._config):
+            for warning in diagnose(json_value(scores), train_state.first_scores, self._config):
                 self._observer.warn(warning)
         if self._inputs.probe and np.isfinite(scores["effective_rank"]):
             scores |= self._inputs.probe(self._model, train_state.step)

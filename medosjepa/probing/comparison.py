@@ -10,7 +10,7 @@ from medosjepa.core.observer import WarningRecorder
 from medosjepa.core.scores import HEADLINE_SCORES, gain
 from medosjepa.core.storage.default_paths import feature_cache_folder
 from medosjepa.datasets.episode import Dataset
-from medosjepa.datasets.patients import videos_by_patient
+from medosjepa.datasets.patients import patient_numbers
 from medosjepa.datasets.segmentation import MaskDataset
 from medosjepa.datasets.splits import Fold
 from medosjepa.evaluation.leakage import warn_of_leaks
@@ -66,8 +66,8 @@ def compare_encoders(
         probe = Probe(data, folds, max_frames, feature_cache_folder(), recorder)
         probed = {name: probe.score(encoder, name, keep=True) for name, encoder in encoders}
         trivial = probe.baselines(candidates[0].encoder.image_size)
-        groups = videos_by_patient(data.episodes)
-        patient_of = {name: number for number, names in enumerate(groups) for name in names}
+        names = (episode.name for episode in data.episodes)
+        patient_of = dict(zip(names, patient_numbers(data.episodes), strict=True))
         patients = [patient_of[name] for name in tested]
         comparisons = [c for a, b in pairs for c in compare(a, probed[a], b, probed[b], patients)]
 

@@ -35,8 +35,7 @@ from medosjepa.evaluation.scoring import (
 from medosjepa.features.extraction import embed, embed_in_batches
 from medosjepa.features.feature_cache import FeatureCache
 from medosjepa.features.labelled_video import LabelledVideo
-from medosjepa.mcjepa.frozen import FrozenEncoder, FrozenViT
-from medosjepa.mcjepa.model import MCJEPA
+from medosjepa.mcjepa.frozen import FrozenEncoder
 from medosjepa.medos.layers import Standardise
 from medosjepa.video.images import ImageSequence
 
@@ -80,15 +79,13 @@ class Probe:
         self._observer = observer
         self._videos_by_size: dict[int, dict[str, LabelledVideo]] = {}
 
-    def score(self, model: FrozenEncoder | MCJEPA, name: str, keep: bool) -> list[VideoScores]:
+    def score(self, encoder: FrozenEncoder, name: str, keep: bool) -> list[VideoScores]:
         """Fits both probes on each fold, and gives the scores of each test video in turn.
 
         Args:
-            model: The encoder, or a model in training whose encoder is probed.
-            name: What messages call it.
+            name: What messages call the encoder.
             keep: Whether to cache its features, for a model that may be probed again.
         """
-        encoder = FrozenViT(model) if isinstance(model, MCJEPA) else model
         videos = self.videos(encoder.image_size)
         model_hash = encoder.identity() if keep else None
         features = {}
@@ -249,7 +246,7 @@ def _score_fold(
         train_inputs = standardise(known_features)
         train_targets = torch.from_numpy(targets[known]).to(known_features)
         test_inputs = standardise(torch.cat(test_features))
-        exclusive = head == "step" or (head == "action" and not vocabulary.action_groups)
+        exclusive = head in single_label_classes(vocabulary)
         for prefix, classify in _CLASSIFIERS.items():
             all_probs = classify(train_inputs, train_targets, test_inputs, exclusive)
             probs_by_video = all_probs.cpu().split(test_lengths)

@@ -14,6 +14,7 @@ from medosjepa.datasets.episode import Dataset
 from medosjepa.evaluation.leakage import warn_of_leaks
 from medosjepa.evaluation.scoring import average
 from medosjepa.mcjepa.backbone import Backbone
+from medosjepa.mcjepa.frozen import FrozenViT
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.probing.frozen_probe import MAX_FRAMES, Probe, probe_folds
 
@@ -42,7 +43,7 @@ def tracked_probe(
     probe = Probe(data, folds, frames_per_video, feature_cache_folder(), observer)
 
     def score(model: MCJEPA, step: int) -> dict[str, float]:
-        scores = average(probe.score(model, f"step {step}", keep=False))
+        scores = average(probe.score(FrozenViT(model), f"step {step}", keep=False))
         keys = [key for key in HEADLINE_SCORES if key in scores]
         logged = {PROBE_PREFIX + key: float(np.mean(scores[key])) for key in keys}
         return logged | ({"probe_leaked_videos": leaked} if leaked else {})

@@ -1,13 +1,12 @@
 """Generated operations with every label, for the demo and for checking that each head learns."""
 
-import csv
-import io
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from medosjepa.core.storage.files import atomic_path, write_atomically
+from medosjepa.core.storage.csv_files import csv_file
+from medosjepa.core.storage.files import atomic_path
 from medosjepa.synthetic.scenes import Instrument, Scene, SmoothPath
 from medosjepa.video.frames import Pixels
 from medosjepa.video.writer import write_video
@@ -107,13 +106,10 @@ class GeneratedEpisode:
     def save(self, video: Path) -> None:
         """Write the video, and its CSV beside it."""
         times = np.arange(round(self.seconds * FPS)) / FPS
-        rows = [self.row(time) for time in times]
-        text = io.StringIO()
-        writer = csv.DictWriter(text, rows[0])
-        writer.writeheader()
-        for row in rows:
-            writer.writerow({k: v if isinstance(v, str) else round(v, 4) for k, v in row.items()})
-        write_atomically(video.with_suffix(".csv"), text.getvalue().encode())
+        with csv_file(video.with_suffix(".csv"), "utf-8") as add_rows:
+            for time in times:
+                row = self.row(time).items()
+                add_rows({k: [v if isinstance(v, str) else np.round(v, 4).item()] for k, v in row})
         with atomic_path(video) as partial:
             write_video(partial, map(self.image, times), FPS)
 

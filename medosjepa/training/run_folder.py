@@ -1,22 +1,22 @@
 """A run's folder on disk: its lock, its settings, its checkpoints and its log."""
 
 import json
-import math
 import pickle
 import zipfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
-from filelock import FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 from pydantic import BaseModel, Field
 
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.constants import RUN_MARKER
 from medosjepa.core.errors import UserError
+from medosjepa.core.json_values import json_value
 from medosjepa.core.model_card import WEIGHTS_FILE
 from medosjepa.core.observer import Observer
 from medosjepa.core.settings.config import TrainingConfig
@@ -73,11 +73,6 @@ class RunRecord(BaseModel):
     closed: str | None = Field(default=None, exclude=True)
 
 
-def json_safe(values: Mapping[str, float | None]) -> dict[str, float | None]:
-    """`values` with None for NaN and infinity, which JSON cannot hold."""
-    return {key: v if v is not None and math.isfinite(v) else None for key, v in values.items()}
-
-
 def _has_input(inputs: Collection[str], prefix: str) -> bool:
     return any(entry.startswith(prefix) for entry in inputs)
 
@@ -114,8 +109,7 @@ class RunFolder:
             yield
             return
         make_folder(self.path)
-        lock = self._acquire_lock()
-        try:
+        with self._acquire_lock():
             self.record = self._read_record()
             self.check_settings(config)
             self._check_inputs(inputs)
@@ -125,25 +119,22 @@ class RunFolder:
             for leftover in self.path.rglob(f"{PARTIAL_PREFIX}[0-9]*-*.*"):
                 leftover.unlink()
             yield
-        finally:
-            lock.release()
 
     def check_unlocked(self) -> None:
         """Raise a UserError if another command is writing to the run here."""
         if self.record is not None:
-            self._acquire_lock().release()
+            with self._acquire_lock():
+                pass
 
-    def _acquire_lock(self) -> FileLock:
-        lock = FileLock(self.path / ".lock")
+    def _acquire_lock(self) -> AcquireReturnProxy:
         try:
-            lock.acquire(blocking=False)
+            return FileLock(self.path / ".lock").acquire(blocking=False)
         except Timeout:
             raise UserError(
                 f"Another command is writing to {self.path}. Wait for it. {_OTHER_FOLDER}"
             ) from None
         except OSError as error:
             raise cannot_write(self.path, error) from error
-        return lock
 
     def stored_settings(
         self, user_keys: Collection[str] = (), by_device: Collection[str] = ()
@@ -293,11 +284,11 @@ class RunFolder:
                 f"Not every machine can read {self.path}. Put it on a shared disk."
             ) from error
 
-    def log(self, row: Mapping[str, float | None]) -> None:
-        """Append a row to the log."""
+    def log(self, row: dict[str, float | None]) -> None:
+        """Append a row to the log, with null for a value that is not finite."""
         try:
             with self._log_path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(json_safe(row)) + "\n")
+                file.write(json.dumps(json_value(row)) + "\n")
         except OSError as error:
             raise cannot_write(self._log_path, error) from error
 

@@ -13,12 +13,13 @@ from medosjepa.compute.devices import uses_bfloat16
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.errors import TrainingError
 from medosjepa.core.interrupts import stop_requests
+from medosjepa.core.json_values import json_value
 from medosjepa.core.observer import Observer
 from medosjepa.core.settings.config import TrainingConfig
 from medosjepa.training.clock import TrainingClock
 from medosjepa.training.meters import LossMeter
 from medosjepa.training.optimiser import Optimiser
-from medosjepa.training.run_folder import RunFolder, TrainState, json_safe
+from medosjepa.training.run_folder import RunFolder, TrainState
 from medosjepa.training.schedule import LRSchedule, progress_of, rate_factor
 from medosjepa.training.steps.agreement import StepCheck
 from medosjepa.training.steps.cpu_streams import Branches, TwoStreamStep, has_spare_cores
@@ -181,7 +182,7 @@ class Trainer(Generic[Batch]):
         self._run.rewind_log(step)
         self._tensorboard.resume(step, self._run.log_rows())
 
-    def _log(self, row: Mapping[str, Any]) -> None:
+    def _log(self, row: dict[str, Any]) -> None:
         self._run.log(row)
         self._tensorboard.add(row)
 
@@ -258,7 +259,7 @@ class Trainer(Generic[Batch]):
             with torch.no_grad():
                 scores = self._with_room(self._task.evaluate)
             self._task.model.train()
-            self._train_state.scores = json_safe(scores)
+            self._train_state.scores = json_value(dict(scores))
             self._observer.scores(self._train_state.step, scores)
         return self._train_state.scores
 

@@ -66,7 +66,12 @@ def prepare_for_run(
 
         if stored:
             refuse_other_videos(run, stored.videos, given, is_usable)
-        record = stored or _new_record(plan, given, appetite, no_pictures)
+        record = stored or FootageRecord(
+            no_pictures=no_pictures,
+            videos={c: "" if no_pictures else printable(Path(s).name) for c, s in given.items()},
+            excerpts=choose_excerpts(plan, appetite) if appetite else None,
+            clips=appetite.clips if appetite else 0,
+        )
         if record.excerpts and jobs:
             keep_only(plan, record.excerpts)
             _explain_excerpts(plan, len(jobs), record, appetite, recorder)
@@ -82,20 +87,6 @@ def prepare_for_run(
     )
     _warn_of_slow_footage([video.copy for video in ordered], recorder)
     return RunFootage(record, {video.copy: video.source for video in ordered}, prepared.skipped)
-
-
-def _new_record(
-    plan: Plan, given: dict[str, str], appetite: Appetite | None, no_pictures: bool
-) -> FootageRecord:
-    names = {
-        copy: "" if no_pictures else printable(Path(name).name) for copy, name in given.items()
-    }
-    return FootageRecord(
-        no_pictures=no_pictures,
-        videos=names,
-        excerpts=choose_excerpts(plan, appetite) if appetite else None,
-        clips=appetite.clips if appetite else 0,
-    )
 
 
 def _explain_excerpts(

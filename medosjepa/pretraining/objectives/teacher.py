@@ -4,7 +4,6 @@ The student's patch tokens match the teacher's. Its CLS token learns the teacher
 salient patches, so that one vector, from a plain ViT, describes the instruments.
 """
 
-import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -34,10 +33,6 @@ class StartingViT:
 
     encoder: SharedEncoder
     shared_blocks: int  # how many first blocks never train, and so need to run only once
-
-    @classmethod
-    def of(cls, model: MCJEPA, frozen_blocks: int) -> "StartingViT":
-        return cls(copy.deepcopy(model.encoder).requires_grad_(False), frozen_blocks)
 
     @torch.no_grad()
     def tokens(self, images: Tensor, shared: Hidden) -> Tokens:
