@@ -43,7 +43,7 @@ def alike(path: Path) -> None:
     with open_embeddings(path) as stored:
         index = SearchIndex(stored)
         videos = [Path(index.names[source]).name for source in index.sources]
-        labels = [known.get(key) for key in zip(videos, stored.column("frame"), strict=True)]
+        labels = [known.get((video, index.frame_number(row))) for row, video in enumerate(videos)]
         rows = np.flatnonzero([each is not None for each in labels])
         vectors = np.array(stored.arrays["embedding"].mapped()[rows])
         ours = np.stack([index.similarity.to_all(vector)[rows] for vector in vectors])
@@ -83,7 +83,7 @@ def rows(path: Path) -> None:
         index = SearchIndex(stored)
         row = len(index.times) // 2
         source = index.names[index.sources[row]]
-        picture = index.pixels(row)
+        picture = index.frame(row).pixels(None)
     queries = {"moment": f"{index.path_of(source)}@{index.times[row]}", "picture": "query.png"}
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         write_image(Path("query.png"), picture)

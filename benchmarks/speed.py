@@ -3,7 +3,8 @@
 Each arm has a process of its own, and they take turns, so that a machine's moods hit all alike.
 A ratio is the median of the turns, decoding included. The peers have the paper's content objective,
 two random crops, so `pretrain` is set to it too. The plain model is eager, with a cost volume of 81
-shifted products, the full covariance matrix, and augmentation sample by sample.
+shifted products, the full covariance matrix, and augmentation sample by sample. The arm `lightly`
+needs `pip install lightly`.
 """
 
 import argparse
