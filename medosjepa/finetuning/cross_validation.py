@@ -1,7 +1,6 @@
 """Cross-validation: fine-tuning on each fold of a split, once for each seed."""
 
 from collections.abc import Callable, Collection
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
@@ -118,30 +117,27 @@ def _run_folds(
     plan: FoldPlan, seed: int, top: RunFolder, inputs: list[str], recorder: WarningRecorder
 ) -> list[ScoredFold]:
     """The folds of one seed. A single fold runs in `top`, and several run under its `folds/`."""
-    dist_ctx = current_dist_context()
-    several_folds = len(plan.folds[seed]) > 1
     seeded = {"seed": seed}
+    folds = plan.folds[seed]
+
+    def run_fold(fold: Fold, run: RunFolder) -> ScoredFold:
+        stored = current_dist_context().broadcast(run.stored_settings(plan.user_keys))
+        config = plan.config_of(stored).model_copy(update=seeded)
+        if config.train_videos:
+            recorder.note(f"Drawn for {fold.name}: {', '.join(fold.train)}.")
+        task = FinetuneTask(plan.dataset, plan.videos, fold, plan.backbone, config, recorder)
+        state, tested = task.run(run, model_input=inputs[0], load_model=plan.load_model)
+        finished = progress_of(task.config, state.step, state.seconds) >= 1
+        return ScoredFold(fold, seed, run.path / WEIGHTS_FILE, state.step, finished, tested)
+
+    if len(folds) == 1:
+        return [run_fold(folds[0], top)]
     scored = []
-    with (
-        top.locked(plan.config.model_copy(update=seeded), inputs)
-        if several_folds
-        else nullcontext()
-    ):
-        for fold in plan.folds[seed]:
-            run = top
-            if several_folds:
-                run = top.subfolder(f"folds/{quote(fold.name, '')}", run_kind(1))
-            stored = dist_ctx.broadcast(run.stored_settings(plan.user_keys))
-            config = plan.config_of(stored).model_copy(update=seeded)
-            if config.train_videos:
-                recorder.note(f"Drawn for {fold.name}: {', '.join(fold.train)}.")
-            task = FinetuneTask(plan.dataset, plan.videos, fold, plan.backbone, config, recorder)
-            state, tested = task.run(run, model_input=inputs[0], load_model=plan.load_model)
-            finished = progress_of(task.config, state.step, state.seconds) >= 1
-            weights = run.path / WEIGHTS_FILE
-            scored.append(ScoredFold(fold, seed, weights, state.step, finished, tested))
-            if several_folds:
-                _mark_as_begun(top)
+    with top.locked(plan.config.model_copy(update=seeded), inputs):
+        for fold in folds:
+            run = top.subfolder(f"folds/{quote(fold.name, '')}", run_kind(1))
+            scored.append(run_fold(fold, run))
+            _mark_as_begun(top)
     return scored
 
 

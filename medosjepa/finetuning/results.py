@@ -91,17 +91,9 @@ def summarise(
     tested = [video for each in scored for video in each.tested]
     seeds = list(dict.fromkeys(each.seed for each in scored))
 
-    def by_seed(predictor: str) -> list[Scores]:
-        return [
-            average_folds(
-                [
-                    [video.scores.get(predictor, {}) for video in each.tested]
-                    for each in scored
-                    if each.seed == seed
-                ]
-            )
-            for seed in seeds
-        ]
+    def of_seed(seed: int, predictor: str) -> Scores:
+        tests = [each.tested for each in scored if each.seed == seed]
+        return average_folds([[v.scores.get(predictor, {}) for v in test] for test in tests])
 
     named = iter(named_scores(tested))
     folds = [
@@ -124,8 +116,8 @@ def summarise(
         )
         for each in scored
     ]
-    model_scores = by_seed(MODEL)
-    baselines = {name: average(by_seed(name)) for name in baselines_in(tested)}
+    model_scores = [of_seed(seed, MODEL) for seed in seeds]
+    baselines = {name: average([of_seed(s, name) for s in seeds]) for name in baselines_in(tested)}
     result = FinetuneResult(
         out=out,
         model=folds[0].model if len(folds) == 1 else None,

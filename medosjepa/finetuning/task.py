@@ -125,7 +125,8 @@ class FinetuneTask:
             model = load_model(folder.path)
             assert isinstance(model, MedOS)
             model.to(self._device)
-            tested = self._score(model, self._test, folder.path / "predictions")
+            csvs = folder.path / "predictions"
+            tested = [self._score(model, v, csvs / f"{v.episode.name}.csv") for v in self._test]
             tested = self._with_leaks_and_patients(self._as_reported(tested))
             self._write_report(folder, train_state, tested, blend := describe_blend(model))
             if blend:
@@ -190,7 +191,7 @@ class FinetuneTask:
                     for each in hold_out(model, video, self._feature_chunks(model, video))
                 ]
                 calibrate(model.calibration, held_out)
-            videos = self._score(model, self._val)
+            videos = [self._score(model, video) for video in self._val]
             selection = selection_score(scores_of(MODEL, videos), scores_of("hold_still", videos))
             # The weights of step 0 are only a placeholder, which any trained ones replace.
             if not train_state.step or math.isnan(selection):
@@ -215,19 +216,9 @@ class FinetuneTask:
         )
         return Trainer(task, config, folder, self._observer).train()
 
-    def _score(
-        self, model: MedOS, videos: list[LabelledVideo], csv_folder: Path | None = None
-    ) -> list[ScoredVideo]:
-        """Score each video. With `csv_folder` this is the test, whose predictions are saved."""
-        return [
-            self._tester.score(
-                model,
-                video,
-                self._feature_chunks(model, video),
-                csv_folder and csv_folder / f"{video.episode.name}.csv",
-            )
-            for video in videos
-        ]
+    def _score(self, model: MedOS, video: LabelledVideo, csv: Path | None = None) -> ScoredVideo:
+        """With `csv` this is the test, whose predictions are saved there."""
+        return self._tester.score(model, video, self._feature_chunks(model, video), csv)
 
     def _is_calibrated(self, folder: RunFolder) -> bool:
         """Whether the checkpoint holds a calibration, so that the inner folds are not repeated."""

@@ -1,13 +1,14 @@
 """Scoring a fine-tuned model on held-out videos, beside the baselines."""
 
-import itertools
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from medosjepa.core.indices import run_bounds
 from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.datasets.episode import Signals, class_indices
 from medosjepa.datasets.forecasts import forecast_targets
@@ -74,17 +75,17 @@ class Tester:
         for chunk in chunks:
             parts.append(part := predictor(chunk))
             if has_variants:
-                part |= {
-                    "step_no_start": no_start(chunk, False)["step"],
-                    "step_clips": clips(chunk),
-                }
+                part["step_no_start"] = no_start(chunk, False)["step"]
+                part["step_clips"] = clips(chunk)
         predictions = concatenate_predictions(parts)
         times = predictions["time"]
         if has_variants:
             evidence = predictions["step_evidence"]
             predictions["step_offline"] = predictor.operation.offline_steps(times, evidence)
         scores = self._scores_by_predictor(video, predictions, csv is not None)
-        for name, each in self._anticipation_scores(model, video, predictions).items():
+        forecasts = self._forecast_scores(video, predictions)
+        rollouts = _rollout_scores(model, video, predictions)
+        for name, each in [*forecasts.items(), *rollouts.items()]:
             scores[name] = scores.get(name, {}) | each
         if csv is not None:
             with predictions_csv(csv, vocabulary) as write_rows:
@@ -119,33 +120,21 @@ class Tester:
             scores[name] = {key: each[key] for key in keys}
         return scores
 
-    def _anticipation_scores(
-        self, model: MedOS, video: LabelledVideo, predictions: Predictions
+    def _forecast_scores(
+        self, video: LabelledVideo, predictions: Predictions
     ) -> dict[str, VideoScores]:
-        """The scores of the forecasts and of the world model's rollouts, by predictor."""
+        """The scores of the forecasts, by predictor."""
         vocabulary = self._vocabulary
+        if not vocabulary.forecasts:
+            return {}
         times = video.features.times
-        scores: dict[str, VideoScores] = {MODEL: {}}
-        if vocabulary.forecasts:
-            truth = forecast_targets(times, video.labels.step, vocabulary)
-            forecasts = {MODEL: predictions}
-            forecasts |= self._forecast_baselines(times, predictions["step"].argmax(1))
-            forecasts["no_world_model"] = {
-                n: predictions[FORECASTS_ALONE[n]] for n in vocabulary.forecasts
-            }
-            scores = {n: score_forecasts(each, truth, vocabulary) for n, each in forecasts.items()}
-        if "state" not in predictions:
-            return scores
-        moves = video.labels.moves
-        if not vocabulary.tools:
-            has_next = are_adjacent(np.diff(times, append=np.inf), vocabulary.sample_rate)
-            moves = np.where(has_next[:, None], np.roll(predictions["world_action"], -1, 0), np.nan)
-        if rollouts := score_rollouts(model, predictions["state"], moves, shuffled=False):
-            scores[MODEL] |= rollouts
-            scores["shuffled_actions"] = score_rollouts(model, predictions["state"], moves, True)
-            # The rollout error is relative to holding still, so that baseline's is 1.
-            scores["hold_still"] = {"rollout_error": 1.0}
-        return scores
+        truth = forecast_targets(times, video.labels.step, vocabulary)
+        forecasts: dict[str, Predictions] = {
+            MODEL: predictions,
+            **self._forecast_baselines(times, predictions["step"].argmax(1)),
+            "no_world_model": {n: predictions[FORECASTS_ALONE[n]] for n in vocabulary.forecasts},
+        }
+        return {name: score_forecasts(each, truth, vocabulary) for name, each in forecasts.items()}
 
 
 class _ClipPredictor:
@@ -158,9 +147,8 @@ class _ClipPredictor:
     def __call__(self, chunk: Chunk) -> np.ndarray:
         """The step's probabilities (n, steps) for the video's next chunk."""
         clips = (chunk.times + 1e-3) // _CLIP_SECONDS
-        bounds = [0, *(np.flatnonzero(np.diff(clips)) + 1), len(clips)]
         steps = []
-        for start, end in itertools.pairwise(bounds):
+        for start, end in zip(*run_bounds(clips), strict=True):
             part = chunk[start:end]
             if clips[start] != self._clip:
                 self._clip = clips[start]
@@ -200,39 +188,41 @@ def _truth_columns(
 
 
 @torch.no_grad()
-def score_rollouts(
-    model: MedOS, states: np.ndarray, moves: np.ndarray, shuffled: bool
-) -> VideoScores:
+def _rollout_scores(
+    model: MedOS, video: LabelledVideo, predictions: Predictions
+) -> dict[str, VideoScores]:
     """Scores the world model on rollouts of ROLLOUT_STEPS from every sample of one video.
 
-    Args:
-        model: A model with a world model.
-        states: (N, state width), the belief state D_t at each sample.
-        moves: (N, actions), the action a_t after each sample, or NaN.
-        shuffled: Whether to permute the action sequences among the rollouts, as a baseline.
-
     Returns:
-        "rollout_error", the squared error of the final state over that of copying the first.
-        Unless shuffled, also "state_deviation", the states' mean standard deviation over time.
-        Nothing if no rollout has all its actions.
+        By predictor, "rollout_error": the squared error of the final state over that of copying
+        the first. One baseline permutes the action sequences among the rollouts. The model also has
+        "state_deviation", the states' mean standard deviation over time. Nothing if no rollout has
+        all its actions.
     """
+    if "state" not in predictions:
+        return {}
+    vocabulary = model.config.vocabulary
+    states = predictions["state"]  # (N, state width), the belief state D_t at each sample
+    moves = video.labels.moves  # (N, actions), the action a_t after each sample, or NaN
+    if not vocabulary.tools:
+        gaps = np.diff(video.features.times, append=np.inf)
+        moves = np.roll(predictions["world_action"], -1, 0)
+        moves[~are_adjacent(gaps, vocabulary.sample_rate)] = np.nan
     windows = np.arange(len(moves) - ROLLOUT_STEPS)[:, None] + np.arange(ROLLOUT_STEPS)
     windows = windows[np.isfinite(moves[windows]).all((1, 2))]
     if not len(windows):
         return {}
-    actions = moves[windows]
-    if shuffled:
-        actions = np.random.default_rng(0).permutation(actions)
     start = states[windows[:, 0]]
     end = states[windows[:, -1] + 1]
-    device = next(model.parameters()).device
-    rollout = model.rollout(
-        torch.tensor(start, dtype=torch.float32, device=device),
-        torch.tensor(actions, dtype=torch.float32, device=device),
-    )
-    reached = rollout[:, -1].cpu().numpy()
-    error = np.square(reached - end).sum() / max(np.square(start - end).sum(), 1e-12)
-    scores: VideoScores = {"rollout_error": error}
-    if not shuffled:
-        scores["state_deviation"] = states.std(0).mean()
-    return scores
+    as_tensor = partial(torch.tensor, dtype=torch.float32, device=model.device)
+
+    def error(actions: np.ndarray) -> float:
+        reached = model.rollout(as_tensor(start), as_tensor(actions))[:, -1].cpu().numpy()
+        return np.square(reached - end).sum() / max(np.square(start - end).sum(), 1e-12)
+
+    shuffled = np.random.default_rng(0).permutation(moves[windows])
+    return {
+        MODEL: {"rollout_error": error(moves[windows]), "state_deviation": states.std(0).mean()},
+        "shuffled_actions": {"rollout_error": error(shuffled)},
+        "hold_still": {"rollout_error": 1.0},
+    }

@@ -44,16 +44,6 @@ class FinetuneBatch:
     rng: BatchRNG  # for the step's further draws
 
 
-@dataclass(frozen=True)
-class _HostBatch:
-    """The part of a batch that needs neither torch nor the device, so a thread can read it."""
-
-    step: int
-    rows: np.ndarray  # (2, B): the samples, and their partners
-    stored: dict[str, np.ndarray]
-    dropout_seed: int
-
-
 class TrainingSet:
     """The N samples of all training videos, one video after another.
 
@@ -154,16 +144,23 @@ class TrainingSet:
         read = partial(self._read, config, dist_ctx)
         with closing(read_ahead(read, itertools.count(first_step), threads)) as host_batches:
             wait_started = time.perf_counter()
-            for host_batch in host_batches:
-                batch = self._on_device(host_batch, config, dist_ctx)
+            for step, (rows, stored, dropout_seed) in enumerate(host_batches, first_step):
+                rng = BatchRNG(self._device, config.seed, step, dist_ctx=dist_ctx)
+                batch = self._on_device(rows, stored, rng, config.heads.state_width)
                 # torch.manual_seed takes milliseconds over kinds of device that are not in use.
-                torch.default_generator.manual_seed(host_batch.dropout_seed)
+                torch.default_generator.manual_seed(dropout_seed)
                 if self._device.type == "cuda":
-                    torch.cuda.manual_seed(host_batch.dropout_seed)
+                    torch.cuda.manual_seed(dropout_seed)
                 yield batch, time.perf_counter() - wait_started
                 wait_started = time.perf_counter()
 
-    def _read(self, config: FinetuneConfig, dist_ctx: DistContext, step: int) -> _HostBatch:
+    def _read(
+        self, config: FinetuneConfig, dist_ctx: DistContext, step: int
+    ) -> tuple[np.ndarray, dict[str, np.ndarray], int]:
+        """A step's rows and their partners (2, B), their stored arrays, and the dropout's seed.
+
+        It needs neither torch nor the device, so a thread can run it.
+        """
         rng = np.random.default_rng([config.seed, step])
         # Each sample draws a head first, so that a head with few labels gets its part of the batch.
         heads = rng.integers(len(self._rows_by_head), size=config.batch_size)
@@ -173,21 +170,19 @@ class TrainingSet:
         needs_partners = self._has_world or not config.freeze
         read_rows = both_rows.flatten() if needs_partners else rows
         stored = {name: self.stored(name, read_rows) for name in self._stored_names(config)}
-        dropout_seed = int(rng.integers(2**63)) + dist_ctx.rank
-        return _HostBatch(step, both_rows, stored, dropout_seed)
+        return both_rows, stored, int(rng.integers(2**63)) + dist_ctx.rank
 
     def _on_device(
-        self, batch: _HostBatch, config: FinetuneConfig, dist_ctx: DistContext
+        self, both_rows: np.ndarray, arrays: dict[str, np.ndarray], rng: BatchRNG, state_width: int
     ) -> FinetuneBatch:
-        rows, partner_rows = self._to_device(batch.rows)
-        stored = {name: self._to_device(values) for name, values in batch.stored.items()}
-        batch_rng = BatchRNG(self._device, config.seed, batch.step, dist_ctx=dist_ctx)
-        inputs = []
-        for values in self.inputs:
-            hidden = batch_rng.bernoulli(_INPUT_DROPOUT, len(rows), 1) > 0
-            inputs.append(values[rows].masked_fill(hidden, torch.nan))
-        shifts = self._state_shift * batch_rng.normal(len(rows), config.heads.state_width)
-        return FinetuneBatch(rows, partner_rows, inputs, stored, shifts, batch_rng)
+        rows, partner_rows = self._to_device(both_rows)
+        stored = {name: self._to_device(values) for name, values in arrays.items()}
+        inputs = [
+            values[rows].masked_fill(rng.bernoulli(_INPUT_DROPOUT, len(rows), 1) > 0, torch.nan)
+            for values in self.inputs
+        ]
+        shifts = self._state_shift * rng.normal(len(rows), state_width)
+        return FinetuneBatch(rows, partner_rows, inputs, stored, shifts, rng)
 
     def _stored_names(self, config: FinetuneConfig) -> list[str]:
         """The arrays that a batch reads from the feature cache."""
