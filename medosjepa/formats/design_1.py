@@ -39,11 +39,8 @@ class Design1(MedOS):
         # Its files hold no calibration. Its settings fix every share that it uses.
         for name, value in list(self.calibration.named_buffers()):
             self.calibration.register_buffer(name, value, persistent=False)
-
-    @property
-    def tells_stills_apart(self) -> bool:
-        """With relative appearance a single picture is its own mean, so nothing is left of it."""
-        return not self.config.heads.relative_appearance
+        # With relative appearance a single picture is its own mean, so nothing is left of it.
+        self.tells_stills_apart = not config.heads.relative_appearance
 
     def checked_start(self, starts_at: float | None) -> float:
         if super().checked_start(starts_at):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from medosjepa.compute.ops import magnitude, pixel_grid, resize
-from medosjepa.mcjepa.flow.own_motion import own_flow
+from medosjepa.mcjepa.flow.own_motion import fit_camera
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.mcjepa.salience import salience_attention
 
@@ -116,7 +116,7 @@ def _instruments_motion(flow: Tensor, salience: Tensor | None) -> Tensor:
     """The flow (B, 2, H, W) less the camera's, averaged by salience in each half: (B, 3, 1, 2)."""
     small = resize(flow.float(), (32, 32))
     weights = torch.ones_like(small[:, :1])
-    own = _with_magnitude(own_flow(small, weights))
+    own = _with_magnitude(fit_camera(small, weights)[1])
     if salience is not None:
         weights = resize(salience_attention(salience)[:, None], (32, 32))
     return F.adaptive_avg_pool2d(own * weights, (1, 2)) / weights.mean((2, 3), keepdim=True)

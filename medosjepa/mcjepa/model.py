@@ -129,26 +129,22 @@ class MCJEPA(nn.Module):
 
     @without_tf32()
     def estimate_flow(
-        self,
-        first: Tensor,
-        second: Tensor,
-        quality: Quality = "standard",
-        taps: list[Tensor] | None = None,
+        self, first: Tensor, second: Tensor, quality: Quality = "standard"
     ) -> FlowEstimate:
-        """The result of `flow` for the same arguments, and the ViT's flow before the refiner.
+        """The result of `flow` for the same arguments, and the ViT's flow before the refiner."""
+        first, second = checked_pictures(first), checked_pictures(second)
+        if first.shape != second.shape:
+            raise ValueError(f"the shapes differ: {tuple(first.shape)} and {tuple(second.shape)}")
+        return self.flow_of_pixels(first, second, quality)
+
+    def flow_of_pixels(
+        self, first: Tensor, second: Tensor, quality: Quality, taps: list[Tensor] | None = None
+    ) -> FlowEstimate:
+        """`estimate_flow` without its checks. Images may be uint8, which takes far less memory.
 
         Args:
             taps: `flow_taps` of the first images and then the second, if the caller has them.
         """
-        first, second = checked_pictures(first), checked_pictures(second)
-        if first.shape != second.shape:
-            raise ValueError(f"the shapes differ: {tuple(first.shape)} and {tuple(second.shape)}")
-        return self.flow_of_pixels(first, second, quality, taps)
-
-    def flow_of_pixels(
-        self, first: Tensor, second: Tensor, quality: Quality, taps: list[Tensor] | None
-    ) -> FlowEstimate:
-        """`estimate_flow` without its checks. Images may be uint8, which takes far less memory."""
         preset = (QUALITY_PRESETS if self.config.global_matching else UNGUIDED_PRESETS)[quality]
         size = first.shape[-2:]
         stride = max(math.sqrt(size.numel() / preset.max_pixels), 1)

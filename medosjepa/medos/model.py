@@ -114,6 +114,7 @@ class MedOS(Network):
         """
         return self._world().rollout(state, actions)
 
+    @torch.no_grad()
     def plan(self, start: Tensor, goal: Tensor, horizon: int = 3, seed: int = 0) -> Tensor:
         """Actions that should lead from each start image to its goal image.
 
@@ -125,9 +126,7 @@ class MedOS(Network):
         Returns:
             (B, horizon, actions), in the units of `rollout`.
         """
-        with torch.no_grad():
-            start_state = self.belief_state(start)
-            goal_state = self.belief_state(goal)
+        start_state, goal_state = map(self.belief_state, (start, goal))
         return plan(self._world(), start_state, goal_state, horizon, seed)
 
     def _features_of(self, pictures: Tensor) -> FrameFeatures:

@@ -109,6 +109,7 @@ class Network(nn.Module):
     """A backbone and MedOS's parts. It keeps no state of a video: `Operation` does."""
 
     instruments: Tensor | None
+    tells_stills_apart = True  # whether a single picture's fused features depend on that picture
 
     def __init__(self, config: MedOSConfig, backbone: MCJEPA, parts: Parts) -> None:
         super().__init__()
@@ -147,11 +148,6 @@ class Network(nn.Module):
     def shows_surprise(self) -> bool:
         """Whether the world model's error is among the answers."""
         return self.world is not None
-
-    @property
-    def tells_stills_apart(self) -> bool:
-        """Whether the fused features of a single picture depend on that picture."""
-        return True
 
     def checked_start(self, starts_at: float | None) -> float | None:
         """The seconds of the operation before a video's time 0 that the model assumes, if any."""

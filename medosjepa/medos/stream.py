@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,6 @@ from medosjepa.medos.network import MAX_START_SECONDS, Network
 from medosjepa.medos.operation import Operation
 from medosjepa.video.frames import Pixels, are_adjacent, resize_pixels, sample_interval
 from medosjepa.video.tensors import to_pixels, to_tensor
-
-# The fields of `StreamOutput` that are renewed at every frame, and those that wait for a sample.
-_EVERY_FRAME = ("action", "risk", "waypoints", "heatmap", "salience")
-_EVERY_SAMPLE = ("step", "next_step", "step_change", "remaining", "surprise")
 
 
 @dataclass(frozen=True)
@@ -83,29 +79,22 @@ class Stream:
         inputs = model.absent_inputs(1, None if vitals is None else self._vitals(vitals))
         self._time = time
         times = np.array([time])
+        operation = self._operation
         if self._sample is None:
-            return self._take_sample(image, frame_features(model.backbone, image), times, inputs)
-        last_image, last_features, last = self._sample
-        if sample_interval(time, self._rate) > sample_interval(last.time, self._rate):
+            features = frame_features(model.backbone, image)
+        else:
+            last_image, last_features, last = self._sample
+            if sample_interval(time, self._rate) <= sample_interval(last.time, self._rate):
+                # The heads learned the motion from one sample to the next, so that is held.
+                motion = motion_of(last_features.visual), last_features.own_motion
+                features = frame_features(model.backbone, image).with_motion(*motion)
+                fast = _first_row(operation.peek(features, times, inputs))
+                return replace(last, time=time, is_sample=False, **fast)
             follows = torch.tensor(are_adjacent(np.array([np.inf, time - last.time]), self._rate))
             pair = torch.cat([last_image, image])
             features = frame_features(model.backbone, pair, follows.to(model.device))[1:]
-            return self._take_sample(image, features, times, inputs)
-        # The heads learned the motion from one sample to the next, so that is held.
-        features = frame_features(model.backbone, image).with_motion(
-            motion_of(last_features.visual), last_features.own_motion
-        )
-        fast = _first_row(self._operation.peek(features, times, inputs), _EVERY_FRAME)
-        return replace(last, time=time, is_sample=False, **fast)
-
-    def _take_sample(
-        self, image: Tensor, features: FrameFeatures, times: np.ndarray, inputs: list[Tensor]
-    ) -> StreamOutput:
-        operation = self._operation
         answers = operation.answer(*operation.observe(features, times, inputs), times)
-        output = StreamOutput(
-            float(times[0]), True, **_first_row(answers, _EVERY_FRAME + _EVERY_SAMPLE)
-        )
+        output = StreamOutput(float(time), True, **_first_row(answers))
         self._sample = image, features, output
         return output
 
@@ -127,7 +116,8 @@ class Stream:
         return values
 
 
-def _first_row(answers: Answers, names: Sequence[str]) -> dict[str, Any]:
-    """These answers for the first sample, as arrays and floats."""
+def _first_row(answers: Answers) -> dict[str, Any]:
+    """The first sample's answers that `StreamOutput` has a field for, as arrays and floats."""
+    names = {each.name for each in fields(StreamOutput)}
     rows = {name: values[0] for name, values in answers.arrays().items() if name in names}
     return {name: row if row.ndim else float(row) for name, row in rows.items()}

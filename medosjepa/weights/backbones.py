@@ -130,7 +130,7 @@ def _load_public(
         config = hub.read_json(config_file) if config_file.is_file() else {}
         if "model_type" in config and not _is_timm(config):
             from_transformers.family_of(config, name)
-        tensors, arguments = hub.read_checkpoint(hub.weights_in(path) if path.is_dir() else path)
+        tensors, arguments = hub.read_checkpoint(path)
         known = surgical.recognise(path, arguments)
         if _is_timm(config):
             known = replace(known, sets=config.get(hub.PUBLIC_SETS_KEY, known.sets))

@@ -26,7 +26,7 @@ ONNX_INPUT = "pictures"
 ONNX_OUTPUTS = ("cls", "patches")
 _TIMM_NORM_EPS = 1e-6  # the epsilon of LayerNorm in timm's ViT
 _TIMM_DINOV3_NORM_EPS = 1e-5
-_MAX_GAIN = 8.0  # the limit on the factor by which `write_timm` scales the residual stream
+_MAX_GAIN = 8.0  # the limit on the factor by which `_to_timm` scales the residual stream
 _FEEDS_THE_RESIDUAL = re.compile(r"patch_embed|pos_embed|cls_token|reg_token|attn\.proj|mlp\.fc2")
 _TOLERANCE = 1e-4  # a larger absolute difference in the CLS token gives a warning
 _ONNX_MAX_BYTES = 2_000_000_000  # what one protobuf file can hold
@@ -68,9 +68,25 @@ def export_encoder(
 def _to_timm(
     network: MCJEPA, public_sets: list[str], out: Path, images: Tensor
 ) -> tuple[Tensor, str]:
-    """Write the folder. Return timm's CLS tokens for `images`, and a sentence on its use."""
+    """Write the folder. Return timm's CLS tokens for `images`, and a sentence on its use.
+
+    Its config names the `public_sets` of the model's card, so that a leak is still found.
+    """
+    config = network.config
+    # timm's config cannot set LayerNorm's epsilon, and Google's 1e-12 would move tokens by 1e-3.
+    # Scaling the residual stream up is equivalent to a smaller epsilon.
+    their_eps = _TIMM_DINOV3_NORM_EPS if config.rotary_base else _TIMM_NORM_EPS
+    gain = min((their_eps / config.norm_eps) ** 0.5, _MAX_GAIN)
+    tensors = {
+        name: tensor.contiguous() * (gain if _FEEDS_THE_RESIDUAL.search(name) else 1)
+        for name, tensor in network.encoder.vit.state_dict().items()
+    }
+    if config.rotary_base:  # timm's DINOv3 has other names for the layer scales
+        tensors = {re.sub(r"ls(\d)\.gamma", r"gamma_\1", name): t for name, t in tensors.items()}
+    text = json.dumps(_timm_config(config) | {PUBLIC_SETS_KEY: public_sets}, indent=1)
     with filling(out) as partial:
-        write_timm(partial, network, public_sets)
+        (partial / SAFE_WEIGHTS_FILE).write_bytes(safetensors.torch.save(tensors))
+        (partial / CONFIG_FILE).write_text(text, encoding="utf-8")
     loaded = timm.create_model(f"local-dir:{out}", pretrained=True).eval()
     preprocessing = timm.data.resolve_model_data_config(loaded)
     mean = torch.tensor(preprocessing["mean"]).view(3, 1, 1)
@@ -112,27 +128,6 @@ def encoder_alone(network: MCJEPA) -> MCJEPA:
         tensors["vit.pos_embed"] = network.encoder.positions(grid, grid).detach()
     alone.encoder.load_state_dict(tensors)
     return alone.eval()
-
-
-def write_timm(folder: Path, network: MCJEPA, public_sets: list[str]) -> None:
-    """Write a folder that timm can load. `network` comes from `encoder_alone`.
-
-    Its config names the `public_sets` of the model's card, so that a leak is still found.
-    """
-    config = network.config
-    # timm's config cannot set LayerNorm's epsilon, and Google's 1e-12 would move tokens by 1e-3.
-    # Scaling the residual stream up is equivalent to a smaller epsilon.
-    their_eps = _TIMM_DINOV3_NORM_EPS if config.rotary_base else _TIMM_NORM_EPS
-    gain = min((their_eps / config.norm_eps) ** 0.5, _MAX_GAIN)
-    tensors = {
-        name: tensor.contiguous() * (gain if _FEEDS_THE_RESIDUAL.search(name) else 1)
-        for name, tensor in network.encoder.vit.state_dict().items()
-    }
-    if config.rotary_base:  # timm's DINOv3 has other names for the layer scales
-        tensors = {re.sub(r"ls(\d)\.gamma", r"gamma_\1", name): t for name, t in tensors.items()}
-    (folder / SAFE_WEIGHTS_FILE).write_bytes(safetensors.torch.save(tensors))
-    text = json.dumps(_timm_config(config) | {PUBLIC_SETS_KEY: public_sets}, indent=1)
-    (folder / CONFIG_FILE).write_text(text, encoding="utf-8")
 
 
 def _timm_config(config: ModelConfig) -> dict[str, Any]:

@@ -142,19 +142,16 @@ def read_json(path: Path) -> dict[str, Any]:
         ) from error
 
 
-def weights_in(folder: Path) -> Path:
-    """The weights file in a model's folder. Safetensors is preferred to a pickle."""
-    for name in (SAFE_WEIGHTS_FILE, PICKLED_WEIGHTS_FILE):
-        if (folder / name).is_file():
-            return folder / name
-    raise UserError(f"{folder} has no {SAFE_WEIGHTS_FILE}. Copy the model's whole folder.")
-
-
 def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], str]:
     """A file's weights by name in float32, and the text of any training arguments in it.
 
-    A pickle that holds code is refused.
+    In a model's folder, safetensors is preferred to a pickle. A pickle that holds code is refused.
     """
+    if path.is_dir():
+        files = [path / SAFE_WEIGHTS_FILE, path / PICKLED_WEIGHTS_FILE]
+        if not (file := next(filter(Path.is_file, files), None)):
+            raise UserError(f"{path} has no {SAFE_WEIGHTS_FILE}. Copy the model's whole folder.")
+        path = file
     try:
         if path.suffix.lower() == ".safetensors":
             stored: Any = load_file(path)

@@ -121,7 +121,7 @@ class TimmBaseline(FrozenEncoder):
 
 def load_baseline(path: Path, name: str) -> TimmBaseline:
     """The model in a timm folder, or in a weights file that lies beside its config.json."""
-    tensors, _ = hub.read_checkpoint(hub.weights_in(path) if path.is_dir() else path)
+    tensors, _ = hub.read_checkpoint(path)
     try:
         baseline = TimmBaseline(path if path.is_dir() else path.parent, name)
         fill(baseline.network, _in_todays_layout(tensors, baseline.network), name)

@@ -8,9 +8,7 @@ from medosjepa.compute.ops import magnitude, pixel_grid, resize, resize_flow
 _FIT_ITERATIONS = 6
 _RESIDUAL_FLOOR = 0.003  # of the image's width. Smaller residuals all count as fitting well
 _SUMMARY_WIDTH = 160  # pixels, at which a flow is summarised
-_DARKEST_SCENE = (
-    0.08  # a pixel's brightest channel. The scope's surround is darker, and stands still
-)
+_DARKEST_SCENE = 0.08  # of a pixel's brightest channel. The scope's still surround is darker
 # A pixel moves by itself from this speed on, in image widths a second, and from this many pixels.
 _MIN_OWN_SPEED = 0.02
 _MIN_OWN_PIXELS = 0.5
@@ -26,12 +24,7 @@ def own_motion(flow: Tensor, mask: Tensor) -> Tensor:
     Returns:
         (B, 1, H, W), in pixels, and 0 outside the mask.
     """
-    return magnitude(own_flow(flow, mask)) * mask
-
-
-def own_flow(flow: Tensor, mask: Tensor) -> Tensor:
-    """The flow less the camera's, (B, 2, H, W) in pixels. The arguments are `own_motion`'s."""
-    return _fit_camera(flow, mask)[1]
+    return magnitude(fit_camera(flow, mask)[1]) * mask
 
 
 def motion_summary(images: Tensor, flow: Tensor, seconds: float) -> dict[str, Tensor]:
@@ -46,7 +39,7 @@ def motion_summary(images: Tensor, flow: Tensor, seconds: float) -> dict[str, Te
     shrink = max(width / _SUMMARY_WIDTH, 1)
     size = [max(round(side / shrink), 1) for side in (height, width)]
     scene = (resize(images, size).amax(1, keepdim=True) > _DARKEST_SCENE).float()
-    camera, own = _fit_camera(resize_flow(flow, size), scene)
+    camera, own = fit_camera(resize_flow(flow, size), scene)
     own = own * shrink
     (xx, xy), (yx, yy) = (camera[:, :, :2] / size[1]).permute(1, 2, 0)  # the flow's Jacobian
     # The fit's origin lies half a width from the left edge, and as far from the top.
@@ -66,7 +59,7 @@ def motion_summary(images: Tensor, flow: Tensor, seconds: float) -> dict[str, Te
     }
 
 
-def _fit_camera(flow: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+def fit_camera(flow: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """A robust affine fit to the flow, (B, 2, 3), and the flow less that, (B, 2, H, W).
 
     The fit minimises the sum of the residuals' lengths by iteratively reweighted least squares, so
