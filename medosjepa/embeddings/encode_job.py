@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from medosjepa.embeddings.encode_inputs import Inputs, PlannedPart, plan_parts
 from medosjepa.embeddings.finished_parts import FinishedParts, finished_parts, saved_bytes
 from medosjepa.embeddings.store import Part, Record, Rows, mapped_rows
 from medosjepa.features.extraction import expected_samples
-from medosjepa.video.frames import Frame, Pixels, UnreadableSource
+from medosjepa.video.frames import Frame, UnreadableSource
 from medosjepa.video.source_reading import SourceChanged, read_samples
 
 _LARGE_BYTES = 500_000_000  # a larger file of dense features is announced before it is written
@@ -183,18 +184,14 @@ class EncodeJob:
             finished.keep(part)
         return part
 
-    def _resize(self, frame: Frame) -> Pixels:
-        return frame.model_input(self.size, self.in_rgb)
-
     def _samples(self, planned: PlannedPart, counts: list[int], observer: Observer) -> NamedSamples:
         """Frames squeezed to the model's size. `counts` gets each source's, or 0 if it fails."""
+        resize = partial(Frame.model_input, side=self.size, in_rgb=self.in_rgb)
         for index, source in enumerate(planned.sources):
             try:
                 expected = source.expected_frames() or math.inf
                 fingerprint = planned.fingerprints[index]
-                for sample in read_samples(
-                    source, fingerprint, self.fps, self._resize, observer.warn
-                ):
+                for sample in read_samples(source, fingerprint, self.fps, resize, observer.warn):
                     yield source.name, sample
                     counts[index] += 1
                     self._frames += 1

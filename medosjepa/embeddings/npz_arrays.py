@@ -44,6 +44,9 @@ class DiskArray:
         order: Any = "F" if self.is_fortran else "C"
         return np.asarray(np.memmap(self.file, self.dtype, mode, self.offset, self.shape, order))
 
+    def row(self, index: int) -> np.ndarray:
+        return np.array(self.mapped()[index])
+
     def blocks(
         self, start: int = 0, stop: int | None = None, step: int = 1
     ) -> Iterator[np.ndarray]:

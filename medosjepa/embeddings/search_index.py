@@ -32,7 +32,7 @@ class SearchIndex:
     """
 
     def __init__(self, stored: StoredEmbeddings) -> None:
-        embeddings = stored.arrays["embedding"]
+        self.embeddings = embeddings = stored.arrays["embedding"]
         if len(embeddings.shape) != 2:
             raise UserError(
                 f"The embeddings of {stored.path} are shaped {embeddings.shape}, and search needs "
@@ -41,7 +41,7 @@ class SearchIndex:
         self.stored = stored
         self.width = embeddings.shape[1]
         self.names, self.sources = stored.sources()
-        self.times = stored.column("time")
+        self.times = np.array(stored.arrays["time"].mapped(), np.float64)
         if not np.isfinite(self.times).all():
             raise UserError(f"A time in {stored.path} is not a number. Remove that row.")
         self.similarity = Similarity(embeddings)
@@ -52,7 +52,7 @@ class SearchIndex:
         self._opened: dict[str, Source] = {}
 
     def frame_number(self, row: int) -> int:
-        return int(next(self.stored.arrays["frame"].blocks(row, row + 1))[0])
+        return int(self.stored.arrays["frame"].row(row))
 
     def path_of(self, name: str) -> Path:
         """Where a source is: as seen from where it was encoded, from here, or from the file."""

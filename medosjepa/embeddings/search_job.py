@@ -60,7 +60,7 @@ def find_query(
         rows = np.flatnonzero(index.sources == own_source)
         row = int(rows[np.abs(index.times[rows] - seconds).argmin()])
         if abs(index.times[row] - seconds) <= _SAME_MOMENT:
-            stored = Query(path, index.similarity.row(row), float(index.times[row]), None)
+            stored = Query(path, index.embeddings.row(row), float(index.times[row]), None)
             try:
                 return replace(stored, pixels=_shown(index, row, observer))
             except SourceReplaced:  # the row is not of the video that now has this name

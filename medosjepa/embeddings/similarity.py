@@ -38,13 +38,9 @@ class Similarity:
         self._mean = mean.astype(np.float32)
         self._scale = (1 / spread.clip(_MIN_RELATIVE_SPREAD * spread.mean())).astype(np.float32)
 
-    def row(self, index: int) -> np.ndarray:
-        """One stored embedding, (width,)."""
-        return next(self._embeddings.blocks(index, index + 1))[0]
-
     def to_row(self, query: np.ndarray, index: int) -> float:
         """The similarity of a (width,) embedding to one stored row, from -1 to 1."""
-        return float(self._cosines(self.row(index)[None], self._direction(query))[0])
+        return float(self._cosines(self._embeddings.row(index)[None], self._direction(query))[0])
 
     def to_all(self, query: np.ndarray) -> np.ndarray:
         """(rows,) similarities of a (width,) embedding. A row that is not finite gets NaN."""

@@ -137,10 +137,6 @@ class StoredEmbeddings:
         """Whether its rows are those that its record describes."""
         return bool(self.record and self.record.checksums.items() <= self.archive.checksums.items())
 
-    def column(self, name: str) -> np.ndarray:
-        """`frame` or `time`, whole: (rows,)."""
-        return np.concatenate(list(self.arrays[name].blocks())).astype(NUMERIC_DTYPES[name])
-
     def sources(self) -> tuple[list[str], np.ndarray]:
         """The different sources' names, and (rows,) indices into them."""
         index_of: dict[str, int] = {}

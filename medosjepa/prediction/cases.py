@@ -31,17 +31,13 @@ class Case:
     overlay: Path | None
 
     @property
-    def step_files(self) -> tuple[Path, Path, Path]:
+    def step_files(self) -> list[Path]:
         """The segments, the timeline and the ELAN file. They take after a CSV's custom name."""
-        beside = self.predictions.with_name
         stem = self.predictions.stem
-        if self.predictions.name != PREDICTIONS_FILE:
-            return (
-                beside(f"{stem}-segments.csv"),
-                beside(f"{stem}-timeline.png"),
-                beside(f"{stem}.eaf"),
-            )
-        return beside("segments.csv"), beside("timeline.png"), beside(f"{Path(self.name).name}.eaf")
+        names = [f"{stem}-segments.csv", f"{stem}-timeline.png", f"{stem}.eaf"]
+        if self.predictions.name == PREDICTIONS_FILE:
+            names = ["segments.csv", "timeline.png", f"{Path(self.name).name}.eaf"]
+        return [self.predictions.with_name(name) for name in names]
 
     @property
     def record_file(self) -> Path:

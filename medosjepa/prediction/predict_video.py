@@ -76,35 +76,24 @@ def _redaction(source: Source) -> str:
     return record.hidden.redaction if record else ""
 
 
+@dataclass
 class VideoPredictor:
-    """A fine-tuned model that writes one video's results at a time.
+    """A fine-tuned model that writes one video's results at a time."""
 
-    Args:
-        model_hash: Identifies its weights.
-        starts_at: The seconds of the operation that have passed as each video begins, if known.
-        offline: Whether the steps are judged from the later frames too.
-    """
+    network: MedOS
+    model_hash: str  # it identifies the weights
+    observer: WarningRecorder
+    starts_at: float | None  # the seconds of the operation before each video begins, if known
+    offline: bool  # whether the steps are judged from the later frames too
 
-    def __init__(
-        self,
-        network: MedOS,
-        model_hash: str,
-        observer: WarningRecorder,
-        starts_at: float | None,
-        offline: bool,
-    ) -> None:
-        network.checked_start(starts_at)
-        if offline and network.step_chain is None:
+    def __post_init__(self) -> None:
+        self.network.checked_start(self.starts_at)
+        if self.offline and self.network.step_chain is None:
             raise UserError(
                 "--offline improves the steps alone, and needs a model that predicts them and is "
                 "not from an earlier release. Leave it out, or fine-tune again into a new folder."
             )
-        self.vocabulary = network.config.vocabulary
-        self._starts_at = starts_at
-        self._offline = offline
-        self._network = network
-        self._model_hash = model_hash
-        self._observer = observer
+        self.vocabulary = self.network.config.vocabulary
 
     def run(
         self, cases: list[Case], skipped: dict[str, str], summary: Path | None
@@ -122,14 +111,14 @@ class VideoPredictor:
         if summary:
             videos = self._predict_all(cases, skipped)
             remove_leftovers([summary])
-            write_editable(summary, _summary_csv(videos), self._observer.warn)
+            write_editable(summary, _summary_csv(videos), self.observer.warn)
         else:
             videos = [self._predict(cases[0], self._signals(cases[0]), "Predicting")]
         heads: list[str] = [head for head in self.vocabulary.heads if head != "world"]
-        if self._network.shows_salience:
+        if self.network.shows_salience:
             heads.append("salience")
         heads += self.vocabulary.forecasts
-        if self._network.shows_surprise:
+        if self.network.shows_surprise:
             heads.append("surprise")
         return PredictResult(
             out=summary.parent if summary else cases[0].predictions,
@@ -137,7 +126,7 @@ class VideoPredictor:
             rows=sum(each.rows for each in videos),
             sample_rate=self.vocabulary.sample_rate,
             heads=heads,
-            warnings=self._observer.warnings,
+            warnings=self.observer.warnings,
             videos=videos,
             skipped=skipped,
             summary=summary,
@@ -149,11 +138,10 @@ class VideoPredictor:
         for number, case in enumerate(cases, 1):
             try:
                 signals = self._signals(case)
-                if finished := self._finished(case):
-                    videos.append(finished)
-                    continue
-                case.check_outputs(self._observer.note)
-                videos.append(self._predict(case, signals, f"Predicting {number} of {len(cases)}"))
+                if not (video := self._finished(case)):
+                    case.check_outputs(self.observer.note)
+                    video = self._predict(case, signals, f"Predicting {number} of {len(cases)}")
+                videos.append(video)
             except DiskFault:  # every other video would meet it too
                 raise
             except UserError as error:
@@ -164,10 +152,10 @@ class VideoPredictor:
         return videos
 
     def _warn_of_skipping(self, name: str, reason: str) -> None:
-        self._observer.warn(printable(f"Skipped {name}: {reason.rstrip('.')}."))
+        self.observer.warn(printable(f"Skipped {name}: {reason.rstrip('.')}."))
 
     def _signals(self, case: Case) -> Signals:
-        warn = self._observer.warn
+        warn = self.observer.warn
         signals = read_signals(case.source, case.episode, warn) if case.episode else Signals()
         remedy = f"Add that to {case.episode}" if case.episode else "Give a CSV with --episode"
         warn_of_unmatched_inputs(signals, self.vocabulary, remedy, warn)
@@ -187,19 +175,19 @@ class VideoPredictor:
         if case.overlay and record.hidden != _redaction(case.source):
             return None
         for warning in record.warnings:
-            self._observer.warn(warning)
+            self.observer.warn(warning)
         return result
 
     def _predict(self, case: Case, signals: Signals, task: str) -> PredictedVideo:
         """Write the video's results. `task` is the label of the progress bar."""
         vocabulary = self.vocabulary
         source = case.source
-        recorder = WarningRecorder(self._observer)
+        recorder = WarningRecorder(self.observer)
         content = fingerprint(source)
         inputs = self._inputs(case, content)
         duration = (source.expected_frames() or 0) / source.frame_rate()
-        side = self._network.config.backbone.image_size
-        in_rgb = self._network.config.heads.rgb_resize
+        side = self.network.config.backbone.image_size
+        in_rgb = self.network.config.heads.rgb_resize
         samples = read_samples(
             source,
             content,
@@ -239,9 +227,9 @@ class VideoPredictor:
         source = case.source
         fps = None if isinstance(source, VideoFile) else source.frame_rate()
         episode = case.episode and file_hash(case.episode)
-        inputs = f"{self._model_hash} {content}{source.picture.key} {fps} {episode}"
-        if self._starts_at is not None or self._offline:
-            inputs += f" {self._starts_at} {self._offline}"
+        inputs = f"{self.model_hash} {content}{source.picture.key} {fps} {episode}"
+        if self.starts_at is not None or self.offline:
+            inputs += f" {self.starts_at} {self.offline}"
         if "remaining" in self.vocabulary.forecasts:
             inputs += f" forecasts {_FORECASTS_VERSION}"
         return inputs
@@ -275,11 +263,11 @@ class VideoPredictor:
         Returns:
             (N,) seconds and, with a step head, the (N,) likeliest steps and their probabilities.
         """
-        network = self._network
+        network = self.network
         rate = self.vocabulary.sample_rate
         expected_frames = case.source.expected_frames()
         features = extract_features(network.backbone, samples, rate)
-        predictor = OnlinePredictor(network, signals, self._starts_at)
+        predictor = OnlinePredictor(network, signals, self.starts_at)
 
         def online() -> Iterator[Predictions]:
             for chunk in map(predictor, features):
@@ -287,7 +275,7 @@ class VideoPredictor:
                 observer.progress(task, done, expected_frames, f"{chunk['time'][-1]:.0f} s")
                 yield chunk
 
-        chunks = _with_hindsight(online(), predictor, case, rate) if self._offline else online()
+        chunks = _with_hindsight(online(), predictor, case, rate) if self.offline else online()
         kept = []
         with predictions_csv(case.predictions, self.vocabulary) as write_rows:
             for chunk in chunks:
@@ -306,7 +294,7 @@ class VideoPredictor:
         steps = self.vocabulary.steps
         table, picture, elan = case.step_files
         video = case.source.files[0] if isinstance(case.source, VideoFile) else None
-        warn = self._observer.warn
+        warn = self.observer.warn
         write_editable(table, segments_csv(segments), warn)
         write_editable(picture, timeline(case.name, segments, steps), warn)
         write_editable(elan, elan_document(segments, steps, video, elan.parent), warn)
@@ -327,12 +315,12 @@ class VideoPredictor:
         size = overlay_size(first.size)
         colours = class_colours(len(self.vocabulary.steps))
         overlay = Overlay(size, self.vocabulary, segments, colours, span)
-        conceal = concealer(source, self._observer.note)
+        conceal = concealer(source, self.observer.note)
         for count, frame in enumerate(itertools.chain([first], frames)):
             while upcoming and upcoming[0]["frame"][upcoming[1]] <= frame.number:
                 overlay.show(*upcoming)
                 upcoming = next(samples, None)
-                self._observer.progress("Drawing", count, expected_frames, f"{frame.time:.0f} s")
+                self.observer.progress("Drawing", count, expected_frames, f"{frame.time:.0f} s")
             pixels = conceal(frame.pixels(size), frame.time, frame.number)
             yield frame.time, overlay.on(pixels, frame.time)
 

@@ -10,7 +10,7 @@ from medosjepa.core.storage.shared_cache import cache_root
 
 
 def feature_cache_folder() -> Path:
-    return cache_folder("features", Path("runs/features"))
+    return (cache_root() or Path("runs")) / "features"
 
 
 def default_folder(
@@ -42,9 +42,3 @@ def folder_name(command: str, inputs: Sequence[Path]) -> str:
 def safe_name(name: str) -> str:
     """`name` as a short part of a folder's name, which needs no quoting in a shell."""
     return re.sub(r"[^\w.-]+", "_", name)[:40]
-
-
-def cache_folder(kind: str, otherwise: Path) -> Path:
-    """The folder `$MEDOSJEPA_CACHE/kind`, or `otherwise` if that variable is not set."""
-    root = cache_root()
-    return root / kind if root else otherwise
