@@ -17,7 +17,6 @@ from medosjepa.core.storage.files import StrPath
 from medosjepa.mcjepa.backbone import Backbone, weights_hash
 from medosjepa.preparing.footage import Footage
 from medosjepa.pretraining.batch_size import fit_to_gpu
-from medosjepa.pretraining.compression import compression_obstacle
 from medosjepa.pretraining.data.footage_record import FootageRecord, stored_footage
 from medosjepa.pretraining.data.loader import explain_worker_errors
 from medosjepa.pretraining.data.run_footage import RunFootage, appetite_of, prepare_for_run
@@ -125,7 +124,7 @@ class PretrainRun:
         state = current_dist_context().broadcast(self._final_state(inputs, config))
         if missed := self.choices.missed:  # the first warning has long scrolled away
             self.recorder.warn(f"This model began as random weights. {_cost_without(missed)}")
-        scores, baselines = scores_and_baselines(state, inputs.starts_trained(config))
+        scores, baselines = scores_and_baselines(state, self.start is not None)
         return PretrainResult(
             out=self.folder.path,
             model=self.folder.path / WEIGHTS_FILE,
@@ -163,9 +162,6 @@ class PretrainRun:
                 "the ViT near its start, and it may forget what it knows. To keep it as it is, add "
                 "--set adapt.trained_blocks=0."
             )
-        obstacle = self.teacher and compression_obstacle(config.model, self.teacher.network.config)
-        if obstacle and config.compress_teacher and not self.start:
-            recorder.note(f"The student starts from random weights, since {obstacle}.")
 
     def _final_state(self, inputs: PretrainInputs, config: PretrainConfig) -> TrainState:
         """Train under the folder's lock. If the run is finished, repeat its warnings instead."""

@@ -18,7 +18,6 @@ from medosjepa.core.text import counted
 from medosjepa.mcjepa.backbone import Backbone
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.pretraining.adaptation import Adaptation, starting_model
-from medosjepa.pretraining.compression import compress, compression_obstacle, fitting_views
 from medosjepa.pretraining.data.batches import PretrainBatch
 from medosjepa.pretraining.data.content_frames import Teach
 from medosjepa.pretraining.data.footage_record import FootageRecord
@@ -34,7 +33,7 @@ from medosjepa.training.run_folder import RunFolder, TrainState
 from medosjepa.training.saving import save_weights
 from medosjepa.training.trainer import Task, Trainer
 
-_MAX_TEACHER_FRAMES = 256  # on which a teacher is compressed and its tokens are whitened
+_MAX_TEACHER_FRAMES = 256  # on which a teacher's whitening is fitted
 _WHITENING_BATCH = 4  # frames
 
 NamedScores = dict[str, float | None]  # None stands for a score that was not finite
@@ -50,16 +49,6 @@ class PretrainInputs:
     probe: Callable[[MCJEPA, int], dict[str, float]] | None  # scores a model at a step
     footage: FootageRecord
     take_starters_refiner: Callable[[MCJEPA], None]  # loads its weights into a model
-
-    def compresses_teacher(self, config: PretrainConfig) -> bool:
-        """Whether the ViT starts as its teacher's first blocks."""
-        if self.start or not (self.teacher and config.compress_teacher):
-            return False
-        return compression_obstacle(config.model, self.teacher.network.config) is None
-
-    def starts_trained(self, config: PretrainConfig) -> bool:
-        """Whether the ViT's first weights are those of `--init` or a teacher, and not random."""
-        return self.start is not None or self.compresses_teacher(config)
 
 
 def scores_and_baselines(
@@ -135,9 +124,8 @@ class PretrainTask:
         standing = self._run.record.standing if self._run.record else None
         teach = teaching(self._teacher, self._device, config)
         if teach:
-            has_steps = current_dist_context().broadcast(bool(standing and standing.step))
-            self._meet_teacher(teach, needs_start=not has_steps)  # or a checkpoint has the weights
-        if is_main and self._inputs.starts_trained(config) and standing is None:
+            self._fit_whitening(teach)
+        if is_main and self._inputs.start and standing is None:
             # The run keeps its starting weights, so `probe` can compare with them on any machine.
             self._save_weights(START_FILE, steps=0)
         adaptation = Adaptation(model, config)
@@ -169,9 +157,9 @@ class PretrainTask:
             self._write_report(train_state)
         return train_state
 
-    def _meet_teacher(self, teach: Teach, needs_start: bool) -> None:
-        """Fit the whitening of the teacher's tokens, and the student's first weights."""
-        assert isinstance(self._sampler, ClipSampler) and self._teacher  # a teacher needs videos
+    def _fit_whitening(self, teach: Teach) -> None:
+        """Find the principal components of the teacher's tokens on training frames."""
+        assert isinstance(self._sampler, ClipSampler)  # a teacher needs videos
         config = self._config
         count = min(2 * config.content_frames, _MAX_TEACHER_FRAMES)
         frames = read_once(self._sampler.training_stills, count, config).frames[:, 0]
@@ -181,10 +169,6 @@ class PretrainTask:
         # Rounding can flip or swap components, and DDP sends rank 0's parameters but no buffer.
         fitted = {name: values.cpu() for name, values in heads.state_dict().items()}
         heads.load_state_dict(current_dist_context().broadcast(fitted))
-        if needs_start and self._inputs.compresses_teacher(config):
-            self._observer.note("Compressing the teacher into the student's first weights.")
-            views = fitting_views(frames.to(self._device), config)
-            compress(self._teacher.encoder, self._model.encoder, views, config.seed)
 
     def _evaluate(self, train_state: TrainState) -> dict[str, float]:
         scores = self._validator(train_state)
@@ -208,12 +192,10 @@ class PretrainTask:
         start = self._inputs.start
         config = self._config
         before = start.card if start else ModelCard(model=config.model)
-        is_compressed = self._inputs.compresses_teacher(config)
-        has_seen_footage = steps or is_compressed
-        summaries = [copy.summary for copy in self._inputs.videos] if has_seen_footage else []
+        summaries = [copy.summary for copy in self._inputs.videos] if steps else []
         before = before.with_videos((video.fingerprint, video.public_id) for video in summaries)
         taught_by = before.taught_by
-        if has_seen_footage and (teacher := self._inputs.teacher):
+        if steps and (teacher := self._inputs.teacher):
             # What a teacher has seen can reach its student, so it is no fair test of either.
             before = before.with_videos_of(teacher.card)
             is_public = teacher.card.started_from and not teacher.card.steps
@@ -228,11 +210,10 @@ class PretrainTask:
             inherited_heads -= {"content"}
         if steps and not config.learns_salience and config.adapt.trained_blocks != 0:
             inherited_heads -= {"salience"}  # the ViT has moved away from under that head
-        started_from = f"a compressed copy of {taught_by}" if is_compressed else None
         return ModelCard(
             model=config.model,
             steps=steps,
-            started_from=(before.started_from or "another run") if start else started_from,
+            started_from=(before.started_from or "another run") if start else None,
             taught_by=taught_by,
             trained_heads=[
                 head for head in MCJEPA_HEADS if head in inherited_heads or (steps and trains[head])
@@ -263,9 +244,7 @@ class PretrainTask:
             "epe is the flow's error in pixels on known warps. "
             "These show that the run learns; medosjepa probe shows whether that helps.",
         )
-        scores, baselines = scores_and_baselines(
-            train_state, self._inputs.starts_trained(self._config)
-        )
+        scores, baselines = scores_and_baselines(train_state, self._inputs.start is not None)
         page.scores({"model": scores, **baselines})
         sections.add_curves(page, self._run.log_rows())
         if not self._no_pictures:

@@ -12,7 +12,7 @@ from medosjepa.pretraining.objectives.teacher import TeacherHeads, start_terms
 from medosjepa.weights.store import read_card
 
 from ..public_models import timm_folder
-from ..samples import MICRO, AtStep, Killed, Notes, kill, log_rows, same_weights
+from ..samples import MICRO, AtStep, Killed, kill, log_rows, same_weights
 
 
 @pytest.fixture
@@ -79,41 +79,10 @@ def test_a_student_learns_its_teachers_tokens_and_stays_the_presets_model(distil
     assert (card.started_from, card.taught_by) == (None, "a public model's files")
 
 
-def test_a_student_starts_as_its_compressed_teacher_and_is_compared_with_that(distil, tmp_path):
-    settings = {"model.heads": 1}  # as wide as each of the teacher's
-    result = distil(settings=settings)
-    assert "start" in result.baselines and "untrained" not in result.baselines
-    assert "from a compressed copy of a public model" in result.report.read_text()
-    start = result.out / "start.safetensors"
-    assert same_weights(start, distil("none", steps=0, settings=settings).model)
-    # It was fitted on the footage, so that is no fair test of it even before the first step.
-    card = read_card(start)
-    assert card.video_hashes == read_card(result.out).video_hashes != []
-    assert (card.taught_by, card.trained_heads) == ("a public model's files", [])
-    random = distil("random", steps=0, settings=settings | {"compress_teacher": False})
-    assert not same_weights(start, random.model) and "untrained" in random.baselines
-
-
-def test_a_teacher_is_compressed_once_and_only_if_it_fits_and_nothing_else_is_the_start(
-    distil, run
-):
-    def notes(**options):
-        observer = Notes()
-        distil(observer=observer, **{"steps": 1} | options)
-        return observer.text
-
-    assert "random weights, since the student's attention heads" in notes(out="unfit")
-    assert "Compressing" in notes(out="own", teacher=run)
-    assert "Compressing" not in notes(out="own", teacher=run, steps=2)
-    assert "Compressing" not in notes(out="begun", teacher=run, init=run)
-
-
-# With one head, the teacher is compressed.
-@pytest.mark.parametrize("recipe", [{}, {"model.heads": 1}])
-def test_a_student_resumes_exactly_and_only_with_the_same_teacher(distil, recipe, tmp_path):
+def test_a_student_resumes_exactly_and_only_with_the_same_teacher(distil, tmp_path):
     # The teacher's frames are then replaced after four steps, and the run resumes at the sixth.
     settings = {"checkpoint_every": 6, "drop_path": 0.5, "data.content_frames_per_pair": 1}
-    settings |= {"data.shuffled_clips": 24} | recipe
+    settings |= {"data.shuffled_clips": 24}
     options = {"settings": settings, "steps": 8}
     unbroken = distil("unbroken", **options)
     with pytest.raises(Killed):

@@ -92,8 +92,6 @@ class PretrainConfig(TrainingConfig):
     # These two make a ViT learn faster from random weights. `tiny` and `--teacher` set them.
     mimetic_init: bool = False  # a token starts out attending to those like it
     muon: bool = False  # Muon, in place of AdamW, updates the matrices of its blocks
-    # With a `--teacher` that fits and no `--init`, the ViT starts as its first blocks, compressed.
-    compress_teacher: bool = True
     model: ModelConfig = ModelConfig()
     loss: LossConfig = LossConfig()
     data: DataConfig = DataConfig()

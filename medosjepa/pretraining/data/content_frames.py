@@ -91,13 +91,6 @@ class ContentFrames(ShuffleBuffer):
         return Clips(shrunk_frames(frames, self._side), masks.byte(), pairs, clips.full_rate)
 
 
-def random_views(frames: Tensor, batch_rng: BatchRNG, config: PretrainConfig) -> Tensor:
-    """One view of each of (N, 3, S, S) uint8 frames, as `ContentFrames` draws them, in [0, 1]."""
-    kept = shrunk_frames(frames[:, None], _kept_side(frames, config))[:, 0]
-    framings = _random_framings(batch_rng, len(frames), config.data.reframing)
-    return _reframed(kept / 255, framings, config.model.image_size)
-
-
 def _kept_side(frames: Tensor, config: PretrainConfig) -> int:
     scale = _KEPT_SCALE if config.data.reframing else 1
     return min(round(scale * config.model.image_size), frames.shape[-1])
