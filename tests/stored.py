@@ -66,10 +66,16 @@ def make(archive):
         medosjepa.finetune(
             "episodes", model="pretrained", out="tuned", test="case2", settings=FINETUNING, **length
         )
+        medosjepa.encode("episodes", model="pretrained", out="embeddings.npz", fps=1, device="cpu")
         frames = first_frames()
         stored = {"frames": frames, **answers(frames[..., 48:80, 64:96] / 255)}
         save_file({name: t.contiguous() for name, t in stored.items()}, "answers.safetensors")
-        for spare in ("runs", "prepared/.seen", "pretrained/previews"):
+        for spare in (
+            "runs",
+            "prepared/.seen",
+            "pretrained/previews",
+            *Path().glob("*/tensorboard"),
+        ):
             shutil.rmtree(spare, ignore_errors=True)
         for pattern in ("report.html", "step-000000000.pt", ".*lock"):
             for path in Path().rglob(pattern):

@@ -22,11 +22,12 @@ pretrain = partial(medosjepa.pretrain, "prepared", device="cpu")  # where the ru
 finetune = partial(medosjepa.finetune, "episodes", model="pretrained", test="case2", device="cpu")
 only_format_1 = pytest.mark.parametrize("version", [1], indirect=True)
 only_format_2 = pytest.mark.parametrize("version", [2], indirect=True)
-since_format_2 = pytest.mark.parametrize("version", [2], indirect=True)
+since_format_2 = pytest.mark.parametrize("version", [2, 3], indirect=True)
+since_format_3 = pytest.mark.parametrize("version", [3], indirect=True)
 before_format_3 = pytest.mark.parametrize("version", [1, 2], indirect=True)
 
 
-@pytest.fixture(params=[1, 2], autouse=True)
+@pytest.fixture(params=[1, 2, 3], autouse=True)
 def version(request, tmp_path):
     """Unpacks what was stored in a format, and gives that format's number."""
     shutil.unpack_archive(Path(__file__).with_name(f"format-{request.param}.zip"), tmp_path)
@@ -165,7 +166,7 @@ def test_a_stored_fine_tune_predicts_the_video_as_it_did(version):
         for path in (out, "tuned/predictions/case2.csv")
     )
     assert now.dtype.names == tuple(name for name in stored.dtype.names if "true_" not in name)
-    if not is_design_1:  # its release let the last step end before the operation did
+    if version == 2:  # its release let the last step end before the operation did
         is_last = np.array(["(END)" in line for line in out.read_text("utf-8").splitlines()[1:]])
         stored["step_change_minutes"][is_last] = stored["remaining_minutes"][is_last]
     for name in now.dtype.names:
@@ -184,6 +185,21 @@ def test_a_stored_fine_tune_goes_into_a_table():
     assert row.metrics["step_accuracy"] == saved["metrics"]["step_accuracy"]
     assert row.best_baseline("step_accuracy") == saved["baselines"]["clock"]["step_accuracy"]
     assert f"| {row.metrics['step_accuracy']:.1f} |" in Path("table.md").read_text("utf-8")
+
+
+@since_format_3
+def test_stored_embeddings_are_searched_and_reused():
+    options = {"model": "pretrained", "device": "cpu"}
+    assert medosjepa.search("episodes/case2.mp4@2.5", "embeddings.npz", top=2, **options).matches
+    encoded = medosjepa.encode("episodes", out="embeddings.npz", fps=1, **options)
+    assert (encoded.reused, encoded.encoded) == (3, 0)
+
+
+@since_format_3
+def test_a_stored_fine_tune_resumes_with_its_own_config():
+    before = log_rows(Path("tuned"))
+    finetune(out="tuned", preset="tuned/config.yaml", steps=8)
+    assert log_rows(Path("tuned"))[:-1] == before and optimiser_steps("tuned", 8) == 8
 
 
 def test_a_run_from_a_newer_release_asks_to_upgrade():
