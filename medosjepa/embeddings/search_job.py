@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -62,7 +63,7 @@ def find_query(
         if abs(index.times[row] - seconds) <= _SAME_MOMENT:
             stored = Query(path, index.embeddings.row(row), float(index.times[row]), None)
             try:
-                return replace(stored, pixels=_shown(index, row, observer))
+                return replace(stored, pixels=_shown(index, row, observer.note))
             except SourceReplaced:  # the row is not of the video that now has this name
                 pass
             except (UserError, OSError):
@@ -120,10 +121,10 @@ def find_matches(
     return SearchResult(matches, out, compared, query.time, recorder.warnings)
 
 
-def _shown(index: SearchIndex, row: int, observer: Observer) -> Pixels:
+def _shown(index: SearchIndex, row: int, note: Callable[[str], None]) -> Pixels:
     """A row's frame for the sheet, (H, W, 3), without what the user has hidden of it."""
     frame = index.frame(row)
-    conceal = concealer(index.source_of(row), observer.note)
+    conceal = concealer(index.source_of(row), note)
     return conceal(frame.pixels(None), frame.time, index.frame_number(row))
 
 
@@ -132,11 +133,12 @@ def _tiles(
 ) -> list[Tile]:
     tiles = []
     failures = []
+    note_once = cache(observer.note)  # several tiles may show one masked video
     for rank, (row, match) in enumerate(zip(rows, matches, strict=False), 1):
         observer.progress("Drawing", rank - 1, len(rows), f"match {rank}")
         image = None
         try:
-            image = thumbnail(_shown(index, row, observer))
+            image = thumbnail(_shown(index, row, note_once))
         except (UserError, OSError) as error:
             failures.append(error)
         caption = f"{rank}.  at {clock_text(match.time)},  similarity {match.similarity:.2f}"
