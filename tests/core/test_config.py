@@ -2,6 +2,7 @@ import pytest
 
 from medosjepa import UserError
 from medosjepa.core.settings.loading import parse_assignments
+from medosjepa.core.settings.presets import Preset
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.pretraining.recipe import recipe_config
 from medosjepa.training.schedule import progress_of, rate_factor
@@ -59,3 +60,8 @@ def test_the_schedule_warms_up_then_falls_by_steps_or_by_time():
     assert rates == pytest.approx([0.5, 1, 0.505, 0.01])
     assert progress_of(PretrainConfig(steps=None, max_minutes=2), 999, 30) == 0.25
     assert progress_of(PretrainConfig(steps=10, max_minutes=2), 5, 30) == 0.5
+
+
+def test_a_size_may_name_its_recipe_in_any_letter_case(tmp_path):
+    (tmp_path / "size.yaml").write_text("recipe: Short\n")
+    assert Preset.read(tmp_path / "size.yaml", PretrainConfig).resolve(PretrainConfig).muon

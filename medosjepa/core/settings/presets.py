@@ -48,7 +48,7 @@ class Preset:
         settings.pop("finetune", None)
         if not is_size:
             return cls(own=settings)
-        recipe = settings.pop("recipe")
+        recipe = str(settings.pop("recipe")).lower()
         if recipe not in _RECIPES_FOR_RANDOM_WEIGHTS:
             raise UserError(
                 f"recipe in {preset} must be {' or '.join(_RECIPES_FOR_RANDOM_WEIGHTS)}. "
