@@ -138,20 +138,6 @@ def magnitude(vectors: Tensor, softness: float = 0.0) -> Tensor:
     return (vectors.square().sum(1, keepdim=True) + softness**2).sqrt()
 
 
-def _replicate_pad(values: Tensor, margin: int) -> Tensor:
-    """Pad (B, C, H, W) by `margin` pixels on each side, repeating its edges."""
-    if not torch.compiler.is_compiling():
-        return F.pad(values, [margin] * 4, mode="replicate")
-    # The compiler cannot fuse that pad's backward pass, and crashes on its channels-last result.
-    for axis in (-2, -1):
-        first = values.narrow(axis, 0, 1)
-        last = values.narrow(axis, -1, 1)
-        shape = list(first.shape)
-        shape[axis] = margin
-        values = torch.cat([first.expand(shape), values, last.expand(shape)], axis)
-    return values
-
-
 def shifted(values: Tensor, offsets: Sequence[tuple[int, int]]) -> list[Tensor]:
     """Each pixel's neighbours at whole-pixel offsets, with replicate padding.
 
@@ -164,7 +150,7 @@ def shifted(values: Tensor, offsets: Sequence[tuple[int, int]]) -> list[Tensor]:
     """
     margin = max(max(abs(dx), abs(dy)) for dx, dy in offsets)
     height, width = values.shape[-2:]
-    padded = _replicate_pad(values, margin)
+    padded = F.pad(values, [margin] * 4, mode="replicate")
     return [
         padded[..., margin + dy : margin + dy + height, margin + dx : margin + dx + width]
         for dx, dy in offsets
@@ -182,7 +168,7 @@ def box_blur(values: Tensor, size: int) -> Tensor:
         (B, C, H, W), float32.
     """
     height, width = values.shape[-2:]
-    padded = _replicate_pad(values.float(), size // 2)
+    padded = F.pad(values.float(), [size // 2] * 4, mode="replicate")
     # Sums of slices are several times faster than avg_pool2d on a CPU.
     rows = _sum([padded[..., i : i + height, :] for i in range(size)])
     return _sum([rows[..., i : i + width] for i in range(size)]) / size**2
