@@ -11,7 +11,7 @@ from torch import Tensor
 from medosjepa.compute.ops import masked_mean
 from medosjepa.finetuning.data.training_set import TrainingSet
 from medosjepa.mcjepa.vicreg import variance_covariance_losses
-from medosjepa.medos.heads import ForecastHead
+from medosjepa.medos.heads import ForecastHead, instrument_count
 from medosjepa.medos.model import MedOS
 
 _LABEL_SMOOTHING = 0.1  # in the deep action read-out's cross-entropy; the linear one has none
@@ -29,7 +29,7 @@ def with_instruments(medos: MedOS, actions: Tensor) -> Tensor:
     """
     if medos.instruments is None:
         return actions
-    num_instruments = len(set(medos.config.vocabulary.action_groups["ap_i"]))
+    num_instruments = instrument_count(medos.config.vocabulary)
     uses = medos.instruments[:, None] == torch.arange(num_instruments, device=actions.device)
     instruments = (actions[..., None] * uses).amax(1)
     triplets = actions.masked_fill(instruments[:, medos.instruments] == 0, torch.nan)

@@ -84,8 +84,8 @@ def instrument_of(vocabulary: Vocabulary) -> Tensor | None:
 
 def instrument_count(vocabulary: Vocabulary) -> int:
     """The number of instruments among the triplets, each of which has an output of its own."""
-    instruments = instrument_of(vocabulary)
-    return 0 if instruments is None else int(instruments.max()) + 1
+    groups = vocabulary.action_groups
+    return len(set(groups["ap_i"])) if "ap_ivt" in groups else 0
 
 
 def recognised_width(vocabulary: Vocabulary) -> int:
