@@ -66,9 +66,7 @@ def held_out_answers(
         module = FinetuneModule(inner, data, config).to(device)
         optimiser = Optimiser(module, config, lambda _: LRSchedule(config.head_learning_rate))
         bfloat16 = uses_bfloat16(device, config.precision)
-        train_step = TrainStep(
-            module, module.losses, current_dist_context(), bfloat16=bfloat16, compiled=False
-        )
+        train_step = TrainStep(module, module.losses, current_dist_context(), bfloat16=bfloat16)
         with closing(data.batches(config, 0)) as batches:
             for step, (batch, _) in enumerate(itertools.islice(batches, steps)):
                 optimiser.step(train_step(batch, step / steps)["loss"], step / steps)

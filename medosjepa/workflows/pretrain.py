@@ -117,7 +117,7 @@ def _choose_start(
         return Choices(preset, named_model, teacher)
     earlier = run.earlier_defaults()
     preset = (earlier or {}).get("preset") or default_preset(device)
-    if init or teacher or not may_adapt:  # a student starts from its teacher
+    if init or teacher or not may_adapt:
         return Choices(preset, named_model, teacher, {"preset": preset})
     public = fetch_default_start(preset, observer) if earlier is None else earlier.get("init")
     if public is None:
