@@ -13,6 +13,7 @@ from measuring import data_folder, report
 import medosjepa
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.pretraining.data.sampler import ClipSampler
+from medosjepa.pretraining.data.timelines import Timelines
 
 CPU_SECONDS = 10
 
@@ -50,7 +51,7 @@ def main() -> None:
     sources = sorted((data_folder() / "videos").glob("autolaparo_*"))
     with tempfile.TemporaryDirectory() as scratch:
         copies = [video.copy for video in medosjepa.prepare(sources, out=scratch).videos]
-        sampler = ClipSampler(copies, PretrainConfig())
+        sampler = ClipSampler(Timelines.of(copies, {}), PretrainConfig())
 
         def one_pair(number: int) -> int:
             copy = copies[number % len(copies)]

@@ -21,7 +21,7 @@ from medosjepa.synthetic.episodes import GeneratedEpisode
 from medosjepa.training import tensorboard
 
 from .pretend_gpu import PRETEND_VARIABLE, pretend_gpu
-from .samples import MICRO, save_video, scene_frames
+from .samples import MICRO, save_operation, save_video, scene_frames
 
 _DEVICE = os.environ.get(DEVICE_VARIABLE, "cpu")
 _PRETEND = os.environ.get(PRETEND_VARIABLE)
@@ -140,6 +140,15 @@ def episodes(tmp_path_factory):
 @pytest.fixture(scope="session")
 def prepared(videos, tmp_path_factory):
     return medosjepa.prepare(videos, out=tmp_path_factory.mktemp("prepared")).out
+
+
+@pytest.fixture(scope="session")
+def operations(tmp_path_factory):
+    """A prepared folder of four whole operations."""
+    folder = tmp_path_factory.mktemp("operations")
+    for seed in range(4):
+        save_operation(folder / f"case{seed}.mp4", seed)
+    return medosjepa.prepare(folder, out=tmp_path_factory.mktemp("prepared")).out
 
 
 @pytest.fixture(scope="session")

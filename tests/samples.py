@@ -65,6 +65,20 @@ def panning(count, height=96, width=128, seed=0):
     return [scene[:, 2 * number : 2 * number + width].copy() for number in range(count)]
 
 
+def save_operation(path, seed, shares=(0, 1), frames=48, outside=()):
+    """Part of an operation, with a frame every 20 s. A dark band grows with time.
+
+    The frames whose numbers are in `outside` show a blue drape.
+    """
+    images = []
+    for number, share in enumerate(np.linspace(*shares, frames)):
+        grain = 130 + texture(48, 48, 1000 * seed + number) // 3
+        image = (grain * ((0.3, 0.5, 1) if number in outside else (1, 0.6, 0.5))).astype(np.uint8)
+        image[: round(4 + 24 * share)] //= 2
+        images.append(image)
+    return save_video(path, images, fps=Fraction(1, 20))
+
+
 def as_tensor(pixels, device):
     return torch.from_numpy(pixels.copy()).to(device).permute(2, 0, 1)[None] / 255
 

@@ -66,6 +66,7 @@ RUNS = {
     "pretrain": f"{PRETRAIN} --workers 1",
     "pretrain-resumed": "pretrain {prepared} --preset {run}/config.yaml --steps 7 --out {run}",
     "pretrain-adapted": f"{PRETRAIN} --steps 2 --init {{run}} --probe {{episodes}} {GRAPH}",
+    "pretrain-operations": "pretrain {operations} --preset {preset} --steps 2 --init {run}",
     "pretrain-taught": f"{PRETRAIN} --teacher {{run}} --set drop_path=0.2 {GRAPH}",
     "pretrain-generated": "pretrain --preset {preset} --steps 1 --set data.generated=true",
     "pretrain-recomputed": f"{PRETRAIN} --set recompute=true --set compile=true {GRAPH}",
@@ -94,7 +95,7 @@ WITHOUT_BFLOAT16 = {"pretrain-recomputed", "finetune-unfrozen", "demo"}
 
 
 @pytest.fixture(scope="module")
-def shared_files(tmp_path_factory, prepared, run):
+def shared_files(tmp_path_factory, prepared, operations, run):
     folder = tmp_path_factory.mktemp("pretend")
     preset = folder / "preset.yaml"
     preset.write_text(yaml.safe_dump(PRESET))
@@ -111,6 +112,7 @@ def shared_files(tmp_path_factory, prepared, run):
         "embeddings": medosjepa.encode(video, model=run, out=folder / "all.npz", device="cpu").out,
         "resnet": folder / "resnet",
         "prepared": prepared,
+        "operations": operations,
         "preset": preset,
         "episodes": episodes,
         "tuned": tuned,

@@ -15,7 +15,7 @@ from medosjepa.core.settings.loading import REMOVED_SETTINGS, flatten
 from medosjepa.formats.runs import record_to_resume
 from medosjepa.training.run_folder import RunFolder
 
-from .samples import log_rows, same_weights
+from .samples import log_rows
 from .stored import FINETUNING, PRETRAINING, answers, first_frames
 
 pretrain = partial(medosjepa.pretrain, "prepared", device="cpu")  # where the runs began
@@ -68,24 +68,16 @@ def test_a_stored_copy_is_found_again_from_its_source():
 
 
 @since_format_2
-def test_a_stored_pretraining_resumes_by_its_command_or_its_config():
-    stored = flatten(record_of("pretrained")["settings"])
-    before = log_rows(Path("pretrained"))
-    shutil.copytree("pretrained", "by-config")
-    by_config = pretrain(out="by-config", preset="by-config/config.yaml", steps=8)
-    assert by_config.steps == 8 and not by_config.warnings
-    assert log_rows(by_config.out)[:-1] == before
-    assert optimiser_steps("by-config", 8) == 8
-
-    # These are the first command's own settings, which leave most to the preset.
-    result = pretrain(out="pretrained", settings=PRETRAINING, steps=8)
-    assert same_weights(result.model, by_config.model)
-    assert "salience" in log_rows(result.out)[-1]
-    now = record_of("pretrained")
-    kept = {key: value for key, value in stored.items() if key not in REMOVED_SETTINGS}
-    assert flatten(now["settings"]).items() >= (kept | {"steps": 8, "cuda_graph": True}).items()
-    assert now["format_version"] == 3
-    assert pretrain(out="pretrained", settings=PRETRAINING).steps == 8
+def test_a_finished_pretraining_is_reported_by_its_command_or_its_config_but_not_extended():
+    before = files_of("pretrained")
+    scores = record_of("pretrained")["standing"]["scores"]
+    for flags in ({"settings": PRETRAINING}, {"preset": "pretrained/config.yaml"}):
+        assert pretrain(out="pretrained", **flags).metrics["epe"] == scores["epe"]
+        with pytest.raises(medosjepa.UserError, match=r"earlier release.*--init pretrained"):
+            pretrain(out="pretrained", steps=8, **flags)
+    with pytest.raises(medosjepa.UserError, match=r"earlier release.*--init pretrained"):
+        pretrain(out="pretrained", settings=PRETRAINING | {"loss.content": 0.7})
+    assert files_of("pretrained") == before
 
 
 def test_a_stored_config_is_a_preset_that_keeps_its_recipe(version):
@@ -122,16 +114,6 @@ def test_a_half_finished_older_run_can_start_a_new_one():
         pretrain(out="pretrained", settings=PRETRAINING)
     settings = {key: value for key, value in PRETRAINING.items() if key != "model"}
     assert pretrain(out="new", init="unfinished:pretrained", settings=settings, steps=1).finished
-
-
-@only_format_2
-def test_a_finished_run_with_an_anchor_is_reported_but_not_extended():
-    rewrite_record("pretrained", lambda record: record["settings"]["adapt"].update(anchor=10))
-    before = files_of("pretrained")
-    assert pretrain(out="pretrained", settings=PRETRAINING).finished
-    with pytest.raises(medosjepa.UserError, match="--init"):
-        pretrain(out="pretrained", settings=PRETRAINING, steps=8)
-    assert files_of("pretrained") == before
 
 
 @only_format_2

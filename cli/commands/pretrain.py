@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from rich.console import Console
 from typer import Option
 
+from medosjepa.core.scores import score_info
 from medosjepa.core.text import counted
 
 from .. import options
@@ -59,8 +60,14 @@ def pretrain(
 def show(result: "PretrainResult", console: Console) -> None:
     steps = counted(result.steps, "step")
     console.print(f"On held-out frames, after {steps} in {result.minutes:g} minutes:")
-    console.print(score_table(result.metrics, result.baselines))
-    console.print("epe is the flow's error in pixels; view_retrieval is in percent.")
+    shown = {key: each for key, each in result.metrics.items() if not score_info(key).is_diagnostic}
+    console.print(score_table(shown, result.baselines))
+    if "frame_order" in shown:
+        console.print("frame_order is the percent of unseen operations' frames put in order.")
+    if "epe" in shown:
+        console.print("epe is the flow's error in pixels.")
+    if result.kept_step != result.steps:
+        console.print(f"The model is that of step {result.kept_step}: later ones scored worse.")
     console.print(f"Model: {result.model}\nReport: {result.report}")
     if not result.finished:
         console.print("The time is up, and steps remain. The same command goes on with them.")

@@ -101,7 +101,7 @@ class Edits:
     masks: tuple[Box, ...] = ()
     layout: str = "auto"  # this and the tone are as in `Viewing`
     tone: str = "auto"
-    spans: tuple[Span, ...] = ()  # an excerpt holds only these; without any, the copy is whole
+    spans: tuple[Span, ...] = ()  # an excerpt's stretches; without any, the copy is whole
 
     def excludes(self, frame: Frame) -> bool:
         return any(each.holds(frame.number, frame.time) for each in self.exclusions)

@@ -19,6 +19,9 @@ _BLACK_LEVEL = 8  # of 255: the brightest value that `black_corners` takes for t
 _RIM_PIXELS = 4  # the surround's mask reaches this far into the scene, to cover the rim
 _OVERLAY_MARGIN = 0.15  # the band along each edge where interfaces are drawn, as a fraction
 
+# decord takes the padding of such a row for a fourth channel, and then refuses the frame.
+_UNREADABLE_WIDTHS = (16, 24, 48, 72)
+
 
 @dataclass(frozen=True)
 class FieldOfView:
@@ -106,7 +109,10 @@ def _even_box(lit: Mask) -> tuple[int, int, int, int]:
         left = 0
         top = 0
         height, width = lit.shape
-    return left, top, width - width % 2, height - height % 2
+    width -= width % 2
+    if width in _UNREADABLE_WIDTHS:
+        width -= 2
+    return left, top, width, height - height % 2
 
 
 def _static_edges(samples: Sequence[Pixels]) -> tuple[Mask, np.ndarray, np.ndarray]:

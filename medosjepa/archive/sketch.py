@@ -26,8 +26,8 @@ STRIP_FRAMES = 6  # thumbnails of each video
 _THUMBNAIL_WIDTH = 168  # pixels, as wide as the page shows a frame
 _MAX_TEXTS = 6  # of each video; the largest are kept
 # A colour histogram has 8 bins of hue, 4 of saturation and 3 of brightness.
-_BINS = [8, 4, 3]
-COLOUR_TABLE = np.dtype([("row", "<i8"), ("histogram", "u1", int(np.prod(_BINS)))])
+COLOUR_BINS = [8, 4, 3]
+COLOUR_TABLE = np.dtype([("row", "<i8"), ("histogram", "u1", int(np.prod(COLOUR_BINS)))])
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def colour_table(frames: Sequence[Pixels], times: Sequence[float]) -> np.ndarray
         middle = frames[row][height // 8 : -height // 8, width // 5 : -width // 5]
         hsv = cv2.cvtColor(cv2.resize(middle, (32, 32)), cv2.COLOR_RGB2HSV_FULL)
         hsv[..., 0] += 16  # it wraps around, and puts red in the middle of a bin
-        counts = cv2.calcHist([hsv], [0, 1, 2], None, _BINS, [0, 256] * 3).ravel()
+        counts = cv2.calcHist([hsv], [0, 1, 2], None, COLOUR_BINS, [0, 256] * 3).ravel()
         histogram[:] = np.rint(255 * np.sqrt(counts / counts.sum()))
     return table
 

@@ -16,7 +16,7 @@ from medosjepa.pretraining.adaptation import starting_model
 from medosjepa.pretraining.data.batches import PretrainBatch
 from medosjepa.pretraining.data.loader import pretraining_batches
 from medosjepa.pretraining.data.sampler import TextureSampler
-from medosjepa.pretraining.data.shuffle_buffer import FramePairs
+from medosjepa.pretraining.data.shuffle_buffer import FramePairs, Moments
 from medosjepa.pretraining.data.views import Scenes, WholeFrames, own_motion_side, whole_frames
 from medosjepa.pretraining.loss import pretraining_losses
 from medosjepa.training.steps.agreement import StepResult, step_result
@@ -54,11 +54,14 @@ class ReferenceStep:
         second = first.clone()
         half = first.shape[-1] // 2
         second[..., :half, :half] = first[..., 1 : half + 1, 1 : half + 1]
-        images = resize(first, [self._config.model.image_size] * 2)
+        images = resize(first, [self._config.scene_size] * 2)
         small = [resize(each, [own_motion_side(self._config)] * 2) for each in (first, second)]
         pairs = FramePairs(small[0], small[1], torch.ones_like(small[0][:, :1]))
         batch_rng = BatchRNG(_CPU, 0, dist_ctx=self._dist_ctx)
-        return whole_frames(batch_rng, Scenes(images, pairs), self._config)
+        progress = batch_rng.uniform(0, 1, len(images))
+        # Each frame has its own timeline, since frames of two ranks are never compared.
+        moments = Moments(torch.arange(len(images)), 3600 * progress, progress)
+        return whole_frames(batch_rng, Scenes(images, pairs, moments), self._config)
 
     def run(
         self, device: torch.device, bfloat16: bool = False, compiled: bool = False

@@ -34,6 +34,7 @@ class ModelCard(BaseModel):
     video_hashes: list[str] = []  # fingerprints of the videos that the model has seen
     public_videos: list[str] = []  # the names of those that belong to a public dataset
     public_sets: list[str] = []  # the datasets that its public weights or teacher were trained on
+    knows_timelines: bool = False  # whether it learned when in their operations its frames lie
 
     def with_videos(self, videos: Iterable[tuple[str, str | None]]) -> "ModelCard":
         """A copy that also lists `videos`: each a hash, and its public dataset's name for it."""
@@ -47,6 +48,6 @@ class ModelCard(BaseModel):
         hashes = sorted({*self.video_hashes, *other.video_hashes})
         public = sorted({*self.public_videos, *other.public_videos})
         sets = sorted({*self.public_sets, *other.public_sets})
-        return self.model_copy(
-            update={"video_hashes": hashes, "public_videos": public, "public_sets": sets}
-        )
+        lists = {"video_hashes": hashes, "public_videos": public, "public_sets": sets}
+        knows_timelines = self.knows_timelines or other.knows_timelines
+        return self.model_copy(update={**lists, "knows_timelines": knows_timelines})

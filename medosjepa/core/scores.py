@@ -22,6 +22,8 @@ class Score:
     in_table: bool = False  # whether `table` shows it without --scores
     headline: bool = False  # whether `probe` compares models on it, and `pretrain --probe` logs it
     panel: str = ""  # the title of the report's plot of it against the training step
+    # Whether it only warns of collapse. A good run lowers it too, so no table of results has it.
+    is_diagnostic: bool = False
 
 
 _FLOW = "Flow error, pixels"
@@ -34,9 +36,9 @@ SCORES = {
     "epe": Score("End-point error (pixels)", 2, lower_is_better=True, panel=_FLOW),
     "epe_patch_grid": Score("Patch grid's error (pixels)", 2, lower_is_better=True, panel=_FLOW),
     "epe_zero_flow": Score("Zero flow's error (pixels)", 2, lower_is_better=True, panel=_FLOW),
-    "view_retrieval": Score("View retrieval (%)", panel="View retrieval, percent"),
-    "embedding_spread": Score("Embedding spread", 3),
-    "effective_rank": Score("Effective rank"),
+    "frame_order": Score("Frames in order (%)", panel="Frames in order, percent"),
+    "embedding_spread": Score("Embedding spread", 3, is_diagnostic=True),
+    "effective_rank": Score("Effective rank", is_diagnostic=True),
     # Steps
     "step_accuracy": Score("Step accuracy (%)", in_table=True, headline=True, panel=_LABELS),
     "step_accuracy_offline": Score("Step accuracy, offline (%)"),

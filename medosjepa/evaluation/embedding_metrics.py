@@ -1,24 +1,19 @@
-"""Metrics of embeddings that need no labels: retrieval across views, and signs of collapse."""
+"""Metrics of embeddings that need no labels: the order of frames, and signs of collapse."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 
-def view_retrieval(first: Tensor, second: Tensor) -> float:
-    """Top-1 retrieval between two views of the same images, by the cosine of centred embeddings.
+def order_accuracy(lateness: Tensor, seconds: Tensor, min_apart: float) -> float:
+    """The percent of one recording's pairs of frames that a score puts in order. Chance is 50.
 
     Args:
-        first: (N, D), the embeddings of one view of each image.
-        second: (N, D), those of another view, in the same order.
-
-    Returns:
-        The percent of rows of `first` whose nearest row of `second` is of the same image.
+        lateness: (N,), which should grow with time. A tie counts half.
+        seconds: (N,), the frames' times.
+        min_apart: in seconds. Nearer pairs are not asked.
     """
-    first = F.normalize(first - first.mean(0))
-    second = F.normalize(second - second.mean(0))
-    nearest = (first @ second.T).argmax(1)
-    return 100 * (nearest == torch.arange(len(first), device=first.device)).float().mean().item()
+    is_later = seconds[:, None] - seconds >= min_apart
+    return 50 + 50 * (lateness[:, None] - lateness).sign()[is_later].mean().item()
 
 
 def embedding_spread(embeddings: Tensor) -> float:

@@ -11,6 +11,7 @@ LEAK_MARK = "test data leaked"  # shown beside a score that may be too good
 # The `public_id`s of a set's videos that other sets contain too. CholecT50 and CholecSeg8k keep
 # Cholec80's numbers, and CholecT50's five others have higher ones.
 _SHARED_VIDEOS = {"Cholec80": {f"cholec:{number}" for number in range(1, 81)}}
+_HINDSIGHT = "It learned the timelines of its videos, so no score on them is an online one."
 Leaks = dict[str, str]  # by test video, a sentence on how it was seen
 
 
@@ -32,13 +33,16 @@ def warn_of_leaks(
     leaks = {}
     for model, card in models.items():
         leaks[model] = dict(copies)
+        # The weights may then tell a frame's place in its operation, and so what lies ahead.
+        hindsight = f" {_HINDSIGHT}" if card.knows_timelines else ""
         for how, seen in _seen_videos(data, hashes, card).items():
             if leaked := [name for name in tested if name in seen]:
                 observer.warn(
                     f"{model} was pretrained on {how} {', '.join(leaked)}, so the scores may be "
-                    "too good. Pretrain without them, or test on others."
+                    f"too good.{hindsight} Pretrain without them, or test on others."
                 )
-                leaks[model] |= {name: f"It was pretrained on {how} {name}." for name in leaked}
+                for name in leaked:
+                    leaks[model][name] = f"It was pretrained on {how} {name}.{hindsight}"
     return leaks
 
 

@@ -20,17 +20,19 @@ def upgraded_record(stored: Mapping[str, Any]) -> dict[str, Any]:
 def record_to_resume(folder: Path, stored: Mapping[str, Any]) -> dict[str, Any]:
     """The upgraded record, for a training command whose output is `folder`.
 
-    A run of format 2 that cannot train on is marked `closed`. If it is finished, its command still
+    An older run that cannot train on is marked `closed`. If it is finished, its command still
     reports it.
 
     Raises:
         UserError: for a run that today's command could not even report as it was.
     """
     record = upgraded_record(stored)
-    if stored["format_version"] > 2 or not stored.get("standing"):
-        return record
     settings = flatten(stored["settings"])
     is_pretraining = stored["command"] == "pretrain"
+    # Pretraining that came before this setting kept no averaged model, and held out other frames.
+    is_current = "loss.gram" in settings if is_pretraining else stored["format_version"] > 2
+    if is_current or not stored.get("standing"):
+        return record
     if is_pretraining:
         remedy = (
             f"To train on from its weights, give a new --out and --init {folder}, or "
@@ -45,8 +47,6 @@ def record_to_resume(folder: Path, stored: Mapping[str, Any]) -> dict[str, Any]:
     has_old_labels = not settings.get("reading.infer", True)
     if stored["format_version"] == 1 or has_old_labels or settings.get("heads.design") == 1:
         raise UserError(refusal)
-    if is_pretraining and not settings.get("adapt.anchor"):
-        return record
     return record | {"closed": refusal}
 
 

@@ -118,14 +118,20 @@ class SharedEncoder(nn.Module):
         hidden = self.advance(self.embed(images), len(self.vit.blocks), drop_path, cls_only=True)
         return self.vit.norm(hidden.tokens[:, 0])
 
-    def embed(self, images: Tensor) -> Hidden:
-        """The first block's input, for (B, 3, H, W) images."""
+    def embed(self, images: Tensor, hidden: Tensor | None = None) -> Hidden:
+        """The first block's input, for (B, 3, H, W) images.
+
+        Args:
+            hidden: (B, h, w), 1 on the patches of which the ViT is told only the position.
+        """
         height, width = images.shape[-2:]
         if height % self.patch_size or width % self.patch_size:
             raise ValueError(
                 f"a {width}x{height} picture does not divide into {self.patch_size} px patches"
             )
         patches = self.vit.patch_embed((images - self.mean) / self.std)
+        if hidden is not None:
+            patches = patches * (1 - hidden[..., None])
         return Hidden(self._with_positions(patches), (patches.shape[1], patches.shape[2]), 0)
 
     def advance(

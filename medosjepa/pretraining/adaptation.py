@@ -7,7 +7,10 @@ import torch
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.mimetic import mimetic_init
 from medosjepa.mcjepa.model import MCJEPA
-from medosjepa.pretraining.objectives.teacher import TEACHER_HEADS, StartingViT, TeacherHeads
+from medosjepa.pretraining.data.content_frames import Teach
+from medosjepa.pretraining.objectives.heads import add_pretext_heads
+from medosjepa.pretraining.objectives.teacher import teaching
+from medosjepa.training.average import WeightAverage
 from medosjepa.training.schedule import LRSchedule, layer_of, layerwise_decay
 
 # The starter's refiner has seen far more jumps than a run will, and must not forget them.
@@ -21,15 +24,15 @@ def starting_model(
 ) -> MCJEPA:
     """The model at step 0: the modules that `start` has, and seeded random weights elsewhere.
 
-    With a `teacher` it also has `TeacherHeads`, which only checkpoints keep.
+    A run on whole frames adds its `PretextHeads`.
     """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
         model = MCJEPA(config.model)
         if start is None and config.mimetic_init:
             mimetic_init(model.encoder.vit)
-        if teacher is not None:
-            model.add_module(TEACHER_HEADS, TeacherHeads(config.model.width, teacher))
+        if config.uses_whole_frames:
+            add_pretext_heads(model, config, start, teacher)
     if start is not None:
         for name, module in start.named_children():
             own = model.get_submodule(name)
@@ -40,10 +43,17 @@ def starting_model(
 
 
 class Adaptation:
-    """The ViT's freezing, its layer-wise learning rates, and its frozen copy as a teacher."""
+    """The ViT's freezing and layer-wise learning rates, its teacher, and the averaged model."""
 
-    def __init__(self, model: MCJEPA, config: PretrainConfig) -> None:
-        """Freeze the layers that never train. `model` must still have its starting weights."""
+    def __init__(
+        self, model: MCJEPA, config: PretrainConfig, teacher: MCJEPA | None = None
+    ) -> None:
+        """Freeze the layers that never train.
+
+        Args:
+            model: on its device, and still with its starting weights.
+            teacher: the model that `--teacher` names. Without one, a copy of the start teaches.
+        """
         self._config = config
         depth = config.model.depth
         trained_blocks = config.adapt.trained_blocks
@@ -51,10 +61,11 @@ class Adaptation:
         for name, parameter in model.encoder.named_parameters("encoder"):
             parameter.requires_grad_(layer_of(name, depth) >= lowest_trained)
         self._trainable = [p for p in model.encoder.parameters() if p.requires_grad]
-        self.teacher: StartingViT | None = None  # it teaches, unless there is a `--teacher`
-        if config.has_teacher and self._trainable and not hasattr(model, TEACHER_HEADS):
-            frozen = copy.deepcopy(model.encoder).requires_grad_(False)
-            self.teacher = StartingViT(frozen, shared_blocks=max(lowest_trained - 1, 0))
+        self.teach: Teach | None = None
+        if config.has_teacher:
+            encoder = teacher.encoder if teacher else copy.deepcopy(model.encoder)
+            self.teach = teaching(encoder, next(model.parameters()).device, config)
+        self.average = WeightAverage(model)
 
     def schedule_of(self, name: str) -> LRSchedule:
         """The schedule of the parameter `name`. The ViT's begins when the ViT is unfrozen."""

@@ -27,7 +27,7 @@ def pretraining_losses(
 
     Args:
         progress: the fraction of the run that is done, from 0 to 1.
-        adaptation: if given, it freezes or unfreezes the ViT, and may be the teacher.
+        adaptation: if given, it freezes or unfreezes the ViT, and has the averaged model.
 
     Returns:
         Every scalar term, unweighted, and their weighted sum as `loss`.
@@ -41,8 +41,8 @@ def pretraining_losses(
         drop_path = None if batch.drop_path is None else torch.cat(batch.drop_path.unbind(1))
         terms |= content_terms(model, model.encoder.cls(batch.views, drop_path))
     if batch.frames is not None:
-        start = adaptation.teacher if adaptation else None
-        terms |= whole_frame_terms(model, batch.frames, batch.drop_path, config, start)
+        average = adaptation.average.model.encoder if adaptation else None
+        terms |= whole_frame_terms(model, batch.frames, batch.drop_path, config, average)
     return {"loss": weighted_loss(terms, config.loss), **terms}
 
 

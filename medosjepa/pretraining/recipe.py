@@ -14,6 +14,8 @@ from medosjepa.core.storage.files import StrPath
 # The user may set these to other values than the starting model's: no weight's shape follows them.
 _OVERRIDABLE = ("image_size", "heads", "mean", "std", "norm_eps", "antialias_positions")
 _MIN_IMAGE_SIDE = 32  # in pixels, of a flow crop or a view
+# Of the start's image size. It halves a frame's cost; at less, small instruments are lost.
+_MIN_SCENE_SHARE = 0.75
 
 
 def recipe_config(
@@ -51,6 +53,8 @@ def recipe_config(
     config = preset.resolve(PretrainConfig, *overrides, implied=implied)
     if start:
         implied.append(_for_new_heads(config, start, teacher is not None))
+        if recipe == "adapt":
+            implied.append(_scene_size(config.model, start, preset))
         config = preset.resolve(PretrainConfig, *overrides, implied=implied)
         _check_shape(config.model, start)
     if teacher:
@@ -82,6 +86,19 @@ def _for_new_heads(config: PretrainConfig, start: ModelConfig, has_teacher: bool
     return settings
 
 
+def _scene_size(model: ModelConfig, start: ModelConfig, preset: Preset) -> Layer:
+    """Smaller whole frames for a preset of smaller images, so that it can afford every block."""
+    if model.image_size != start.image_size:  # the user wants to train at this size
+        return {}
+    presets_side = preset.size_alone().resolve(PretrainConfig).model.image_size
+    side = min(max(presets_side, _MIN_SCENE_SHARE * model.image_size), model.image_size)
+    return {"data.scene_size": _whole_patches(side, model.patch_size)}
+
+
+def _whole_patches(side: float, patch_size: int) -> int:
+    return max(round(side / patch_size), math.ceil(_MIN_IMAGE_SIDE / patch_size)) * patch_size
+
+
 def _missing_heads(start: ModelConfig) -> list[str]:
     """The model settings of the heads that `start` lacks. The preset gives them."""
     names = [] if start.flow_width else ["flow_width", "refiner_width", "global_matching"]
@@ -98,15 +115,10 @@ def _fixed_shape(start: ModelConfig) -> dict[str, Any]:
 
 def _shape_of(start: ModelConfig, base: PretrainConfig) -> Layer:
     """The starting model's shape, and the preset's image sizes in whole patches of it."""
-
-    def whole_patches(side: int) -> int:
-        min_patches = math.ceil(_MIN_IMAGE_SIDE / start.patch_size)
-        return max(round(side / start.patch_size), min_patches) * start.patch_size
-
     return {
         "model": base.model.model_dump() | _fixed_shape(start),
-        "data.crop_size": whole_patches(min(base.crop_size, start.image_size)),
-        "data.view_size": whole_patches(base.data.view_size),
+        "data.crop_size": _whole_patches(min(base.crop_size, start.image_size), start.patch_size),
+        "data.view_size": _whole_patches(base.data.view_size, start.patch_size),
     }
 
 
@@ -123,7 +135,14 @@ def _check_shape(model: ModelConfig, start: ModelConfig) -> None:
 
 def _check_without_teacher(config: PretrainConfig, has_start: bool) -> None:
     if config.has_teacher and not has_start:
-        raise UserError("loss.focus and loss.distil need a teacher. Give --init or --teacher.")
+        raise UserError(
+            "loss.focus, loss.gram and loss.distil need a teacher. Give --init or --teacher."
+        )
+    if config.loss.distil:
+        raise UserError(
+            "loss.distil needs a --teacher. With --init alone, loss.gram holds the ViT near its "
+            "start. Leave loss.distil out."
+        )
     if config.frame_size != config.model.image_size:
         raise UserError("data.frame_size is the size at which a --teacher sees frames. Give one.")
     is_ever_frozen = config.adapt.frozen_share or config.adapt.trained_blocks == 0
@@ -140,6 +159,8 @@ def _check_teacher(config: PretrainConfig, teacher: ModelConfig) -> None:
             "--teacher needs videos, data.views=salient, and loss.focus or loss.distil above 0. "
             "Take what says otherwise out of --set and your preset file."
         )
+    if config.loss.gram:
+        raise UserError("With --teacher, loss.distil takes the place of loss.gram. Leave that out.")
     if config.frame_size % teacher.patch_size:
         raise UserError(
             f"data.frame_size {config.frame_size} must be a multiple of the teacher's patch size, "

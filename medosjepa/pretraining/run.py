@@ -20,6 +20,7 @@ from medosjepa.pretraining.batch_size import fit_to_gpu
 from medosjepa.pretraining.data.footage_record import FootageRecord, stored_footage
 from medosjepa.pretraining.data.loader import explain_worker_errors
 from medosjepa.pretraining.data.run_footage import RunFootage, appetite_of, prepare_for_run
+from medosjepa.pretraining.keeping import kept_scores
 from medosjepa.pretraining.recipe import recipe_config
 from medosjepa.pretraining.scaling import follow_batch, follow_footage, with_scaled_rates
 from medosjepa.pretraining.task import PretrainInputs, PretrainTask, scores_and_baselines
@@ -46,6 +47,7 @@ class PretrainResult:
     skipped: dict[str, str]  # the reason, by source name
     warnings: list[str]
     started_from: str | None = None  # the first weights; None is random ones
+    kept_step: int | None = None  # whose weights are the model. Held-out scores may choose it
 
 
 @dataclass(frozen=True)
@@ -111,14 +113,14 @@ class PretrainRun:
             appetite = appetite_of(self._config, self.device) if self._has_length else None
             used = prepare_for_run(footage, self.folder, appetite, no_pictures, self.recorder)
         used = current_dist_context().broadcast(used)
-        if used.copies and not self._has_length:
+        if used.timelines and not self._has_length:
             teacher = self.teacher.network if self.teacher else None
             self._config = follow_footage(
-                self._config, list(used.copies), self.device, teacher, self.recorder
+                self._config, used.timelines, self.device, teacher, self.recorder
             )
         return used
 
-    def train(self, inputs: PretrainInputs, skipped: dict[str, str]) -> PretrainResult:
+    def train(self, inputs: PretrainInputs) -> PretrainResult:
         """Start or resume the run, or report it if it is finished."""
         config = self._config
         state = current_dist_context().broadcast(self._final_state(inputs, config))
@@ -132,13 +134,18 @@ class PretrainRun:
             finished=progress_of(config, state.step, state.seconds) >= 1,
             steps=state.step,
             minutes=round(state.seconds / 60, 2),
-            videos=len(inputs.videos),
+            videos=len(inputs.footage.copies),
             metrics=scores,
             baselines=baselines,
-            skipped=skipped,
+            skipped=inputs.footage.skipped,
             warnings=self.recorder.warnings,
             started_from=self.start.name if self.start else None,
+            kept_step=state.kept.step if state.kept else state.step,
         )
+
+    @property
+    def learns_timelines(self) -> bool:
+        return self._config.learns_timelines
 
     @property
     def _adapts(self) -> bool:
@@ -166,7 +173,7 @@ class PretrainRun:
     def _final_state(self, inputs: PretrainInputs, config: PretrainConfig) -> TrainState:
         """Train under the folder's lock. If the run is finished, repeat its warnings instead."""
         folder = self.folder
-        input_ids = [copy.folder.name for copy in inputs.videos]
+        input_ids = [copy.folder.name for copy in inputs.footage.copies]
         if self.start:
             input_ids.append(MODEL_INPUT + weights_hash(self.start.network))
         if self.teacher:
@@ -174,7 +181,7 @@ class PretrainRun:
         with folder.locked(config, input_ids), explain_worker_errors():
             finished = current_dist_context().broadcast(folder.finished_state(config))
             if folder.record is not None and folder.record.standing is None:
-                _begin_folder(folder.path, inputs.footage)
+                _begin_folder(folder.path, inputs.footage.record)
                 folder.update(defaults=self.choices.defaults)
             state = finished or explain_out_of_memory(
                 lambda: PretrainTask(inputs, config, self.device, folder, self.recorder).train(),
@@ -187,7 +194,7 @@ class PretrainRun:
             self.recorder.note(
                 f"{folder.path} is finished. More --steps or --max-minutes extend it."
             )
-            for problem in diagnose(state.scores, state.first_scores, config):
+            for problem in diagnose(kept_scores(state), state.first_scores, config):
                 self.recorder.warn(problem)
         return state
 

@@ -5,13 +5,13 @@ from collections.abc import Collection
 
 import torch
 
-from medosjepa.archive.store import PreparedCopy
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.observer import Observer
 from medosjepa.core.settings.presets import Preset
 from medosjepa.core.settings.pretraining import PretrainConfig
-from medosjepa.core.text import rough_duration
+from medosjepa.core.text import counted, rough_duration
 from medosjepa.mcjepa.model import MCJEPA
+from medosjepa.pretraining.data.timelines import Timelines
 from medosjepa.pretraining.trial import expected_seconds
 from medosjepa.training.out_of_memory import explain_out_of_memory
 
@@ -36,9 +36,12 @@ def with_scaled_rates(
     )
 
 
-def steps_for(config: PretrainConfig, hours: float) -> int:
-    """The length, in hundreds of steps, that makes `config.epochs` passes at one frame a second."""
-    steps = config.epochs * hours * 3600 / config.content_frames
+def steps_for(config: PretrainConfig, worth: float) -> int:
+    """The length, in hundreds of steps, that draws `config.epochs` frames for each second of worth.
+
+    More steps on the same patients gain nothing, so `Timelines.worth` discounts long recordings.
+    """
+    steps = config.epochs * worth / config.content_frames
     return max(100 * round(steps / 100), MIN_STEPS)
 
 
@@ -57,21 +60,22 @@ def follow_batch(
 
 def follow_footage(
     config: PretrainConfig,
-    copies: list[PreparedCopy],
+    timelines: Timelines,
     device: torch.device,
     teacher: MCJEPA | None,
     observer: Observer,
 ) -> PretrainConfig:
     """`config` with a length for this much footage, which is announced with its expected time."""
-    hours = sum(copy.summary.frames / copy.summary.fps for copy in copies) / 3600
-    config = config.model_copy(update={"steps": steps_for(config, hours)})
+    footage = rough_duration(sum(track.seconds for track in timelines.training_tracks))
+    patients = counted(len(timelines.training), "patient")
+    config = config.model_copy(update={"steps": steps_for(config, timelines.worth().sum())})
     dist_ctx = current_dist_context()
     if dist_ctx.is_main:
         seconds = explain_out_of_memory(
             lambda: expected_seconds(config, device, teacher, dist_ctx.world_size), config, device
         )
         observer.note(
-            f"For {rough_duration(3600 * hours)} of footage the run has {config.steps:,} steps, "
+            f"For {footage} of {patients} the run has {config.steps:,} steps, "
             f"which should take roughly {rough_duration(seconds)}. "
             "--steps or --max-minutes sets another length."
         )

@@ -14,7 +14,6 @@ from medosjepa.pretraining.adaptation import Adaptation, starting_model
 from medosjepa.pretraining.data.batches import PretrainBatch
 from medosjepa.pretraining.data.loader import noise_batches
 from medosjepa.pretraining.loss import branches_of, pretraining_losses
-from medosjepa.pretraining.objectives.teacher import teaching
 from medosjepa.training.optimiser import Optimiser
 from medosjepa.training.steps.agreement import StepCheck
 from medosjepa.training.steps.cpu_streams import TwoStreamStep, has_spare_cores
@@ -137,7 +136,7 @@ def _steps_on_noise(
     config = config.model_copy(update={"batch_size": config.batch_size // world_size})
     model = model.to(device)
     model.encoder.recompute = config.recompute
-    adaptation = Adaptation(model, config)
+    adaptation = Adaptation(model, config, teacher)
     optimiser = Optimiser(model, config, adaptation.schedule_of)
     plain_step = TrainStep[PretrainBatch](
         model,
@@ -154,6 +153,7 @@ def _steps_on_noise(
     # DDP keeps a second copy of the gradients in its buckets.
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     _buckets = [torch.empty_like(weight) for weight in trained if world_size > 1]
-    for batch in noise_batches(config, device, teaching(teacher, device, config)):
+    for batch in noise_batches(config, device, adaptation.teach):
         optimiser.step(train_step(batch, _PROGRESS)["loss"], _PROGRESS)
+        adaptation.average.update(1)
         yield

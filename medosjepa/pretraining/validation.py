@@ -12,12 +12,11 @@ from medosjepa.compute.augment import Frames
 from medosjepa.compute.ops import in_bounds_mask, resize, resize_flow
 from medosjepa.compute.rng import BatchRNG
 from medosjepa.core.settings.pretraining import PretrainConfig
-from medosjepa.evaluation.embedding_metrics import effective_rank, embedding_spread, view_retrieval
+from medosjepa.evaluation.embedding_metrics import effective_rank, embedding_spread
 from medosjepa.mcjepa.model import MCJEPA, FlowEstimate
 from medosjepa.motion.colour_wheel import colour_scale, flow_colours
 from medosjepa.motion.metrics import end_point_error
 from medosjepa.pretraining.data.shuffle_buffer import Clips
-from medosjepa.pretraining.data.views import retrieval_views
 from medosjepa.synthetic.layered_pairs import scene_pairs
 from medosjepa.synthetic.warped_pairs import known_pairs
 from medosjepa.training.run_folder import TrainState
@@ -34,7 +33,7 @@ _PAIR_BATCH_SIZE = 8
 class Validator:
     """Scores a model on held-out frames.
 
-    The views and warps are drawn once, so that scores at different steps can be compared.
+    The warps are drawn once, so that scores at different steps can be compared.
     """
 
     def __init__(
@@ -47,8 +46,7 @@ class Validator:
         clips = held_out.to(device)
         batch_rng = BatchRNG(device, 0)
         frames = clips.frames[:, 0] / 255
-        self._first_views = retrieval_views(batch_rng, frames, size)
-        self._second_views = retrieval_views(batch_rng, frames, size)
+        self._views = resize(frames, [size] * 2)
 
         spaced = torch.linspace(0, len(frames) - 1, _KNOWN_PAIRS, device=device).long()
         shifts = itertools.count()
@@ -77,17 +75,13 @@ class Validator:
 
     def __call__(self, train_state: TrainState) -> dict[str, float]:
         """The scores by name. With a flow head and a preview folder, this also draws the flow."""
-        first = self._cls_tokens(self._first_views)
-        second = self._cls_tokens(self._second_views)
+        batches = self._views.split(_VIEW_BATCH_SIZE)
+        cls_tokens = torch.cat([self._model.encoder.cls(each) for each in batches])
         return {
             **(self._flow_scores(train_state) if self._model.config.flow_width else {}),
-            "view_retrieval": view_retrieval(first, second),
-            "embedding_spread": embedding_spread(first),
-            "effective_rank": effective_rank(first),
+            "embedding_spread": embedding_spread(cls_tokens),
+            "effective_rank": effective_rank(cls_tokens),
         }
-
-    def _cls_tokens(self, views: Tensor) -> Tensor:
-        return torch.cat([self._model.encoder.cls(each) for each in views.split(_VIEW_BATCH_SIZE)])
 
     def _flow_scores(self, train_state: TrainState) -> dict[str, float]:
         known = self._known

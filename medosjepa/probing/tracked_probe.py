@@ -25,6 +25,7 @@ def tracked_probe(
     data: Dataset,
     copies: Iterable[PreparedCopy],
     origins: Iterable[Backbone | None],
+    learns_timelines: bool,
     observer: Observer,
 ) -> Callable[[MCJEPA, int], dict[str, float]]:
     """A function that gives the scores to log for a model at a step.
@@ -33,7 +34,7 @@ def tracked_probe(
     its teacher, has seen it. Their number is logged with the scores.
     """
     folds = probe_folds(data, observer)
-    card = ModelCard(model=ModelConfig())
+    card = ModelCard(model=ModelConfig(), knows_timelines=learns_timelines)
     for origin in filter(None, origins):
         card = card.with_videos_of(origin.card)
     card = card.with_videos((copy.summary.fingerprint, copy.summary.public_id) for copy in copies)

@@ -48,6 +48,14 @@ _TRAINING_COMMANDS = ("pretrain", "finetune")  # the other kinds of run hold run
 Upgrade = Callable[[Path, dict[str, Any]], dict[str, Any]]
 
 
+class Kept(BaseModel):
+    """The scoring whose weights are a pretraining run's model."""
+
+    step: int
+    scores: dict[str, float | None]
+    best_order: float  # the highest `frame_order` of any scoring so far
+
+
 class TrainState(BaseModel):
     """A run's counters and validation scores, as they are saved with each checkpoint."""
 
@@ -56,6 +64,7 @@ class TrainState(BaseModel):
     skipped_steps: int = 0  # those whose loss or gradient was not finite
     first_scores: dict[str, float | None] = {}  # at step 0; None stands for a non-finite score
     scores: dict[str, float | None] = {}  # the latest
+    kept: Kept | None = None  # None if no held-out score chooses the model
 
 
 class RunRecord(BaseModel):
@@ -195,6 +204,8 @@ class RunFolder:
             if not same_length and 60 * config.max_minutes < train_state.seconds:
                 minutes = f"{train_state.seconds / 60:.2f} minutes, not {config.max_minutes:g}"
                 differences.append(f"it has trained for {minutes}")
+        if differences and self.record.closed and self._command == "pretrain":
+            raise UserError(self.record.closed)  # its recipe has changed since
         if differences:
             inputs = self.record.inputs
             flags = "--preset"

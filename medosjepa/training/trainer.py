@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Generator, Hashable, Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -54,6 +54,9 @@ class Task(Generic[Batch]):
     phase: Callable[[float], Hashable] | None = None
     has_unused_parameters: bool = True  # whether a trainable parameter may get no gradient
     branches: Branches[Batch] | None = None  # if given, a CPU runs them in two threads
+    after_step: Callable[[int], None] = lambda _: None  # it gets the number of steps so far
+    # Modules that no gradient trains, such as an average, by their names in a checkpoint.
+    companions: Mapping[str, nn.Module] = field(default_factory=dict)
 
 
 class Trainer(Generic[Batch]):
@@ -189,6 +192,8 @@ class Trainer(Generic[Batch]):
     def _restore(self, state: dict[str, Any]) -> None:
         self._task.model.load_state_dict(state["model"])
         self._optimiser.load_state_dict(state["optimiser"])
+        for name, module in self._task.companions.items():
+            module.load_state_dict(state[name])
 
     def _choose_train_step(self) -> Callable[[Batch, float], Terms]:
         """The fastest kind of step that the task, the device and the settings allow."""
@@ -230,6 +235,7 @@ class Trainer(Generic[Batch]):
         gradient_norm = self._optimiser.step(terms["loss"], progress)
         self._meter.add(terms, gradient_norm, data_wait_seconds)
         self._train_state.step += 1
+        self._task.after_step(self._train_state.step)
 
     def _log_and_validate(self, with_scores: bool) -> None:
         train_state = self._train_state
@@ -267,6 +273,7 @@ class Trainer(Generic[Batch]):
         state = {
             "model": self._task.model.state_dict(),
             "optimiser": self._optimiser.state_dict(),
+            **{name: module.state_dict() for name, module in self._task.companions.items()},
         }
         self._run.save_checkpoint(state, self._train_state)
         self._save_weights_and_record()

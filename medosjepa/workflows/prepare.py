@@ -10,7 +10,14 @@ from medosjepa.core.errors import UserError
 from medosjepa.core.observer import Observer, Silent, WarningRecorder
 from medosjepa.core.storage.files import StrPath
 from medosjepa.core.storage.shared_cache import cache_root
-from medosjepa.preparing.footage import PrepareResult, copy_footage, find_footage, planning
+from medosjepa.preparing.cases import store_cases
+from medosjepa.preparing.footage import (
+    PrepareResult,
+    cases_in,
+    copy_footage,
+    find_footage,
+    planning,
+)
 from medosjepa.preparing.review import review_folder, write_review
 from medosjepa.preparing.versions import warn_of_stray_copies
 from medosjepa.workflows.arguments import Paths, as_paths
@@ -54,6 +61,7 @@ def prepare(
         # In a shared cache, a copy with other edits may be someone else's.
         is_shared = not out and cache_root() is not None
         result = copy_footage(footage, plan, recorder, not is_shared, processes)
+        store_cases(plan.root, cases_in(plan))
     if out:
         warn_of_stray_copies(plan, recorder)
     if not (is_main and footage.discovered.footage):

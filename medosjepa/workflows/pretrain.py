@@ -92,10 +92,12 @@ def pretrain(
         run.configure(open_preset(choices.preset, PretrainConfig), overrides, bool(paths))
         labelled = read_dataset(Path(probe), recorder.warn) if probe and dist_ctx.is_main else None
         used = run.prepare(footage, no_pictures)
-        copies = used.copies
-        score = tracked_probe(labelled, copies, [start, taught_by], recorder) if labelled else None
-        inputs = PretrainInputs(copies, start, taught_by, score, used.record, take_starters_refiner)
-        return run.train(inputs, used.skipped)
+        score = None
+        if labelled:
+            origins = [start, taught_by]
+            score = tracked_probe(labelled, used.copies, origins, run.learns_timelines, recorder)
+        inputs = PretrainInputs(used, start, taught_by, score, take_starters_refiner)
+        return run.train(inputs)
 
 
 def _choose_start(

@@ -1,19 +1,24 @@
 # For `pretrain --init`: the ViT keeps what it knows. These settings win over a size's.
 epochs: 20
-learning_rate: 3.0e-4
+learning_rate: 6.0e-5
+warmup: 0.1
 drop_path: 0
 muon: false
 adapt:
   frozen_share: 0.05
-  trained_blocks: 4
-  layer_decay: 0.9
+  layer_decay: 0.85
 loss:
   content: 0.1
-  salience: 10
+  salience: 300
   focus: 10
-  distil: 10
+  gram: 10
+  order: 2
+  progress: 3
+  jepa: 5
+  dense: 1
 data:
   jitter: 0.4
-  reframing: 0
-  shuffled_clips: 0
-  content_frames_per_pair: 2
+  reframing: 0.3
+  shuffled_clips: 384
+  reads_per_pair: 0.75
+  content_frames_per_pair: 3

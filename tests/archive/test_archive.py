@@ -188,3 +188,10 @@ def test_a_full_disk_is_a_clear_error_and_leaves_no_half_copy(tmp_path, command,
         assert "No space left" in command.refusal("prepare", "a.mp4", "--out", "out")
     assert not contents(tmp_path / "out") and not list(tmp_path.glob("out/.partial*"))
     assert command.json("prepare", "a.mp4", "--out", "out")["videos"][0]["frames"] == 12
+
+
+@pytest.mark.parametrize("width", [48, 72])
+def test_a_copy_of_a_width_that_decord_misreads_can_be_read(width, tmp_path):
+    video = save_video(tmp_path / "a.mp4", panning(4, 48, width))
+    copy = medosjepa.prepare(video, out="prepared").videos[0].copy
+    assert copy.read(0, [0, 1]).shape == (2, 48, width - 2, 3)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from medosjepa.compute.ops import in_bounds_mask, warp
-from medosjepa.evaluation.embedding_metrics import effective_rank, embedding_spread, view_retrieval
+from medosjepa.evaluation.embedding_metrics import effective_rank, embedding_spread
 from medosjepa.mcjepa.flow.losses import (
     census_loss,
     charbonnier_loss,
@@ -109,8 +109,6 @@ def test_end_point_error_is_a_mean_of_pair_means_over_known_pixels(device):
 def test_embedding_scores_tell_collapse_from_health(device):
     healthy, other = torch.randn(2, 200, 16, device=device)
     line = 5 + 1e-3 * healthy[:, :1] * other[0]
-    assert view_retrieval(healthy, healthy + 7) == 100
-    assert view_retrieval(healthy, other) < 5
     assert effective_rank(healthy) > 15 and effective_rank(line) < 1.1
     assert embedding_spread(healthy) > 0.9 and embedding_spread(line) < 0.001
 

@@ -13,6 +13,7 @@ from medosjepa.pretraining.data.batches import draw_batch
 from medosjepa.pretraining.data.loader import read_clips
 from medosjepa.pretraining.data.sampler import ClipSampler, clip_rows
 from medosjepa.pretraining.data.shuffle_buffer import Clips, ShuffleBuffer
+from medosjepa.pretraining.data.timelines import Timelines
 from medosjepa.pretraining.data.views import content_views
 from medosjepa.pretraining.loss import pretraining_losses
 from medosjepa.synthetic.scenes import Scene
@@ -45,7 +46,7 @@ def test_a_clip_stops_at_a_cut_and_at_a_pause():
 
 
 def test_held_out_frames_are_never_trained_on(prepared, monkeypatch):
-    sampler = ClipSampler(open_prepared_folder(prepared), CONFIG)
+    sampler = ClipSampler(Timelines.of(open_prepared_folder(prepared), {}), CONFIG)
     read = PreparedCopy.read
     offsets_read = []
 
@@ -63,7 +64,7 @@ def test_held_out_frames_are_never_trained_on(prepared, monkeypatch):
 
 
 def test_workers_serve_the_same_clips_as_the_main_process(prepared):
-    sampler = ClipSampler(open_prepared_folder(prepared), CONFIG)
+    sampler = ClipSampler(Timelines.of(open_prepared_folder(prepared), {}), CONFIG)
     alone, from_workers = (list(read_clips(sampler.__getitem__, [5, 6, 7], n)) for n in (0, 2))
     torch.testing.assert_close(alone, from_workers, atol=0, rtol=0)
     assert not torch.equal(alone[0].frames, alone[1].frames)
@@ -73,9 +74,8 @@ def test_workers_serve_the_same_clips_as_the_main_process(prepared):
 def numbered_buffer(device, masks=1, pairs=None):
     frames = torch.arange(32, dtype=torch.uint8).view(16, 2, 1, 1, 1).expand(16, 2, 3, 32, 32)
     pairs = torch.ones(16, dtype=torch.long) if pairs is None else pairs
-    clips = Clips(
-        frames, torch.full((16, 1, 32, 32), masks, dtype=torch.uint8), pairs, pairs > 0
-    ).to(device)
+    masks = torch.full((16, 1, 32, 32), masks, dtype=torch.uint8)
+    clips = Clips(frames, masks, pairs, pairs > 0, torch.zeros(16, 3)).to(device)
     buffer = ShuffleBuffer(clips, capacity=1, small_size=32)
     buffer.put(0, clips)
     return buffer

@@ -4,6 +4,7 @@ from medosjepa.compute.ops import resize
 from medosjepa.compute.rng import BatchRNG
 from medosjepa.core.settings.loading import build_config
 from medosjepa.core.settings.pretraining import PretrainConfig
+from medosjepa.mcjepa.encoder import Tokens
 from medosjepa.pretraining.data.content_frames import ContentFrames
 from medosjepa.pretraining.data.loader import _Buffers
 from medosjepa.pretraining.data.shuffle_buffer import Clips
@@ -15,7 +16,9 @@ def clips_of(frames):
     """Full-rate clips of (B, T, 3, S, S) frames in [0, 1]."""
     pixels = (255 * frames).round().to(torch.uint8)
     flags = torch.ones(len(frames), dtype=torch.bool, device=frames.device)
-    return Clips(pixels, torch.ones_like(pixels[:, 0, :1]), flags * (frames.shape[1] - 1), flags)
+    masks = torch.ones_like(pixels[:, 0, :1])
+    moments = torch.zeros(len(frames), 3, device=frames.device)
+    return Clips(pixels, masks, flags * (frames.shape[1] - 1), flags, moments)
 
 
 def smooth_frames(device, count):
@@ -34,7 +37,7 @@ def filled(frames, settings, teach=None):
 def test_without_reframing_a_view_is_the_whole_frame_or_its_mirror_image(device):
     frames = smooth_frames(device, 1)
     buffer = filled(frames.expand(16, -1, -1, -1, -1), {"data.reframing": 0})
-    images, pairs, tokens = buffer.draw(BatchRNG(device, 0), 16)
+    images, pairs, _, tokens = buffer.draw(BatchRNG(device, 0), 16)
 
     def shows(views, whole):
         """Which views are `whole`, and which its mirror image."""
@@ -51,7 +54,7 @@ def test_without_reframing_a_view_is_the_whole_frame_or_its_mirror_image(device)
 
 def test_a_pair_is_framed_as_one_and_what_lies_outside_is_black_and_masked(device):
     still = smooth_frames(device, 1)[:, :1].expand(32, 2, -1, -1, -1)
-    images, pairs, _ = filled(still, {}).draw(BatchRNG(device, 0), 32)
+    images, pairs, *_ = filled(still, {}).draw(BatchRNG(device, 0), 32)
     assert torch.equal(pairs.first, pairs.second)
     is_outside = pairs.masks == 0
     assert torch.equal(pairs.first.amax(1, keepdim=True) == 0, is_outside)
@@ -62,18 +65,22 @@ def test_a_pair_is_framed_as_one_and_what_lies_outside_is_black_and_masked(devic
 
 def test_a_teacher_sees_a_frame_once_and_its_tokens_are_reframed_with_the_frame(device):
     seen = []
-    buffer = filled(
-        smooth_frames(device, 2),
-        {},
-        lambda frames: seen.append(frames.shape) or resize(frames / 255, (32, 32)),
-    )
+
+    def teach(frames):
+        seen.append(frames.shape)
+        colours = resize(frames / 255, (32, 32)).permute(0, 2, 3, 1)
+        return Tokens(colours.mean((1, 2)), colours)
+
+    buffer = filled(smooth_frames(device, 2), {}, teach)
     draws = [buffer.draw(BatchRNG(device, step), 2) for step in range(4)]
-    for images, _, tokens in draws:
+    for images, _, _, taught in draws:
+        tokens = taught.patches.permute(0, 3, 1, 2)
+        assert torch.equal(taught.seen > 0, images[:, 0] > 0)
         assert images.flatten(1).amax(1).min() > 0.1  # no empty slot is drawn
         assert ((images - tokens) * (images > 0)).abs().max() < 0.04
         assert tokens.min() > 0.25  # outside the frame too
     assert seen == [(2, 3, 64, 64)]
-    assert not torch.allclose(draws[0].taught, draws[1].taught, atol=0.05)
+    assert not torch.allclose(draws[0].taught.patches, draws[1].taught.patches, atol=0.05)
 
 
 def test_frames_are_drawn_from_the_latest_shuffled_clips(device):

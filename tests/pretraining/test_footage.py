@@ -24,7 +24,7 @@ def pretrain(micro_preset):
 
 def test_a_short_run_prepares_excerpts_and_resumes_on_the_same(pretrain, monkeypatch):
     monkeypatch.setattr(thinning, "MIN_SECONDS", 3)
-    monkeypatch.setattr(thinning, "_STRETCH_CLIPS", 2)
+    monkeypatch.setattr(thinning, "_MIN_CLIPS", 2)
     for seed in range(3):
         save_video(Path(f"in/{seed}.mp4"), panning(100, 48, 64, seed))
     notes = Notes()

@@ -32,6 +32,7 @@ def test_long_pairs_span_half_a_clip_or_more_of_fast_footage_alone(device, full_
         masks=torch.ones(64, 1, 2, 2, dtype=torch.uint8, device=device),
         pairs=torch.full((64,), 8, device=device),
         full_rate=torch.full((64,), full_rate, device=device),
+        moments=torch.zeros(64, 3, device=device),
     )
     buffer = ShuffleBuffer(clips, 1, 2)
     buffer.put(0, clips)

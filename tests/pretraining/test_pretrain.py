@@ -80,7 +80,7 @@ def test_the_run_folder_holds_all_that_it_should(run):
         *("loss", "photometric", "smoothness", "backward", "feature_prediction", "known_motion"),
         *("vicreg", "invariance", "variance", "covariance", "data_wait_share"),
         "salience",
-        *("embedding_spread", "effective_rank", "view_retrieval", "epe", "epe_patch_grid"),
+        *("embedding_spread", "effective_rank", "epe", "epe_patch_grid"),
     }
     assert [path.name for path in sorted((run / "previews").iterdir())] == [
         "flow-0000000.png",

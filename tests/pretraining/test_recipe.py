@@ -31,10 +31,10 @@ def stored_config(run):
     return yaml.safe_load((run / "config.yaml").read_text())
 
 
-def test_the_length_follows_the_hours_and_the_batch():
+def test_the_length_follows_the_footages_worth_and_the_batch():
     base = recipe_config("base")
-    assert [steps_for(base, hours) for hours in (0.1, 10, 200)] == [500, 11_200, 225_000]
-    assert steps_for(recipe_config("base", {"batch_size": 128}), 200) == 112_500
+    assert [steps_for(base, worth) for worth in (360, 36_000)] == [500, 11_200]
+    assert steps_for(recipe_config("base", {"batch_size": 128}), 36_000) == 5600
 
 
 def test_a_run_without_a_length_states_its_own_and_keeps_it(
@@ -47,8 +47,8 @@ def test_a_run_without_a_length_states_its_own_and_keeps_it(
     options = {"preset": micro_preset, "settings": {"epochs": 600, "checkpoint_every": 1}}
     with pytest.raises(Killed):
         medosjepa.pretrain(prepared, out="run", observer=observer, **options)
-    # 12 seconds, drawn 600 times each, in batches of 8 frames.
-    stated = r"For 12 seconds of footage the run has 900 steps, which should take roughly \d+ \w+\."
+    # 11.4 seconds that are not held out, drawn 600 times each, in batches of 8 frames.
+    stated = r"For 11 seconds of footage of 4 patients the run has 900 steps, which should take "
     assert any(re.match(stated, note) for note in notes)
     monkeypatch.setattr(scaling, "MIN_STEPS", 2000)
     with pytest.raises(Killed):
@@ -190,3 +190,17 @@ def test_adapting_with_no_teacher_warns_that_nothing_holds_the_vit(prepared, run
 
     assert "nothing holds the ViT" in warnings("random", {"data.views": "random"})
     assert "nothing holds the ViT" not in warnings("salient", {})
+
+
+def test_every_block_adapts_and_a_small_preset_affords_that_by_smaller_frames():
+    public = ModelConfig(image_size=224, patch_size=14, depth=12).without_heads()
+    configs = [recipe_config(name, start=public) for name in ("tiny", "small")]
+    assert [(each.adapt.trained_blocks, each.scene_size) for each in configs] == [
+        (None, 168),
+        (None, 224),
+    ]
+    assert recipe_config("tiny", {"model.image_size": 336}, start=public).scene_size == 336
+    with pytest.raises(UserError, match=r"loss\.gram holds the ViT"):
+        recipe_config("tiny", {"loss.distil": 10}, start=public)
+    with pytest.raises(UserError, match=r"takes the place of loss\.gram"):
+        recipe_config("tiny", {"loss.gram": 10}, teacher=public)

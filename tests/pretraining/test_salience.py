@@ -3,13 +3,13 @@ import pytest
 import torch
 
 import medosjepa
-from medosjepa.compute.ops import resize
+from medosjepa.compute.ops import resize, sample_at
 from medosjepa.compute.rng import BatchRNG
 from medosjepa.core.settings.loading import build_config
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.mcjepa.salience import SalienceHead
-from medosjepa.pretraining.data.shuffle_buffer import FramePairs
+from medosjepa.pretraining.data.shuffle_buffer import FramePairs, Moments
 from medosjepa.pretraining.data.views import Scenes, own_motion_side, salient_crops, whole_frames
 from medosjepa.pretraining.objectives.salience import salience_target
 
@@ -30,7 +30,8 @@ def frames_of(first, second):
     """The content batch of these (N, 3, S, S) frames, and those after them."""
     images = resize(first, [CONFIG.model.image_size] * 2)
     small = [resize(each, [own_motion_side(CONFIG)] * 2) for each in (first, second)]
-    scenes = Scenes(images, FramePairs(*small, torch.ones_like(small[0][:, :1])))
+    pairs = FramePairs(*small, torch.ones_like(small[0][:, :1]))
+    scenes = Scenes(images, pairs, Moments(*images.new_zeros(3, len(images))))
     return whole_frames(BatchRNG(first.device, 0), scenes, CONFIG)
 
 
@@ -56,8 +57,11 @@ def test_crops_go_where_the_attention_is(device):
     image[..., 8:16, 24:] = 1
     frames = frames_of(image, image)
     attention = torch.nn.functional.avg_pool2d(frames.images[:, 0], 8)
-    assert salient_crops(frames, attention, 32).mean((1, 2, 3)).min() > 0.24
-    assert salient_crops(frames, None, 32).mean() < 0.15
+    salient, random = (
+        sample_at(frames.images, salient_crops(frames, each, 32).positions())
+        for each in (attention, None)
+    )
+    assert salient.mean((1, 2, 3)).min() > 0.24 and random.mean() < 0.15
 
 
 def test_a_step_that_is_not_finite_leaves_the_heads_statistics(device):

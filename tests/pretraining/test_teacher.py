@@ -7,8 +7,10 @@ from medosjepa.core.settings.loading import build_config
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.encoder import Tokens
 from medosjepa.mcjepa.model import MCJEPA
+from medosjepa.mcjepa.salience import SalienceHead
 from medosjepa.pretraining.adaptation import Adaptation
-from medosjepa.pretraining.objectives.teacher import TeacherHeads, start_terms
+from medosjepa.pretraining.data.views import Taught
+from medosjepa.pretraining.objectives.teacher import WhitenedTargets, start_terms
 from medosjepa.weights.store import read_card
 
 from ..public_models import timm_folder
@@ -29,42 +31,57 @@ def distil(prepared, micro_preset, tmp_path):
 
 def test_the_cls_tokens_target_is_the_salient_patches_less_the_mean_plus_half_the_scene():
     patches = torch.tensor([[8.0, 0], [0, 0], [0, 4], [0, 4]]).view(1, 2, 2, 2)
-    teacher = Tokens(torch.tensor([[2.0, 6]]), patches)
+    start = Taught(torch.tensor([[2.0, 6]]), patches, torch.ones(1, 2, 2))
     attention = torch.tensor([[[1.0, 0], [0, 0]]])
-    right = start_terms(Tokens(torch.tensor([[7.0, 1]]), patches), teacher, attention)
-    assert (right["focus"], right["distil"]) == (0, 0)
-    wrong = start_terms(Tokens(teacher.cls, 0 * patches), teacher, attention)
-    assert (wrong["focus"], wrong["distil"]) == (pytest.approx(25 / 12), 1)
-    assert start_terms(teacher, teacher, None)["focus"] == 0
+
+    def focus(cls_token, attention):
+        return start_terms(Tokens(cls_token, patches), start, attention, None)["focus"]
+
+    assert focus(torch.tensor([[7.0, 1]]), attention) == 0
+    assert focus(start.cls, attention) == pytest.approx(25 / 12)
+    assert focus(start.cls, None) == 0
 
 
-def test_a_start_that_shares_frozen_blocks_still_gives_its_own_tokens(device):
-    recipe = {"model.depth": 3, "adapt.trained_blocks": 1, "loss.focus": 1}
-    config = build_config(PretrainConfig, MICRO, recipe)
+def test_gram_anchoring_holds_the_similarities_of_seen_patches_and_not_their_values():
+    patches = torch.randn(2, 3, 3, 8)
+    start = Taught(torch.zeros(2, 8), patches, torch.ones(2, 3, 3))
+    corner = torch.zeros(2, 3, 3)
+    corner[:, 0, 0] = 1
+
+    def gram(tokens, start=start, hidden=None):
+        return start_terms(Tokens(start.cls, tokens), start, None, hidden)["gram"]
+
+    assert gram(3 * patches @ torch.linalg.qr(torch.randn(8, 8)).Q) < 1e-10
+    changed = patches.lerp(-patches, corner[..., None])
+    assert gram(changed) > 0.01
+    assert gram(changed, hidden=corner) == gram(changed, start._replace(seen=1 - corner)) == 0
+
+
+def test_the_start_teaches_its_own_tokens_however_the_model_moves(device):
+    config = build_config(PretrainConfig, MICRO, {"loss.focus": 1})
     model = MCJEPA(config.model).to(device)
-    images = torch.rand(2, 3, 32, 32, device=device)
-    expected = model.encode(images).detach()
-    teacher = Adaptation(model, config).teacher
-    assert teacher.shared_blocks == 2
+    frames = torch.randint(256, (2, 3, 32, 32), device=device)
+    expected = model.encode(frames / 255).detach()
+    teach = Adaptation(model, config).teach
     with torch.no_grad():
         for weight in model.parameters():
-            weight += 0.1 * weight.requires_grad * torch.randn_like(weight)
-    shared = model.encoder.advance(model.encoder.embed(images), teacher.shared_blocks)
-    torch.testing.assert_close(teacher.tokens(images, shared).cls, expected, atol=1e-4, rtol=1e-4)
-    assert not torch.allclose(model.encode(images), expected, atol=0.01)
+            weight += 0.1 * torch.randn_like(weight)
+    torch.testing.assert_close(teach(frames).cls, expected, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(model.encode(frames / 255), expected, atol=0.01)
 
 
 def test_a_teachers_leading_components_get_unit_variance_and_the_rest_are_dropped(device):
-    heads = TeacherHeads(8, MCJEPA(build_config(PretrainConfig, MICRO).model)).to(device)
+    heads = WhitenedTargets(8, 32).to(device)
+    salience = SalienceHead(32).to(device)
     deviations = torch.tensor([30.0, 10, 5, 2, *[0.1] * 28], device=device)
-    tokens = 7 + torch.randn(20, 32, 8, 8, device=device) * deviations[:, None, None]
-    heads.fit_whitening(tokens.split(4))
-    whitened = heads.whitened(tokens.permute(0, 2, 3, 1)).flatten(0, 2).cpu()
+    tokens = 7 + torch.randn(20, 8, 8, 32, device=device) * deviations
+    heads.fit([Tokens(None, each) for each in tokens.split(4)], salience)
+    whitened = heads.whitened(tokens).flatten(0, 2).cpu()
     torch.testing.assert_close(whitened.T.cov(), torch.eye(4), atol=1e-3, rtol=0)
     assert whitened.mean(0).abs().max() < 1e-3 and heads.whitening[4:].abs().max() < 0.01
-    assert heads.salience.training and not heads.salience.mean.any()
-    heads.fit_whitening([torch.ones_like(tokens)])
-    assert heads.whitened(tokens.permute(0, 2, 3, 1)).isfinite().all()
+    assert salience.training and not salience.mean.any()
+    heads.fit([Tokens(None, torch.ones_like(tokens))], salience)
+    assert heads.whitened(tokens).isfinite().all()
 
 
 def test_a_student_learns_its_teachers_tokens_and_stays_the_presets_model(distil, run, device):

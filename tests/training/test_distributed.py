@@ -24,6 +24,7 @@ from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.mcjepa.vicreg import variance_covariance_losses
 from medosjepa.pretraining.data.loader import random_batch
 from medosjepa.pretraining.data.sampler import ClipSampler
+from medosjepa.pretraining.data.timelines import Timelines
 from medosjepa.pretraining.loss import pretraining_losses
 from medosjepa.pretraining.recipe import recipe_config
 from medosjepa.training.steps.step import TrainStep
@@ -85,6 +86,16 @@ def test_two_processes_learn_from_a_teacher_as_one(prepared, micro_preset, run, 
     assert_same_training(tmp_path / "one", tmp_path / "two", 2)
 
 
+def test_two_processes_adapt_to_operations_as_one(operations, micro_preset, run, tmp_path):
+    settings = {"log_every": 1, "adapt.frozen_share": 0}
+    options = {"init": run, "preset": micro_preset, "batch_size": 8, "steps": 2, "device": "cpu"}
+    adapt = partial(medosjepa.pretrain, operations, settings=settings, **options)
+    with pytest.warns(match="apart"):
+        assert log_rows(adapt(out="one").out)[-1]["order"] > 0
+    assert [result.steps for result in on_ranks(2, partial(adapt, out="two"))] == [2, 2]
+    assert_same_training(tmp_path / "one", tmp_path / "two", 2)
+
+
 def test_two_processes_fine_tune_as_one(episodes, run, tmp_path):
     settings = {"heads.dropout": 0, "precision": "float32", "log_every": 1}
     options = {"test": "op4", "steps": 2, "batch_size": 8, "freeze": False, "device": "cpu"}
@@ -99,12 +110,12 @@ def test_two_processes_fine_tune_as_one(episodes, run, tmp_path):
 
 def test_processes_split_each_read_into_shards_with_no_repeats(prepared, monkeypatch):
     config = build_config(PretrainConfig, MICRO)
-    copies = open_prepared_folder(prepared)
-    whole = ClipSampler(copies, config)[3].frames
+    timelines = Timelines.of(open_prepared_folder(prepared), {})
+    whole = ClipSampler(timelines, config)[3].frames
     shards = []
     for rank in range(2):
         monkeypatch.setattr("medosjepa.compute.distributed._DIST_CONTEXTS", [DistContext(rank, 2)])
-        shards.append(ClipSampler(copies, config)[3].frames)
+        shards.append(ClipSampler(timelines, config)[3].frames)
     assert torch.equal(torch.cat(shards), whole)
 
 

@@ -12,7 +12,7 @@ from medosjepa.core.errors import UserError
 
 # The upgrade step for each setting that a release has removed. `formats/` drops them from runs.
 REMOVED_SETTINGS = {
-    "adapt.anchor": "Remove it. With data.views=salient, loss.distil holds the ViT near its start.",
+    "adapt.anchor": "Remove it. With data.views=salient, loss.gram holds the ViT near its start.",
     "compress_teacher": "Remove it. A student starts from random weights, or from --init.",
     "heads.design": "Remove it. Only one design is trained, and older models still load.",
     "heads.queries": "Remove it. Patch attention is not trained, and older models still load.",

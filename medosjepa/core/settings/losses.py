@@ -12,9 +12,14 @@ class LossConfig(Settings):
     flow: Weight = 1.0  # the whole motion objective; the paper's w_f
     content: Weight = 0.12  # VICReg; the paper's w_ssl
     salience: Weight = 100.0  # predicting each patch's own motion. It needs `flow` above 0
-    # The next two need a teacher, and `--init` or `--teacher` sets them.
+    # The next three need a teacher, and `--init` or `--teacher` sets them.
     focus: Weight = 0.0  # the CLS token's distance to the teacher's salient patch tokens
-    distil: Weight = 0.0  # the patch tokens' distance to the teacher's
+    distil: Weight = 0.0  # the patch tokens' distance to those of a `--teacher`
+    gram: Weight = 0.0  # the change in the patches' similarities to each other since the start
+    order: Weight = 0.0  # which of two frames of one recording is first
+    progress: Weight = 0.0  # in which tenth of its operation a frame lies
+    jepa: Weight = 0.0  # hidden patches' distance to the averaged model's tokens
+    dense: Weight = 0.0  # a crop's patches finding their places in the whole frame
     photometric: Weight = 1.0
     smoothness: Weight = 0.5  # the paper's w_s
     backward: Weight = 0.05  # forward-backward consistency; the paper's w_b
@@ -81,6 +86,11 @@ TERMS: dict[str, Term] = {
     "salience": Term(_TEACHER, lambda w: w.salience),
     "focus": Term(_TEACHER, lambda w: w.focus),
     "distil": Term(_TEACHER, lambda w: w.distil),
+    "gram": Term(_TEACHER, lambda w: w.gram),
+    "order": Term("The course of the operation", lambda w: w.order),
+    "progress": Term("The course of the operation", lambda w: w.progress),
+    "jepa": Term("Patches", lambda w: w.jepa),
+    "dense": Term("Patches", lambda w: w.dense),
     "step_loss": Term("Heads"),
     "action_loss": Term("Heads"),
     "risk_loss": Term("Heads"),

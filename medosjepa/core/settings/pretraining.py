@@ -15,6 +15,8 @@ from medosjepa.core.settings.config import (
 )
 from medosjepa.core.settings.losses import LossConfig
 
+_PATIENT_RUN = 4
+
 
 class DataConfig(Settings):
     """The contents of a pretraining batch: frame pairs for flow, and single frames for VICReg."""
@@ -37,6 +39,7 @@ class DataConfig(Settings):
     views: Literal["salient", "random"] = "salient"
     # The content batch has this many frames for each flow pair.
     content_frames_per_pair: Annotated[int, Field(ge=1, le=256)] = 3
+    scene_size: Side | None = None  # side of its whole frames, in pixels; None is model.image_size
     view_size: Side = 64  # side of VICReg's crops, in pixels
     frame_size: Side | None = None  # side of a teacher's frames; None is model.image_size
     jitter: Annotated[float, Field(ge=0, le=0.9)] = 0.1  # strength of the whole frames' recolouring
@@ -86,6 +89,7 @@ class PretrainConfig(TrainingConfig):
     """Settings of phase 1: self-supervised pretraining of MC-JEPA."""
 
     # With no length given, each second of footage is drawn this often, on average, for content.
+    # A patient's seconds past the first minute count by their square root.
     epochs: Positive = 40
     # Stochastic depth on content views: the chance of skipping a branch of the last block.
     drop_path: Annotated[float, Field(ge=0, le=0.9)] = 0.0
@@ -106,7 +110,12 @@ class PretrainConfig(TrainingConfig):
 
     @model_validator(mode="after")
     def _views_fit_the_patches(self) -> Self:
-        for name, size in (("view_size", self.data.view_size), ("crop_size", self.crop_size)):
+        sizes = {
+            "view_size": self.data.view_size,
+            "crop_size": self.crop_size,
+            "scene_size": self.scene_size,
+        }
+        for name, size in sizes.items():
             if size % self.model.patch_size:
                 raise ValueError(
                     f"data.{name} {size} must be a multiple of "
@@ -136,11 +145,33 @@ class PretrainConfig(TrainingConfig):
 
     @property
     def has_teacher(self) -> bool:
-        return self.uses_whole_frames and bool(self.loss.focus or self.loss.distil)
+        loss = self.loss
+        return self.uses_whole_frames and bool(loss.focus or loss.distil or loss.gram)
+
+    @property
+    def learns_timelines(self) -> bool:
+        return self.uses_whole_frames and bool(self.loss.order or self.loss.progress)
+
+    @property
+    def patient_run(self) -> int:
+        """How many clips of one patient are read and drawn together, to be compared."""
+        return _PATIENT_RUN if self.loss.order or self.loss.jepa else 1
+
+    @property
+    def has_crops(self) -> bool:
+        """Whether each whole frame also gives a salient crop."""
+        return bool(self.loss.content or self.loss.dense)
 
     @property
     def has_content_batch(self) -> bool:
-        return self.loss.content > 0 or self.has_teacher or self.learns_salience
+        trains_patches = self.uses_whole_frames and bool(self.loss.jepa or self.loss.dense)
+        has_pretext = self.learns_salience or self.learns_timelines or trains_patches
+        return self.loss.content > 0 or self.has_teacher or has_pretext
+
+    @property
+    def scene_size(self) -> int:
+        """The side at which the model trains on whole frames, in pixels."""
+        return self.data.scene_size or self.model.image_size
 
     @property
     def frame_size(self) -> int:
@@ -150,7 +181,7 @@ class PretrainConfig(TrainingConfig):
     @property
     def largest_frame_size(self) -> int:
         """The side at which whole frames must be kept, for the student and for its teacher."""
-        return max(self.frame_size, self.model.image_size)
+        return max(self.frame_size, self.scene_size)
 
     @property
     def crop_size(self) -> int:

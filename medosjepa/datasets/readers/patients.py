@@ -79,9 +79,9 @@ def name_marks(name: str, path: str, pattern: str | None = None) -> Iterator[Mar
             yield ("name", match[1])
 
 
-def join_patients(episodes: list[Episode], marks: Iterable[set[Mark]]) -> None:
-    """Sets each episode's `patient`. Episodes that share a mark are joined, transitively."""
-    earlier = list(range(len(episodes)))  # an earlier episode of the same patient, or itself
+def first_sharing(marks: Iterable[set[Mark]]) -> list[int]:
+    """For each video's marks, the index of the first video that shares one, transitively."""
+    earlier: list[int] = []  # an earlier video of the same patient, or itself
 
     def first(index: int) -> int:
         while earlier[index] != index:
@@ -90,11 +90,17 @@ def join_patients(episodes: list[Episode], marks: Iterable[set[Mark]]) -> None:
 
     holders: dict[Mark, int] = {}
     for index, own in enumerate(marks):
+        earlier.append(index)
         for mark in own:
             low, high = sorted([first(holders.setdefault(mark, index)), first(index)])
             earlier[high] = low
-    for index, episode in enumerate(episodes):
-        episode.patient = episodes[first(index)].name
+    return [first(index) for index in range(len(earlier))]
+
+
+def join_patients(episodes: list[Episode], marks: Iterable[set[Mark]]) -> None:
+    """Sets each episode's `patient`, from each one's marks."""
+    for episode, first in zip(episodes, first_sharing(marks), strict=True):
+        episode.patient = episodes[first].name
 
 
 def _words(text: str) -> tuple[str, ...]:

@@ -1,8 +1,8 @@
 """The content batch's frames: a long shuffle buffer, from which each draw is framed anew.
 
-A small ViT that meets the same few frames, always framed alike, learns those frames. With
-`--teacher` the buffer also keeps the teacher's tokens. A large teacher costs many times a small
-student, so it sees one frame of each clip, once, and its tokens are reframed with that frame.
+A small ViT that meets the same few frames, always framed alike, learns those frames. With a teacher
+the buffer also keeps its tokens. It sees one frame of each clip, once, and its tokens are reframed
+with that frame, so it costs little however often the frame is drawn.
 """
 
 from collections.abc import Callable
@@ -13,16 +13,18 @@ from torch import Tensor
 from medosjepa.compute.ops import inside_image, pixel_grid, resize, sample_at
 from medosjepa.compute.rng import BatchRNG
 from medosjepa.core.settings.pretraining import PretrainConfig
+from medosjepa.mcjepa.encoder import Tokens
 from medosjepa.pretraining.data.shuffle_buffer import (
     Clips,
     FramePairs,
+    Moments,
     ShuffleBuffer,
     shrunk_frames,
 )
-from medosjepa.pretraining.data.views import Scenes, own_motion_side
+from medosjepa.pretraining.data.views import Scenes, Taught, own_motion_side
 
-# From (B, 3, S, S) uint8 frames to the teacher's (B, width, h, w) patch tokens.
-Teach = Callable[[Tensor], Tensor]
+# From (B, 3, S, S) uint8 frames to the teacher's tokens.
+Teach = Callable[[Tensor], Tokens]
 
 _KEPT_SCALE = 1.25  # of the kept frames over the student's images, so that crops stay sharp
 # A view may be wider than its frame, and is black there. Training copies are cut to the scope's
@@ -47,7 +49,7 @@ class ContentFrames(ShuffleBuffer):
         self._side = _kept_side(like.frames, config)
         super().__init__(self._shrunk(like), capacity, self._side, num_shards)
         self._is_filled = torch.zeros_like(self._clips.full_rate)
-        self._tokens: Tensor | None = None
+        self._tokens: Tokens | None = None
 
     def put(self, number: int, clips: Clips) -> None:
         super().put(number, self._shrunk(clips))
@@ -56,17 +58,23 @@ class ContentFrames(ShuffleBuffer):
             return
         tokens = self._teach(clips.frames[:, 0])
         if self._tokens is None:
-            shape = len(self._is_filled), *tokens.shape[1:]
-            self._tokens = tokens.new_zeros(shape, dtype=torch.float16)
-        self._store(self._tokens, number, tokens)
+            slots = len(self._is_filled)
+            self._tokens = Tokens(
+                *(each.new_zeros(slots, *each.shape[1:], dtype=torch.float16) for each in tokens)
+            )
+        for stored, new in zip(self._tokens, tokens, strict=True):
+            self._store(stored, number, new)
 
     def draw(self, batch_rng: BatchRNG, count: int) -> Scenes:
-        """One reframed frame from each of `count` clips. Slow footage has a mask of zeros."""
-        slots = self._random_slots(batch_rng, count, preferred=self._is_filled)
+        """One reframed frame from each of `count` clips, in runs of one patient.
+
+        Slow footage has a mask of zeros.
+        """
+        slots = self._random_slots(batch_rng, count, self._is_filled, self._config.patient_run)
         usable = (self._clips.pairs > 0) & self._clips.full_rate
         frames, masks = self._random_pairs(batch_rng, slots, usable)
         framings = _random_framings(batch_rng, count, self._config.data.reframing)
-        size = self._config.model.image_size
+        size = self._config.scene_size
         images = _reframed(frames[:, 0] / 255, framings, size)
         # Own motion needs few pixels, and reframing them costs less than reframing the frames.
         side = own_motion_side(self._config)
@@ -75,25 +83,41 @@ class ContentFrames(ShuffleBuffer):
         stacked = torch.cat([small, resize(masks, [kept_side] * 2)], 1)
         first, second, masks = _reframed(stacked, framings, side).split(3, 1)
         pairs = FramePairs(first, second, (masks > 0.9).float())
+        return Scenes(images, pairs, self._moments(slots), self._taught(slots, framings))
+
+    def _moments(self, slots: Tensor) -> Moments:
+        timeline, seconds, progress = self._clips.moments[slots].unbind(1)
+        # Frames are compared only within a shard, as another rank may hold the next one.
+        shard = slots // (len(self._is_filled) // self._num_shards)
+        return Moments(timeline.long() * self._num_shards + shard, seconds, progress)
+
+    def _taught(self, slots: Tensor, framings: Tensor) -> Taught | None:
         if self._tokens is None:
-            return Scenes(images, pairs)
-        tokens = self._tokens[slots].float()
-        grid_side = max(size // self._config.model.patch_size, tokens.shape[-1])
+            return None
+        patches = self._tokens.patches[slots].float().permute(0, 3, 1, 2)
+        side = max(self._config.scene_size // self._config.model.patch_size, patches.shape[-1])
         # The teacher has not seen what lies outside the frame, so that gets its mean token.
-        mean = tokens.mean((2, 3), keepdim=True)
-        return Scenes(images, pairs, _reframed(tokens - mean, framings, grid_side) + mean)
+        mean = patches.mean((2, 3), keepdim=True)
+        return Taught(
+            cls=self._tokens.cls[slots].float(),
+            patches=(_reframed(patches - mean, framings, side) + mean).permute(0, 2, 3, 1),
+            seen=_reframed(torch.ones_like(patches[:, :1]), framings, side)[:, 0],
+        )
 
     def _shrunk(self, clips: Clips) -> Clips:
         """`clips` at the kept size. With a teacher, only the first pair of each is of use."""
         frames = clips.frames[:, :2] if self._teach else clips.frames
         masks = resize(clips.masks.float(), [self._side] * 2) > 0.9
-        pairs = clips.pairs.clamp(max=frames.shape[1] - 1)
-        return Clips(shrunk_frames(frames, self._side), masks.byte(), pairs, clips.full_rate)
+        return clips._replace(
+            frames=shrunk_frames(frames, self._side),
+            masks=masks.byte(),
+            pairs=clips.pairs.clamp(max=frames.shape[1] - 1),
+        )
 
 
 def _kept_side(frames: Tensor, config: PretrainConfig) -> int:
     scale = _KEPT_SCALE if config.data.reframing else 1
-    return min(round(scale * config.model.image_size), frames.shape[-1])
+    return min(round(scale * config.scene_size), frames.shape[-1])
 
 
 def _random_framings(batch_rng: BatchRNG, count: int, strength: float) -> Tensor:

@@ -10,6 +10,7 @@ from medosjepa.archive.store import source_key
 from medosjepa.core.errors import UserError
 from medosjepa.core.storage.files import write_atomically
 from medosjepa.core.text import first_few
+from medosjepa.preparing.cases import Cases
 from medosjepa.preparing.thinning import Selection
 from medosjepa.training.run_folder import MODEL_INPUT, TEACHER_INPUT, RunFolder
 
@@ -25,6 +26,7 @@ class FootageRecord(BaseModel):
     videos: dict[str, str] = {}
     excerpts: Selection | None = None  # None if all the footage is used
     clips: float = 0  # that the run was expected to read, when the excerpts were chosen
+    cases: Cases = {}  # as the videos' names gave them then, so that renaming changes no run
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / FOOTAGE_FILE, self.model_dump_json().encode())

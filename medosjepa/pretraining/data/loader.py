@@ -6,7 +6,8 @@ import signal
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import cv2
 import torch
@@ -25,6 +26,8 @@ from medosjepa.pretraining.data.shuffle_buffer import Clips, ShuffleBuffer
 _BUFFER_BATCHES = 2  # the shuffle buffer holds this many times the clips of a step's largest draw
 _READ_TIMEOUT_SECONDS = 300  # wall time that the main process waits for a worker's read
 _READ_CPU_SECONDS = 120  # CPU time in one read, after which a worker counts as stuck
+
+Wanted = TypeVar("Wanted")
 
 
 def default_workers(device: torch.device) -> int:
@@ -113,12 +116,16 @@ def read_clips(
             iterator._shutdown_workers()
 
 
-def read_once(read: Callable[[int], Clips], count: int, config: PretrainConfig) -> Clips:
-    """`read(count)`, for clips outside the training's own reads, such as the held-out ones."""
+def read_once(read: Callable[[Wanted], Clips], wanted: Wanted, config: PretrainConfig) -> Clips:
+    """`read(wanted)`, for clips outside the training's own reads, such as the held-out ones."""
     # A worker reads them unless the settings allow none, so that a stuck decoder can be ended.
     workers = 0 if config.workers == 0 else 1
-    (clips,) = read_clips(read, [count], workers)
+    (clips,) = read_clips(partial(_read_wanted, read, wanted), [0], workers)
     return clips
+
+
+def _read_wanted(read: Callable[[Wanted], Clips], wanted: Wanted, _: int) -> Clips:
+    return read(wanted)
 
 
 def pretraining_batches(
@@ -167,6 +174,7 @@ def noise_batches(
         masks=torch.ones_like(frames[:, 0, :1]),
         pairs=torch.full((count,), length - 1, device=device),
         full_rate=torch.ones(count, dtype=torch.bool, device=device),
+        moments=BatchRNG(device, 1).uniform(0, 1, count, 3),
     )
     buffers = _Buffers(clips, config, 1, teach)
     for step in itertools.count():

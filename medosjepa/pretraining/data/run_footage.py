@@ -10,8 +10,9 @@ from medosjepa.archive.store import PreparedCopy
 from medosjepa.core.cpus import core_count
 from medosjepa.core.observer import Observer, WarningRecorder
 from medosjepa.core.settings.pretraining import PretrainConfig
-from medosjepa.core.text import printable
-from medosjepa.preparing.footage import Footage, copy_footage, planning
+from medosjepa.core.text import counted, first_few, printable
+from medosjepa.preparing.cases import Cases, stored_cases
+from medosjepa.preparing.footage import Footage, cases_in, copy_footage, planning
 from medosjepa.preparing.plan import Plan
 from medosjepa.preparing.thinning import Appetite, choose_excerpts, keep_only
 from medosjepa.pretraining.data.footage_record import (
@@ -20,11 +21,18 @@ from medosjepa.pretraining.data.footage_record import (
     stored_footage,
 )
 from medosjepa.pretraining.data.sampler import SLOW_FPS
+from medosjepa.pretraining.data.timelines import (
+    MIN_OPERATION_SECONDS,
+    MIN_OPERATIONS_TO_HOLD_OUT,
+    Timelines,
+    operations,
+)
 from medosjepa.training.run_folder import RunFolder
 
 # A run's speed is assumed and not measured, so that the same command finds its excerpts again.
 _CPU_STEPS_A_SECOND = 2
 _GPU_STEPS_A_SECOND = 5
+_MAX_SLOW_SHARE = 0.8  # of the clips. The few real pairs of a step come from the rest
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,7 @@ class RunFootage:
     record: FootageRecord
     copies: dict[PreparedCopy, str] = field(default_factory=dict)  # each with its source's name
     skipped: dict[str, str] = field(default_factory=dict)  # the reason, by source name
+    timelines: Timelines | None = None  # None for generated scenes
 
 
 def appetite_of(config: PretrainConfig, device: torch.device) -> Appetite:
@@ -66,11 +75,16 @@ def prepare_for_run(
 
         if stored:
             refuse_other_videos(run, stored.videos, given, is_usable)
+        cases: Cases = {}
+        for folder in footage.discovered.prepared:
+            cases |= stored_cases(folder)
+        cases |= cases_in(plan)
         record = stored or FootageRecord(
             no_pictures=no_pictures,
             videos={c: "" if no_pictures else printable(Path(s).name) for c, s in given.items()},
-            excerpts=choose_excerpts(plan, appetite) if appetite else None,
+            excerpts=choose_excerpts(plan, appetite, cases) if appetite else None,
             clips=appetite.clips if appetite else 0,
+            cases=cases,
         )
         if record.excerpts and jobs:
             keep_only(plan, record.excerpts)
@@ -85,8 +99,42 @@ def prepare_for_run(
     recorder.note(
         f"{len(ordered)} video(s), {60 * prepared.hours:.1f} minutes. Copies: {prepared.out}"
     )
-    _warn_of_slow_footage([video.copy for video in ordered], recorder)
-    return RunFootage(record, {video.copy: video.source for video in ordered}, prepared.skipped)
+    copies = {video.copy: video.source for video in ordered}
+    timelines = Timelines.of(list(copies), record.cases)
+    _explain_timelines(timelines, copies, recorder)
+    _warn_of_slow_footage(timelines, recorder)
+    return RunFootage(record, copies, prepared.skipped, timelines)
+
+
+def _explain_timelines(
+    timelines: Timelines, names: dict[PreparedCopy, str], observer: Observer
+) -> None:
+    """Say what was taken for patients and whole operations, and what is left out."""
+    tracks = [*timelines.training_tracks, *timelines.held_out]
+    trained = operations(timelines.training_tracks)
+    held = operations(timelines.held_out)
+    found = f"Training on {counted(len(timelines.training), 'patient')}"
+    if not trained:
+        observer.note(
+            f"{found}, with no whole operation of {MIN_OPERATION_SECONDS // 60} minutes or more. "
+            "Whole operations teach the phases."
+        )
+    elif held:
+        listed = first_few([Path(names[parts[0].copy]).name for parts in held])
+        observer.note(
+            f"{found}, with {counted(len(trained), 'whole operation')}. Held out: {listed}."
+        )
+    else:
+        observer.note(
+            f"{found}, with {counted(len(trained), 'whole operation')}. It takes "
+            f"{MIN_OPERATIONS_TO_HOLD_OUT} to hold one out and score the order of its frames."
+        )
+    if in_parts := [parts for parts in (*trained, *held) if len(parts) > 1]:
+        example = first_few([Path(names[part.copy]).name for part in in_parts[0]])
+        observer.note(f"By their names, {len(in_parts)} operation(s) are in parts, as {example}.")
+    outside = 1 - sum(t.frames for t in tracks) / sum(copy.summary.frames for copy in names)
+    if outside >= 0.001:
+        observer.note(f"{outside:.1%} of the frames show no tissue, and are taken for out of body.")
 
 
 def _explain_excerpts(
@@ -103,15 +151,19 @@ def _explain_excerpts(
         )
 
 
-def _warn_of_slow_footage(copies: list[PreparedCopy], observer: Observer) -> None:
-    slow = [copy.summary for copy in copies if copy.summary.fps < SLOW_FPS]
-    total_frames = sum(copy.summary.frames for copy in copies)
-    slow_fraction = sum(summary.frames for summary in slow) / total_frames
-    if slow_fraction > 0.25:
-        gap = 1 / max(summary.fps for summary in slow)
+def _warn_of_slow_footage(timelines: Timelines, observer: Observer) -> None:
+    slow_share = 0.0
+    rates = []
+    for patient, worth in zip(timelines.training, timelines.worth(), strict=True):
+        slow = [track for track in patient if track.copy.summary.fps < SLOW_FPS]
+        rates += [track.copy.summary.fps for track in slow]
+        slow_share += worth * sum(t.seconds for t in slow) / sum(t.seconds for t in patient)
+    slow_share /= timelines.worth().sum()
+    if slow_share > _MAX_SLOW_SHARE:
+        gap = 1 / max(rates)
         apart = "a second" if round(gap, 1) == 1 else f"{gap:.2g} seconds"
         observer.warn(
-            f"{slow_fraction:.0%} of the frames are {apart} apart or more, and such frames teach "
+            f"{slow_share:.0%} of the frames are {apart} apart or more, and such frames teach "
             "little flow and no salience: motion will be learned mostly from known warps. Add "
             "full-rate video if you have it. If your frame folders are not at 1 fps, give "
             "--folder-fps."

@@ -3,7 +3,6 @@
 A read is one numbered batch of clips. It depends only on the seed and its number.
 """
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -12,13 +11,13 @@ import numpy as np
 import torch
 
 from medosjepa.archive.field_of_view import black_corners
-from medosjepa.archive.store import GOP_FRAMES, PreparedCopy
+from medosjepa.archive.store import GOP_FRAMES
 from medosjepa.archive.transcode import SHORT_SIDE
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.errors import UserError
-from medosjepa.core.indices import evenly_spaced
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.pretraining.data.shuffle_buffer import Clips
+from medosjepa.pretraining.data.timelines import Place, Timelines, Track, spread_places
 from medosjepa.synthetic.textures import random_texture
 
 MIN_FRAMES = 8  # over all videos
@@ -26,14 +25,7 @@ SLOW_FPS = 4  # below this frame rate, real pairs are too far apart to teach flo
 # A clip may step over 1.5 frame intervals, up to this long. So a dataset at 1 fps has pairs, and a
 # much slower one has none.
 _MAX_FRAME_INTERVAL_SECONDS = 1.5
-_HELD_OUT_FRACTION = 0.05  # of each video, at its end
-_MAX_HELD_OUT_FRAMES = 1500  # of each video
-
-
-def training_frames(copy: PreparedCopy) -> int:
-    """How many frames at a video's start are trained on. The rest are held out for validation."""
-    frames = copy.summary.frames
-    return max(1, frames - min(math.ceil(_HELD_OUT_FRACTION * frames), _MAX_HELD_OUT_FRAMES))
+_NO_MOMENT = (0.0, 0.0, -1.0)  # of a generated texture
 
 
 def clip_rows(table: np.ndarray, start: int, gaps: Sequence[float], fps: float) -> list[int]:
@@ -81,17 +73,23 @@ class Sampler(ABC):
 
     def __getitem__(self, number: int) -> Clips:
         """This rank's part of a read. Each clip has its own seed, whatever the world size."""
-        seed = self._config.seed
-        indices = range(self._config.clips_per_read)[self._local_slice]
-        return _stacked([self._clip(np.random.default_rng([seed, number, i])) for i in indices])
+        config = self._config
+        per_shard = config.clips_per_read // config.num_shards
+        clips = []
+        for index in range(config.clips_per_read)[self._local_slice]:
+            shard, column = divmod(index, per_shard)
+            run = (number * per_shard + column) // config.patient_run
+            rng = np.random.default_rng([config.seed, number, index])
+            clips.append(self._clip(rng, np.random.default_rng([config.seed, run, shard, 2])))
+        return _stacked(clips)
 
     @abstractmethod
     def held_out(self, count: int) -> Clips:
         """Up to `count` clips that training never sees."""
 
     @abstractmethod
-    def _clip(self, rng: np.random.Generator) -> Clips:
-        """One random clip, without a batch dimension."""
+    def _clip(self, rng: np.random.Generator, run_rng: np.random.Generator) -> Clips:
+        """One random clip, without a batch dimension. `run_rng` is alike for a patient's run."""
 
 
 class TextureSampler(Sampler):
@@ -99,89 +97,77 @@ class TextureSampler(Sampler):
 
     def held_out(self, count: int) -> Clips:
         # These seeds have four numbers and a read's have three, so no texture is in both.
-        return _stacked([self._clip(np.random.default_rng([0, 0, i, 1])) for i in range(count)])
+        rngs = [np.random.default_rng([0, 0, index, 1]) for index in range(count)]
+        return _stacked([self._clip(rng, rng) for rng in rngs])
 
-    def _clip(self, rng: np.random.Generator) -> Clips:
+    def _clip(self, rng: np.random.Generator, run_rng: np.random.Generator) -> Clips:
         texture = torch.from_numpy(random_texture(rng, self.tile_size)).permute(2, 0, 1)
-        mask = torch.ones_like(texture[:1])
-        return Clips(texture[None], mask, pairs=torch.tensor(0), full_rate=torch.tensor(False))
+        return Clips(
+            frames=texture[None],
+            masks=torch.ones_like(texture[:1]),
+            pairs=torch.tensor(0),
+            full_rate=torch.tensor(False),
+            moments=torch.tensor(_NO_MOMENT),
+        )
 
 
 class ClipSampler(Sampler):
-    """Clips from the training copies, with starts drawn uniformly over all training frames."""
+    """Clips of the training copies: a patient by their worth, then any moment of theirs."""
 
-    def __init__(self, copies: Sequence[PreparedCopy], config: PretrainConfig) -> None:
+    def __init__(self, timelines: Timelines, config: PretrainConfig) -> None:
         super().__init__(config)
-        total = sum(copy.summary.frames for copy in copies)
-        self._copies = list(copies)
-        self._train_counts = np.array([training_frames(copy) for copy in copies])
-        if total < MIN_FRAMES or total == self._train_counts.sum():
+        self.timelines = timelines
+        total = sum(track.frames for track in (*timelines.training_tracks, *timelines.held_out))
+        if total < MIN_FRAMES or not timelines.held_out:
             raise UserError(
                 f"The videos have only {total} usable frame(s), too few to train on and hold "
                 "some out. Give more or longer videos."
             )
-        self._train_ends = np.cumsum(self._train_counts)
+        self._patient_ends = np.cumsum(timelines.worth())
+        self._track_ends = [
+            np.cumsum([track.seconds for track in patient]) for patient in timelines.training
+        ]
 
-    def held_out_places(self, count: int) -> list[tuple[PreparedCopy, int]]:
-        """The copy and row of up to `count` frames that training never sees, spread evenly."""
-        ends = np.array([copy.summary.frames for copy in self._copies])
-        return self._spread_places(self._train_counts, ends, count)
-
-    def training_stills(self, count: int) -> Clips:
-        """Up to `count` training frames, spread evenly, each as a clip. All ranks get the same."""
-        rng = np.random.default_rng(0)
-        places = self._spread_places(np.zeros_like(self._train_counts), self._train_counts, count)
-        return _stacked(
-            [self._decode_clip(copy, copy.table()[[row]], 1, rng) for copy, row in places]
-        )
-
-    def _spread_places(
-        self, starts: np.ndarray, ends: np.ndarray, count: int
-    ) -> list[tuple[PreparedCopy, int]]:
-        """Up to `count` copies and rows, evenly over each copy's rows from its start to its end."""
-        totals = np.cumsum(ends - starts)
-        places = []
-        for position in evenly_spaced(totals[-1], count):
-            index = int(np.searchsorted(totals, position, side="right"))
-            places.append((self._copies[index], int(ends[index] - (totals[index] - position))))
-        return places
+    def stills(self, places: Sequence[Place]) -> Clips:
+        """These frames, uncropped, each as a clip of one. All ranks get the same."""
+        return _stacked([self._decode_clip(track, [row], 1, None) for track, row in places])
 
     def held_out(self, count: int) -> Clips:
-        """A two-frame clip from each of the `held_out_places`."""
+        """A two-frame clip from each of up to `count` places, evenly over the held-out footage."""
         rng = np.random.default_rng(0)
         gaps = [self._config.data.max_gap_seconds]
         clips = []
-        for copy, start in self.held_out_places(count):
-            table = copy.table()
-            rows = clip_rows(table, start, gaps, copy.summary.fps)
-            clips.append(self._decode_clip(copy, table[rows], 2, rng))
+        for track, start in spread_places(self.timelines.held_out, count):
+            rows = clip_rows(track.copy.table(), start, gaps, track.copy.summary.fps)
+            clips.append(self._decode_clip(track, rows, 2, rng))
         return _stacked(clips)
 
-    def _clip(self, rng: np.random.Generator) -> Clips:
+    def _clip(self, rng: np.random.Generator, run_rng: np.random.Generator) -> Clips:
         data = self._config.data
-        position = rng.integers(self._train_ends[-1])
-        index = int(np.searchsorted(self._train_ends, position, side="right"))
-        copy = self._copies[index]
-        train_count = self._train_counts[index]
+        patient = _weighted_index(run_rng, self._patient_ends)
+        track = self.timelines.training[patient][_weighted_index(rng, self._track_ends[patient])]
+        start, first, end = track.stretch_at(int(rng.integers(track.frames)))
         gaps = rng.uniform(data.min_gap_seconds, data.max_gap_seconds, data.clip_frames - 1)
-        table = np.asarray(copy.table()[:train_count])
-        start = int(position - self._train_ends[index] + train_count)
+        table = np.asarray(track.copy.table()[:end])
         # The frames since the keyframe have to be decoded anyway, so the clip may as well use them.
-        keyframe = start - int(table["offset"][start]) % GOP_FRAMES
-        if table["shot"][keyframe] == table["shot"][start] and data.clip_frames > GOP_FRAMES:
+        keyframe = max(start - int(table["offset"][start]) % GOP_FRAMES, first)
+        is_long = data.clip_frames > GOP_FRAMES and track.copy.summary.fps >= SLOW_FPS
+        if table["shot"][keyframe] == table["shot"][start] and is_long:
             start = keyframe
-        rows = clip_rows(table, start, gaps.tolist(), copy.summary.fps)
-        return self._decode_clip(copy, table[rows], data.clip_frames, rng)
+        rows = clip_rows(table, start, gaps.tolist(), track.copy.summary.fps)
+        return self._decode_clip(track, rows, data.clip_frames, rng)
 
     def _decode_clip(
-        self, copy: PreparedCopy, entries: np.ndarray, length: int, rng: np.random.Generator
+        self, track: Track, rows: list[int], length: int, rng: np.random.Generator | None
     ) -> Clips:
-        """The frames of these table entries, cropped alike, made square and padded to `length`."""
+        """The frames of these rows, made square and padded to `length`. `rng` crops them alike."""
+        copy = track.copy
+        entries = copy.table()[rows]
         part = int(entries["part"][0])
         frames = copy.read(part, entries["offset"].tolist())
         height, width = frames.shape[1:3]
         mask = cv2.resize(copy.mask(part), (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
-        crop = _random_crop(rng, height, width)
+        crop = _random_crop(rng, height, width) if rng else [slice(None)]
         size = (self.tile_size, self.tile_size)
         method = cv2.INTER_AREA if min(height, width) > 1.5 * size[0] else cv2.INTER_LINEAR
         tiles = np.empty((length, 3, *size), np.uint8)
@@ -190,12 +176,20 @@ class ClipSampler(Sampler):
             cv2.split(tile, list(channels))  # it writes (S, S, 3) into (3, S, S)
         tiles[len(frames) :] = tiles[len(frames) - 1]
         scene_mask = cv2.resize(mask[*crop], size) * ~black_corners(tile)
+        seconds = float(entries["time"][0]) + track.offset
+        progress = seconds / track.length if track.length else -1.0
         return Clips(
             frames=torch.from_numpy(tiles),
             masks=torch.from_numpy(scene_mask)[None],
             pairs=torch.tensor(len(frames) - 1),
             full_rate=torch.tensor(copy.summary.fps >= SLOW_FPS),
+            moments=torch.tensor([track.timeline, seconds, progress]),
         )
+
+
+def _weighted_index(rng: np.random.Generator, ends: np.ndarray) -> int:
+    """A random index, where `ends` is the running sum of the indices' weights."""
+    return int(np.searchsorted(ends, rng.uniform(0, ends[-1])))
 
 
 def _random_crop(rng: np.random.Generator, height: int, width: int) -> list[slice]:

@@ -17,6 +17,20 @@ from medosjepa.compute.augment import Frames
 from medosjepa.compute.ops import resize
 from medosjepa.compute.rng import BatchRNG
 
+_TIE_BREAK = 1e-3  # the share of a clip's own key in that of its run
+
+
+class Moments(NamedTuple):
+    """When N frames were taken."""
+
+    timeline: Tensor  # (N,): a number that the frames of one recording or case share
+    seconds: Tensor  # (N,), since the start of that timeline
+    progress: Tensor  # (N,): the share of the operation that is over, or -1 if that is unknown
+
+    def share_a_timeline(self) -> Tensor:
+        """(N, N) bool, for each two frames."""
+        return self.timeline[:, None] == self.timeline
+
 
 class Clips(NamedTuple):
     """B clips of T frames, each a short gap after the one before."""
@@ -25,6 +39,7 @@ class Clips(NamedTuple):
     masks: Tensor  # (B, 1, S, S) uint8: 1 on the scene, 0 on the surround and on overlays
     pairs: Tensor  # (B,): the number of consecutive frame pairs; the last frame repeats as padding
     full_rate: Tensor  # (B,) bool: whether the footage is fast enough to show what moves by itself
+    moments: Tensor  # (B, 3): the fields of `Moments`, for each clip's first frame
 
     def to(self, device: torch.device) -> "Clips":
         return Clips(*(part.to(device, non_blocking=True) for part in self))
@@ -143,12 +158,20 @@ class ShuffleBuffer:
         return self._clips.frames[slots[:, None], index], masks.float()
 
     def _random_slots(
-        self, batch_rng: BatchRNG, count: int, preferred: Tensor | float = 0.0
+        self, batch_rng: BatchRNG, count: int, preferred: Tensor | float = 0.0, together: int = 1
     ) -> Tensor:
-        """The indices (count,) of distinct clips, equally many from each shard."""
+        """The indices (count,) of distinct clips, equally many from each shard.
+
+        Args:
+            together: clips are drawn in runs of so many that their shard read one after another.
+        """
         num_slots = len(self._clips.pairs)
         # The top k of random keys is a draw without replacement. Preferred clips get 1 more.
-        keys = (batch_rng.uniform(0, 1, num_slots) + preferred).view(self._num_shards, -1)
+        keys = batch_rng.uniform(0, 1, num_slots).view(self._num_shards, -1)
+        if together > 1:
+            slots = torch.arange(keys.shape[1], device=keys.device)
+            keys = keys[:, slots - slots % together].lerp(keys, _TIE_BREAK)
+        keys = (keys.flatten() + preferred).view_as(keys)
         shard_starts = torch.arange(0, num_slots, keys.shape[1], device=keys.device)
         return (keys.topk(count // self._num_shards).indices + shard_starts[:, None]).flatten()
 

@@ -1,4 +1,4 @@
-"""Augmented views of single frames, for VICReg and for the view-retrieval score."""
+"""Augmented views of single frames, for the content objective."""
 
 import math
 from typing import NamedTuple
@@ -7,21 +7,33 @@ import torch
 from torch import Tensor
 
 from medosjepa.compute.augment import Crops, colour_jitter
-from medosjepa.compute.ops import sample_at
+from medosjepa.compute.ops import resize, sample_at
 from medosjepa.compute.rng import BatchRNG
 from medosjepa.core.settings.pretraining import PretrainConfig
-from medosjepa.pretraining.data.shuffle_buffer import FramePairs
+from medosjepa.pretraining.data.shuffle_buffer import FramePairs, Moments
 
 _CROP_SIDES = (0.25, 0.5)  # the range of a salient crop's side, as fractions of the frame's
 _FLOW_PIXELS_PER_PATCH = 4  # along each side. Own motion is averaged over a patch, so few will do
+MASKED_FRAMES = slice(None, None, 2)  # the frames of a batch in which patches are hidden
+_HIDDEN_SHARE = 0.4  # of such a frame's patches
+_HIDDEN_BLOBS = 6  # across a frame. A lone hidden patch could be copied from its neighbours
+
+
+class Taught(NamedTuple):
+    """A teacher's tokens of N frames."""
+
+    cls: Tensor  # (N, width)
+    patches: Tensor  # (N, h, w, width), on a grid at least as fine as the student's
+    seen: Tensor  # (N, h, w): 1 on the patches that lie within the frame that the teacher saw
 
 
 class Scenes(NamedTuple):
     """N frames as they are drawn for the content batch, before any recolouring."""
 
-    images: Tensor  # (N, 3, S, S), RGB in [0, 1], at the model's size
+    images: Tensor  # (N, 3, S, S), RGB in [0, 1], at `scene_size`
     pairs: FramePairs  # the same frames and those after them, `own_motion_side` pixels across
-    taught: Tensor | None = None  # (N, width, h, w): the patch tokens of a `--teacher`
+    moments: Moments
+    taught: Taught | None = None
 
 
 class WholeFrames(NamedTuple):
@@ -39,7 +51,9 @@ class WholeFrames(NamedTuple):
     crop_sides: Tensor  # (N, 1, 1, 1), as fractions of the frame's side
     crop_flips: Tensor  # (N, 2, 1, 1): -1 along an axis that is mirrored, else 1
     patch_noise: Tensor  # (N, h * w): Gumbel noise, for drawing the patch that a crop centres on
-    taught: Tensor | None = None  # (N, width, h, w): the patch tokens of a `--teacher`
+    moments: Moments
+    hidden: Tensor | None = None  # (N, h, w): 1 on the patches that are hidden from the model
+    taught: Taught | None = None
 
 
 def own_motion_side(config: PretrainConfig) -> int:
@@ -49,37 +63,46 @@ def own_motion_side(config: PretrainConfig) -> int:
 
 def whole_frames(batch_rng: BatchRNG, scenes: Scenes, config: PretrainConfig) -> WholeFrames:
     """Recolour each frame, and draw its crop's random numbers."""
-    images, pairs, taught = scenes
+    images, pairs, moments, taught = scenes
     count = len(images)
-    grid_side = config.model.image_size // config.model.patch_size
+    grid_side = config.scene_size // config.model.patch_size
     flips = batch_rng.sign(count, 2, 1, 1)
     flips[:, 1].fill_(1)  # a scope is held upright
     jittered = colour_jitter(batch_rng, images, config.data.jitter)
-    has_crops = config.loss.content > 0
+    crop_sources = jittered
+    if config.has_crops:
+        crop_sources = colour_jitter(batch_rng, images, config.data.jitter)
     return WholeFrames(
         clean=images,
         images=jittered,
-        crop_sources=colour_jitter(batch_rng, images, config.data.jitter)
-        if has_crops
-        else jittered,
+        crop_sources=crop_sources,
         pairs=torch.cat([pairs.first, pairs.second]),
         masks=pairs.masks,
         crop_sides=batch_rng.uniform(*_CROP_SIDES, count, 1, 1, 1),
         crop_flips=flips,
         patch_noise=-(-batch_rng.uniform(1e-6, 1, count, grid_side**2).log()).log(),
+        moments=moments,
+        hidden=_hidden_patches(batch_rng, count, grid_side) if config.loss.jepa else None,
         taught=taught,
     )
 
 
-def salient_crops(frames: WholeFrames, attention: Tensor | None, size: int) -> Tensor:
+def _hidden_patches(batch_rng: BatchRNG, count: int, grid_side: int) -> Tensor:
+    """(count, grid_side, grid_side): 1 on a few blobs in each of the `MASKED_FRAMES`."""
+    coarse = batch_rng.uniform(0, 1, count, 1, _HIDDEN_BLOBS, _HIDDEN_BLOBS)
+    noise = resize(coarse, [grid_side] * 2).flatten(1)
+    chosen = noise.topk(round(_HIDDEN_SHARE * grid_side**2)).indices
+    hidden = torch.zeros_like(noise)
+    hidden[MASKED_FRAMES] = hidden.scatter(1, chosen, 1.0)[MASKED_FRAMES]
+    return hidden.view(count, grid_side, grid_side)
+
+
+def salient_crops(frames: WholeFrames, attention: Tensor | None, size: int) -> Crops:
     """One crop of each frame, around a patch that is drawn from `attention`.
 
     Args:
         attention: (N, h, w), which sums to 1 in each frame. With None, all patches are alike.
         size: a crop's side in pixels.
-
-    Returns:
-        (N, 3, size, size).
     """
     keys = frames.patch_noise
     if attention is not None:
@@ -91,8 +114,7 @@ def salient_crops(frames: WholeFrames, attention: Tensor | None, size: int) -> T
     centres = centres[:, :, None, None].clamp(margins, 1 - margins)
     frame_size = frames.crop_sources.shape[-1]
     pixel = frames.crop_flips * frames.crop_sides * frame_size / size
-    crops = Crops(centres * frame_size - 0.5, pixel, size)
-    return sample_at(frames.crop_sources, crops.positions())
+    return Crops(centres * frame_size - 0.5, pixel, size)
 
 
 def content_views(batch_rng: BatchRNG, frames: Tensor, size: int) -> Tensor:
@@ -117,22 +139,3 @@ def content_views(batch_rng: BatchRNG, frames: Tensor, size: int) -> Tensor:
         crops = Crops.at(batch_rng, side_fraction, position, frames.shape[-1], size)
         views.append(colour_jitter(batch_rng, sample_at(frames, crops.positions()), 0.4))
     return torch.cat(views)
-
-
-def retrieval_views(batch_rng: BatchRNG, frames: Tensor, size: int) -> Tensor:
-    """One view of each frame for the view-retrieval score.
-
-    These ranges are part of the definition of that score, so they must not change.
-
-    Args:
-        frames: (B, 3, S, S), RGB in [0, 1].
-        size: a view's side in pixels.
-
-    Returns:
-        (B, 3, size, size).
-    """
-    count = len(frames)
-    side_fraction = batch_rng.uniform(0.6, 0.9, count, 1, 1, 1)
-    position = batch_rng.uniform(-0.3, 0.3, count, 2, 1, 1)
-    crops = Crops.at(batch_rng, side_fraction, position, frames.shape[-1], size)
-    return colour_jitter(batch_rng, sample_at(frames, crops.positions()), 0.4)

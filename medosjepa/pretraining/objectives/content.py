@@ -1,21 +1,21 @@
-"""The content objective: VICReg between two views of each frame, and what guides those views."""
+"""The content objective: VICReg between two views of each frame, and all else on those frames."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from medosjepa.compute.ops import resize
+from medosjepa.compute.ops import resize, sample_at
 from medosjepa.core.settings.pretraining import PretrainConfig
+from medosjepa.mcjepa.encoder import SharedEncoder, Tokens
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.mcjepa.salience import salience_attention
 from medosjepa.mcjepa.vicreg import vicreg_losses
-from medosjepa.pretraining.data.views import WholeFrames, salient_crops
+from medosjepa.pretraining.data.views import MASKED_FRAMES, WholeFrames, salient_crops
+from medosjepa.pretraining.objectives.course import course_terms
+from medosjepa.pretraining.objectives.heads import PretextHeads, pretext_heads
+from medosjepa.pretraining.objectives.patches import hidden_patch_loss, place_loss
 from medosjepa.pretraining.objectives.salience import SalienceTarget, salience_loss, salience_target
-from medosjepa.pretraining.objectives.teacher import (
-    TEACHER_HEADS,
-    StartingViT,
-    start_terms,
-    teacher_terms,
-)
+from medosjepa.pretraining.objectives.teacher import start_terms, teacher_terms
 
 
 def content_terms(model: MCJEPA, cls_tokens: Tensor) -> dict[str, Tensor]:
@@ -36,44 +36,85 @@ def whole_frame_terms(
     frames: WholeFrames,
     drop_path: Tensor | None,
     config: PretrainConfig,
-    start: StartingViT | None,
+    average: SharedEncoder | None,
 ) -> dict[str, Tensor]:
-    """Every term on the content batch: salience, a teacher's two, and VICReg's.
-
-    VICReg asks a whole frame's CLS token to agree with that of a small crop of what moves in it.
-    Two random crops would have little in common but the patient and the lamp.
+    """Every term on the content batch.
 
     Args:
         drop_path: (N, 2, blocks, 2), the factors of the whole frame and of the crop.
-        start: the teacher, unless `frames` come with a `--teacher`'s tokens.
+        average: the averaged ViT, whose tokens the hidden patches predict.
     """
     encoder = model.encoder
+    heads = pretext_heads(model)
     whole_drop, crop_drop = (None, None) if drop_path is None else drop_path.unbind(1)
-    shared = encoder.advance(encoder.embed(frames.images), start.shared_blocks if start else 0)
-    student = encoder.finish(shared, whole_drop)
-    grid = student.patches.shape[1:3]
-    heads = getattr(model, TEACHER_HEADS, None)
+    student = encoder.finish(encoder.embed(frames.images, frames.hidden), whole_drop)
 
     terms = {}
     attention = None
     if config.learns_salience:
-        target = salience_target(model, frames.pairs, frames.masks, grid[0])
-        salience = own_salience = model.salience_head(student.patches)
-        teachers_loss: Tensor | float = 0.0
-        if heads and frames.taught is not None:
-            # The teacher's head learns from motion, and the student's from its cleaner map.
-            salience = heads.salience(frames.taught.permute(0, 2, 3, 1))
-            teachers_loss = salience_loss(heads.salience, salience, target)
-            target = SalienceTarget(salience.detach(), torch.ones_like(target.weights))
-        terms["salience"] = salience_loss(model.salience_head, own_salience, target) + teachers_loss
-        attention = salience_attention(salience)
-    if heads and frames.taught is not None:
-        terms |= teacher_terms(student, frames.taught, heads, attention)
-    elif start:
-        terms |= start_terms(student, start.tokens(frames.clean, shared), attention)
+        terms["salience"], attention = _salience(model, heads, student, frames, config)
+    if frames.taught and heads.whitened:
+        terms |= teacher_terms(student, frames.taught, heads.whitened, attention)
+    elif frames.taught:
+        terms |= start_terms(student, frames.taught, attention, frames.hidden)
+    if heads.course:
+        terms |= course_terms(heads.course, student.cls, frames.moments)
+    if heads.hidden_patches:
+        assert average is not None and frames.hidden is not None
+        with torch.no_grad():
+            targets = average.finish(average.embed(frames.clean[MASKED_FRAMES])).patches
+        terms["jepa"] = hidden_patch_loss(
+            heads.hidden_patches(student.patches[MASKED_FRAMES]),
+            targets,
+            frames.hidden[MASKED_FRAMES],
+            frames.moments.share_a_timeline()[MASKED_FRAMES, MASKED_FRAMES],
+        )
+    if config.has_crops:
+        terms |= _crop_terms(model, heads, student, frames, attention, crop_drop, config)
+    return terms
+
+
+def _salience(
+    model: MCJEPA, heads: PretextHeads, student: Tokens, frames: WholeFrames, config: PretrainConfig
+) -> tuple[Tensor, Tensor]:
+    """The salience term, and the attention, (N, h, w), of the teacher or else of the student."""
+    grid_side = config.model.image_size // config.model.patch_size
+    target = salience_target(model, frames.pairs, frames.masks, grid_side)
+    own = model.salience_head(student.patches)
+    if frames.taught is None or heads.teachers_salience is None:
+        return salience_loss(model.salience_head, own, target), salience_attention(own)
+    # The teacher's head learns from motion. The student's learns its cleaner map, which slow
+    # footage has too.
+    taught = heads.teachers_salience(frames.taught.patches)
+    cleaner = SalienceTarget(taught.detach(), torch.ones_like(target.weights))
+    loss = salience_loss(heads.teachers_salience, taught, target)
+    return loss + salience_loss(model.salience_head, own, cleaner), salience_attention(taught)
+
+
+def _crop_terms(
+    model: MCJEPA,
+    heads: PretextHeads,
+    student: Tokens,
+    frames: WholeFrames,
+    attention: Tensor | None,
+    drop_path: Tensor | None,
+    config: PretrainConfig,
+) -> dict[str, Tensor]:
+    """The terms between each whole frame and a small crop of what moves in it.
+
+    Two random crops would have little in common but the patient and the lamp.
+    """
+    encoder = model.encoder
+    if attention is not None:
+        attention = resize(attention[:, None], student.patches.shape[1:3])[:, 0]
+    positions = salient_crops(frames, attention, config.data.view_size).positions()
+    crops = sample_at(frames.crop_sources, positions)
+    if heads.places is None:
+        return content_terms(model, torch.cat([student.cls, encoder.cls(crops, drop_path)]))
+    crop = encoder.finish(encoder.embed(crops), drop_path)
+    centres = F.avg_pool2d(positions, encoder.patch_size)
+    places = (centres + 0.5) / encoder.patch_size - 0.5
+    terms = {"dense": place_loss(heads.places(crop.patches), heads.places(student.patches), places)}
     if config.loss.content:
-        if attention is not None:
-            attention = resize(attention[:, None], grid)[:, 0]
-        crops = salient_crops(frames, attention, config.data.view_size)
-        terms |= content_terms(model, torch.cat([student.cls, encoder.cls(crops, crop_drop)]))
+        terms |= content_terms(model, torch.cat([student.cls, crop.cls]))
     return terms

@@ -1,0 +1,60 @@
+"""Choosing which of a run's scorings is its model."""
+
+import copy
+import math
+
+from torch import nn
+
+from medosjepa.mcjepa.model import MCJEPA
+from medosjepa.training.run_folder import Kept, TrainState
+
+# In points of `frame_order`: about twice its swing between the scorings of a sound run, with one
+# held-out operation. It shrinks with the root of their number.
+_NOISE = 5.0
+
+
+def kept_scores(train_state: TrainState) -> dict[str, float | None]:
+    """The held-out scores of the run's model."""
+    return train_state.kept.scores if train_state.kept else train_state.scores
+
+
+class Keeper:
+    """Keeps the latest weights that order the held-out frames about as well as any before.
+
+    Instruments, patches and flow go on improving after the order has levelled off, so the best
+    score alone would choose too early, and by chance.
+
+    Args:
+        averaged: the model that is scored.
+        held_out_operations: with none, the model is always the latest.
+    """
+
+    def __init__(self, averaged: MCJEPA, held_out_operations: int) -> None:
+        self._averaged = averaged
+        self._operations = held_out_operations
+        # The weights of the kept scoring, which checkpoints must hold too.
+        self.earlier = copy.deepcopy(averaged).cpu() if held_out_operations else nn.Module()
+
+    def consider(
+        self, train_state: TrainState, scores: dict[str, float | None], is_sound: bool
+    ) -> None:
+        """Keep the weights that have these `scores`, unless they are clearly worse.
+
+        Args:
+            is_sound: whether they neither collapsed nor diverged.
+        """
+        order = scores.get("frame_order")
+        if order is None or not is_sound:
+            return
+        best = max(order, train_state.kept.best_order) if train_state.kept else order
+        if order >= best - _NOISE / math.sqrt(self._operations):
+            self.earlier.load_state_dict(self._averaged.state_dict())
+            train_state.kept = Kept(step=train_state.step, scores=scores, best_order=best)
+
+    def model_and_step(self, train_state: TrainState) -> tuple[MCJEPA, int]:
+        """The run's model. While no scoring is rejected, that has the steps since the last too."""
+        kept = train_state.kept
+        if kept is None or kept.scores == train_state.scores:
+            return self._averaged, train_state.step
+        assert isinstance(self.earlier, MCJEPA)
+        return self.earlier, kept.step
