@@ -4,43 +4,54 @@ import argparse
 import os
 from pathlib import Path
 
-from measuring import DINOV2, flow_errors, report, run_command, unlabelled_footage
+from measuring import DINOV2, report, run_command, unlabelled_footage
 from surgical_scores import surgical_scores
 
 # The recipe's ablations, as settings for `--set`.
 ABLATIONS = {
-    "no-salience": "loss.salience=0",
-    "no-focus": "loss.focus=0",
-    "no-vicreg": "loss.content=0",
-    "no-long-pairs": "data.long_share=0",
+    "salience": "loss.salience=0",
+    "focus": "loss.focus=0",
+    "vicreg": "loss.content=0",
+    "gram": "loss.gram=0",
+    "order": "loss.order=0",
+    "progress": "loss.progress=0",
+    "jepa": "loss.jepa=0",
+    "dense": "loss.dense=0",
+    "long-pairs": "data.long_share=0",
 }
+OPERATIONS = "operations"  # the ablation that leaves `phases/` out of the footage
 
 
-def pretrain_and_score(out: Path, final: bool, *flags: object) -> None:
-    run = run_command("pretrain", *unlabelled_footage(), "--out", out, *flags)
-    figures = {key: run[key] for key in ("steps", "peak_gb")} | surgical_scores(str(out), final)
-    report(out.name, figures | {label: flow_errors(out, label) for label in ("near", "far")})
+def pretrain_and_score(out: Path, final: bool, *arguments: object) -> None:
+    run = run_command("pretrain", *arguments, "--out", out)
+    figures = {key: run[key] for key in ("steps", "kept_step", "peak_gb")}
+    figures["frame_order"] = run["metrics"].get("frame_order")
+    report(out.name, figures | surgical_scores(str(out), final))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", default="20")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--without", choices=ABLATIONS, help="Run this ablation instead.")
+    parser.add_argument("--minutes", default="30")
+    parser.add_argument("--steps", help="In place of the minutes, for a busy machine.")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--without", choices=[*ABLATIONS, OPERATIONS], help="Run this ablation.")
     parser.add_argument("--distil", action="store_true", help="Distil each result into tiny too.")
     parser.add_argument("--final", action="store_true", help="Score the held-out data too.")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark-adapting"))
     options = parser.parse_args()
     os.environ.setdefault("MEDOSJEPA_CACHE", str(options.out / "cache"))
     report("start", surgical_scores(DINOV2, options.final))
-    ablation = ["--set", ABLATIONS[options.without]] if options.without else []
+    footage = unlabelled_footage(operations=options.without != OPERATIONS)
+    length = ["--steps", options.steps] if options.steps else ["--max-minutes", options.minutes]
+    ablation = ["--set", ABLATIONS[options.without]] if options.without in ABLATIONS else []
+    name = f"without-{options.without}" if options.without else "recipe"
     for seed in options.seeds:
-        flags = ["--preset", "tiny", "--max-minutes", options.minutes, "--seed", seed]
-        adapted = options.out / f"{options.without or 'recipe'}-{options.minutes}-{seed}"
-        pretrain_and_score(adapted, options.final, *flags, "--init", DINOV2, *ablation)
+        arguments = [*footage, "--preset", "tiny", *length, "--seed", seed]
+        adapted = options.out / f"{name}-{length[1]}-{seed}"
+        pretrain_and_score(adapted, options.final, *arguments, "--init", DINOV2, *ablation)
         if options.distil:
             student = Path(f"{adapted}-distilled")
-            pretrain_and_score(student, options.final, *flags, "--teacher", adapted)
+            pretrain_and_score(student, options.final, *arguments, "--teacher", adapted)
 
 
 if __name__ == "__main__":

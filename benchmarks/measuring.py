@@ -32,9 +32,10 @@ def data_folder() -> Path:
     return Path(os.environ["MEDOSJEPA_TEST_DATA"])
 
 
-def unlabelled_footage() -> list[Path]:
-    """All that may be pretrained on."""
-    return [data_folder() / "videos", data_folder() / "archive"]
+def unlabelled_footage(operations: bool = True) -> list[Path]:
+    """All that may be pretrained on: clips, and the frames of four whole operations."""
+    names = ["videos", "archive", "phases"] if operations else ["videos", "archive"]
+    return [data_folder() / name for name in names]
 
 
 def run_command(*arguments: object) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The scores by which pretraining is judged on real surgery. Run it on any models or runs.
 
 Settings are chosen on CholecT50 and on Endoscapes' first 30 patients. Only `--final` looks at the
-other ten, and at the whole operations of `phases/`.
+other ten. The operations of `phases/` are pretrained on, so they score nothing here.
 """
 
 import argparse
@@ -21,7 +21,6 @@ from medosjepa.weights.backbones import open_backbone
 
 _INSTRUMENT = 6  # its class in Endoscapes' masks
 _LAST_TUNING_PATIENT = 120
-_PHASE_TEST_VIDEOS = ("video02", "video03", "video05")  # video01 is pretrained on
 
 
 def endoscapes_images(final: bool) -> list[Path]:
@@ -68,8 +67,6 @@ def surgical_scores(model: str, final: bool = False) -> dict[str, float]:
         scores |= {f"held_out_{key}": ap for key, ap in salience_ap(model, final=True).items()}
         patients = sorted({_patient(path) for path in endoscapes_images(final=True)})
         scores["held_out_miou"] = _probe("endoscapes", model, test=patients)["miou"]
-        folds = [_probe("phases", model, test=video) for video in _PHASE_TEST_VIDEOS]
-        scores["held_out_phase"] = float(np.mean([fold["step_accuracy"] for fold in folds]))
     return {key: round(score, 1) for key, score in scores.items()}
 
 

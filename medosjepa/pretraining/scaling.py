@@ -75,7 +75,7 @@ def follow_footage(
             lambda: expected_seconds(config, device, teacher, dist_ctx.world_size), config, device
         )
         observer.note(
-            f"For {footage} of {patients} the run has {config.steps:,} steps, "
+            f"For {footage} of footage of {patients} the run has {config.steps:,} steps, "
             f"which should take roughly {rough_duration(seconds)}. "
             "--steps or --max-minutes sets another length."
         )
