@@ -3,6 +3,8 @@
 Tissue is red, orange or pink. The theatre, the drapes, gauze and the inside of a port are not.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from medosjepa.archive.sketch import COLOUR_BINS, COLOURS_FILE
@@ -13,22 +15,29 @@ _TISSUE_HUES = [7, 0, 1]  # of the eight: magenta, red and orange
 # Shares of the picture's middle. Smoke or a specimen bag leaves about half of it to tissue.
 _OUTSIDE_BELOW = 0.3
 _INSIDE_ABOVE = 0.6
-_MIN_INSIDE_SHARE = 0.1  # of a recording. One with less is not of tissue, as on a training bench
+_MIN_INSIDE_SHARE = 0.1  # of a case. One with less is not of tissue, as on a training bench
 
 
-def in_body_rows(copy: PreparedCopy) -> np.ndarray:
-    """(K, 2) stretches of the frame table: each one's first row, and one past its last.
+def _tissue_shares(copy: PreparedCopy) -> np.ndarray:
+    """(N,), for each row of the copy's colours."""
+    histograms = copy.load_array(COLOURS_FILE)["histogram"].reshape(-1, *COLOUR_BINS)
+    return np.square(histograms[:, _TISSUE_HUES, 1:] / np.float32(255)).sum((1, 2, 3))
 
-    A recording that hardly shows tissue is kept whole, as is a copy that has no colours.
+
+def in_body_rows(parts: Sequence[PreparedCopy]) -> list[np.ndarray]:
+    """For each part of a case, (K, 2) stretches: their first rows, and one past their last.
+
+    A case that hardly shows tissue is kept whole, as is one whose copies have no colours.
     """
-    whole = np.array([[0, copy.summary.frames]])
-    if not (copy.folder / COLOURS_FILE).exists():
-        return whole
+    if all((copy.folder / COLOURS_FILE).exists() for copy in parts):
+        shares = list(map(_tissue_shares, parts))
+        if np.mean(np.concatenate(shares) > _INSIDE_ABOVE) >= _MIN_INSIDE_SHARE:
+            return list(map(_stretches, parts, shares))
+    return [np.array([[0, copy.summary.frames]]) for copy in parts]
+
+
+def _stretches(copy: PreparedCopy, tissue: np.ndarray) -> np.ndarray:
     colours = copy.load_array(COLOURS_FILE)
-    roots = colours["histogram"].reshape(-1, *COLOUR_BINS)[:, _TISSUE_HUES, 1:] / np.float32(255)
-    tissue = np.square(roots).sum((1, 2, 3))
-    if np.mean(tissue > _INSIDE_ABOVE) < _MIN_INSIDE_SHARE:
-        return whole
     # Colours are sampled once a second, and the scope may leave at any time in between.
     is_inside = tissue >= _OUTSIDE_BELOW
     starts, ends = (bounds[is_inside[run_bounds(is_inside)[0]]] for bounds in run_bounds(is_inside))

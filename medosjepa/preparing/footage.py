@@ -28,7 +28,6 @@ from medosjepa.core.storage.shared_cache import cache_root
 from medosjepa.core.text import first_few, rough_duration
 from medosjepa.datasets.readers.exclusions import SourceNames, read_exclusions
 from medosjepa.datasets.sources import assumed_rate, find_sources, require_rates
-from medosjepa.preparing.cases import Cases, cases_of
 from medosjepa.preparing.copying import make_copies
 from medosjepa.preparing.plan import Job, Plan
 from medosjepa.preparing.remembering import keep_hidden, leave_traces, traces_near, without_hidden
@@ -170,11 +169,6 @@ def planning(
         in_use = (root / PREPARED_MARKER).exists() or any(root.glob(f"{PARTIAL_PREFIX}*"))
         if is_new and not in_use:
             shutil.rmtree(root, ignore_errors=True)
-
-
-def cases_in(plan: Plan) -> Cases:
-    """The cases of a plan's sources, among them those that are excluded."""
-    return cases_of({job.fingerprint: job.source for job in (*plan.excluded, *plan.jobs)})
 
 
 def copy_footage(

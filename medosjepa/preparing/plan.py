@@ -168,6 +168,10 @@ class Plan:
         unread = [job for job in self.usable() if job.header is None]
         self.for_each("Reading headers", unread, examine)
 
+    def sources(self) -> dict[str, Source]:
+        """Every source by its fingerprint, also those that are excluded or unreadable."""
+        return {job.fingerprint: job.source for job in (*self.excluded, *self.jobs)}
+
     def usable(self) -> list[Job]:
         """The jobs that have not failed so far."""
         return [job for job in self.jobs if job.source.name not in self.failures]

@@ -257,7 +257,10 @@ def traces_near(paths: Sequence[Path], sources: Sequence[Source] = ()) -> Traces
 
     # A folder without records has no sign of a video that was left out whole, but its review has.
     unrecorded = [each for each in prepared if not os.path.isfile(folders_records(each).path)]
-    if unrecorded and (rows := list(_listed_as_excluded(folders))):
+    # The review of a folder that has records says nothing new, and its names may be other videos'.
+    recorded = {path for each in set(prepared) - set(unrecorded) for path in _reviews_of(each)}
+    reviews = [each for each in folders if each not in recorded]
+    if unrecorded and (rows := list(_listed_as_excluded(reviews))):
         names = SourceNames(sources, paths)
         listed = fingerprints(source for row in rows for source in names.find(row))
         whole = Hidden((Exclusion(),))
@@ -266,6 +269,14 @@ def traces_near(paths: Sequence[Path], sources: Sequence[Source] = ()) -> Traces
             for video in listed & left_out:
                 traces.setdefault(video, {})[whole.redaction] = whole
     return traces
+
+
+def _reviews_of(prepared: Path) -> tuple[Path, Path]:
+    """Where a prepared folder's review is: after `--out`, and by default."""
+    name = prepared.name
+    return prepared.parent / f"{name}-review", prepared.parent / name.replace(
+        "prepare", "review", 1
+    )
 
 
 def _folders_near(paths: Sequence[Path]) -> list[Path]:

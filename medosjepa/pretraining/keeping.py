@@ -13,9 +13,12 @@ from medosjepa.training.run_folder import Kept, TrainState
 _NOISE = 5.0
 
 
-def kept_scores(train_state: TrainState) -> dict[str, float | None]:
-    """The held-out scores of the run's model."""
-    return train_state.kept.scores if train_state.kept else train_state.scores
+def kept_step_and_scores(train_state: TrainState) -> tuple[int, dict[str, float | None]]:
+    """The step of the run's model, and its held-out scores."""
+    kept = train_state.kept
+    if kept and kept.is_the_model:
+        return kept.step, kept.scores
+    return train_state.step, train_state.scores
 
 
 class Keeper:
@@ -43,18 +46,20 @@ class Keeper:
         Args:
             is_sound: whether they neither collapsed nor diverged.
         """
-        order = scores.get("frame_order")
-        if order is None or not is_sound:
-            return
-        best = max(order, train_state.kept.best_order) if train_state.kept else order
-        if order >= best - _NOISE / math.sqrt(self._operations):
+        order = scores.get("frame_order") if is_sound else None
+        kept = train_state.kept
+        best = kept.best_order if kept else -math.inf
+        if order is not None and order >= best - _NOISE / math.sqrt(self._operations):
             self.earlier.load_state_dict(self._averaged.state_dict())
+            best = max(best, order)
             train_state.kept = Kept(step=train_state.step, scores=scores, best_order=best)
+        elif kept:
+            train_state.kept = kept.model_copy(update={"is_the_model": True})
 
     def model_and_step(self, train_state: TrainState) -> tuple[MCJEPA, int]:
-        """The run's model. While no scoring is rejected, that has the steps since the last too."""
+        """The run's model. Unless the last scoring was rejected, that is the present one."""
         kept = train_state.kept
-        if kept is None or kept.scores == train_state.scores:
+        if not (kept and kept.is_the_model):
             return self._averaged, train_state.step
         assert isinstance(self.earlier, MCJEPA)
         return self.earlier, kept.step

@@ -20,7 +20,7 @@ from medosjepa.pretraining.batch_size import fit_to_gpu
 from medosjepa.pretraining.data.footage_record import FootageRecord, stored_footage
 from medosjepa.pretraining.data.loader import explain_worker_errors
 from medosjepa.pretraining.data.run_footage import RunFootage, appetite_of, prepare_for_run
-from medosjepa.pretraining.keeping import kept_scores
+from medosjepa.pretraining.keeping import kept_step_and_scores
 from medosjepa.pretraining.recipe import recipe_config
 from medosjepa.pretraining.scaling import follow_batch, follow_footage, with_scaled_rates
 from medosjepa.pretraining.task import PretrainInputs, PretrainTask, scores_and_baselines
@@ -140,7 +140,7 @@ class PretrainRun:
             skipped=inputs.footage.skipped,
             warnings=self.recorder.warnings,
             started_from=self.start.name if self.start else None,
-            kept_step=state.kept.step if state.kept else state.step,
+            kept_step=kept_step_and_scores(state)[0],
         )
 
     @property
@@ -194,7 +194,7 @@ class PretrainRun:
             self.recorder.note(
                 f"{folder.path} is finished. More --steps or --max-minutes extend it."
             )
-            for problem in diagnose(kept_scores(state), state.first_scores, config):
+            for problem in diagnose(kept_step_and_scores(state)[1], state.first_scores, config):
                 self.recorder.warn(problem)
         return state
 

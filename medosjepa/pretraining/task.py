@@ -24,7 +24,7 @@ from medosjepa.pretraining.data.run_footage import RunFootage
 from medosjepa.pretraining.data.sampler import SLOW_FPS, ClipSampler, TextureSampler
 from medosjepa.pretraining.data.timelines import operations, spread_places
 from medosjepa.pretraining.feature_views import add_feature_views
-from medosjepa.pretraining.keeping import Keeper, kept_scores
+from medosjepa.pretraining.keeping import Keeper, kept_step_and_scores
 from medosjepa.pretraining.loss import branches_of, phase_of, pretraining_losses
 from medosjepa.pretraining.objectives.heads import PRETEXT_HEADS, pretext_heads
 from medosjepa.pretraining.ordering import FrameOrder
@@ -33,6 +33,7 @@ from medosjepa.reporting import sections
 from medosjepa.reporting.page import Page
 from medosjepa.training.run_folder import RunFolder, TrainState
 from medosjepa.training.saving import save_weights
+from medosjepa.training.schedule import progress_of
 from medosjepa.training.trainer import Task, Trainer
 
 _MAX_TEACHER_FRAMES = 256  # on which a teacher's whitening is fitted
@@ -60,7 +61,7 @@ def scores_and_baselines(
     Args:
         starts_trained: whether step 0 is called `start`, and not `untrained`.
     """
-    scores = dict(kept_scores(train_state))
+    scores = dict(kept_step_and_scores(train_state)[1])
     first_scores = dict(train_state.first_scores)
     zero_flow_epe = scores.pop("epe_zero_flow", None)  # it is absent without a flow head
     first_scores.pop("epe_zero_flow", None)
@@ -185,7 +186,10 @@ class PretrainTask:
             problems = diagnose(json_value(scores), train_state.first_scores, self._config)
             for problem in problems:
                 self._observer.warn(problem)
-            self._keeper.consider(train_state, json_value(scores), is_sound=not problems)
+            # The scoring at a pause must not count, or a paused run would end on another model.
+            is_last = progress_of(self._config, train_state.step, train_state.seconds) >= 1
+            if is_last or train_state.step % self._config.evaluate_every == 0:
+                self._keeper.consider(train_state, json_value(scores), is_sound=not problems)
         return scores
 
     def _save_weights(self, file_name: str, model: MCJEPA, steps: int) -> None:

@@ -49,11 +49,12 @@ Upgrade = Callable[[Path, dict[str, Any]], dict[str, Any]]
 
 
 class Kept(BaseModel):
-    """The scoring whose weights are a pretraining run's model."""
+    """A pretraining run's latest scoring that was not clearly worse than its best."""
 
     step: int
     scores: dict[str, float | None]
     best_order: float  # the highest `frame_order` of any scoring so far
+    is_the_model: bool = False  # whether a later scoring was rejected
 
 
 class TrainState(BaseModel):

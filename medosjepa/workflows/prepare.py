@@ -13,7 +13,6 @@ from medosjepa.core.storage.shared_cache import cache_root
 from medosjepa.preparing.cases import store_cases
 from medosjepa.preparing.footage import (
     PrepareResult,
-    cases_in,
     copy_footage,
     find_footage,
     planning,
@@ -61,7 +60,7 @@ def prepare(
         # In a shared cache, a copy with other edits may be someone else's.
         is_shared = not out and cache_root() is not None
         result = copy_footage(footage, plan, recorder, not is_shared, processes)
-        store_cases(plan.root, cases_in(plan))
+        store_cases(plan.root, plan.sources())
     if out:
         warn_of_stray_copies(plan, recorder)
     if not (is_main and footage.discovered.footage):

@@ -47,7 +47,7 @@ def trained_on(micro_preset, monkeypatch):
     """Starts `pretrain`, and tells what its copies show."""
 
     def stop(_, inputs, *__):
-        raise Killed(shown(inputs.videos))
+        raise Killed(shown(inputs.footage.copies))
 
     def start(videos, **flags):
         with monkeypatch.context() as patch, pytest.raises(Killed) as stopped:
@@ -235,3 +235,11 @@ def test_a_frame_folder_that_loses_a_frame_does_not_lose_its_mask(again):
         medosjepa.prepare("frames")
     expected = [("mask" in again, list(range(11)))]
     assert prepared("frames", out="new", **again) == prepared("frames", out="new") == expected
+
+
+def test_another_video_of_an_excluded_ones_name_is_not_left_out(flags):
+    medosjepa.prepare("in", out="p", **flags)
+    save_video(Path("other/a.mp4"), panning(20, seed=5))
+    medosjepa.prepare("other", out="q")
+    save_video(Path("other/b.mp4"), panning(20, seed=6))
+    assert prepared("other", out="q") == PLAIN

@@ -76,7 +76,9 @@ def test_the_order_is_scored_on_the_held_out_operation_alone(micro_preset):
     for seed in (0, 1):
         save_operation(Path(f"in/{seed}.mp4"), seed)
     save_operation(Path("in/backwards.mp4"), 2, shares=(1, 0), frames=40)  # the shortest
-    result = medosjepa.pretrain("in", preset=micro_preset, steps=0, device="cpu")
+    result = medosjepa.pretrain(
+        medosjepa.prepare("in").out, preset=micro_preset, steps=0, device="cpu"
+    )
     assert result.metrics["frame_order"] < 10
 
 
@@ -108,6 +110,13 @@ def test_the_model_is_the_latest_that_is_not_clearly_worse_even_across_a_restart
     assert "The model is that of step 2" in result.report.read_text()
     assert run("run", []) == result
     assert run("cut", [60, 76]).kept_step == 4
+
+
+def test_the_scoring_at_a_pause_does_not_choose_the_model(pretrain, monkeypatch):
+    orders = iter([50, 90, 70])
+    monkeypatch.setattr(FrameOrder, "__call__", lambda *_: next(orders))
+    assert pretrain(out="run", steps=2, max_minutes=1e-6, settings=COURSE).steps == 1
+    assert pretrain(out="run", steps=2, max_minutes=10, settings=COURSE).kept_step == 2
 
 
 def test_a_score_on_a_video_whose_timeline_was_learned_is_not_called_online(

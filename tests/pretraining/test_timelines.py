@@ -45,7 +45,13 @@ def moments_drawn(timelines, reads=40):
         ("case07_b case07_a case08_a", [["case07_a", "case07_b"]]),
         ("case1/V002 case1/V001 case2/V001", [["case1/V001", "case1/V002"]]),
         ("case1/ch1_01 case1/ch1_02 case1/ch2_01 case2/a", [["case1/ch1_01", "case1/ch1_02"]]),
-        ("case1_cam1 case1_cam2", []),
+        ("part2 part1", [["part1", "part2"]]),
+        ("lap07_part2 lap07 lap08", [["lap07", "lap07_part2"]]),
+        ("x_part2of2_anon x_part1of2_anon", [["x_part1of2_anon", "x_part2of2_anon"]]),
+        ("smith_2 smith_1 jones_1 lee_1", [["smith_1", "smith_2"]]),
+        ("mon/VID001 mon/VID002 tue/VID001 wed/VID001", [["mon/VID001", "mon/VID002"]]),
+        ("chole_1 chole_2 hernia_1 hernia_2", []),
+        ("case1_cam1 case1_cam2 case2_L case2_R", []),
         ("patient1_op1 patient1_op2", []),
         ("case01 case02 video01 video02 pt01 pt02", []),
         ("surgery2024/video01 surgery2024/video02", []),
@@ -80,6 +86,7 @@ def test_a_case_in_parts_is_one_timeline_also_in_a_prepared_folder_that_holds_no
         ({"a": 31, "clip": 30}, [31]),
         ({"a": 200, "b": 180, "clip": 35}, [180, 200]),
         ({"a_part2": 40, "b": 41}, [41]),
+        ({"case07_b": 40, "video02": 41}, [41]),
         ({"a_part1": 40, "a_part3": 42, "b": 41}, [41]),
         ({"case1_morning": 40, "case1_noon": 42, "case2": 41}, [41]),
     ],
@@ -103,6 +110,26 @@ def test_excluded_and_out_of_body_frames_are_not_drawn_and_do_not_stretch_the_ti
     assert (track.offset, track.length) == (-200, 880)
     numbers = set((moments_drawn(timelines, 100)[1] / 20 + 10).tolist())
     assert numbers == set(range(10, 53)) - {*range(20, 25), 30, 31}  # 53 and 54 are held out
+
+
+def test_a_case_stays_one_when_a_part_is_prepared_again_and_parts_when_it_is_renamed():
+    parts = [save_operation(Path(f"in/a_part{n}.mp4"), n, frames=35) for n in (1, 2)]
+    assert len(prepared_timelines().training) == 1
+    medosjepa.prepare(parts[1], out="prepared", observer=Notes())
+    assert len(operations(timelines_of("prepared").training_tracks)) == 1
+    for part, name in zip(parts, ("in/alpha.mp4", "in/beta.mp4"), strict=True):
+        part.rename(name)
+    assert len(prepared_timelines().training) == 2
+
+
+def test_a_case_whose_last_part_is_unreadable_is_not_whole_but_one_that_ends_outside_is():
+    save_operation(Path("in/a_part1.mp4"), 0)
+    Path("in/a_part2.mp4").write_bytes(b"junk")
+    assert not operations(prepared_timelines().training_tracks)
+    save_operation(Path("in/a_part2.mp4"), 1, outside=range(48))
+    Path("prepared", CASES_FILE).unlink()
+    (track,) = prepared_timelines().training_tracks
+    assert track.length == 940
 
 
 def test_footage_that_shows_no_tissue_at_all_is_kept():

@@ -11,8 +11,8 @@ from medosjepa.core.cpus import core_count
 from medosjepa.core.observer import Observer, WarningRecorder
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.core.text import counted, first_few, printable
-from medosjepa.preparing.cases import Cases, stored_cases
-from medosjepa.preparing.footage import Footage, cases_in, copy_footage, planning
+from medosjepa.preparing.cases import Cases, cases_of, store_cases, stored_cases
+from medosjepa.preparing.footage import Footage, copy_footage, planning
 from medosjepa.preparing.plan import Plan
 from medosjepa.preparing.thinning import Appetite, choose_excerpts, keep_only
 from medosjepa.pretraining.data.footage_record import (
@@ -78,7 +78,8 @@ def prepare_for_run(
         cases: Cases = {}
         for folder in footage.discovered.prepared:
             cases |= stored_cases(folder)
-        cases |= cases_in(plan)
+        sources = plan.sources()
+        cases |= cases_of(sources)
         record = stored or FootageRecord(
             no_pictures=no_pictures,
             videos={c: "" if no_pictures else printable(Path(s).name) for c, s in given.items()},
@@ -90,6 +91,7 @@ def prepare_for_run(
             keep_only(plan, record.excerpts)
             _explain_excerpts(plan, len(jobs), record, appetite, recorder)
         prepared = copy_footage(footage, plan, recorder, replace=False)
+        store_cases(plan.root, sources)
     # A copy's folder is named by its content, so this order does not depend on the videos' names.
     ordered = sorted(prepared.videos, key=lambda video: video.copy.folder.name)
     if stored:  # a video that could not be read may have become readable, or the reverse

@@ -6,7 +6,7 @@ long enough and lacks no part. Only then does a frame's share of it say how far 
 
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -19,6 +19,7 @@ from medosjepa.core.indices import evenly_spaced
 from medosjepa.preparing.cases import Case, Cases
 
 MIN_OPERATION_SECONDS = 600
+_MIN_OPERATION_FRAMES = 16
 _MIN_SHARE_OF_USUAL = 0.25  # of the operations' median length. A shorter one is taken for a clip
 _MAX_CASE_SECONDS = 12 * 3600  # names that join more footage than this name a collection
 MIN_OPERATIONS_TO_HOLD_OUT = 3
@@ -71,7 +72,7 @@ class Timelines:
     @classmethod
     def of(cls, copies: Sequence[PreparedCopy], cases: Cases) -> "Timelines":
         """Group and divide the copies. The result follows their order, and not their names."""
-        patients = _patients([Track(copy, in_body_rows(copy)) for copy in copies], cases)
+        patients = _patients(copies, cases)
         with_operation = [index for index, each in enumerate(patients) if operations(each)]
         if len(with_operation) < MIN_OPERATIONS_TO_HOLD_OUT:
             halves = [[_split_off_end(track) for track in patient] for patient in patients]
@@ -123,52 +124,60 @@ def _seconds(tracks: Iterable[Track]) -> float:
     return sum(track.seconds for track in tracks)
 
 
-def _span(track: Track) -> tuple[float, float]:
-    """The times of a track's first and last frame, in its copy."""
-    first, last = track.copy.table()["time"][[track.rows[0, 0], track.rows[-1, 1] - 1]]
-    return float(first), float(last)
+@dataclass(frozen=True)
+class _Timeline:
+    tracks: list[Track]  # without their `length`
+    seconds: float
+    patient: str
+    has_every_part: bool
 
 
-def _patients(tracks: list[Track], cases: Cases) -> list[Patient]:
-    """The tracks by patient, each placed on its timeline."""
-    spans = {track.copy: _span(track) for track in tracks}
-
-    def length_of(parts: Iterable[Track]) -> float:
-        return sum(spans[part.copy][1] - spans[part.copy][0] for part in parts)
-
-    def alone(track: Track) -> Case:
-        return Case(track.copy.summary.fingerprint, track.copy.summary.fingerprint)
-
-    case_of = {t.copy: cases.get(t.copy.summary.fingerprint, alone(t)) for t in tracks}
-    for named_alike in _grouped(tracks, [case_of[t.copy].patient for t in tracks]):
-        if length_of(named_alike) > _MAX_CASE_SECONDS:
-            case_of |= {track.copy: alone(track) for track in named_alike}
-
-    timelines = _grouped(tracks, [case_of[track.copy].timeline for track in tracks])
-    long_ones = [parts for parts in timelines if length_of(parts) >= MIN_OPERATION_SECONDS]
-    usual = statistics.median(map(length_of, long_ones)) if long_ones else 0
-    shortest = max(MIN_OPERATION_SECONDS, _MIN_SHARE_OF_USUAL * usual)
-    long_by_patient: dict[str, int] = defaultdict(int)
-    for parts in long_ones:
-        long_by_patient[case_of[parts[0].copy].patient] += 1
-
-    placed = []
-    for number, parts in enumerate(timelines):
-        parts.sort(key=lambda track: case_of[track.copy].part)
-        counters = [case_of[track.copy].part for track in parts]
-        is_complete = counters in (list(range(len(parts))), list(range(1, len(parts) + 1)))
-        # A patient's other long recording may be the rest of this one.
-        is_only = long_by_patient[case_of[parts[0].copy].patient] == 1
-        length = length_of(parts)
-        whole_length = length if is_complete and is_only and length >= shortest else None
-        elapsed = 0.0
-        for track in parts:
-            first, last = spans[track.copy]
-            placed.append(
-                replace(track, timeline=number, offset=elapsed - first, length=whole_length)
-            )
+def _timeline(
+    number: int, copies: list[PreparedCopy], case_of: dict[PreparedCopy, Case]
+) -> _Timeline:
+    """The in-body footage of a case's parts, laid end to end."""
+    copies = sorted(copies, key=lambda copy: case_of[copy].part)
+    tracks = []
+    elapsed = 0.0
+    for copy, rows in zip(copies, in_body_rows(copies), strict=True):
+        if len(rows):
+            first, last = copy.table()["time"][[rows[0, 0], rows[-1, 1] - 1]].tolist()
+            tracks.append(Track(copy, rows, number, offset=elapsed - first))
             elapsed += last - first
-    return _joined_by_public_id(_grouped(placed, [case_of[t.copy].patient for t in placed]))
+    case = case_of[copies[0]]
+    counters = [case_of[copy].part for copy in copies]
+    has_every_part = case.part <= 1 and counters == list(range(case.part, case.part + case.parts))
+    return _Timeline(tracks, elapsed, case.patient, has_every_part)
+
+
+def _patients(copies: Sequence[PreparedCopy], cases: Cases) -> list[Patient]:
+    """The copies' tracks by patient, each placed on its timeline."""
+
+    def alone(copy: PreparedCopy) -> Case:
+        return Case(copy.summary.fingerprint, copy.summary.fingerprint)
+
+    case_of = {copy: cases.get(copy.summary.fingerprint, alone(copy)) for copy in copies}
+    for named_alike in _grouped(copies, [case_of[copy].patient for copy in copies]):
+        if sum(float(copy.table()["time"][-1]) for copy in named_alike) > _MAX_CASE_SECONDS:
+            case_of |= {copy: alone(copy) for copy in named_alike}
+    by_timeline = _grouped(copies, [case_of[copy].timeline for copy in copies])
+    timelines = [_timeline(number, parts, case_of) for number, parts in enumerate(by_timeline)]
+
+    long_ones = [each for each in timelines if each.seconds >= MIN_OPERATION_SECONDS]
+    usual = statistics.median(each.seconds for each in long_ones) if long_ones else 0
+    long_by_patient = Counter(each.patient for each in long_ones)
+    patients = defaultdict(list)
+    for timeline in timelines:
+        is_whole = (
+            timeline.has_every_part
+            and timeline.seconds >= max(MIN_OPERATION_SECONDS, _MIN_SHARE_OF_USUAL * usual)
+            and sum(track.frames for track in timeline.tracks) >= _MIN_OPERATION_FRAMES
+            and long_by_patient[timeline.patient] == 1  # another may be the rest of this one
+        )
+        for track in timeline.tracks:
+            length = timeline.seconds if is_whole else None
+            patients[timeline.patient].append(replace(track, length=length))
+    return _joined_by_public_id(list(patients.values()))
 
 
 def _joined_by_public_id(patients: list[Patient]) -> list[Patient]:
