@@ -13,7 +13,7 @@ loss:
   focus: 10
   gram: 10
   order: 2
-  progress: 3
+  progress: 2
   jepa: 5
   dense: 1
 data:

@@ -77,7 +77,7 @@ def test_the_step_that_is_checked_adapts_dinov2(preset, width):
         device_checks.DefaultStart(preset, "", default_start_shape(preset))
     )
     assert (config.model.width, config.model.patch_size, config.model.depth) == (width, 14, 12)
-    assert config.has_teacher and config.adapt.trained_blocks == 4 and config.cuda_graph
+    assert config.has_teacher and config.adapt.trained_blocks is None and config.cuda_graph
 
 
 def test_a_wrong_gradient_in_bfloat16_names_the_precision(monkeypatch, small_checks):
