@@ -18,7 +18,7 @@ OBJECTIVES = {
 def measure(objective: str, seed: int, steps: int, folder: Path) -> None:
     out = folder / f"{objective}-{seed}"
     flags = ["--preset", "tiny", "--seed", seed, "--steps", steps, *OBJECTIVES[objective]]
-    run_command("pretrain", *unlabelled_footage(), "--out", out, *flags)
+    run_command("pretrain", *unlabelled_footage(operations=False), "--out", out, *flags)
     figures: dict[str, object] = {**surgical_scores(str(out))}
     if objective != "content-only":
         figures |= {label: flow_errors(out, label) for label in ("near", "far")}

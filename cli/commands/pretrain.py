@@ -63,7 +63,10 @@ def show(result: "PretrainResult", console: Console) -> None:
     shown = {key: each for key, each in result.metrics.items() if not score_info(key).is_diagnostic}
     console.print(score_table(shown, result.baselines))
     if "frame_order" in shown:
-        console.print("frame_order is the percent of unseen operations' frames put in order.")
+        console.print(
+            "frame_order is the percent of held-out operations' frames that are put in order. With "
+            "few of those it is noisy, and medosjepa probe tells more."
+        )
     if "epe" in shown:
         console.print("epe is the flow's error in pixels.")
     if result.kept_step != result.steps:

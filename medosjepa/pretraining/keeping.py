@@ -8,9 +8,9 @@ from torch import nn
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.training.run_folder import Kept, TrainState
 
-# In points of `frame_order`: about twice its swing between the scorings of a sound run, with one
-# held-out operation. It shrinks with the root of their number.
-_NOISE = 5.0
+# In points of `frame_order`. With one held-out operation it has swung by 8 between the scorings of
+# a run that improved throughout. It shrinks with the root of their number.
+_NOISE = 15.0
 
 
 def kept_step_and_scores(train_state: TrainState) -> tuple[int, dict[str, float | None]]:

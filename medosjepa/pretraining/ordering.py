@@ -24,7 +24,9 @@ from medosjepa.pretraining.objectives.course import MIN_SECONDS_APART
 _MAX_OPERATIONS = 24
 _MAX_FRAMES_OF_ONE = 96
 _MAX_FRAMES = 384
-_RIDGE = 1.0  # on the mean squared error of standardised tokens
+# On the mean squared error of standardised tokens. A weaker penalty lets the regression use what
+# the model has learned by heart of the training operations.
+_RIDGE = 10.0
 _BATCH_SIZE = 16
 
 

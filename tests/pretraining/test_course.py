@@ -103,13 +103,13 @@ def test_the_model_is_the_latest_that_is_not_clearly_worse_even_across_a_restart
     with pytest.raises(Killed):
         run("cut", [99, 80, 77], observer=AtStep(2, kill))
     with pytest.raises(Killed):
-        run("run", [99, 80, 77, 60], observer=AtStep(3, kill))
-    result = run("run", [74])
+        run("run", [99, 80, 77, 50], observer=AtStep(3, kill))
+    result = run("run", [64])
     assert (result.steps, result.kept_step, result.metrics["frame_order"]) == (4, 2, 77)
     assert same_weights(result.model, "cut/model.safetensors") and read_card("run").steps == 2
     assert "The model is that of step 2" in result.report.read_text()
     assert run("run", []) == result
-    assert run("cut", [60, 76]).kept_step == 4
+    assert run("cut", [50, 66]).kept_step == 4
 
 
 def test_the_scoring_at_a_pause_does_not_choose_the_model(pretrain, monkeypatch):
