@@ -165,7 +165,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark-finetuning"))
-    parser.add_argument("--adapted", required=True, help="the adapted DINOv2-S")
+    parser.add_argument("--adapted", required=True, help="a DINOv2-S, adapted without phases/")
     parser.add_argument("--tiny", required=True, help="a pretrained tiny")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--ablations", nargs="+", choices=ABLATIONS, default=["whole"])

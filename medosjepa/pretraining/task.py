@@ -264,8 +264,9 @@ class PretrainTask:
             "These show that the run learns; medosjepa probe shows whether that helps.",
         )
         scores, baselines = scores_and_baselines(train_state, self._inputs.start is not None)
-        shown = {key: score for key, score in scores.items() if not score_info(key).is_diagnostic}
-        page.scores({"model": shown, **baselines})
+        keys = [key for key in scores if not score_info(key).is_diagnostic]
+        columns = {"model": scores, **baselines}
+        page.scores({name: {k: row[k] for k in keys if k in row} for name, row in columns.items()})
         sections.add_curves(page, self._run.log_rows())
         if not self._no_pictures:
             self._add_pictures(page, model, "salience" in card.trained_heads)

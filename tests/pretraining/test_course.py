@@ -69,7 +69,8 @@ def test_a_run_learns_the_order_of_an_operation_that_it_never_saw(pretrain, devi
     assert result.metrics["frame_order"] > 90 and "frame_order" in result.baselines["untrained"]
     first, last = (log_rows(result.out)[index] for index in (1, -1))
     assert last["order"] < 0.6 * first["order"] and last["progress"] < 0.9 * first["progress"]
-    assert "held-out operations" in result.report.read_text()
+    report = result.report.read_text()
+    assert "held-out operations" in report and "embedding_spread" not in report
 
 
 def test_the_order_is_scored_on_the_held_out_operation_alone(micro_preset):
