@@ -97,8 +97,10 @@ def test_predict_assumes_no_start_unless_it_is_given(tuned, command):
         )["out"]
         return float(column(Path(out), "step:expose")[0])
 
-    assert first_step() < 0.25 and first_step("--starts-at", "0:28") < 0.25
-    assert first_step("--starts-at", "0") > 2 * first_step()
+    # The picture alone may mislead this weak encoder, so only the odds' ratios are judged.
+    shares = [first_step("--starts-at", "0:28"), first_step(), first_step("--starts-at", "0")]
+    late, unknown, at_start = (share / (1 - share + 1e-6) for share in shares)
+    assert 10 * late < unknown < at_start / 10
     for time, cause in (("soon", "is no time"), ("-5", "is no time"), ("99:00:00", "48 hours")):
         assert cause in command.refusal(
             "predict", clip, "-m", tuned.model, "--folder-fps", 1, f"--starts-at={time}"

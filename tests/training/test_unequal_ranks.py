@@ -11,7 +11,7 @@ from medosjepa.checks import device_checks
 from medosjepa.checks.reference_step import ReferenceStep
 from medosjepa.compute import devices
 from medosjepa.compute.distributed import init_distributed
-from medosjepa.pretraining.objectives.teacher import TeacherHeads
+from medosjepa.pretraining.objectives.teacher import WhitenedTargets
 
 from ..ranks import on_ranks
 
@@ -30,15 +30,15 @@ def test_all_ranks_take_the_first_ones_preset(prepared, micro_preset):
 
 def whitening_after_a_step(prepared, preset, teacher):
     """Rank 1 finds the teacher's components with other signs, as rounding may have it."""
-    fit = TeacherHeads.fit_whitening
+    fit = WhitenedTargets.fit
     fitted = []
 
-    def fit_and_flip(heads, batches):
-        fit(heads, batches)
+    def fit_and_flip(heads, *arguments):
+        fit(heads, *arguments)
         heads.whitening *= 1 if os.environ["RANK"] == "0" else -1
         fitted.append(heads)
 
-    TeacherHeads.fit_whitening = fit_and_flip
+    WhitenedTargets.fit = fit_and_flip
     options = {"preset": preset, "teacher": teacher, "device": "cpu"}
     medosjepa.pretrain(prepared, batch_size=8, steps=1, **options)
     return fitted[-1].whitening.tolist()
