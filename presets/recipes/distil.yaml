@@ -8,6 +8,8 @@ loss:
   salience: 1000
   focus: 30
   distil: 30
+  order: 4
+  progress: 6
 data:
   jitter: 0.15
   reframing: 0.3

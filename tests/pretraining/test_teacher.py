@@ -86,7 +86,8 @@ def test_a_teachers_leading_components_get_unit_variance_and_the_rest_are_droppe
 
 def test_a_student_learns_its_teachers_tokens_and_stays_the_presets_model(distil, run, device):
     # Reframing blurs the targets, and so would lower their variance.
-    settings = {"head_learning_rate": 0.01, "data.reframing": 0}
+    # These clips are too short to teach order, whose runs of one patient only slow the rest.
+    settings = {"head_learning_rate": 0.01, "data.reframing": 0, "loss.order": 0}
     result = distil(steps=30, settings=settings, device=device)
     first, last = (log_rows(result.out)[index] for index in (1, -1))
     assert last["focus"] < first["focus"] / 2
