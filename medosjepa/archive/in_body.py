@@ -40,6 +40,8 @@ def _stretches(copy: PreparedCopy, tissue: np.ndarray) -> np.ndarray:
     colours = copy.load_array(COLOURS_FILE)
     # Colours are sampled once a second, and the scope may leave at any time in between.
     is_inside = tissue >= _OUTSIDE_BELOW
-    starts, ends = (bounds[is_inside[run_bounds(is_inside)[0]]] for bounds in run_bounds(is_inside))
+    starts, ends = run_bounds(is_inside)
+    is_kept = is_inside[starts]
+    starts, ends = starts[is_kept], ends[is_kept]
     last_rows = np.where(ends == len(colours), copy.summary.frames - 1, colours["row"][ends - 1])
     return np.stack([colours["row"][starts], last_rows + 1], 1)

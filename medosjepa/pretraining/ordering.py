@@ -49,10 +49,10 @@ class FrameOrder:
         kernel = train @ train.T + _RIDGE * len(train) * torch.eye(len(train))
         lateness = test @ train.T @ torch.linalg.solve(kernel, progress - progress.mean())
         moments = Moments(*self._held_out.moments.T)
-        operations = (moments.timeline == each for each in moments.timeline.unique())
+        by_operation = (moments.timeline == each for each in moments.timeline.unique())
         scores = [
             order_accuracy(lateness[rows], moments.seconds[rows], MIN_SECONDS_APART)
-            for rows in operations
+            for rows in by_operation
         ]
         return float(np.mean(scores))
 

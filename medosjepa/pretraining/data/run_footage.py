@@ -156,11 +156,12 @@ def _explain_excerpts(
 def _warn_of_slow_footage(timelines: Timelines, observer: Observer) -> None:
     slow_share = 0.0
     rates = []
-    for patient, worth in zip(timelines.training, timelines.worth(), strict=True):
+    worths = timelines.worth()
+    for patient, worth in zip(timelines.training, worths, strict=True):
         slow = [track for track in patient if track.copy.summary.fps < SLOW_FPS]
         rates += [track.copy.summary.fps for track in slow]
         slow_share += worth * sum(t.seconds for t in slow) / sum(t.seconds for t in patient)
-    slow_share /= timelines.worth().sum()
+    slow_share /= worths.sum()
     if slow_share > _MAX_SLOW_SHARE:
         gap = 1 / max(rates)
         apart = "a second" if round(gap, 1) == 1 else f"{gap:.2g} seconds"
