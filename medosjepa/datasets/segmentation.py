@@ -1,27 +1,41 @@
 """Images with a class for every pixel, grouped by patient."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import Dataset, Episode, Signals
 from medosjepa.video.images import ImageSequence
 
 MASKS_KIND = "masks"  # the format's name in results
-MASK_SIZE = 64  # pixels a side at which masks are kept and scored
 UNKNOWN = 255  # in a numbered mask, and among class indices
+BACKGROUND = "background"  # the first class of a format that has one
 
 
 @dataclass(frozen=True)
 class MaskDataset:
     """N images, each with a class for every pixel."""
 
-    classes: list[str]  # numbers such as "6", or colours such as "#ff0000"
+    format: str  # such as "COCO"
+    classes: list[str]  # the format's names, or else numbers such as "6" or colours, "#ff0000"
     images: list[Path]
-    masks: np.ndarray  # (N, MASK_SIZE, MASK_SIZE) uint8, indices into `classes` or UNKNOWN
+    decoders: list[Callable[[], np.ndarray]]  # for `mask`; they can be sent to another process
+    pixel_counts: np.ndarray  # (N, classes) int64; unknown pixels count for no class
+    values: list[int] | None  # each class's pixel value, if the masks are numbered pictures
     patients: dict[str, list[int]]  # each patient's indices into `images`
+    split_refusal: str = ""  # why the patients cannot be split, if so
+
+    def mask(self, row: int) -> np.ndarray:
+        """(H, W) uint8 indices into `classes`, or UNKNOWN, at the upright image's own size."""
+        return self.decoders[row]()
+
+    def require_patients(self) -> None:
+        """Refuses a dataset that cannot be split into patients to train on and to test on."""
+        if self.split_refusal:
+            raise UserError(self.split_refusal)
 
     def rows(self, patients: Sequence[str]) -> list[int]:
         """The indices of these patients' images."""

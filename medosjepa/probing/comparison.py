@@ -88,7 +88,7 @@ def compare_encoders(
         save_scores(result, out)
         page = scores_page(result, title)
         if masks:
-            add_mask_examples(page, masks, mask_probe.examples)
+            add_mask_examples(page, masks, mask_probe.masks, mask_probe.examples)
         page.save(out)
     return result
 

@@ -114,13 +114,17 @@ def scores_page(result: ProbeResult, title: str) -> Page:
 
 
 def add_mask_examples(
-    page: Page, data: MaskDataset, predictions: Mapping[str, Mapping[int, np.ndarray]]
+    page: Page,
+    data: MaskDataset,
+    truth: np.ndarray,
+    predictions: Mapping[str, Mapping[int, np.ndarray]],
 ) -> None:
     """Adds a row for each example: the image, its mask, and each model's prediction.
 
     Args:
         page: The report.
-        data: The images and masks.
+        data: The images and classes.
+        truth: (N, H, W) class indices, at the size that is scored.
         predictions: By the model's name and then the image's index, (H, W) class indices.
     """
     page.section(
@@ -130,12 +134,12 @@ def add_mask_examples(
     are_colours = data.classes[0].startswith("#")
     colours = data.classes if are_colours else class_colours(len(data.classes))
     legend = dict(zip(data.classes, colours, strict=True))
-    page.key(legend | {"unknown (white)": _UNKNOWN_COLOUR} if UNKNOWN in data.masks else legend)
+    page.key(legend | {"unknown (white)": _UNKNOWN_COLOUR} if UNKNOWN in truth else legend)
     palette = np.full((UNKNOWN + 1, 3), _rgb(_UNKNOWN_COLOUR), np.uint8)
     palette[: len(colours)] = [_rgb(colour) for colour in colours]
     for row in sorted(next(iter(predictions.values()))):
         image = _thumbnail(read_image(data.images[row]))
-        masks = [(data.masks[row], "truth")]
+        masks = [(truth[row], "truth")]
         masks += [(examples[row], name) for name, examples in predictions.items()]
         overlays = [(_overlay(image, palette[mask]), caption) for mask, caption in masks]
         page.frames([(image, data.images[row].name), *overlays])

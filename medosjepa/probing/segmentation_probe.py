@@ -14,7 +14,7 @@ from medosjepa.core.errors import UserError
 from medosjepa.core.indices import evenly_spaced
 from medosjepa.core.observer import Observer
 from medosjepa.core.storage.files import cannot_write, make_folder
-from medosjepa.datasets.segmentation import MASK_SIZE, UNKNOWN, MaskDataset
+from medosjepa.datasets.segmentation import UNKNOWN, MaskDataset
 from medosjepa.datasets.splits import Fold
 from medosjepa.evaluation.classifiers import fit_linear
 from medosjepa.evaluation.segmentation_metrics import confusion_matrix
@@ -24,6 +24,7 @@ from medosjepa.medos.layers import Standardise
 from medosjepa.video.frames import resize_pixels
 from medosjepa.video.images import read_image
 
+MASK_SIZE = 64  # pixels a side at which masks are kept and scored
 _MAX_TRAINING_PATCHES = 131_072  # a larger training set is sampled, which bounds time and memory
 _CLASS_WEIGHT_POWER = -0.5  # of a class's frequency
 _EXAMPLES = 8  # test images whose predictions are kept for the report
@@ -48,6 +49,8 @@ class SegmentationProbe:
         self, data: MaskDataset, folds: list[Fold], scratch: Path, observer: Observer
     ) -> None:
         self._data = data
+        # (N, MASK_SIZE, MASK_SIZE) class indices.
+        self.masks = np.stack([shrunk(data.mask(row)) for row in range(len(data.images))])
         self._folds = folds
         self._scratch = scratch
         self._observer = observer
@@ -83,7 +86,7 @@ class SegmentationProbe:
 
     def _pixel_counts(self, patients: Sequence[str]) -> np.ndarray:
         """(classes, MASK_SIZE, MASK_SIZE): how many of their images have each class at a pixel."""
-        masks = self._data.masks[self._data.rows(patients)]
+        masks = self.masks[self._data.rows(patients)]
         return np.stack([(masks == index).sum(0) for index in range(len(self._data.classes))])
 
     def _patch_tokens(self, encoder: FrozenEncoder, name: str) -> np.ndarray:
@@ -132,7 +135,7 @@ class SegmentationProbe:
         features = []
         targets = []
         for row in rows:
-            shares = class_shares(self._data.masks[row], len(self._data.classes), tokens.shape[1:3])
+            shares = class_shares(self.masks[row], len(self._data.classes), tokens.shape[1:3])
             patches = np.flatnonzero(shares.any(1))
             if len(patches) > quota:
                 patches = rng.choice(patches, quota, replace=False)
@@ -153,13 +156,19 @@ class SegmentationProbe:
                 for start in range(0, len(rows), CHUNK_SIZE):
                     chunk = rows[start : start + CHUNK_SIZE]
                     predicted = predict(chunk)
-                    truth = self._data.masks[chunk]
+                    truth = self.masks[chunk]
                     known = truth != UNKNOWN
                     confusion += confusion_matrix(truth[known], predicted[known], count)
                     for row in self._example_rows.intersection(chunk):
                         examples[row] = predicted[chunk.index(row)].copy()
                 confusions.append(confusion)
         return np.stack(confusions)
+
+
+def shrunk(mask: np.ndarray) -> np.ndarray:
+    """An (H, W) mask at (MASK_SIZE, MASK_SIZE), by taking the nearest pixel."""
+    rows, columns = ((np.arange(MASK_SIZE) + 0.5) * side / MASK_SIZE for side in mask.shape)
+    return mask[np.ix_(rows.astype(int), columns.astype(int))]
 
 
 def class_shares(mask: np.ndarray, count: int, grid: Sequence[int]) -> np.ndarray:

@@ -10,8 +10,8 @@ from medosjepa.core.model_card import START_FILE, WEIGHTS_FILE, ModelCard
 from medosjepa.core.observer import Observer, WarningRecorder
 from medosjepa.core.settings.config import ModelConfig
 from medosjepa.core.storage.files import StrPath
-from medosjepa.datasets.readers.detect import holds_masks, read_dataset
-from medosjepa.datasets.readers.masks import read_masks
+from medosjepa.datasets.masks.reading import holds_masks, read_masks
+from medosjepa.datasets.readers.detect import read_dataset
 from medosjepa.probing.candidates import Candidate, with_controls
 from medosjepa.probing.comparison import compare_encoders
 from medosjepa.probing.frozen_probe import MAX_FRAMES, probe_folds
@@ -56,9 +56,11 @@ def probe(
         raise UserError(f"--max-frames is {max_frames}. Give 1 or more.")
     root = Path(dataset)
     reading = reading_from_flags(labels, columns, time_unit, label_fps, folder_fps, layout, tone)
-    masks = read_masks(root, max_frames, recorder) if not labels and holds_masks(root) else None
+    masks = read_masks(root, recorder, max_frames) if not labels and holds_masks(root) else None
     data = masks.as_videos() if masks else read_dataset(root, recorder.warn, reading)
-    if not masks:
+    if masks:
+        masks.require_patients()
+    else:
         data.note_assumptions(recorder.note)
     folds = probe_folds(data, recorder, split, split_names(test))
     candidates = _candidates(models, recorder)

@@ -6,8 +6,8 @@ from PIL import Image
 
 from medosjepa.core.errors import UserError
 from medosjepa.core.observer import Silent, WarningRecorder
-from medosjepa.datasets.readers.detect import holds_masks, read_dataset
-from medosjepa.datasets.readers.masks import read_masks
+from medosjepa.datasets.masks.reading import holds_masks, read_masks
+from medosjepa.datasets.readers.detect import read_dataset
 
 COLOURS = np.array([[0, 0, 0], [0, 0, 200], [255, 255, 255]], np.uint8)
 CLASSES = np.tile(np.repeat(np.uint8([0, 1, 2, 2]), 16), (64, 1))  # upright stripes
@@ -29,7 +29,9 @@ def save_pair(root, name, mask, suffix=".png", **options):
 
 def read(root, max_frames=500):
     recorder = WarningRecorder(Silent())
-    return read_masks(root, max_frames, recorder), " ".join(recorder.warnings)
+    data = read_masks(root, recorder, max_frames)
+    data.require_patients()
+    return data, " ".join(recorder.warnings)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +56,7 @@ def test_every_encoding_gives_the_same_classes(tmp_path, mask, suffix, classes):
         save_pair(tmp_path, name, mask, suffix, lossless=True)
     data, warnings = read(tmp_path)
     assert data.classes == classes
-    assert (data.masks == CLASSES).all()
+    assert all((data.mask(row) == CLASSES).all() for row in (0, 1))
     assert not warnings
 
 
@@ -68,7 +70,7 @@ def test_255_is_unknown_unless_it_is_the_only_foreground(tmp_path):
     save_pair(tmp_path, "c_1", np.full_like(CLASSES, 255))
     data, warnings = read(tmp_path)
     assert data.classes == ["0", "1", "2"]
-    assert (data.masks[0, :, 16:] == 255).all()
+    assert (data.mask(0)[:, 16:] == 255).all()
     assert list(data.patients) == ["a", "b"]
     assert "1 file(s) wholly unknown" in warnings
 
@@ -77,7 +79,7 @@ def test_renumbered_palettes_are_read_by_colour(tmp_path):
     save_pair(tmp_path, "a_1", with_palette(CLASSES, COLOURS))
     save_pair(tmp_path, "b_1", with_palette(2 - CLASSES, COLOURS[::-1]))
     data, warnings = read(tmp_path)
-    assert (data.masks == CLASSES).all()
+    assert all((data.mask(row) == CLASSES).all() for row in (0, 1))
     assert "palettes differ" in warnings
 
 
@@ -95,7 +97,7 @@ def test_files_are_paired_and_grouped_in_any_case_and_strays_are_named(tmp_path)
     assert [path.stem for path in data.images[:2]] == ["case_1_2", "Case_1_10"]
     for part in ("x_1.jpg", "y_1.png", "snapshot.jpg, are not named PATIENT_FRAME"):
         assert part in warnings
-    with pytest.raises(UserError, match="only the command probe"):
+    with pytest.raises(UserError, match="holds segmentation masks"):
         read_dataset(tmp_path, pytest.fail)
     (tmp_path / "classes.mp4").touch()  # the CSV is now an episode's
     assert not holds_masks(tmp_path)

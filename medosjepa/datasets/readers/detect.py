@@ -7,26 +7,12 @@ from pathlib import Path
 from medosjepa.core.errors import UserError
 from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.episode import Dataset, Warn
+from medosjepa.datasets.masks.reading import holds_masks
 from medosjepa.datasets.readers.episodes import read_episodes
 from medosjepa.datasets.readers.label_formats import FOLDER_LAYOUTS
-from medosjepa.datasets.readers.masks import subfolder
-from medosjepa.datasets.readers.pairing import stem_of
 from medosjepa.datasets.tables.layout import parse_columns, warn_of_fixed_format
-from medosjepa.video.discovery import discover
 from medosjepa.video.reader import VIDEO_SUFFIXES
 from medosjepa.video.viewing import Viewing
-
-
-def holds_masks(root: Path) -> bool:
-    """Whether `root` has images/ and masks/, and no labelled videos, which would come first."""
-    if not (root.is_dir() and subfolder(root, "images") and subfolder(root, "masks")):
-        return False
-    if any(layout.matches(root, root) for layout in FOLDER_LAYOUTS):
-        return False
-    # An episode's CSV is named like its video or frame folder. Any other is only a list.
-    tables = {str(path.with_suffix("")).casefold() for path in root.rglob("*.[cC][sS][vV]")}
-    sources = discover([root]).footage if tables else []
-    return tables.isdisjoint(str(stem_of(source)).casefold() for source in sources)
 
 
 def read_dataset(root: Path, warn: Warn, reading: ReadingConfig | None = None) -> Dataset:
@@ -43,8 +29,8 @@ def read_dataset(root: Path, warn: Warn, reading: ReadingConfig | None = None) -
     parse_columns(reading.columns)  # checked first, so that its error is not blamed on a file
     if not reading.labels and holds_masks(root):
         raise UserError(
-            f"{root} holds segmentation masks, which only the command probe takes. Give videos "
-            "with steps, actions or other labels over time."
+            f"{root} holds segmentation masks, and no labels over time. Give videos "
+            "with steps or actions. The commands labels and probe take masks."
         )
     dataset = _read_own_layout(root, Path(reading.labels or root), reading, warn)
     if dataset is None:

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import Warn
-from medosjepa.datasets.segmentation import MASK_SIZE, UNKNOWN
+from medosjepa.datasets.segmentation import UNKNOWN
 from medosjepa.video.frames import Size, UnreadableSource
 from medosjepa.video.images import open_image
 
@@ -28,7 +28,7 @@ class MaskFile:
     path: Path
     kind: Literal["grey", "palette", "rgb"]
     size: Size  # (width, height) of the file, upright
-    values: np.ndarray  # (MASK_SIZE, MASK_SIZE): grey levels, palette indices or packed colours
+    values: np.ndarray
     colours: dict[int, int]  # the packed colour of each value that the whole file has
 
 
@@ -82,8 +82,7 @@ def _shrunk(path: Path, image: Image.Image) -> MaskFile:
         raise UnreadableSource(path, reason, _REMEDY)
     if present[0] < 0:
         raise UnreadableSource(path, "it has negative values", f"Mark unknown pixels {UNKNOWN}.")
-    rows, columns = ((np.arange(MASK_SIZE) + 0.5) * side / MASK_SIZE for side in values.shape)
-    small = values[np.ix_(rows.astype(int), columns.astype(int))]
+    small = values
     if image.mode == "RGB":
         return MaskFile(path, "rgb", image.size, small, {value: value for value in present})
     if image.mode == "P":
@@ -98,7 +97,7 @@ def _packed(rgb: np.ndarray) -> np.ndarray:
     return rgb[..., 0] << 16 | rgb[..., 1] << 8 | rgb[..., 2]
 
 
-def index_classes(masks: Sequence[MaskFile], warn: Warn) -> tuple[list[str], np.ndarray]:
+def index_classes(masks: Sequence[MaskFile], warn: Warn) -> tuple[list[str], list[np.ndarray]]:
     """Finds the classes that a dataset's masks have in common.
 
     Returns:
@@ -123,7 +122,7 @@ def index_classes(masks: Sequence[MaskFile], warn: Warn) -> tuple[list[str], np.
     if len(present) < 2:
         raise UserError(f"The masks in {folder} have fewer than two classes. Check their export.")
     index_of = {code: index for index, code in enumerate(present)}
-    indices = np.full((len(masks), MASK_SIZE, MASK_SIZE), UNKNOWN, np.uint8)
+    indices = [np.full(mask.values.shape, UNKNOWN, np.uint8) for mask in masks]
     for target, mask, by_value in zip(indices, masks, codes, strict=True):
         for value, code in by_value.items():
             target[mask.values == value] = index_of.get(code, UNKNOWN)

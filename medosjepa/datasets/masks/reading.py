@@ -4,6 +4,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Collection, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,11 @@ from medosjepa.core.errors import UserError
 from medosjepa.core.indices import evenly_spaced
 from medosjepa.core.observer import Observer
 from medosjepa.datasets.episode import Warn
-from medosjepa.datasets.readers.mask_files import MaskFile, index_classes, read_mask
+from medosjepa.datasets.masks.mask_files import MaskFile, index_classes, read_mask
+from medosjepa.datasets.readers.label_formats import FOLDER_LAYOUTS
+from medosjepa.datasets.readers.pairing import stem_of
 from medosjepa.datasets.segmentation import UNKNOWN, MaskDataset
-from medosjepa.video.discovery import natural_order
+from medosjepa.video.discovery import discover, natural_order
 from medosjepa.video.images import IMAGE_SUFFIXES, read_image
 
 _MASK_SUFFIXES = IMAGE_SUFFIXES | {".gif", ".pgm"}
@@ -36,13 +39,28 @@ def subfolder(root: Path, name: str) -> Path | None:
     return folders[0] if folders else None
 
 
-def read_masks(root: Path, max_frames: int, observer: Observer) -> MaskDataset:
+def holds_masks(root: Path) -> bool:
+    """Whether `root` has masks, and no labelled videos, which would come first."""
+    if not (root.is_dir() and subfolder(root, "images") and subfolder(root, "masks")):
+        return False
+    if any(layout.matches(root, root) for layout in FOLDER_LAYOUTS):
+        return False
+    # An episode's CSV is named like its video or frame folder. Any other is only a list.
+    tables = {str(path.with_suffix("")).casefold() for path in root.rglob("*.[cC][sS][vV]")}
+    sources = discover([root]).footage if tables else []
+    return tables.isdisjoint(str(stem_of(source)).casefold() for source in sources)
+
+
+def read_masks(root: Path, observer: Observer, max_frames: int | None = None) -> MaskDataset:
     """Reads and checks up to `max_frames` pairs of each patient, evenly spread over their names."""
     pairs = _pairs(root, observer.warn)
+    refusal = _numbered_series(
+        [image for image in pairs if not _PATIENT_FRAME.fullmatch(image.stem)]
+    )
     chosen = [
         (patient, images[index])
         for patient, images in _by_patient(list(pairs), observer.warn).items()
-        for index in evenly_spaced(len(images), min(max_frames, len(images)))
+        for index in evenly_spaced(len(images), min(max_frames or len(images), len(images)))
     ]
     files = []
     for done, (_, image) in enumerate(chosen, 1):
@@ -51,7 +69,9 @@ def read_masks(root: Path, max_frames: int, observer: Observer) -> MaskDataset:
         observer.progress("Reading masks", done, len(chosen))
     classes, masks = index_classes(files, observer.warn)
 
-    labelled = (masks != UNKNOWN).any((1, 2))
+    labelled = np.array([(mask != UNKNOWN).any() for mask in masks])
+    masks = [mask for mask, keep in zip(masks, labelled, strict=True) if keep]
+    counts = np.array([np.bincount(mask.ravel(), minlength=UNKNOWN + 1) for mask in masks])
     _warn_left_out(
         [files[i].path for i in np.flatnonzero(~labelled)], "wholly unknown", observer.warn
     )
@@ -60,14 +80,14 @@ def read_masks(root: Path, max_frames: int, observer: Observer) -> MaskDataset:
     for row, (patient, _) in enumerate(chosen):
         patients.setdefault(patient, []).append(row)
     if len(patients) < 2:
-        raise UserError(
+        refusal = refusal or (
             f"{root} has masks of {len(patients)} patient(s), and a probe must test on another "
             "than it trains on. Name the files PATIENT_FRAME, such as 12_0450.png, and give at "
             "least two patients."
         )
-    _warn_of_rare_classes(classes, masks, observer.warn)
+    _warn_of_rare_classes(classes, counts.sum(0), observer.warn)
     summary = f"{len(chosen)} images of {len(patients)} patients. Classes: {', '.join(classes)}."
-    if unknown := np.mean(masks[labelled] == UNKNOWN):
+    if unknown := counts[:, UNKNOWN].sum() / counts.sum():
         summary += f" {unknown:.2%} of the pixels are {UNKNOWN}, unknown, and are not scored."
     observer.note(summary)
     if unknown > _MAX_UNKNOWN_SHARE:
@@ -75,7 +95,17 @@ def read_masks(root: Path, max_frames: int, observer: Observer) -> MaskDataset:
             f"{unknown:.0%} of the pixels are {UNKNOWN}, and are read as unknown. If white is a "
             "class, give it another value."
         )
-    return MaskDataset(classes, [image for _, image in chosen], masks[labelled], patients)
+    values = [int(name) for name in classes] if classes[0].isdecimal() else None
+    return MaskDataset(
+        "masks",
+        classes,
+        [image for _, image in chosen],
+        [partial(np.copy, mask) for mask in masks],
+        counts[:, : len(classes)],
+        values,
+        patients,
+        refusal,
+    )
 
 
 def _pairs(root: Path, warn: Warn) -> dict[Path, Path]:
@@ -132,7 +162,6 @@ def _by_patient(images: Sequence[Path], warn: Warn) -> dict[str, list[Path]]:
         patient = clips[name] if counts[clips.get(name, "").casefold()] > 1 else name
         groups.setdefault(spellings.setdefault(patient.casefold(), patient), []).append(image)
     unnamed = [image for image, match in matches.items() if not match]
-    _refuse_numbered_series(unnamed)
     if unnamed:
         warn(
             f"{len(unnamed)} image(s), such as {unnamed[0].name}, are not named PATIENT_FRAME, so "
@@ -142,18 +171,19 @@ def _by_patient(images: Sequence[Path], warn: Warn) -> dict[str, list[Path]]:
     return groups
 
 
-def _refuse_numbered_series(images: Sequence[Path]) -> None:
+def _numbered_series(images: Sequence[Path]) -> str:
     """Names such as 1.png and 2.png are mostly one video's frames, which no split may part."""
     series: dict[str, Path] = {}
     for image in images:
         if (match := _NUMBERED.fullmatch(image.stem)) and not _PATIENT_WORD.fullmatch(match[1]):
             first = series.setdefault(match[1].casefold(), image)
             if first != image:
-                raise UserError(
+                return (
                     f"{first.name} and {image.name} do not show whether they are of one patient, "
                     "who must not be both trained and tested on. Name the files PATIENT_FRAME, "
                     "such as 12_0450.png, or patient12.png if each has only one."
                 )
+    return ""
 
 
 def _check_alignment(image: Path, mask: MaskFile, warn: Warn) -> None:
@@ -174,8 +204,7 @@ def _check_alignment(image: Path, mask: MaskFile, warn: Warn) -> None:
         )
 
 
-def _warn_of_rare_classes(classes: Sequence[str], masks: np.ndarray, warn: Warn) -> None:
-    counts = sum(np.bincount(mask.ravel(), minlength=UNKNOWN + 1) for mask in masks)
+def _warn_of_rare_classes(classes: Sequence[str], counts: np.ndarray, warn: Warn) -> None:
     counts = np.asarray(counts)[: len(classes)]
     rare = [classes[int(index)] for index in np.flatnonzero(counts < _RARE_SHARE * counts.sum())]
     if rare:
