@@ -11,12 +11,16 @@ from ..forwarding import run_workflow
 from ..tables import new_table
 
 if TYPE_CHECKING:
-    from medosjepa.datasets.survey import LabelsResult
+    from medosjepa.datasets.survey import LabelsResult, MaskLabelsResult
+
+_MAX_PATIENT_ROWS = 50  # pictures whose names show no patient are each one
 
 
 def labels(
-    dataset: Annotated[Path, Argument(help="A dataset as for finetune, or one video.")],
-    out: Annotated[Path | None, Option(help="A CSV file, to get one row for each sample.")] = None,
+    dataset: Annotated[Path, Argument(help="Labelled videos, one video, or masks.")],
+    out: Annotated[
+        Path | None, Option(help="A CSV file, to get a row a sample or picture.")
+    ] = None,
     labels: options.Labels = None,
     columns: options.Columns = None,
     time_unit: options.TimeUnit = None,
@@ -28,8 +32,34 @@ def labels(
     run_workflow("labels", locals(), _show)
 
 
-def _show(result: "LabelsResult", console: Console) -> None:
+def _show(result: "LabelsResult | MaskLabelsResult", console: Console) -> None:
+    from medosjepa.datasets.survey import MaskLabelsResult  # here, so that --help stays quick
+
     console.print(f"Format: {result.format}")
+    if isinstance(result, MaskLabelsResult):
+        _show_masks(result, console)
+    else:
+        _show_videos(result, console)
+    if result.out:
+        console.print(f"Labels: {result.out}")
+
+
+def _show_masks(result: "MaskLabelsResult", console: Console) -> None:
+    console.print(f"{result.pictures} picture(s) of {len(result.patients)} patient(s)")
+    patients = new_table("patient", "pictures")
+    for name, count in list(result.patients.items())[:_MAX_PATIENT_ROWS]:
+        patients.add_row(name, str(count))
+    console.print(patients)
+    if len(result.patients) > _MAX_PATIENT_ROWS:
+        console.print("--out and --json list the other patients.")
+    classes = new_table("class", "share of pixels", "pictures")
+    for each in result.classes:
+        classes.add_row(each.name, f"{each.share:.2%}", str(each.pictures))
+    console.print(classes)
+    console.print(f"Unknown, and never trained on or scored: {result.unknown_share:.2%} of pixels")
+
+
+def _show_videos(result: "LabelsResult", console: Console) -> None:
     if result.columns:
         roles = (f"{role}={'+'.join(names)}" for role, names in result.columns.items())
         console.print(f"Columns: {', '.join(roles)}")
@@ -56,5 +86,3 @@ def _show(result: "LabelsResult", console: Console) -> None:
             table.add_row(each.name, f"{each.share:.1%}", str(each.videos))
         if classes:
             console.print(table)
-    if result.out:
-        console.print(f"Labels: {result.out}")

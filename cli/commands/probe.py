@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def probe(
     dataset: Annotated[
-        Path, Argument(help="A dataset as for finetune, or a folder with images/ and masks/.")
+        Path, Argument(help="A dataset as for finetune, or one with segmentation masks.")
     ],
     model: Annotated[
         list[str], Option("--model", "-m", help=f"{options.ANY_ENCODER} May be repeated.")

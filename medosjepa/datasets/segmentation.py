@@ -10,7 +10,7 @@ from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import Dataset, Episode, Signals
 from medosjepa.video.images import ImageSequence
 
-MASKS_KIND = "masks"  # the format's name in results
+MASKS_KIND = "masks"  # as `Dataset.kind`, whatever the format
 UNKNOWN = 255  # in a numbered mask, and among class indices
 BACKGROUND = "background"  # the first class of a format that has one
 
@@ -24,9 +24,15 @@ class MaskDataset:
     images: list[Path]
     decoders: list[Callable[[], np.ndarray]]  # for `mask`; they can be sent to another process
     pixel_counts: np.ndarray  # (N, classes) int64; unknown pixels count for no class
+    unknown_counts: np.ndarray  # (N,) int64
     values: list[int] | None  # each class's pixel value, if the masks are numbered pictures
     patients: dict[str, list[int]]  # each patient's indices into `images`
     split_refusal: str = ""  # why the patients cannot be split, if so
+
+    @property
+    def unknown_share(self) -> float:
+        unknown = self.unknown_counts.sum()
+        return float(unknown / (unknown + self.pixel_counts.sum()))
 
     def mask(self, row: int) -> np.ndarray:
         """(H, W) uint8 indices into `classes`, or UNKNOWN, at the upright image's own size."""

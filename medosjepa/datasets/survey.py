@@ -1,4 +1,4 @@
-"""A dataset's labels at its samples, as names and as counts, for checking before any training."""
+"""A dataset's labels at its samples, or its masks' pixels, counted for checking before training."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -24,6 +24,7 @@ from medosjepa.datasets.kinematics import TIME_TOLERANCE
 from medosjepa.datasets.labels import Labels, class_names, labels_at
 from medosjepa.datasets.patients import videos_by_patient
 from medosjepa.datasets.sampling import episode_samples, lone_labels
+from medosjepa.datasets.segmentation import MaskDataset
 from medosjepa.datasets.spans import first_time, video_seconds
 from medosjepa.video.frames import Frame, sample_interval
 from medosjepa.video.images import ImageSequence
@@ -31,6 +32,7 @@ from medosjepa.video.images import ImageSequence
 SAMPLES_CSV = csv_guard(
     r"video,frame,time,step,action,risk(,box[0-9]*_[a-z]+)+(,patient)?", "sampled labels"
 )
+PIXELS_CSV = csv_guard(r"picture,patient,unknown_pixels,.*", "counts of pixels")
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,24 @@ class LabelsResult:
 
 
 @dataclass(frozen=True)
+class MaskClassSummary:
+    name: str
+    share: float  # of all pixels
+    pictures: int  # how many show it
+
+
+@dataclass(frozen=True)
+class MaskLabelsResult:
+    format: str
+    pictures: int
+    patients: dict[str, int]  # how many pictures each has
+    classes: list[MaskClassSummary]
+    unknown_share: float  # of all pixels, so it adds up to 1 with the classes' shares
+    out: Path | None
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
 class SampledLabels:
     """The labels of one episode's N samples."""
 
@@ -96,6 +116,39 @@ class SampledLabels:
             heading = BOX[part].replace("box", f"box{number + 1}") if number else BOX[part]
             columns[heading] = boxes[:, number, part]
         return columns
+
+
+def survey_masks(
+    data: MaskDataset, root: Path, out: Path | None, recorder: WarningRecorder
+) -> MaskLabelsResult:
+    """Sums up the masks that were read from `root`. `out` gets a CSV with a row a picture."""
+    if data.split_refusal:
+        recorder.warn(f"No patients can be held out. {data.split_refusal}")
+    counts = dict(zip(data.classes, data.pixel_counts.T, strict=True))
+    if out:
+        patient_of = {row: patient for patient, rows in data.patients.items() for row in rows}
+        with csv_file(out) as add_rows:
+            add_rows(
+                {
+                    "picture": [image.relative_to(root).as_posix() for image in data.images],
+                    "patient": [patient_of[row] for row in range(len(data.images))],
+                    "unknown_pixels": data.unknown_counts,
+                    **{f"pixels_{name}": pixels for name, pixels in counts.items()},
+                }
+            )
+    total = data.pixel_counts.sum() + data.unknown_counts.sum()
+    return MaskLabelsResult(
+        format=data.format,
+        pictures=len(data.images),
+        patients={patient: len(rows) for patient, rows in data.patients.items()},
+        classes=[
+            MaskClassSummary(name, float(pixels.sum() / total), int((pixels > 0).sum()))
+            for name, pixels in counts.items()
+        ],
+        unknown_share=data.unknown_share,
+        out=out,
+        warnings=recorder.warnings,
+    )
 
 
 def survey_labels(data: Dataset, out: Path | None, recorder: WarningRecorder) -> LabelsResult:

@@ -1,6 +1,7 @@
 """What `probe` finds, and the two files in which `--out` saves it."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -131,7 +132,7 @@ def add_mask_examples(
         "Predictions",
         "Test images at even steps through the test set, with masks at the size that is scored.",
     )
-    are_colours = data.classes[0].startswith("#")
+    are_colours = all(re.fullmatch("#[0-9a-f]{6}", name) for name in data.classes)
     colours = data.classes if are_colours else class_colours(len(data.classes))
     legend = dict(zip(data.classes, colours, strict=True))
     page.key(legend | {"unknown (white)": _UNKNOWN_COLOUR} if UNKNOWN in truth else legend)

@@ -48,6 +48,8 @@ class SegmentationProbe:
     def __init__(
         self, data: MaskDataset, folds: list[Fold], scratch: Path, observer: Observer
     ) -> None:
+        if np.count_nonzero(data.pixel_counts.any(0)) < 2:
+            raise UserError("The masks show fewer than two classes. Check their export.")
         self._data = data
         # (N, MASK_SIZE, MASK_SIZE) class indices.
         self.masks = np.stack([shrunk(data.mask(row)) for row in range(len(data.images))])

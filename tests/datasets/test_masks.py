@@ -1,5 +1,7 @@
 """The reader of images/ and masks/: every way to store classes, and what it refuses."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -21,7 +23,7 @@ def with_palette(indices, colours):
 
 def save_pair(root, name, mask, suffix=".png", **options):
     for folder in ("images", "masks"):
-        (root / folder).mkdir(parents=True, exist_ok=True)
+        (root / folder / name).parent.mkdir(parents=True, exist_ok=True)
     Image.new("RGB", (64, 64)).save(root / "images" / f"{name}.jpg")
     image = mask if isinstance(mask, Image.Image) else Image.fromarray(mask)
     image.save(root / "masks" / f"{name}{suffix}", **options)
@@ -123,6 +125,83 @@ def test_what_could_be_misread_is_refused(tmp_path, name, mask, options, message
     save_pair(tmp_path, name, mask, **options)
     with pytest.raises(UserError, match=message):
         read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("place", "text", "stored"),
+    [
+        ("class_names.txt", "_background_\nliver\nhook\nclip", [0, 1, 2, 3]),
+        (
+            "class_names.txt",
+            "__ignore__\r\n_background_\r\nliver\r\nhook\r\nclip\r\n",
+            [0, 1, 2, 3],
+        ),
+        ("masks/class_names.txt", "\ufeffliver\n\nhook\nBackground\nclip\n\n", [3, 0, 2, 4]),
+        ("class_names.txt", "50 background\n21: liver\n32,hook\n7\tclip\n", [50, 21, 32, 7]),
+    ],
+)
+def test_a_list_names_the_numbers_and_the_background_comes_first(tmp_path, place, text, stored):
+    for name in ("a_1", "b_1"):
+        save_pair(tmp_path, name, np.uint8(stored)[CLASSES])
+    (tmp_path / place).write_bytes(text.encode())
+    data, warnings = read(tmp_path)
+    assert data.classes == ["background", "liver", "hook", "clip"]
+    assert data.values == stored
+    assert (data.mask(1) == CLASSES).all()
+    assert data.pixel_counts.tolist() == [[1024, 1024, 2048, 0]] * 2
+    assert not warnings
+
+
+def test_a_list_of_two_names_fits_binary_masks_and_no_others(tmp_path):
+    save_pair(tmp_path, "a_1", np.uint8([0, 255, 255])[CLASSES])
+    (tmp_path / "class_names.txt").write_text("background\ntool\n")
+    data = read_masks(tmp_path, Silent())
+    assert data.values == [0, 255]
+    assert (data.mask(0) == (CLASSES > 0)).all()
+    save_pair(tmp_path, "a_1", CLASSES)
+    with pytest.raises(UserError, match=r"a_1\.png holds 2, which .*class_names\.txt does not"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("names", "patients", "refusal"),
+    [
+        ("anna/1 anna/2 Bert/1", {"anna": [0, 1], "Bert": [2]}, ""),
+        ("train/c1/clip1_1 val/c1/clip2_1 val/c2/clip1_1", {"c1": [0, 1], "c2": [2]}, ""),
+        ("train/12_1 val/12_2 val/15_1", {"12": [0, 1], "15": [2]}, ""),
+        ("study/12_1 study/15_1", {"12": [0], "15": [1]}, ""),
+        ("video1_80/1 video1_160/1 video2_0/1", {"video1": [0, 1], "video2_0": [2]}, ""),
+        ("anna/1 anna/2", {"anna": [0, 1]}, "1 patient"),
+        ("batch1/12_1 batch2/12_2", {"batch1": [0], "batch2": [1]}, "like one patient's"),
+        ("1 2", {"1": [0], "2": [1]}, "whether they are of one patient"),
+    ],
+)
+def test_folders_tell_patients_and_only_a_split_needs_them(tmp_path, names, patients, refusal):
+    for name in names.split():
+        save_pair(tmp_path, name, CLASSES)
+    data = read_masks(tmp_path, Silent())
+    assert data.patients == patients
+    with pytest.raises(UserError, match=refusal) if refusal else nullcontext():
+        data.require_patients()
+
+
+def test_labels_counts_pixels_and_writes_a_row_a_picture(command, tmp_path):
+    root = tmp_path / "set"
+    save_pair(root, "a_1", CLASSES)
+    save_pair(root, "a_2", np.uint8([0, 255, 0])[CLASSES])
+    result = command.json("labels", root, "--out", "read.csv")
+    assert (result["format"], result["pictures"]) == ("images and masks", 2)
+    assert result["patients"] == {"a": 2}
+    assert result["classes"][0] == {"name": "0", "share": 0.5, "pictures": 2}
+    assert result["classes"][2] == {"name": "2", "share": 0.25, "pictures": 1}
+    assert result["unknown_share"] == 0.125
+    assert "No patients can be held out" in result["warnings"][-1]
+    assert (tmp_path / "read.csv").read_text("utf-8-sig").splitlines() == [
+        "picture,patient,unknown_pixels,pixels_0,pixels_1,pixels_2",
+        "images/a_1.jpg,a,0,1024,1024,2048",
+        "images/a_2.jpg,a,1024,3072,0,0",
+    ]
+    assert "2 picture(s) of 1 patient(s)" in command("labels", root, "--out", "read.csv").stdout
 
 
 def test_a_truncated_mask_is_refused(tmp_path):

@@ -27,16 +27,20 @@ def read_dataset(root: Path, warn: Warn, reading: ReadingConfig | None = None) -
         )
     viewing = Viewing.of(reading.layout, reading.tone)
     parse_columns(reading.columns)  # checked first, so that its error is not blamed on a file
-    if not reading.labels and holds_masks(root):
+    try:
+        dataset = _read_own_layout(root, Path(reading.labels or root), reading, warn)
+        if dataset is None:
+            # With --labels, a known layout still gives the videos' names and frame numbers.
+            known = reading.labels and _read_own_layout(root, root, reading, lambda _: None)
+            dataset = read_episodes(root, warn, reading, known or None)
+    except UserError as error:
+        # Asked last, since a folder may have both, as CVAT's polygons beside its tags.
+        if reading.labels or not holds_masks(root):
+            raise
         raise UserError(
-            f"{root} holds segmentation masks, and no labels over time. Give videos "
-            "with steps or actions. The commands labels and probe take masks."
-        )
-    dataset = _read_own_layout(root, Path(reading.labels or root), reading, warn)
-    if dataset is None:
-        # With --labels, a known layout still gives the videos' names and frame numbers.
-        known = reading.labels and _read_own_layout(root, root, reading, lambda _: None)
-        dataset = read_episodes(root, warn, reading, known or None)
+            f"{root} holds segmentation masks, and no labels over time. Give videos with steps or "
+            "actions. The commands labels and probe take masks."
+        ) from error
     if not dataset.episodes:
         raise UserError(f"{root} has labels, but no video that goes with them. Add the videos.")
     name, count = Counter(episode.name.casefold() for episode in dataset.episodes).most_common(1)[0]
