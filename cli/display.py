@@ -64,7 +64,7 @@ class Display(Observer):
                 self._bar.start()
         if total and self._done_at_start < done < total:
             seconds_left = (now - self._start_time) * (total - done) / (done - self._done_at_start)
-            detail = f"{detail}, {timedelta(seconds=round(seconds_left))} left"
+            detail = f"{detail}, {timedelta(seconds=round(seconds_left))} left".removeprefix(", ")
         self._bar.update(self._task[1], completed=done, total=total, detail=detail)
         if not self.console.is_terminal and now - self._last_line_time >= _LOG_LINE_SECONDS:
             self._last_line_time = now

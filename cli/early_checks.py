@@ -37,7 +37,6 @@ _INPUTS = (
 _MODELS = ("model", "init", "teacher")
 _FLAGS = {
     "features": "--features",
-    "format": "--format",
     "quality": "--quality",
     "save_as": "--save-as",
 }
@@ -52,7 +51,7 @@ def checked_early(command: Callable[..., None]) -> Callable[..., None]:
         given = {name: value for name, value in arguments.items() if value is not None}
         try:
             _check_paths(given)
-            _check_words(given)
+            _check_words(command.__name__, given)
             _check_settings(command.__name__, given)
         except UserError as error:
             exit_with_error(str(error), 2, arguments["as_json"])
@@ -90,8 +89,8 @@ def _check_paths(given: Mapping[str, Any]) -> None:
         refuse_missing_model(model)
 
 
-def _check_words(given: Mapping[str, Any]) -> None:
-    for name, flag in _FLAGS.items():
+def _check_words(command: str, given: Mapping[str, Any]) -> None:
+    for name, flag in (_FLAGS | {"format": f"{command} --format"}).items():
         if name in given:
             choice(flag, given[name])
     device_choice(given.get("device"))

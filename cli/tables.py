@@ -31,6 +31,19 @@ def score_table(
     return table
 
 
+def without_class_scores(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """The scores but for those that `mask_class_table` shows."""
+    return {key: value for key, value in metrics.items() if not key.startswith(("iou_", "dice_"))}
+
+
+def mask_class_table(metrics: Mapping[str, Any]) -> Table:
+    """A row for each class of masks, with its IoU and its Dice."""
+    table = new_table("class", "iou", "dice")
+    for name in (key.removeprefix("iou_") for key in metrics if key.startswith("iou_")):
+        table.add_row(name, score_text(metrics[f"iou_{name}"]), score_text(metrics[f"dice_{name}"]))
+    return table
+
+
 def score_text(value: float | list[float] | None, key: str = "") -> str:
     """A cell, rounded as the score `key` or else as percent. A list takes a line for each value."""
     if value is None:

@@ -37,12 +37,14 @@ _PUBLIC_MODULES = {
     "flow": "workflows.flow",
     "labels": "workflows.labels",
     "load": "weights.backbones",
+    "load_segmenter": "weights.store",
     "open_video": "video.decoding.random_access",
     "predict": "workflows.predict",
     "prepare": "workflows.prepare",
     "pretrain": "workflows.pretrain",
     "probe": "workflows.probe",
     "search": "workflows.search",
+    "segment": "workflows.segment",
     "table": "workflows.table",
     "track": "workflows.track",
     "verify": "workflows.verify",
@@ -58,6 +60,7 @@ if TYPE_CHECKING:
     from medosjepa.medos.model import MedOS as MedOS
     from medosjepa.video.decoding.random_access import open_video as open_video
     from medosjepa.weights.backbones import load as load
+    from medosjepa.weights.store import load_segmenter as load_segmenter
     from medosjepa.workflows.demo import demo as demo
     from medosjepa.workflows.encode import encode as encode
     from medosjepa.workflows.export import export as export
@@ -69,6 +72,7 @@ if TYPE_CHECKING:
     from medosjepa.workflows.pretrain import pretrain as pretrain
     from medosjepa.workflows.probe import probe as probe
     from medosjepa.workflows.search import search as search
+    from medosjepa.workflows.segment import segment as segment
     from medosjepa.workflows.table import table as table
     from medosjepa.workflows.track import track as track
     from medosjepa.workflows.verify import verify as verify

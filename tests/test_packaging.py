@@ -16,8 +16,8 @@ ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = {"medosjepa": "", "cli": "cli", "presets": "presets", "tests": "tests"}
 # Each floor's folders. All may import from floors 1 and 2 below them, and from the folders named.
 FLOOR_3 = "mcjepa datasets archive synthetic training reporting"
-FLOOR_4 = "medos features motion evaluation preparing"
-FLOOR_5 = "formats prediction embeddings probing pretraining tracking"
+FLOOR_4 = "medos features motion evaluation preparing segmenter"
+FLOOR_5 = "formats prediction embeddings probing pretraining tracking segmenting"
 FLOOR_6 = "finetuning weights comparing checks"
 FLOORS = [
     {"core": ""},
@@ -28,6 +28,7 @@ FLOORS = [
         "features": "mcjepa datasets",
         "motion": "mcjepa",
         "evaluation": "datasets",
+        "segmenter": "mcjepa synthetic training",
         "preparing": "archive datasets reporting",
     },
     {
@@ -37,10 +38,11 @@ FLOORS = [
         "probing": f"{FLOOR_3} {FLOOR_4}",
         "pretraining": f"{FLOOR_3} {FLOOR_4}",
         "tracking": "mcjepa datasets motion",
+        "segmenting": f"{FLOOR_3} evaluation segmenter",
     },
     {
         "finetuning": f"{FLOOR_3} {FLOOR_4} prediction",
-        "weights": "mcjepa medos training formats",
+        "weights": "mcjepa medos segmenter synthetic training formats",
         "comparing": f"{FLOOR_3} {FLOOR_4} formats",
         "checks": f"{FLOOR_3} {FLOOR_4} pretraining",
     },

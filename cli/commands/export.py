@@ -18,16 +18,18 @@ def export(
     format: Annotated[str, Option(help="timm writes a folder, and onnx a file.")] = "timm",
     out: Annotated[Path | None, Option(help="Where to write. By default under runs/.")] = None,
     encoder_only: Annotated[
-        bool, Option("--encoder-only", help="Of a fine-tuned run, leave the heads behind.")
+        bool, Option("--encoder-only", help="Leave any heads and segmenter behind.")
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write a model's encoder for other tools, and check that it gives the same features there."""
+    """Write an encoder or a segmenter for other tools, and check that it answers alike there."""
     run_workflow("export", locals(), _show)
 
 
 def _show(result: "ExportResult", console: Console) -> None:
-    console.print(
-        f"Wrote {result.out}. Its features differ from ours by at most "
-        f"{result.largest_difference:.0e}.\n{result.usage}"
-    )
+    difference = f"Its features differ from ours by at most {result.largest_difference:.0e}."
+    if result.kind == "segmenter":
+        difference = f"Its masks differ from ours in {result.largest_difference:.3%} of the pixels."
+    console.print(f"Wrote {result.out}. {difference}\n{result.usage}\nModel card: {result.card}")
+    if result.segmenter:
+        _show(result.segmenter, console)

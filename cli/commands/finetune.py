@@ -10,7 +10,7 @@ from medosjepa.core.text import counted, printable
 
 from .. import options
 from ..forwarding import run_workflow
-from ..tables import new_table, score_table, score_text
+from ..tables import mask_class_table, new_table, score_table, score_text, without_class_scores
 
 if TYPE_CHECKING:
     from medosjepa.finetuning.results import FinetuneResult
@@ -24,7 +24,8 @@ def finetune(
         bool | None, Option(help="Train the heads on cached features (the default), or end to end.")
     ] = None,
     split: Annotated[
-        str | None, Option(help="An official split's name, or holdout, crossval, loo or louo.")
+        str | None,
+        Option(help="An official split, holdout, crossval, loo, louo, or all, which tests none."),
     ] = None,
     test: options.Test = None,
     val: Annotated[
@@ -60,30 +61,48 @@ def finetune(
     devices: options.Devices = 1,
     as_json: options.Json = False,
 ) -> None:
-    """Train MedOS on labelled videos, and score it on held-out ones. Run it again to resume."""
+    """Train MedOS on labelled videos, or a segmenter on masks. Run it again to resume."""
     run_workflow("finetune", locals(), show)
 
 
 def show(result: "FinetuneResult", console: Console) -> None:
+    console.print(f"Backbone: {printable(result.backbone)}")
+    fold = result.folds[0]
+    if result.model:
+        trained_on = counted(len(fold.train), "patient" if result.dataset == "masks" else "video")
+        console.print(f"Trained for {counted(fold.steps, 'step')} on {trained_on}.")
+    if fold.test:
+        _show_scores(result, console)
+    else:
+        console.print("No patient was held out, so there is no test score.")
+    models = result.out / ("seeds" if len(result.seeds) > 1 else "folds")
+    console.print(f"Model: {result.model}" if result.model else f"Models: {models}")
+    console.print(f"Report: {result.report}")
+    if not all(fold.finished for fold in result.folds):
+        console.print("The time is up, and steps remain. The same command goes on with them.")
+
+
+def _show_scores(result: "FinetuneResult", console: Console) -> None:
     from medosjepa.evaluation.scoring import unbeaten
 
     seeds = len(result.seeds)
-    console.print(f"Backbone: {printable(result.backbone)}")
     if result.model:
-        fold = result.folds[0]
-        console.print(f"Trained for {counted(fold.steps, 'step')} on {len(fold.train)} video(s).")
-        console.print(f"On {printable(', '.join(fold.test))}, which the model has not seen:")
+        tested = printable(", ".join(result.folds[0].test))
+        console.print(f"On {tested}, which the model has not seen:")
     elif seeds > 1:
         folds = len(result.folds) // seeds
         console.print(f"Over {seeds} seeds of {folds} fold(s), with their standard deviation:")
     else:
         console.print(f"Over {len(result.folds)} folds, with the standard deviation between them:")
     metrics = {key: value for key, value in result.metrics.items() if score_info(key).terminal}
+    metrics = without_class_scores(metrics)
     # The forecasts have baselines of their own, and one table of all would be too wide.
     for place in ("main", "forecasts"):
         if scores := {k: v for k, v in metrics.items() if score_info(k).terminal == place}:
             baselines = {n: each for n, each in result.baselines.items() if each.keys() & scores}
             console.print(score_table(scores, baselines, result.spread))
+    if "miou" in metrics:
+        console.print(mask_class_table(result.metrics))
     if "step" in result.confusion:
         keys = ("precision", "recall", "f1", "jaccard", "ap")
         table = new_table("step", *keys)
@@ -99,10 +118,6 @@ def show(result: "FinetuneResult", console: Console) -> None:
             f"{key} ({', '.join(names)})" for key, names in unbeaten_baselines.items()
         )
         console.print(f"No better than a baseline: {listed}.", style="yellow")
-    models = result.out / ("seeds" if seeds > 1 else "folds")
-    console.print(f"Model: {result.model}" if result.model else f"Models: {models}")
     console.print(f"All scores: {result.out / 'scores.json'}, and scores.csv for each video.")
-    console.print("Predictions lie beside each model.")
-    console.print(f"Report: {result.report}")
-    if not all(fold.finished for fold in result.folds):
-        console.print("The time is up, and steps remain. The same command goes on with them.")
+    if result.dataset != "masks":
+        console.print("Predictions lie beside each model.")

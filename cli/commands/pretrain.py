@@ -72,5 +72,7 @@ def show(result: "PretrainResult", console: Console) -> None:
     if result.kept_step != result.steps:
         console.print(f"The model is that of step {result.kept_step}: later ones scored worse.")
     console.print(f"Model: {result.model}\nReport: {result.report}")
+    if result.has_segmenter:
+        console.print(f"For instrument masks: medosjepa segment INPUT --model {result.out}")
     if not result.finished:
         console.print("The time is up, and steps remain. The same command goes on with them.")

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, Field
 
-from medosjepa.evaluation.label_metrics import CalibrationError, mean_of_known
+from medosjepa.evaluation.label_metrics import binned_calibration_error, mean_of_known
 from medosjepa.evaluation.scoring import VideoScores, average_folds
+from medosjepa.evaluation.segmentation_metrics import mask_scores
 from medosjepa.evaluation.significance import jackknife_margin
 from medosjepa.formats.results import Shortfall
 
@@ -29,6 +30,7 @@ class SavedFold(BaseModel):
     seed: int
     videos: dict[str, dict[str, float | list[float | None] | dict[str, float]]]
     calibration: dict[str, Annotated[list[float], Field(min_length=11, max_length=11)]]
+    pixels: dict[str, dict[str, tuple[int, int, int, int, int]]] = {}
 
 
 class RunScores(BaseModel):
@@ -63,10 +65,13 @@ class RunScores(BaseModel):
             if by_video and fold.videos:
                 parts = fold.videos
             if by_video and fold.calibration and key == "step_ece":
-                errors = {
-                    name: CalibrationError.pooled([b]) for name, b in fold.calibration.items()
+                bins = fold.calibration.items()
+                parts = {name: {key: binned_calibration_error(each)} for name, each in bins}
+            if by_video and fold.pixels:
+                parts = {
+                    name: mask_scores(np.array(list(counts.values())), list(counts))
+                    for name, counts in fold.pixels.items()
                 }
-                parts = {name: {key: error} for name, error in errors.items()}
             scored = {name: {key: each[key]} for name, each in parts.items() if _has(each, key)}
             if scored:
                 units.setdefault(fold.seed, []).append(scored)

@@ -37,6 +37,8 @@ def read_run_scores(folder: Path) -> RunScores:
             )
         config = build_config(FinetuneConfig, record.settings)
         saved = migrate_results(_read_json(folder / SCORES_FILE), config.seed, folder)
+        if not any(fold["test"] for fold in saved["folds"]):
+            raise UserError(f"{folder} was trained with --split all, so it has no test scores.")
         (model_input,) = (entry for entry in record.inputs if entry.startswith(MODEL_INPUT))
         tested = {entry.split(":")[1] for entry in record.inputs if entry.startswith(_TEST_INPUTS)}
         # Equal settings may have built another model in another release, so the format counts too.

@@ -1,9 +1,9 @@
 """The card that a weights file carries in its header: its settings, and what it was trained on."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from medosjepa.core.settings.config import ModelConfig
 from medosjepa.core.settings.medos import HeadsConfig, Vocabulary
@@ -15,17 +15,35 @@ MCJEPA_HEADS = ("flow", "content", "salience")  # as a card's `trained_heads` na
 HEADER_KEY = "medosjepa"
 
 
+class MaskClasses(BaseModel, frozen=True):
+    """A segmenter's classes, in the order of its outputs."""
+
+    names: tuple[str, ...]
+    values: tuple[Annotated[int, Field(ge=0, le=255)], ...]  # what a mask holds for each
+
+
+INSTRUMENTS = MaskClasses(names=("background", "instrument"), values=(0, 1))
+
+
 class ModelCard(BaseModel):
     """The settings and provenance of a weights file.
 
     It holds no file names, since one could name a patient.
     """
 
+    # The fields that a model inherits from the one that it was fine-tuned from.
+    HISTORY: ClassVar[tuple[str, ...]] = (
+        *("started_from", "taught_by", "video_hashes", "public_videos", "public_sets"),
+        "knows_timelines",
+    )
+
     format_version: int = FORMAT_VERSION
-    kind: Literal["mcjepa", "medos"] = "mcjepa"
+    kind: Literal["mcjepa", "medos", "segmenter"] = "mcjepa"
     model: ModelConfig  # with the preprocessing: image_size, mean and std
     heads: HeadsConfig = HeadsConfig()  # of a MedOS
     vocabulary: Vocabulary | None = None  # of a MedOS: its classes, inputs and sample rate
+    masks: MaskClasses | None = None  # if it has a segmenter, as most of the kind mcjepa do too
+    mask_pictures: int = 0  # the labelled pictures from which its segmenter learned
     steps: int = 0  # of training
     unfinished: bool = False  # whether it was saved before its run ended in order
     started_from: str | None = None  # a hub model's name, or a few words on other initial weights

@@ -90,7 +90,9 @@ SCORES = {
     "rollout_error": Score("Relative rollout error", 3, lower_is_better=True, panel=_RATIOS),
     "state_deviation": Score("State's standard deviation", 3),
     # Masks and point tracks
-    "miou": Score("Mean IoU (%)", headline=True),
+    "miou": Score("Mean IoU (%)", in_table=True, headline=True, panel="Mean IoU, percent"),
+    "mean_dice": Score("Mean Dice (%)", in_table=True),
+    "surface_dice": Score("Surface Dice, of the outlines (%)", in_table=True),
     "position_accuracy": Score("Position accuracy (%)"),
     "occlusion_accuracy": Score("Occlusion accuracy (%)"),
     "average_jaccard": Score("Average Jaccard (%)"),

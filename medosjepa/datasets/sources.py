@@ -14,6 +14,7 @@ from medosjepa.datasets.tables.csv_table import read_columns
 from medosjepa.video.discovery import DiscoveredSources, discover
 from medosjepa.video.frames import Source
 from medosjepa.video.images import ImageSequence
+from medosjepa.video.reader import VideoFile
 from medosjepa.video.viewing import AUTOMATIC, Viewing
 
 _CHOLECSEG8K = re.compile(r"video[0-9]+_[0-9]+/frame_[0-9]+_endo")
@@ -65,6 +66,36 @@ def assumed_rate(untimed: Sequence[Source]) -> str:
         f"{len(untimed)} folder(s) of frames are taken to be at 1 fps: "
         f"{first_few([each.name for each in untimed])}. --folder-fps gives another rate."
     )
+
+
+def videos_outside(out: Path, root: Path, footage: list[Source]) -> list[Source]:
+    """The sources under `root`, but for the results in `out`."""
+    if root.is_dir() and root.resolve().is_relative_to(out.resolve()):
+        raise UserError(f"{out} holds the inputs. Give the results a folder of their own.")
+    return [
+        source
+        for source in footage
+        if not (root.is_dir() and source.files[0].resolve().is_relative_to(out.resolve()))
+    ]
+
+
+def relative_name(source: Source, root: Path) -> Path:
+    """A video's path below `root`, without its suffix. `root` itself goes by its own name."""
+    path = Path(source.name).relative_to(root)
+    if not path.name:
+        path = Path(root.resolve().name if root.is_dir() else root.name)
+    # One of several series of frames in a folder is named by a pattern, such as `left_*`.
+    return path.with_name(
+        path.stem if isinstance(source, VideoFile) else path.name.replace("*", "N")
+    )
+
+
+def unique_name(name: Path, taken: set[str]) -> Path:
+    """`name`, lengthened until it is not `taken`, to which it is then added."""
+    while str(name).casefold() in taken:  # many disks do not tell A from a
+        name = Path(f"{name}_")
+    taken.add(str(name).casefold())
+    return name
 
 
 def _shown_rate(sequence: ImageSequence) -> float | None:

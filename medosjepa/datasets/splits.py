@@ -10,9 +10,11 @@ from dataclasses import dataclass, replace
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.episode import Dataset, Warn
 from medosjepa.datasets.patients import videos_by_patient
+from medosjepa.datasets.segmentation import MASKS_KIND
 
 # These suit any dataset. "loo" leaves one patient out, and "louo" one user, who is the surgeon.
 _GENERAL = ("holdout", "crossval", "loo", "louo")
+ALL = "all"  # the split that tests on nothing, for a model to deploy
 _FOLDS = 5  # "crossval" makes this many, and "holdout" tests on one part in this many
 _IF_NOT_ONE_PATIENT = (
     "If they are of different patients, say which column tells them apart with --columns "
@@ -52,6 +54,10 @@ def make_folds(
     _refuse_parted(patients, val, "--val")
     official = _official_folds(dataset, names)
     split = (split or _default_split(dataset, official)).lower()
+    if split == ALL:
+        if len(val) == len(names):
+            raise UserError("--val names every video. Leave some to train on.")
+        return [_holding_out(ALL, [], val, names)]
     chosen = [
         name
         for name in official
@@ -72,7 +78,7 @@ def make_folds(
         folds = [_holding_out(name, videos, val, names) for name, videos in test_sets.items()]
         folds = [_without_test_patients(fold, patients, warn) for fold in folds]
     else:
-        known = ", ".join([*official, *_GENERAL])
+        known = ", ".join([*official, *_GENERAL, ALL])
         raise UserError(f"Unknown split '{split}' for {dataset.kind}. Use {known}, or --test.")
     if not folds or not all(fold.train and fold.test for fold in folds):
         which = f"The official split {split}" if chosen and not test else "This split"
@@ -102,7 +108,8 @@ def draw_training_videos(dataset: Dataset, fold: Fold, count: int | None, seed: 
     candidates = [
         episode
         for episode in dataset.episodes
-        if episode.name in training and (episode.label_series() or episode.signals.robot)
+        if episode.name in training
+        and (episode.label_series() or episode.signals.robot or dataset.kind == MASKS_KIND)
     ]
     if count > len(candidates):
         raise UserError(

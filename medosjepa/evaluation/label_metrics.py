@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from sklearn.metrics import average_precision_score, roc_auc_score
 
+from medosjepa.evaluation.pooled import Pooled
+
 
 def mean_of_known(values: np.ndarray | Sequence, axis: int = 0) -> np.ndarray:
     """`numpy.nanmean` without its warning: a slice that is all NaN just gives NaN."""
@@ -53,27 +55,12 @@ def auroc(scores: np.ndarray, truth: np.ndarray) -> float:
     return float(roc_auc_score(positive, scores)) if 0 < positive.sum() < len(truth) else np.nan
 
 
-class CalibrationError(float):
-    """An expected calibration error that keeps its bins, so that several can be pooled.
-
-    A few samples always seem miscalibrated, so a mean of videos' errors would be far too large.
-    """
-
-    # The number of samples, and then for each bin the sum of their accuracy minus their confidence.
-    bins: list[float]
-
-    @classmethod
-    def pooled(cls, parts: Sequence[Sequence[float]]) -> "CalibrationError":
-        """The error of all the samples of these `bins` together."""
-        samples, *gaps = bins = np.sum(parts, 0).tolist()
-        error = cls(sum(map(abs, gaps)) / samples)
-        error.bins = bins
-        return error
+def binned_calibration_error(bins: Sequence[float]) -> Pooled:
+    """From the number of samples, and then each bin's sum of accuracy minus confidence."""
+    return Pooled.of(lambda counts: np.abs(counts[1:]).sum() / counts[0], np.array(bins))
 
 
-def calibration_error(
-    confidence: np.ndarray, is_right: np.ndarray, bins: int = 10
-) -> CalibrationError:
+def calibration_error(confidence: np.ndarray, is_right: np.ndarray, bins: int = 10) -> Pooled:
     """The expected calibration error (Naeini et al., AAAI 2015), over bins of equal width.
 
     Args:
@@ -85,7 +72,7 @@ def calibration_error(
     """
     index = (confidence * bins).astype(int).clip(0, bins - 1)
     gaps = np.bincount(index, is_right - confidence, bins)
-    return CalibrationError.pooled([[len(confidence), *gaps]])
+    return binned_calibration_error([len(confidence), *gaps])
 
 
 def inside_a_box(points: np.ndarray, boxes: np.ndarray) -> np.ndarray:

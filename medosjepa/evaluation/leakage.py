@@ -1,10 +1,13 @@
 """Checks for data leakage: test videos that training or pretraining has already seen."""
 
+from dataclasses import replace
+
 from medosjepa.core.model_card import ModelCard
-from medosjepa.core.observer import Observer
+from medosjepa.core.observer import Observer, Silent
 from medosjepa.datasets.episode import Dataset
-from medosjepa.datasets.patients import videos_by_patient
+from medosjepa.datasets.patients import patient_numbers, videos_by_patient
 from medosjepa.datasets.splits import Fold
+from medosjepa.evaluation.scoring import ScoredVideo
 from medosjepa.video.fingerprint import fingerprint, public_id
 
 LEAK_MARK = "test data leaked"  # shown beside a score that may be too good
@@ -44,6 +47,20 @@ def warn_of_leaks(
                 for name in leaked:
                     leaks[model][name] = f"It was pretrained on {how} {name}.{hindsight}"
     return leaks
+
+
+def marked_videos(
+    tested: list[ScoredVideo], data: Dataset, fold: Fold, card: ModelCard
+) -> list[ScoredVideo]:
+    """A fold's test videos, each marked with its patient and with any leak into training."""
+    # The command has warned of them already, before it began to train.
+    (leaks,) = warn_of_leaks(data, [fold], {"": card}, Silent()).values()
+    names = (episode.name for episode in data.episodes)
+    patients = dict(zip(names, patient_numbers(data.episodes), strict=True))
+    return [
+        replace(video, leak=leaks.get(video.name, ""), patient=patients[video.name])
+        for video in tested
+    ]
 
 
 def _seen_videos(data: Dataset, hashes: dict[str, str], card: ModelCard) -> dict[str, set[str]]:

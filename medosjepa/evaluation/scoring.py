@@ -1,7 +1,7 @@
 """The scores of each video's predictions, and their averages. docs/evaluation.md defines them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ from medosjepa.datasets.forecasts import END, ForecastTargets
 from medosjepa.datasets.labels import Labels
 from medosjepa.datasets.predictions import Predictions
 from medosjepa.evaluation import label_metrics, phase_metrics
-from medosjepa.evaluation.label_metrics import CalibrationError, mean_of_known
+from medosjepa.evaluation.label_metrics import mean_of_known
 from medosjepa.evaluation.phase_metrics import ByClass
+from medosjepa.evaluation.pooled import Pooled
 
 MODEL = "model"  # the model's name, where its scores stand beside the baselines'
 # For each single-label head, the first word of its scores that have one value a class.
@@ -34,11 +35,12 @@ class ScoredVideo:
     """The results on one held-out video of N samples."""
 
     name: str
-    vocabulary: Vocabulary
-    times: np.ndarray  # (N,) seconds
-    # For each single-label head: the (N,) true class keys, and the (N,) predicted ones.
-    predicted_classes: dict[str, tuple[np.ndarray, np.ndarray]]
     scores: dict[str, VideoScores]  # of the model and of each baseline, by name
+    # A patient's masks have none of the next three.
+    vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    times: np.ndarray = field(default_factory=lambda: np.empty(0))  # (N,) seconds
+    # For each single-label head: the (N,) true class keys, and the (N,) predicted ones.
+    predicted_classes: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
     leak: str = ""  # how the model had already seen this video, if it had
     patient: int = 0  # a number that the videos of one patient share
 
@@ -187,14 +189,14 @@ def score_forecasts(
 def average(videos: Sequence[VideoScores]) -> Scores:
     """The mean of each score over videos and then, if it has one value a class, over classes.
 
-    NaN is skipped, and a score that no video has is left out. The calibration error is that of
+    NaN is skipped, and a score that no video has is left out. A `Pooled` score is that of
     all the videos' samples together.
     """
     scores: Scores = {}
     for key in dict.fromkeys(key for video in videos for key in video):
         values = [video[key] for video in videos if key in video]
-        if all(isinstance(value, CalibrationError) for value in values):
-            values = [CalibrationError.pooled([value.bins for value in values])]
+        if all(isinstance(value, Pooled) for value in values):
+            values = [Pooled.together(values)]
         if isinstance(values[0], dict):
             values = list(average_by_class(values).values())
         mean = mean_of_known(values)
@@ -221,9 +223,8 @@ def average_folds(folds: Sequence[Sequence[VideoScores]]) -> Scores:
     if all(len(fold) == 1 for fold in folds):
         return over_videos
     scores = average([average(fold) for fold in folds])
-    if "step_ece" in scores:  # its samples are pooled over the folds too
-        scores["step_ece"] = over_videos["step_ece"]
-    return scores
+    pooled = {k for fold in folds for video in fold for k in video if isinstance(video[k], Pooled)}
+    return scores | {key: over_videos[key] for key in pooled & over_videos.keys()}
 
 
 def spread(folds: Sequence[Scores]) -> Scores:

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import cast
+from typing import Protocol, cast
 from urllib.parse import quote
 
 from medosjepa.compute.distributed import current_dist_context
@@ -16,15 +15,27 @@ from medosjepa.datasets.episode import Dataset, Episode
 from medosjepa.datasets.inputs import warn_of_late_inputs
 from medosjepa.datasets.labels import sample_rate_of
 from medosjepa.datasets.splits import Fold, draw_training_videos
+from medosjepa.evaluation.scoring import ScoredVideo
 from medosjepa.features.feature_cache import FeatureCache
 from medosjepa.features.labelled_video import LabelledVideo
 from medosjepa.finetuning.results import FinetuneResult, ScoredFold, summarise
-from medosjepa.finetuning.task import FinetuneTask
 from medosjepa.mcjepa.backbone import Backbone, weights_hash
 from medosjepa.training.batch_size import fit_batch_to_world_size
 from medosjepa.training.run_folder import MODEL_INPUT, RunFolder, TrainState
 from medosjepa.training.schedule import progress_of
+from medosjepa.video.fingerprint import fingerprint
 from medosjepa.video.stereo import boxes_in_eye
+
+
+class FoldTask(Protocol):
+    """One run on one fold, of MedOS or of a segmenter."""
+
+    config: FinetuneConfig  # with its length
+
+    def run(self, folder: RunFolder, model_input: str) -> tuple[TrainState, list[ScoredVideo]]: ...
+
+
+TaskOf = Callable[[Fold, FinetuneConfig, WarningRecorder], FoldTask]
 
 
 @dataclass(frozen=True)
@@ -33,13 +44,12 @@ class FoldPlan:
 
     dataset: Dataset
     folds: dict[int, list[Fold]]  # by seed; only the training videos differ
-    videos: dict[str, LabelledVideo]
+    task_of: TaskOf
     backbone: Backbone
     config: FinetuneConfig
     # It builds a fold's config from the settings that are stored in that fold's run folder.
     config_of: Callable[[Layer], FinetuneConfig]
     user_keys: Collection[str]  # the settings that this command gives
-    load_model: Callable[[Path], object]  # opens the model that a fold has saved
 
 
 def run_kind(folds: int, seeds: int = 1) -> str:
@@ -84,12 +94,12 @@ def run_plan(plan: FoldPlan, top: RunFolder, recorder: WarningRecorder) -> Finet
     """
     dist_ctx = current_dist_context()
     first_folds = plan.folds[plan.config.seed]
-    test_videos = (plan.videos[name] for fold in first_folds for name in fold.test)
+    sources = {episode.name: episode.source for episode in plan.dataset.episodes}
     # The number of seeds is not among the inputs, so that a later command can add more.
     inputs = [
         MODEL_INPUT + weights_hash(plan.backbone.network),
         f"folds:{len(first_folds)}",
-        *(f"fold:{video.features.video_hash}" for video in test_videos),
+        *(f"fold:{fingerprint(sources[name])}" for fold in first_folds for name in fold.test),
     ]
 
     def summary(run: RunFolder, scored: list[ScoredFold]) -> FinetuneResult:
@@ -125,8 +135,8 @@ def _run_folds(
         config = plan.config_of(stored).model_copy(update=seeded)
         if config.train_videos:
             recorder.note(f"Drawn for {fold.name}: {', '.join(fold.train)}.")
-        task = FinetuneTask(plan.dataset, plan.videos, fold, plan.backbone, config, recorder)
-        state, tested = task.run(run, model_input=inputs[0], load_model=plan.load_model)
+        task = plan.task_of(fold, config, recorder)
+        state, tested = task.run(run, model_input=inputs[0])
         finished = progress_of(task.config, state.step, state.seconds) >= 1
         return ScoredFold(fold, seed, run.path / WEIGHTS_FILE, state.step, finished, tested)
 

@@ -28,6 +28,7 @@ from medosjepa.evaluation.scoring import (
     scores_of,
     spread,
 )
+from medosjepa.evaluation.segmentation_metrics import counts_by_class
 from medosjepa.finetuning import score_sections
 from medosjepa.mcjepa.backbone import Backbone
 from medosjepa.reporting.page import REPORT_FILE, Page
@@ -60,6 +61,7 @@ class FoldResult:
     seed: int
     videos: dict[str, NamedScores]  # by test video
     calibration: dict[str, list[float]]  # by test video, the bins that `step_ece` pools
+    pixels: dict[str, dict[str, list[int]]]  # by test patient and class, what masks' scores pool
 
 
 @dataclass(frozen=True)
@@ -109,9 +111,14 @@ def summarise(
             seed=each.seed,
             videos={video.name: next(named) for video in each.tested},
             calibration={
-                video.name: video.scores[MODEL]["step_ece"].bins
+                video.name: video.scores[MODEL]["step_ece"].counts.tolist()
                 for video in each.tested
                 if "step_ece" in video.scores[MODEL]
+            },
+            pixels={
+                video.name: counts_by_class(video.scores[MODEL])
+                for video in each.tested
+                if "miou" in video.scores[MODEL]
             },
         )
         for each in scored

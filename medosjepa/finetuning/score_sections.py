@@ -14,7 +14,14 @@ from medosjepa.evaluation.by_class import (
 )
 from medosjepa.evaluation.leakage import LEAK_MARK
 from medosjepa.evaluation.phase_metrics import RELAXED_SECONDS, ByClass
-from medosjepa.evaluation.scoring import CLASS_SCORE_PREFIXES, MODEL, ScoredVideo, Scores, scores_of
+from medosjepa.evaluation.scoring import (
+    CLASS_SCORE_PREFIXES,
+    MODEL,
+    ScoredVideo,
+    Scores,
+    baselines_in,
+    scores_of,
+)
 from medosjepa.reporting import charts
 from medosjepa.reporting.page import Cell, Page
 
@@ -32,6 +39,15 @@ def scores_by_video(videos: Sequence[ScoredVideo]) -> dict[str, Scores]:
 def marked(heading: str, videos: Sequence[ScoredVideo]) -> str:
     """The heading of scores on these videos, which says so if the model had seen any of them."""
     return f"{heading} ({LEAK_MARK})" if any(video.leak for video in videos) else heading
+
+
+def add_test_scores(page: Page, tested: Sequence[ScoredVideo]) -> None:
+    """Adds one model's scores beside the baselines', and then their breakdown."""
+    names = ", ".join(video.name for video in tested)
+    page.section("Test scores", f"On {names}, beside answers that need no picture.")
+    baselines = {name: scores_of(name, tested) for name in baselines_in(tested)}
+    page.scores({marked(MODEL, tested): scores_of(MODEL, tested)} | baselines)
+    add_test_videos(page, tested)
 
 
 def add_test_videos(page: Page, videos: Sequence[ScoredVideo]) -> None:

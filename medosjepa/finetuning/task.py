@@ -13,7 +13,7 @@ import torch
 
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.model_card import MCJEPA_HEADS, WEIGHTS_FILE, ModelCard
-from medosjepa.core.observer import Silent, WarningRecorder
+from medosjepa.core.observer import WarningRecorder
 from medosjepa.core.settings.finetuning import FinetuneConfig
 from medosjepa.core.settings.medos import Head, MedOSConfig, Vocabulary
 from medosjepa.core.text import counted
@@ -21,14 +21,12 @@ from medosjepa.datasets.episode import Dataset, class_indices, class_key, row_er
 from medosjepa.datasets.forecasts import closing_steps, forecast_targets, possible_forecasts
 from medosjepa.datasets.inputs import signals_at, warn_of_unmatched_inputs
 from medosjepa.datasets.labels import make_vocabulary
-from medosjepa.datasets.patients import patient_numbers
 from medosjepa.datasets.splits import Fold
 from medosjepa.evaluation.by_class import class_names
-from medosjepa.evaluation.leakage import warn_of_leaks
+from medosjepa.evaluation.leakage import marked_videos
 from medosjepa.evaluation.scoring import (
     MODEL,
     ScoredVideo,
-    baselines_in,
     scores_of,
     selection_score,
     single_label_classes,
@@ -56,9 +54,6 @@ from medosjepa.training.trainer import Task, Trainer
 from medosjepa.video.fingerprint import public_id
 from medosjepa.video.frames import are_adjacent
 
-# These bound a run's length if the user gives no steps, minutes or epochs.
-_MIN_STEPS = 400
-_MAX_STEPS = 20_000
 _PREVIEWS = 4  # test videos whose steps are drawn for TensorBoard
 _UNKNOWN_CLASS = -2  # what `class_indices` gives for a name that is not among the classes
 
@@ -70,12 +65,15 @@ class FinetuneTask:
         self,
         dataset: Dataset,
         videos: dict[str, LabelledVideo],
-        fold: Fold,
         backbone: Backbone,
+        load_model: Callable[[Path], object],
+        fold: Fold,
         config: FinetuneConfig,
         observer: WarningRecorder,
     ) -> None:
+        """`load_model` opens the model in a run folder."""
         self._dataset = dataset
+        self._load_model = load_model
         self._fold = fold
         self._backbone = backbone
         self._observer = observer
@@ -89,45 +87,35 @@ class FinetuneTask:
         self._vocabulary = _with_anticipation(vocabulary, train, config)
         self._data = TrainingSet(train, self._vocabulary, self._device)
         self._tester = Tester(train, self._vocabulary)
-        self.config = _with_length(config, self._data.size)
+        self.config = config.with_length(self._data.size)
 
-    def run(
-        self, folder: RunFolder, model_input: str, load_model: Callable[[Path], object]
-    ) -> tuple[TrainState, list[ScoredVideo]]:
+    def run(self, folder: RunFolder, model_input: str) -> tuple[TrainState, list[ScoredVideo]]:
         """Train or resume, then score the test videos and write the report.
 
         Args:
             model_input: the backbone's entry among the run's inputs, which holds its hash.
-            load_model: it opens the model in a run folder.
 
         Returns:
             The last train state, and the scored test videos. Only rank 0 scores, so on the other
             ranks that list is empty.
         """
-        dist_ctx = current_dist_context()
         self._warn_of_unknown_classes()
         for video in self._val + self._test:
             episode = video.episode
             remedy = f"Add that for {episode.name}, which is scored"
             warn_of_unmatched_inputs(episode.signals, self._vocabulary, remedy, self._observer.warn)
         with folder.locked(self.config, [model_input, *self._input_hashes()]):
-            # Training seeds torch's global generator, and the caller's must stay as it was.
-            with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
-                train_state = dist_ctx.broadcast(folder.finished_state(self.config))
-                if train_state is None:
-                    train_state = explain_out_of_memory(
-                        lambda: self._fit(folder), self.config, self._device
-                    )
-            if not dist_ctx.is_main:
+            train_state = fit_or_resume(folder, self.config, self._device, self._fit)
+            if not current_dist_context().is_main:
                 return train_state, []
-            mark_finished(folder.path / WEIGHTS_FILE)
             # Validation may have chosen an earlier step's weights, so the saved ones are scored.
-            model = load_model(folder.path)
+            model = self._load_model(folder.path)
             assert isinstance(model, MedOS)
             model.to(self._device)
             csvs = folder.path / "predictions"
             tested = [self._score(model, v, csvs / f"{v.episode.name}.csv") for v in self._test]
-            tested = self._with_leaks_and_patients(self._as_reported(tested))
+            tested = self._as_reported(tested)
+            tested = marked_videos(tested, self._dataset, self._fold, self._backbone.card)
             self._write_report(folder, train_state, tested, blend := describe_blend(model))
             if blend:
                 self._observer.note(blend)
@@ -146,13 +134,7 @@ class FinetuneTask:
             f"with seed {self.config.seed}. Research use only. {blend}"
         )
         if tested:
-            names = ", ".join(video.name for video in tested)
-            page.section("Test scores", f"On {names}, beside answers that need no picture.")
-            baselines = {name: scores_of(name, tested) for name in baselines_in(tested)}
-            page.scores(
-                {score_sections.marked(MODEL, tested): scores_of(MODEL, tested)} | baselines
-            )
-            score_sections.add_test_videos(page, tested)
+            score_sections.add_test_scores(page, tested)
         sections.add_curves(page, folder.log_rows())
         sections.add_settings(page, self.config)
         page.save(folder.path)
@@ -247,18 +229,6 @@ class FinetuneTask:
         """The scores without the null triplets, if the split's protocol leaves those out."""
         return [video.ignoring_null() for video in videos] if self._fold.ignore_null else videos
 
-    def _with_leaks_and_patients(self, tested: list[ScoredVideo]) -> list[ScoredVideo]:
-        """The test videos, each marked with its patient and with any leak into training."""
-        data = self._dataset
-        # The command has warned of them already, before it began to train.
-        (leaks,) = warn_of_leaks(data, [self._fold], {"": self._backbone.card}, Silent()).values()
-        names = (episode.name for episode in data.episodes)
-        patients = dict(zip(names, patient_numbers(data.episodes), strict=True))
-        return [
-            replace(video, leak=leaks.get(video.name, ""), patient=patients[video.name])
-            for video in tested
-        ]
-
     def _feature_chunks(self, model: MedOS, video: LabelledVideo) -> Iterator[Chunk]:
         """A video's features: cached ones for a frozen backbone, and otherwise new ones."""
         if self.config.freeze:
@@ -280,6 +250,8 @@ class FinetuneTask:
             "model": model.config.backbone,
             "heads": model.config.heads,
             "vocabulary": self._vocabulary,
+            "masks": None,
+            "mask_pictures": 0,
             "steps": steps,
             "unfinished": True,  # until `run` has seen the training end
             "trained_heads": [*inherited, *(self._vocabulary.heads if steps else ())],
@@ -365,21 +337,26 @@ def _with_anticipation(
     )
 
 
-def _with_length(config: FinetuneConfig, samples: int) -> FinetuneConfig:
-    """`config`, with its steps derived from the epochs if it has neither steps nor minutes."""
-    if config.steps is not None or config.max_minutes is not None:
-        return config
-    steps = math.ceil(config.epochs * samples / config.batch_size)
-    if "epochs" not in config.model_fields_set:
-        steps = min(max(steps, _MIN_STEPS), _MAX_STEPS)
-    changes = {"steps": steps}
-    if "evaluate_every" not in config.model_fields_set:
-        changes["evaluate_every"] = max(config.evaluate_every, steps // 20)
-    return config.model_copy(update=changes)
+def fit_or_resume(
+    folder: RunFolder,
+    config: FinetuneConfig,
+    device: torch.device,
+    fit: Callable[[RunFolder], TrainState],
+) -> TrainState:
+    """The last train state of the run in a locked folder. `fit` trains an unfinished one."""
+    dist_ctx = current_dist_context()
+    # Training seeds torch's global generator, and the caller's must stay as it was.
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        train_state = dist_ctx.broadcast(folder.finished_state(config))
+        if train_state is None:
+            train_state = explain_out_of_memory(lambda: fit(folder), config, device)
+    if dist_ctx.is_main:
+        mark_finished(folder.path / WEIGHTS_FILE)
+    return train_state
 
 
 def learning_rate_of(name: str, config: FinetuneConfig, depth: int) -> float:
     """The peak learning rate of the parameter `name`, with layer-wise decay in the backbone."""
-    if not name.startswith("backbone."):
+    if not name.startswith(("backbone.", "encoder.")):
         return config.head_learning_rate
     return config.learning_rate * layerwise_decay(name, depth, config.layer_decay)

@@ -91,7 +91,7 @@ class Tester:
             with predictions_csv(csv, vocabulary) as write_rows:
                 write_rows(predictions, _truth_columns(predictions, video, vocabulary))
         classes = predicted_classes_of(predictions, video.labels, vocabulary)
-        return ScoredVideo(video.episode.name, vocabulary, times, classes, scores)
+        return ScoredVideo(video.episode.name, scores, vocabulary, times, classes)
 
     def _scores_by_predictor(
         self, video: LabelledVideo, predictions: Predictions, in_full: bool

@@ -12,6 +12,7 @@ from medosjepa.core.errors import UserError
 from medosjepa.core.storage.files import file_hash
 from medosjepa.core.storage.outputs import Guard, check_outputs
 from medosjepa.datasets.predictions import PREDICTIONS_CSV
+from medosjepa.datasets.sources import relative_name, unique_name
 from medosjepa.video.drawings import DRAWN_VIDEO
 from medosjepa.video.frames import Source
 from medosjepa.video.reader import VideoFile
@@ -82,31 +83,6 @@ def holds_predictions_of(sources: list[Source], folder: Path) -> bool:
     return bool(known) and known <= fingerprints(sources)
 
 
-def videos_outside(out: Path, root: Path, footage: list[Source]) -> list[Source]:
-    """The videos under `root`, but for overlays in `out`."""
-    if root.is_dir() and root.resolve().is_relative_to(out.resolve()):
-        raise UserError(f"{out} holds the videos. Give the results a folder of their own.")
-    sources = [
-        source
-        for source in footage
-        if not (root.is_dir() and source.files[0].resolve().is_relative_to(out.resolve()))
-    ]
-    if not sources:
-        raise UserError(f"{root} holds 0 videos. Give a video, its frames, or a folder of either.")
-    return sources
-
-
-def relative_name(source: Source, root: Path) -> Path:
-    """A video's path below `root`, without its suffix. `root` itself goes by its own name."""
-    path = Path(source.name).relative_to(root)
-    if not path.name:
-        path = Path(root.resolve().name if root.is_dir() else root.name)
-    # One of several series of frames in a folder is named by a pattern, such as `left_*`.
-    return path.with_name(
-        path.stem if isinstance(source, VideoFile) else path.name.replace("*", "N")
-    )
-
-
 def cases_of_folder(
     root: Path, sources: list[Source], out: Path, overlay: Path | None, episodes: Path | None
 ) -> list[Case]:
@@ -126,9 +102,7 @@ def cases_of_folder(
         episode = episodes / f"{name}.csv" if episodes else None
         if counts[name.casefold()] > 1 and isinstance(source, VideoFile):
             name += source.files[0].suffix  # such as case1.mp4 beside case1.avi
-        while name.casefold() in taken:  # many disks do not tell A from a
-            name += "_"
-        taken.add(name.casefold())
+        name = unique_name(Path(name), taken).as_posix()
         folder = out / name
         episode = episode if episode and episode.is_file() else None
         cases.append(

@@ -29,7 +29,7 @@ from medosjepa.reporting.page import REPORT_FILE
 from medosjepa.training.batch_size import fit_batch_to_world_size
 from medosjepa.training.out_of_memory import explain_out_of_memory
 from medosjepa.training.run_folder import MODEL_INPUT, TEACHER_INPUT, RunFolder, TrainState
-from medosjepa.training.saving import mark_finished
+from medosjepa.training.saving import mark_finished, read_header
 from medosjepa.training.schedule import progress_of
 
 
@@ -48,6 +48,7 @@ class PretrainResult:
     warnings: list[str]
     started_from: str | None = None  # the first weights; None is random ones
     kept_step: int | None = None  # whose weights are the model. Held-out scores may choose it
+    has_segmenter: bool = False  # whether `segment` takes the model
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,9 @@ class PretrainRun:
     def train(self, inputs: PretrainInputs) -> PretrainResult:
         """Start or resume the run, or report it if it is finished."""
         config = self._config
-        state = current_dist_context().broadcast(self._final_state(inputs, config))
+        dist_ctx = current_dist_context()
+        state = dist_ctx.broadcast(self._final_state(inputs, config))
+        header = read_header(self.folder.path / WEIGHTS_FILE) if dist_ctx.is_main else {}
         if missed := self.choices.missed:  # the first warning has long scrolled away
             self.recorder.warn(f"This model began as random weights. {_cost_without(missed)}")
         scores, baselines = scores_and_baselines(state, self.start is not None)
@@ -141,6 +144,7 @@ class PretrainRun:
             warnings=self.recorder.warnings,
             started_from=self.start.name if self.start else None,
             kept_step=kept_step_and_scores(state)[0],
+            has_segmenter=dist_ctx.broadcast(bool(header.get("masks"))),
         )
 
     @property
@@ -179,7 +183,7 @@ class PretrainRun:
         if self.teacher:
             input_ids.append(TEACHER_INPUT + weights_hash(self.teacher.network))
         with folder.locked(config, input_ids), explain_worker_errors():
-            finished = current_dist_context().broadcast(folder.finished_state(config))
+            finished = current_dist_context().broadcast(_ended_state(folder, config))
             if folder.record is not None and folder.record.standing is None:
                 _begin_folder(folder.path, inputs.footage.record)
                 folder.update(defaults=self.choices.defaults)
@@ -197,6 +201,14 @@ class PretrainRun:
             for problem in diagnose(kept_step_and_scores(state)[1], state.first_scores, config):
                 self.recorder.warn(problem)
         return state
+
+
+def _ended_state(folder: RunFolder, config: PretrainConfig) -> TrainState | None:
+    """A finished run's state, unless it was stopped after its last step, before its segmenter."""
+    state = folder.finished_state(config)
+    if state and folder.record and not folder.record.closed:
+        return None if read_header(folder.path / WEIGHTS_FILE).get("unfinished") else state
+    return state
 
 
 def keeps_no_pictures(folder: RunFolder, asked: bool) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import torch
@@ -24,6 +24,12 @@ from medosjepa.pretraining.data.run_footage import RunFootage
 from medosjepa.pretraining.data.sampler import SLOW_FPS, ClipSampler, TextureSampler
 from medosjepa.pretraining.data.timelines import operations, spread_places
 from medosjepa.pretraining.feature_views import add_feature_views
+from medosjepa.pretraining.instruments import (
+    add_instrument_masks,
+    caption_of,
+    segmenter_steps,
+    training_frames,
+)
 from medosjepa.pretraining.keeping import Keeper, kept_step_and_scores
 from medosjepa.pretraining.loss import branches_of, phase_of, pretraining_losses
 from medosjepa.pretraining.objectives.heads import PRETEXT_HEADS, pretext_heads
@@ -31,6 +37,8 @@ from medosjepa.pretraining.ordering import FrameOrder
 from medosjepa.pretraining.validation import HELD_OUT_FRAMES, Validator, diagnose
 from medosjepa.reporting import sections
 from medosjepa.reporting.page import Page
+from medosjepa.segmenter.model import DECODER, Segmenter
+from medosjepa.segmenter.self_taught import teach_itself
 from medosjepa.training.run_folder import RunFolder, TrainState
 from medosjepa.training.saving import save_weights
 from medosjepa.training.schedule import progress_of
@@ -113,6 +121,7 @@ class PretrainTask:
         self._validator = Validator(self._averaged, self._held_out, config, previews)
         held_out_operations = len(operations(timelines.held_out)) if timelines else 0
         self._keeper = Keeper(self._averaged, held_out_operations)
+        self._segmenter: Segmenter | None = None
         self._frame_order = None
         if isinstance(self._sampler, ClipSampler) and held_out_operations:
             self._frame_order = FrameOrder(self._sampler, config)
@@ -159,7 +168,31 @@ class PretrainTask:
         train_state = Trainer(task, config, self._run, self._observer).train()
         if is_main:
             self._write_report(train_state)
+            if progress_of(config, train_state.step, train_state.seconds) >= 1:
+                self._add_segmenter(train_state)
         return train_state
+
+    def _add_segmenter(self, train_state: TrainState) -> None:
+        """Train the instrument segmenter on the finished model, and store it with that."""
+        model, step = self._keeper.model_and_step(train_state)
+        timelines = self._inputs.footage.timelines
+        steps = segmenter_steps(self._config, train_state.step)
+        if timelines is None or self._config.segmenter_steps == 0:
+            return
+        if not steps or "salience" not in self._model_card(step).trained_heads:
+            reason = "It learned no salience, for which" if steps else "It is too short:"
+            need = "it needs video of 4 fps or more" if steps else "add steps or segmenter_steps"
+            self._observer.note(f"This run gives no instrument segmenter. {reason} {need}.")
+            return
+        self._segmenter = teach_itself(
+            model.to(self._device),
+            partial(training_frames, timelines, steps),
+            steps,
+            self._config,
+            lambda done: self._observer.progress("Learning instrument masks", done, 1),
+        )
+        self._save_weights(WEIGHTS_FILE, model, step)
+        self._write_report(train_state)
 
     def _fit_whitening(self) -> None:
         """Find the principal components of the teacher's tokens on training frames."""
@@ -194,6 +227,8 @@ class PretrainTask:
 
     def _save_weights(self, file_name: str, model: MCJEPA, steps: int) -> None:
         modules = {name: each for name, each in model.named_children() if name != PRETEXT_HEADS}
+        if self._segmenter:
+            modules[DECODER] = self._segmenter.mask_decoder
         # The mark is cleared once the run has ended in order.
         card = self._model_card(steps).model_copy(update={"unfinished": file_name == WEIGHTS_FILE})
         save_weights(self._run.path / file_name, nn.ModuleDict(modules), card)
@@ -203,8 +238,9 @@ class PretrainTask:
         start = self._inputs.start
         config = self._config
         before = start.card if start else ModelCard(model=config.model)
-        summaries = [copy.summary for copy in self._inputs.footage.copies] if steps else []
-        before = before.with_videos((video.fingerprint, video.public_id) for video in summaries)
+        summaries = [copy.summary for copy in self._inputs.footage.copies]
+        if steps or self._segmenter:
+            before = before.with_videos((video.fingerprint, video.public_id) for video in summaries)
         taught_by = before.taught_by
         if steps and (teacher := self._inputs.teacher):
             # What a teacher has seen can reach its student, so it is no fair test of either.
@@ -223,6 +259,7 @@ class PretrainTask:
             inherited_heads -= {"salience"}  # the ViT has moved away from under that head
         return ModelCard(
             model=config.model,
+            masks=self._segmenter.classes if self._segmenter else None,
             steps=steps,
             started_from=(before.started_from or "another run") if start else None,
             taught_by=taught_by,
@@ -267,6 +304,9 @@ class PretrainTask:
         keys = [key for key in scores if not score_info(key).is_diagnostic]
         columns = {"model": scores, **baselines}
         page.scores({name: {k: row[k] for k in keys if k in row} for name, row in columns.items()})
+        timelines = self._inputs.footage.timelines
+        if self._segmenter and timelines and not self._no_pictures:
+            add_instrument_masks(page, self._segmenter, timelines, videos)
         sections.add_curves(page, self._run.log_rows())
         if not self._no_pictures:
             self._add_pictures(page, model, "salience" in card.trained_heads)
@@ -297,8 +337,5 @@ class PretrainTask:
             return list(range(HELD_OUT_FRAMES)), [f"texture {n}" for n in range(HELD_OUT_FRAMES)]
         names = self._inputs.footage.copies
         places = spread_places(self._sampler.timelines.held_out, HELD_OUT_FRAMES)
-        captions = [
-            f"{Path(names[track.copy]).name} at {track.copy.table()['time'][row]:.0f} s"
-            for track, row in places
-        ]
+        captions = [caption_of(place, names) for place in places]
         return [track.timeline for track, _ in places], captions

@@ -22,7 +22,7 @@ from medosjepa.core.storage.files import write_atomically
 from medosjepa.datasets.episode import Dataset, Episode, class_indices
 from medosjepa.datasets.labels import Labels, make_vocabulary
 from medosjepa.datasets.patients import videos_by_patient
-from medosjepa.datasets.splits import Fold, make_folds
+from medosjepa.datasets.splits import ALL, Fold, make_folds
 from medosjepa.evaluation import classifiers
 from medosjepa.evaluation.baselines import Baselines
 from medosjepa.evaluation.label_metrics import grouped_average_precision
@@ -50,6 +50,8 @@ def probe_folds(
     data: Dataset, observer: Observer, split: str | None = None, test: Sequence[str] = ()
 ) -> list[Fold]:
     """The probe's folds. By default they test every video, since noise is estimated over videos."""
+    if split and split.lower() == ALL:
+        raise UserError("--split all leaves nothing to score a probe on. Choose another split.")
     if not split and not test:
         patients = len(videos_by_patient(data.episodes))
         split = "loo" if patients <= _LEAVE_ONE_OUT_UP_TO else "crossval"

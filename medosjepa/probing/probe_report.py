@@ -1,13 +1,11 @@
 """What `probe` finds, and the two files in which `--out` saves it."""
 
 import json
-import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 from medosjepa.core.constants import SCORES_FILE
@@ -20,15 +18,11 @@ from medosjepa.evaluation.leakage import LEAK_MARK
 from medosjepa.evaluation.scoring import Scores
 from medosjepa.evaluation.significance import Comparison
 from medosjepa.probing.candidates import Role
-from medosjepa.reporting.charts import class_colours
+from medosjepa.reporting.mask_overlays import MaskPainter
 from medosjepa.reporting.page import REPORT_FILE, Page
-from medosjepa.video.frames import Pixels, resize_pixels
 from medosjepa.video.images import read_image
 
 _MAX_SCORES_BYTES = 50_000_000  # a larger file is not a probe's
-_LONG_SIDE = 336  # pixels of a picture, twice as many as the page shows
-_OPACITY = 0.7  # of a mask over its image
-_UNKNOWN_COLOUR = "#ffffff"
 
 
 @dataclass(frozen=True)
@@ -132,31 +126,9 @@ def add_mask_examples(
         "Predictions",
         "Test images at even steps through the test set, with masks at the size that is scored.",
     )
-    are_colours = all(re.fullmatch("#[0-9a-f]{6}", name) for name in data.classes)
-    colours = data.classes if are_colours else class_colours(len(data.classes))
-    legend = dict(zip(data.classes, colours, strict=True))
-    page.key(legend | {"unknown (white)": _UNKNOWN_COLOUR} if UNKNOWN in truth else legend)
-    palette = np.full((UNKNOWN + 1, 3), _rgb(_UNKNOWN_COLOUR), np.uint8)
-    palette[: len(colours)] = [_rgb(colour) for colour in colours]
+    painter = MaskPainter(data.classes)
+    painter.add_key(page, with_unknown=UNKNOWN in truth)
     for row in sorted(next(iter(predictions.values()))):
-        image = _thumbnail(read_image(data.images[row]))
         masks = [(truth[row], "truth")]
         masks += [(examples[row], name) for name, examples in predictions.items()]
-        overlays = [(_overlay(image, palette[mask]), caption) for mask, caption in masks]
-        page.frames([(image, data.images[row].name), *overlays])
-
-
-def _rgb(colour: str) -> list[int]:
-    return list(bytes.fromhex(colour.removeprefix("#")))
-
-
-def _thumbnail(image: Pixels) -> Pixels:
-    height, width = (
-        max(round(side * _LONG_SIDE / max(image.shape[:2])), 1) for side in image.shape[:2]
-    )
-    return resize_pixels(image, (width, height))
-
-
-def _overlay(image: Pixels, colours: Pixels) -> Pixels:
-    stretched = cv2.resize(colours, image.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT)
-    return np.asarray(cv2.addWeighted(stretched, _OPACITY, image, 1 - _OPACITY, 0))
+        painter.add_row(page, read_image(data.images[row]), data.images[row].name, masks)

@@ -1,35 +1,43 @@
-"""Export of the encoder to timm's format and to ONNX, which both run without medosjepa."""
+"""Export to timm's format and to ONNX, which both run without medosjepa."""
 
 import json
-import logging
 import re
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import safetensors.torch
 import timm
 import torch
 from torch import Tensor, nn
 
-from medosjepa.core.errors import UserError
+from medosjepa.core.model_card import ModelCard
 from medosjepa.core.observer import WarningRecorder
 from medosjepa.core.settings.config import ModelConfig
-from medosjepa.core.storage.files import atomic_path, filling
+from medosjepa.core.storage.files import filling, write_atomically
 from medosjepa.mcjepa.backbone import Backbone
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.mcjepa.vit import timm_mlp_ratio
+from medosjepa.segmenter.model import Segmenter
+from medosjepa.synthetic.scenes import Scene
+from medosjepa.video.frames import resize_pixels
+from medosjepa.weights.export_card import export_card
 from medosjepa.weights.hub import CONFIG_FILE, PUBLIC_SETS_KEY, SAFE_WEIGHTS_FILE
+from medosjepa.weights.onnx_files import run_onnx, write_onnx
 
 ONNX_INPUT = "pictures"
 ONNX_OUTPUTS = ("cls", "patches")
+_TIMM_USAGE = (
+    'Load it with `timm.create_model("local-dir:FOLDER", pretrained=True)`. It gives the CLS token '
+    "of a whole RGB frame, resized and normalised as its config.json says."
+)
 _TIMM_NORM_EPS = 1e-6  # the epsilon of LayerNorm in timm's ViT
 _TIMM_DINOV3_NORM_EPS = 1e-5
 _MAX_GAIN = 8.0  # the limit on the factor by which `_to_timm` scales the residual stream
 _FEEDS_THE_RESIDUAL = re.compile(r"patch_embed|pos_embed|cls_token|reg_token|attn\.proj|mlp\.fc2")
 _TOLERANCE = 1e-4  # a larger absolute difference in the CLS token gives a warning
-_ONNX_MAX_BYTES = 2_000_000_000  # what one protobuf file can hold
+_MASK_TOLERANCE = 1e-3  # the same, as a share of the pixels. Rounding may move an outline
 
 
 @dataclass(frozen=True)
@@ -38,9 +46,13 @@ class ExportResult:
     format: str
     image_size: int  # pixels
     width: int  # the embedding's dimension
-    largest_difference: float  # absolute, between our CLS tokens and the exported model's
+    # Between our CLS tokens and the exported model's. Of masks, the share of pixels that differ.
+    largest_difference: float
     usage: str  # a sentence on how to use the exported model
     warnings: list[str]
+    card: Path  # the model card
+    kind: Literal["encoder", "segmenter"] = "encoder"
+    segmenter: "ExportResult | None" = None  # a pretrained model's, beside its encoder
 
 
 def export_encoder(
@@ -60,8 +72,49 @@ def export_encoder(
     difference = (reference - exported).abs().max().item()
     if not difference <= _TOLERANCE:
         recorder.warn(f"The exported features differ from ours by up to {difference:.1e}.")
+    card = card_path(out, format)
+    text = usage if format == "onnx" else _TIMM_USAGE  # the other one names a path
+    write_atomically(card, export_card(backbone.card, "Surgical encoder", text, with_classes=False))
     return ExportResult(
-        out, format, config.image_size, config.width, difference, usage, recorder.warnings
+        out, format, config.image_size, config.width, difference, usage, recorder.warnings, card
+    )
+
+
+def card_path(out: Path, format: str) -> Path:
+    return out / "README.md" if format == "timm" else out.with_name(f"{out.name}.md")
+
+
+def export_segmenter(
+    segmenter: Segmenter, card: ModelCard, out: Path, recorder: WarningRecorder
+) -> ExportResult:
+    """Write an ONNX graph from frames to masks, and check it on frames of another size."""
+    usage = (
+        "Its input 'frames' is (batch, height, width, 3), RGB uint8 at any size; its output "
+        "'masks' is (batch, height, width), uint8, with the classes' values."
+    )
+    traced = {"frames": torch.zeros(2, 300, 500, 3, dtype=torch.uint8)}
+    write_onnx(out, segmenter, traced, {0: "batch", 1: "height", 2: "width"}, ["masks"], usage)
+    scenes = np.stack([Scene(seed).image(0) for seed in range(3)])
+    frames = torch.from_numpy(np.stack([resize_pixels(each, (640, 360)) for each in scenes]))
+    with torch.no_grad():
+        difference = float(
+            np.mean(run_onnx(out, {"frames": frames})[0] != segmenter(frames).numpy())
+        )
+    if difference > _MASK_TOLERANCE:
+        recorder.warn(f"The exported masks differ from ours in {difference:.2%} of the pixels.")
+    path = card_path(out, "onnx")
+    write_atomically(path, export_card(card, "Surgical segmenter", usage, with_classes=True))
+    config = segmenter.config
+    return ExportResult(
+        out,
+        "onnx",
+        config.image_size,
+        config.width,
+        difference,
+        usage,
+        recorder.warnings,
+        path,
+        "segmenter",
     )
 
 
@@ -97,16 +150,12 @@ def _to_timm(
 
 def _to_onnx(network: MCJEPA, out: Path, images: Tensor) -> tuple[Tensor, str]:
     """Write the file. Return onnxruntime's CLS tokens for `images`, and a sentence on its use."""
-    import onnxruntime
-
-    float32_bytes = 4 * sum(parameter.numel() for parameter in network.parameters())
-    if float32_bytes > _ONNX_MAX_BYTES:
-        raise UserError("This encoder is over the 2 GB that an ONNX file holds. Use --format timm.")
-    with atomic_path(out) as partial:
-        write_onnx(partial, network)
-    session = onnxruntime.InferenceSession(out, providers=["CPUExecutionProvider"])
-    cls, _ = session.run(None, {ONNX_INPUT: images.numpy()})
     side = network.config.image_size
+    purpose = (
+        f"A ViT encoder. {ONNX_INPUT}: RGB from 0 to 1, the whole frame resized to {side} x {side}."
+    )
+    write_onnx(out, Tokens(network), {ONNX_INPUT: images}, {0: "batch"}, ONNX_OUTPUTS, purpose)
+    cls, _ = run_onnx(out, {ONNX_INPUT: images})
     usage = (
         f"Its input '{ONNX_INPUT}' is (batch, 3, {side}, {side}), RGB from 0 to 1; its "
         f"outputs are {' and '.join(map(repr, ONNX_OUTPUTS))}."
@@ -196,28 +245,3 @@ class Tokens(nn.Module):
         """
         encoding = self.encoder(pictures)
         return encoding.cls, self.encoder.patch_tokens(encoding).flatten(1, 2)
-
-
-def write_onnx(path: Path, network: MCJEPA) -> None:
-    """Write the encoder as an ONNX graph with a fixed image size and any batch size."""
-    side = network.config.image_size
-    # The exporter reports on packages and operators that a ViT does not use.
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        program = torch.onnx.export(
-            Tokens(network).eval(),
-            (torch.zeros(2, 3, side, side),),
-            input_names=[ONNX_INPUT],
-            output_names=ONNX_OUTPUTS,
-            dynamic_shapes=[{0: "batch"}],
-            opset_version=18,
-            dynamo=True,
-            verbose=False,
-        )
-    assert program is not None
-    for node in program.model.graph:
-        node.metadata_props.clear()  # they hold stack traces, which reveal the user's paths
-    program.model.doc_string = (
-        f"A ViT encoder. {ONNX_INPUT}: RGB from 0 to 1, the whole frame resized to {side} x {side}."
-    )
-    path.write_bytes(program.model_proto.SerializeToString())

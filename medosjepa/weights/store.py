@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from medosjepa.core.errors import UserError
 from medosjepa.core.model_card import FORMAT_VERSION, WEIGHTS_FILE, ModelCard
 from medosjepa.core.settings.medos import MedOSConfig
-from medosjepa.core.settings.model_names import UNFINISHED_PREFIX, missing_model
+from medosjepa.core.settings.model_names import UNFINISHED_PREFIX, hub_repository, missing_model
 from medosjepa.core.storage.files import StrPath, check_format_version
 from medosjepa.formats.cards import FIRST_STARTER, medos_for, migrated_card
+from medosjepa.mcjepa.encoder import SharedEncoder
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.model import MedOS
+from medosjepa.segmenter.model import DECODER, Segmenter
 from medosjepa.training.saving import read_header
 
 STARTER = "starter"  # names the model in the package
@@ -84,13 +86,7 @@ def load(path: StrPath) -> MCJEPA | MedOS:
 
     An unfinished one is refused, unless `path` begins with UNFINISHED_PREFIX.
     """
-    card = read_card(path)
-    if card.unfinished and not str(path).startswith(UNFINISHED_PREFIX):
-        raise UserError(
-            f"{path} is unfinished: it was saved at step {card.steps} of a run that was stopped, "
-            "or is still going. Repeat that run's command, which resumes it. To use these weights "
-            f"as they are, name them {UNFINISHED_PREFIX}{path}"
-        )
+    card = _finished_card(path)
     file = weights_path(path)
     model: MCJEPA | MedOS
     if card.vocabulary is None:
@@ -98,5 +94,42 @@ def load(path: StrPath) -> MCJEPA | MedOS:
     else:
         config = MedOSConfig(backbone=card.model, heads=card.heads, vocabulary=card.vocabulary)
         model = medos_for(read_header(file), config)
-    fill(model, safetensors.torch.load_file(file), path)
+    tensors = safetensors.torch.load_file(file)
+    fill(model, {name: each for name, each in tensors.items() if _module(name) != DECODER}, path)
     return model.eval()
+
+
+def load_segmenter(path: StrPath) -> Segmenter:
+    """The segmenter in a run folder or a weights file, on the CPU and in evaluation mode."""
+    card = (
+        _finished_card(path) if model_path(path).exists() or not hub_repository(str(path)) else None
+    )
+    if card is None or card.masks is None:
+        remedy = f"--init {path}"
+        if card and card.kind == "mcjepa" and "salience" in card.trained_heads:
+            remedy += " --steps 0 --set segmenter_steps=1200"
+        raise UserError(
+            f"{path} has no segmenter. To get one with no labels, run `medosjepa pretrain videos/ "
+            f"{remedy}` on video of 4 fps or more. With masks, run `medosjepa finetune DATASET "
+            f"--model {path}`."
+        )
+    segmenter = Segmenter(card.model, SharedEncoder(card.model), card.masks)
+    tensors = safetensors.torch.load_file(weights_path(path))
+    own = dict(segmenter.named_children())
+    fill(segmenter, {name: each for name, each in tensors.items() if _module(name) in own}, path)
+    return segmenter.eval().requires_grad_(False)
+
+
+def _finished_card(path: StrPath) -> ModelCard:
+    card = read_card(path)
+    if card.unfinished and not str(path).startswith(UNFINISHED_PREFIX):
+        raise UserError(
+            f"{path} is unfinished: it was saved at step {card.steps} of a run that was stopped, "
+            "or is still going. Repeat that run's command, which resumes it. To use these weights "
+            f"as they are, name them {UNFINISHED_PREFIX}{path}"
+        )
+    return card
+
+
+def _module(weight_name: str) -> str:
+    return weight_name.partition(".")[0]

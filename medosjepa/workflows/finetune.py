@@ -1,6 +1,8 @@
-"""`finetune`: phase 2. Train MedOS on labelled episodes, and score it on held-out videos."""
+"""`finetune`: phase 2. Train MedOS or a segmenter on labels, and score it on held-out patients."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from medosjepa.core.errors import UserError
 from medosjepa.core.observer import Observer, Silent, WarningRecorder
 from medosjepa.core.settings.finetuning import FinetuneConfig
 from medosjepa.core.settings.loading import flatten
+from medosjepa.core.settings.presets import read_recipe
 from medosjepa.core.storage.default_paths import (
     default_folder,
     feature_cache_folder,
@@ -17,24 +20,29 @@ from medosjepa.core.storage.default_paths import (
     safe_name,
 )
 from medosjepa.core.storage.files import StrPath
+from medosjepa.datasets.masks.reading import holds_masks, read_masks
 from medosjepa.datasets.readers.detect import read_dataset
-from medosjepa.datasets.splits import make_folds
+from medosjepa.datasets.segmentation import MaskDataset
+from medosjepa.datasets.splits import ALL, make_folds
 from medosjepa.evaluation.leakage import warn_of_leaks
 from medosjepa.features.feature_cache import FeatureCache
 from medosjepa.finetuning.cross_validation import (
     FoldPlan,
+    TaskOf,
     config_builder,
     folds_by_seed,
     labelled_videos,
     run_kind,
     run_plan,
 )
+from medosjepa.finetuning.mask_task import MaskInputs, MaskTask
 from medosjepa.finetuning.results import FinetuneResult
+from medosjepa.finetuning.task import FinetuneTask
 from medosjepa.formats.runs import record_to_resume
 from medosjepa.formats.settings import open_preset
 from medosjepa.training.run_folder import RunFolder
 from medosjepa.weights.backbones import backbone_name, open_backbone
-from medosjepa.weights.store import load
+from medosjepa.weights.store import load, load_segmenter
 from medosjepa.workflows.arguments import split_names, training_overrides
 from medosjepa.workflows.reading_flags import Columns, reading_from_flags, reading_of_run
 
@@ -72,7 +80,7 @@ def finetune(
     tone: str | None = None,
     observer: Observer | None = None,
 ) -> FinetuneResult:
-    """Train MedOS on a labelled dataset, and score it. The same call resumes its run."""
+    """Train MedOS on labelled videos, or a segmenter on masks. The same call resumes its run."""
     if not 1 <= seeds <= _MAX_SEEDS:
         raise UserError(f"--seeds is {seeds}. Give a number of runs from 1 to {_MAX_SEEDS}.")
     overrides = training_overrides(
@@ -94,6 +102,9 @@ def finetune(
         # The ranks' cards may differ, and all must train the same model.
         preset = preset or dist_ctx.broadcast(default_preset(torch_device))
         defaults = open_preset(preset, FinetuneConfig)
+        has_masks = not labels and holds_masks(Path(dataset))
+        if has_masks:
+            defaults = replace(defaults, recipe=read_recipe("masks"))
         user_keys = defaults.user_keys(overrides)
         asked = defaults.resolve(FinetuneConfig, overrides)
         out = Path(out or _default_out(Path(dataset), model, asked.train_videos, seeds))
@@ -101,8 +112,13 @@ def finetune(
         overrides |= reading_of_run(out, asked.reading, flags, recorder.note)
         reading = defaults.resolve(FinetuneConfig, overrides).reading
         with dist_ctx.main_process_first():
-            data = read_dataset(Path(dataset), recorder.warn, reading)
-            data.note_assumptions(recorder.note)
+            masks = read_masks(Path(dataset), recorder) if has_masks else None
+            if masks:
+                _check_masks(masks, asked, is_split=(split or "").lower() != ALL or bool(val))
+                data = masks.as_videos()
+            else:
+                data = read_dataset(Path(dataset), recorder.warn, reading)
+                data.note_assumptions(recorder.note)
             folds = make_folds(data, split, split_names(test), split_names(val), recorder.warn)
             run = RunFolder(out, run_kind(len(folds), seeds), record_to_resume)
         drawn = folds_by_seed(data, folds, asked, seeds)
@@ -118,17 +134,32 @@ def finetune(
             backbone.network.to(torch_device)
             recorder.note(
                 f"Preset {preset} on {device_name(torch_device)}. {data.kind}: "
-                f"{len(data.episodes)} videos, {len(folds)} fold(s), the backbone {backbone.name} "
-                f"{'frozen' if config.freeze else 'trained too'}."
+                f"{len(data.episodes)} {'patients' if masks else 'videos'}, {len(folds)} fold(s), "
+                f"the backbone {backbone.name} {'frozen' if config.freeze else 'trained too'}."
             )
             warn_of_leaks(data, all_folds, {"The backbone": backbone.card}, recorder)
-            size = backbone.network.config.image_size
-            cache = FeatureCache(
-                feature_cache_folder(), size, backbone.network, recorder, config.precision
-            )
-            videos = labelled_videos(data, all_folds, cache, config, recorder)
-        plan = FoldPlan(data, drawn, videos, backbone, config, config_of, user_keys, load)
+            task_of: TaskOf
+            if masks:
+                start = load_segmenter(model) if backbone.card.masks else None
+                task_of = partial(MaskTask, MaskInputs(masks, backbone, start, load_segmenter))
+            else:
+                size = backbone.network.config.image_size
+                cache = FeatureCache(
+                    feature_cache_folder(), size, backbone.network, recorder, config.precision
+                )
+                videos = labelled_videos(data, all_folds, cache, config, recorder)
+                task_of = partial(FinetuneTask, data, videos, backbone, load)
+        plan = FoldPlan(data, drawn, task_of, backbone, config, config_of, user_keys)
         return run_plan(plan, run, recorder)
+
+
+def _check_masks(masks: MaskDataset, config: FinetuneConfig, is_split: bool) -> None:
+    if is_split:
+        masks.require_patients()
+    if config.without:
+        raise UserError("--without hides an input of MedOS, and a segmenter has only the picture.")
+    if len(masks.classes) < 2:
+        raise UserError(f"The masks have only the class {masks.classes[0]}. Check their export.")
 
 
 def _default_out(dataset: Path, model: StrPath, train_videos: int | None, seeds: int) -> Path:

@@ -9,15 +9,13 @@ from medosjepa.core.observer import Observer, WarningRecorder
 from medosjepa.core.storage.default_paths import default_folder
 from medosjepa.core.storage.files import StrPath, file_hash, require_suffix, sole_writer
 from medosjepa.core.text import printable
-from medosjepa.datasets.sources import find_sources, require_rates
+from medosjepa.datasets.sources import find_sources, relative_name, require_rates, videos_outside
 from medosjepa.medos.model import MedOS
 from medosjepa.prediction.cases import (
     PREDICTIONS_FILE,
     Case,
     cases_of_folder,
     holds_predictions_of,
-    relative_name,
-    videos_outside,
 )
 from medosjepa.prediction.predict_video import PredictResult, VideoPredictor
 from medosjepa.video.viewing import Viewing
@@ -60,6 +58,8 @@ def predict(
     is_own = partial(holds_predictions_of, found.footage)
     folder = Path(out or default_folder("predict", [video], is_own=is_own))
     sources = videos_outside(folder, video, found.footage)
+    if not sources:
+        raise UserError(f"{video} holds 0 videos. Give a video, its frames, or a folder of either.")
     require_rates([source for source in found.untimed if source in sources])
     # A folder that holds just one video counts as that video, unless `out` is a folder too.
     names_a_csv = not out or folder.suffix.lower() == ".csv"

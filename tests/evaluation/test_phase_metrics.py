@@ -31,7 +31,7 @@ def scored(predicted, truth, steps="abc"):
     known = labels(len(truth), step=keys(truth))
     scores = score_classes_and_segments(predictions, known, vocabulary, times)
     classes = predicted_classes_of(predictions, known, vocabulary)
-    return ScoredVideo("video", vocabulary, times, classes, {MODEL: scores})
+    return ScoredVideo("video", {MODEL: scores}, vocabulary, times, classes)
 
 
 def test_each_classes_scores_and_the_confusion_matrix_are_scikit_learns():

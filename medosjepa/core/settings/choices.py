@@ -7,18 +7,19 @@ from medosjepa.core.settings.config import QUALITIES
 
 CHOICES: dict[str, tuple[str, ...]] = {
     "--features": ("cls", "patch-mean", "patches", "salience", "fused"),
-    "--format": ("timm", "onnx"),
+    "export --format": ("timm", "onnx"),
+    "segment --format": ("png", "coco", "cvat"),
     "--quality": QUALITIES,
     "--save-as": ("flo", "png", "npy"),
 }
 
 
 def choice(flag: str, value: str) -> str:
-    """The word that `value` is, in any letter case."""
+    """The word that `value` is, in any letter case. `flag` is a key of CHOICES."""
     word = value.lower().replace("_", "-").removeprefix(".")
     if word not in CHOICES[flag]:
         *others, last = CHOICES[flag]
-        raise UserError(f"Unknown {flag} '{value}'. Use {', '.join(others)} or {last}.")
+        raise UserError(f"Unknown {flag.split()[-1]} '{value}'. Use {', '.join(others)} or {last}.")
     return word
 
 

@@ -1,6 +1,7 @@
 """The settings of fine-tuning, with their defaults and limits."""
 
-from typing import Annotated, ClassVar
+import math
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field
 
@@ -15,6 +16,11 @@ from medosjepa.core.settings.medos import (
     Input,
 )
 from medosjepa.core.settings.reading import ReadingConfig
+
+# These bound a run's length if the user gives no steps, minutes or epochs.
+_MIN_STEPS = 400
+_MAX_STEPS = 20_000
+_MASK_EPOCHS = 40  # in place of the default `epochs`, which suits the samples of videos
 
 
 class FinetuneConfig(TrainingConfig):
@@ -43,3 +49,16 @@ class FinetuneConfig(TrainingConfig):
     inverse_dynamics: Weight = 2.0  # weight of predicting the action from the change of state
     heads: HeadsConfig = HeadsConfig()
     reading: ReadingConfig = ReadingConfig()
+
+    def with_length(self, samples: int, of_masks: bool = False) -> Self:
+        """These settings, with steps from the epochs if they have neither steps nor minutes."""
+        if self.steps is not None or self.max_minutes is not None:
+            return self
+        steps = math.ceil(self.epochs * samples / self.batch_size)
+        if "epochs" not in self.model_fields_set:
+            epochs = _MASK_EPOCHS if of_masks else self.epochs
+            steps = min(max(math.ceil(epochs * samples / self.batch_size), _MIN_STEPS), _MAX_STEPS)
+        changes = {"steps": steps}
+        if "evaluate_every" not in self.model_fields_set:
+            changes["evaluate_every"] = max(self.evaluate_every, steps // 20)
+        return self.model_copy(update=changes)

@@ -97,6 +97,8 @@ TERMS: dict[str, Term] = {
     "heatmap_loss": Term("Heads"),
     "waypoint_loss": Term("Heads"),
     "forecast_loss": Term("Heads"),
+    "mask_entropy": Term("Masks"),
+    "mask_dice": Term("Masks"),
     "world_prediction": Term("World model"),
     "world_representation": Term("World model"),
     "inverse_dynamics": Term("World model"),

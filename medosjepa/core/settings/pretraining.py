@@ -96,6 +96,8 @@ class PretrainConfig(TrainingConfig):
     # These two make a ViT learn faster from random weights. `tiny` and `--teacher` set them.
     mimetic_init: bool = False  # a token starts out attending to those like it
     muon: bool = False  # Muon, in place of AdamW, updates the matrices of its blocks
+    # Of the instrument segmenter, which is trained last. None follows the run's length; 0 is none.
+    segmenter_steps: Annotated[int, Field(ge=0, le=100_000)] | None = None
     model: ModelConfig = ModelConfig()
     loss: LossConfig = LossConfig()
     data: DataConfig = DataConfig()

@@ -47,6 +47,18 @@ def read_folders(tree: Tree, folders: list[Path], warn: Warn) -> Listing:
     """Pairs each image with the mask that has its path and name, or that name and `_mask`."""
     image_folder, mask_folder = folders
     images = _files_by_name(image_folder, IMAGE_SUFFIXES, warn)
+    return pair_with_masks(tree, images, str(image_folder), mask_folder, warn)
+
+
+def pairing_name(path: Path) -> Path:
+    """What a picture shares with its mask, from its path below its folder, without a suffix."""
+    return Path(str(path).casefold().removesuffix("_mask"))
+
+
+def pair_with_masks(
+    tree: Tree, images: dict[Path, Path], place: str, mask_folder: Path, warn: Warn
+) -> Listing:
+    """`images` are by their `pairing_name`, and a message says that they are in `place`."""
     masks = _files_by_name(mask_folder, _MASK_SUFFIXES, warn)
     samples = [
         Sample(image, masks[name], partial(read_mask, masks[name]))
@@ -55,7 +67,7 @@ def read_folders(tree: Tree, folders: list[Path], warn: Warn) -> Listing:
     ]
     if not samples:
         raise UserError(
-            f"None of the {len(images)} picture(s) in {image_folder} has a mask among the "
+            f"None of the {len(images)} picture(s) in {place} has a mask among the "
             f"{len(masks)} in {mask_folder}. Put them directly in these folders or in subfolders "
             "of the same names, and name each mask like its image, such as 12_0450.png for "
             "12_0450.jpg."
@@ -80,8 +92,7 @@ def _files_by_name(folder: Path, suffixes: Collection[str], warn: Warn) -> dict[
         if path.suffix.lower() not in suffixes:
             others.append(path)
             continue
-        stem = path.stem.casefold().removesuffix("_mask")
-        name = Path(*map(str.casefold, tree.folders(path)), stem)
+        name = pairing_name(Path(*tree.folders(path), path.stem))
         if name in files:
             raise UserError(f"{files[name]} and {path.name} are of one frame. Remove one.")
         files[name] = path

@@ -1,5 +1,6 @@
 """Reading a segmentation dataset, in whichever format of the table its folder has."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -103,7 +104,25 @@ def read_masks(root: Path, observer: Observer, max_frames: int | None = None) ->
         max_frames: Take only this many of each patient's, evenly spread over their names.
     """
     tree = Tree(root)
-    format_name, listing = _list_samples(tree, observer.warn)
+    return _read(tree, *_list_samples(tree, observer.warn), observer, max_frames)
+
+
+def read_masks_of(pictures: Mapping[Path, Path], masks: Path, observer: Observer) -> MaskDataset:
+    """The same for a folder of masks alone, and pictures by their names without a suffix."""
+    tree = Tree(masks.parent if masks.name.lower() == "masks" else masks)  # with any class names
+    images = {folders.pairing_name(name): path for name, path in pictures.items()}
+    listing = folders.pair_with_masks(tree, images, "the input", masks, observer.warn)
+    # The pictures lie anywhere, so only their names can tell their patients.
+    parents = [sample.image.absolute().parent for sample in listing.samples]
+    samples = [each._replace(image=each.image.absolute()) for each in listing.samples]
+    top = Tree(Path(os.path.commonpath(parents)))
+    return _read(top, MASK_FORMATS[0].name, listing._replace(samples=samples), observer, None)
+
+
+def _read(
+    tree: Tree, format_name: str, listing: Listing, observer: Observer, max_frames: int | None
+) -> MaskDataset:
+    root = tree.root
     groups, refusal = by_patient(tree, listing.samples, observer.warn)
     chosen = [
         (patient, samples[index])
@@ -137,9 +156,9 @@ def read_masks(root: Path, observer: Observer, max_frames: int | None = None) ->
         patients.setdefault(patient, []).append(row)
     if len(patients) < 2 and not refusal:
         refusal = (
-            f"{root} has masks of {len(patients)} patient(s), and a probe must test on another "
-            "than it trains on. Name the files PATIENT_FRAME, such as 12_0450.png, and give at "
-            "least two patients."
+            f"{root} has masks of {len(patients)} patient(s), and a model must be tested on "
+            "another than it trains on. Name the files PATIENT_FRAME, such as 12_0450.png, and "
+            "give at least two patients. finetune --split all needs no test."
         )
     data = MaskDataset(
         format=format_name,

@@ -39,7 +39,7 @@ def read_dataset(root: Path, warn: Warn, reading: ReadingConfig | None = None) -
             raise
         raise UserError(
             f"{root} holds segmentation masks, and no labels over time. Give videos with steps or "
-            "actions. The commands labels and probe take masks."
+            "actions. The commands labels, probe and finetune take masks."
         ) from error
     if not dataset.episodes:
         raise UserError(f"{root} has labels, but no video that goes with them. Add the videos.")

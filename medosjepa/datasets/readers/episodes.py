@@ -138,7 +138,7 @@ def _nothing_found(root: Path, sources: list[Source], left_out: dict[Path, str])
     if not left_out:
         return UserError(
             f"No labels were found in {root}. Give the top folder of a public dataset, or of "
-            "videos with label files. probe also takes a folder with images/ and masks/. "
+            "videos with label files. labels, probe and finetune also take masks. "
             f"{_HOW_TO_CONVERT}"
         )
     # Tables come first, as they are likelier to be the labels than a README is.

@@ -1,0 +1,26 @@
+"""Scores of several videos that come from their summed counts, and are no mean of theirs."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+
+class Pooled(float):
+    """A score that keeps the counts that it came from, so that several can be pooled.
+
+    A few samples always seem miscalibrated, and a few pixels of a class give a wild IoU.
+    """
+
+    counts: np.ndarray
+    _formula: Callable[[np.ndarray], float]
+
+    @classmethod
+    def of(cls, formula: Callable[[np.ndarray], float], counts: np.ndarray) -> "Pooled":
+        score = cls(formula(counts))
+        score.counts = counts
+        score._formula = formula
+        return score
+
+    @classmethod
+    def together(cls, scores: Sequence["Pooled"]) -> "Pooled":
+        return cls.of(scores[0]._formula, np.sum([score.counts for score in scores], 0))

@@ -1,0 +1,53 @@
+"""Writing a module as an ONNX file, and running that file."""
+
+import logging
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from medosjepa.core.errors import UserError
+from medosjepa.core.storage.files import write_atomically
+
+_MAX_BYTES = 2_000_000_000  # what one protobuf file can hold
+
+
+def write_onnx(
+    path: Path,
+    module: nn.Module,
+    inputs: Mapping[str, Tensor],
+    free_axes: Mapping[int, str],
+    outputs: Sequence[str],
+    description: str,
+) -> None:
+    """Write the graph that `module` runs on `inputs`. Their `free_axes` may have any size."""
+    if 4 * sum(parameter.numel() for parameter in module.parameters()) > _MAX_BYTES:
+        raise UserError("This model is over the 2 GB that an ONNX file holds. Use --format timm.")
+    # The exporter reports on packages and operators that a ViT does not use.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        program = torch.onnx.export(
+            module.eval(),
+            tuple(inputs.values()),
+            input_names=list(inputs),
+            output_names=outputs,
+            dynamic_shapes=[dict(free_axes) for _ in inputs],
+            opset_version=18,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    for node in program.model.graph:
+        node.metadata_props.clear()  # they hold stack traces, which reveal the user's paths
+    program.model.doc_string = description
+    write_atomically(path, program.model_proto.SerializeToString())
+
+
+def run_onnx(path: Path, inputs: Mapping[str, Tensor]) -> list[np.ndarray]:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return session.run(None, {name: values.numpy() for name, values in inputs.items()})
