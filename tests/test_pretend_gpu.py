@@ -71,6 +71,10 @@ RUNS = {
     "pretrain-generated": "pretrain --preset {preset} --steps 1 --set data.generated=true",
     "pretrain-recomputed": f"{PRETRAIN} --set recompute=true --set compile=true {GRAPH}",
     "pretrain-rotary": f"{PRETRAIN} --set model.rotary_base=100 --set model.swiglu=true",
+    "pretrain-segmenter": f"{PRETRAIN} --set segmenter_steps=1",
+    "finetune-masks": "finetune {masks} --model {segmenter} --val p1 --steps 1 --batch-size 2",
+    "segment": "segment {video} {first} --model {segmenter} --overlay",
+    "segment-pick": "segment {video} --model {segmenter} --pick 1",
     "finetune": FINETUNE,
     "finetune-unfrozen": f"{FINETUNE} --no-freeze",
     "finetune-calibrated": f"{FINETUNE} --val op1",
@@ -104,6 +108,9 @@ def shared_files(tmp_path_factory, prepared, operations, run):
         GeneratedEpisode(100 + seed, seconds=4).save(episodes / f"op{seed}.mp4")
     options = {"model": run, "preset": preset, "test": "op2", "steps": 1, "device": "cpu"}
     tuned = medosjepa.finetune(episodes, out=folder / "tuned", **options).out
+    masks = save_masks(folder / "segmented")
+    options = {"model": run, "split": "all", "steps": 0, "device": "cpu"}
+    segmenter = medosjepa.finetune(masks, out=folder / "segmenter", **options).out
     frames = panning(2, 32, 48)
     write_flow(folder / "truth.flo", np.full((32, 48, 2), (-2, 0), np.float32))
     baseline_folder("test_resnet", folder / "resnet")
@@ -116,7 +123,8 @@ def shared_files(tmp_path_factory, prepared, operations, run):
         "preset": preset,
         "episodes": episodes,
         "tuned": tuned,
-        "masks": save_masks(folder / "segmented"),
+        "masks": masks,
+        "segmenter": segmenter,
         "video": video,
         "first": save_image(folder / "first.png", frames[0]),
         "second": save_image(folder / "second.png", frames[1]),

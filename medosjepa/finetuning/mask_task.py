@@ -29,7 +29,7 @@ from medosjepa.finetuning.task import fit_or_resume, learning_rate_of
 from medosjepa.mcjepa.backbone import Backbone, hash_with_weights
 from medosjepa.reporting import sections
 from medosjepa.reporting.page import Page
-from medosjepa.segmenter.loss import mask_losses
+from medosjepa.segmenter.loss import class_weights, mask_losses
 from medosjepa.segmenter.model import Segmenter
 from medosjepa.segmenter.starting import start_decoder
 from medosjepa.segmenter.views import Example, MaskBatch, Views
@@ -102,6 +102,9 @@ class MaskTask:
         bfloat16 = uses_bfloat16(self._device, config.precision)
         views = Views(model, example, len(self._rows), config.seed, bfloat16, config.freeze)
         start_decoder(views, self._inputs.start)
+        weights = class_weights(torch.from_numpy(data.pixel_counts[self._rows].sum(0))).to(
+            self._device
+        )
 
         def batches(step: int) -> Generator[tuple[MaskBatch, float], None, None]:
             for batch in views.batches(config.batch_size, step, current_dist_context()):
@@ -125,7 +128,7 @@ class MaskTask:
             model=model,
             schedule_of=lambda name: LRSchedule(learning_rate_of(name, config, model.config.depth)),
             batches=batches,
-            losses=lambda batch, _: mask_losses(model, batch),
+            losses=lambda batch, _: mask_losses(model, batch, weights),
             # If there are validation patients, `validate` alone decides which weights are saved.
             save_weights=(lambda _: None) if self._fold.val else save,
             write_report=lambda train_state: self._write_report(folder, train_state, []),
