@@ -95,8 +95,8 @@ def test_videos_resume_by_parts_and_a_bad_one_is_skipped(segment, clip, monkeypa
 
 
 def test_a_video_is_steadier_than_its_frames_and_no_worse(segment, clip):
-    noise = np.random.default_rng(0).normal(0, 6, clip[0].shape)
-    still = (clip[0][0] + noise).clip(0, 255).astype(np.uint8)
+    tints = np.random.default_rng(0).uniform(0.9, 1.1, (12, 1, 1, 3))
+    still = (clip[0][0] * tints).clip(0, 255).astype(np.uint8)
     alone, steady = (segment(still, fps=fps).masks for fps in (None, 20))
     assert (steady[1:] != steady[:-1]).sum() < 0.8 * (alone[1:] != alone[:-1]).sum()
     alone, steady = (segment(clip[0], fps=fps).masks for fps in (None, 20))
