@@ -1,6 +1,6 @@
 """The card that a weights file carries in its header: its settings, and what it was trained on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import BaseModel, Field
@@ -13,6 +13,14 @@ WEIGHTS_FILE = "model.safetensors"
 START_FILE = "start.safetensors"  # a run's copy of its first weights, unless they are random
 MCJEPA_HEADS = ("flow", "content", "salience")  # as a card's `trained_heads` names them
 HEADER_KEY = "medosjepa"
+
+
+# As a first class, these are the background: it is not coloured, and annotation tools omit it.
+BACKGROUND_NAMES = ("background", "bg", "0", "#000000")
+
+
+def has_background(classes: Sequence[str]) -> bool:
+    return classes[0].lower() in BACKGROUND_NAMES
 
 
 class MaskClasses(BaseModel, frozen=True):

@@ -38,14 +38,15 @@ def warn_of_leaks(
         leaks[model] = dict(copies)
         # The weights may then tell a frame's place in its operation, and so what lies ahead.
         hindsight = f" {_HINDSIGHT}" if card.knows_timelines else ""
+        verb, remedy = ("pretrained", "Pretrain") if card.kind == "mcjepa" else ("trained", "Train")
         for how, seen in _seen_videos(data, hashes, card).items():
             if leaked := [name for name in tested if name in seen]:
                 observer.warn(
-                    f"{model} was pretrained on {how} {', '.join(leaked)}, so the scores may be "
-                    f"too good.{hindsight} Pretrain without them, or test on others."
+                    f"{model} was {verb} on {how} {', '.join(leaked)}, so the scores may be "
+                    f"too good.{hindsight} {remedy} without them, or test on others."
                 )
                 for name in leaked:
-                    leaks[model][name] = f"It was pretrained on {how} {name}.{hindsight}"
+                    leaks[model][name] = f"It was {verb} on {how} {name}.{hindsight}"
     return leaks
 
 

@@ -14,12 +14,12 @@ import torch
 
 from medosjepa.compute.devices import uses_bfloat16
 from medosjepa.compute.distributed import current_dist_context
-from medosjepa.core.model_card import WEIGHTS_FILE, MaskClasses, ModelCard
+from medosjepa.core.model_card import WEIGHTS_FILE, MaskClasses, ModelCard, has_background
 from medosjepa.core.observer import WarningRecorder
 from medosjepa.core.settings.finetuning import FinetuneConfig
 from medosjepa.core.storage.files import file_hash
 from medosjepa.core.text import counted
-from medosjepa.datasets.segmentation import BACKGROUND, MaskDataset
+from medosjepa.datasets.segmentation import MaskDataset
 from medosjepa.datasets.splits import Fold
 from medosjepa.evaluation.leakage import marked_videos
 from medosjepa.evaluation.scoring import ScoredVideo
@@ -164,8 +164,7 @@ class MaskTask:
         hashes += (f"test:{fingerprint(each.source)}" for each in tested)
         for role, rows in (("train", self._rows), ("val", data.rows(self._fold.val))):
             for row in rows:
-                # A corrected mask has other counts, and need not be decoded again to show it.
-                digest = hashlib.sha256(data.pixel_counts[row].tobytes()).hexdigest()[:12]
+                digest = hashlib.sha256(data.mask(row).tobytes()).hexdigest()[:12]
                 hashes.append(f"{role}:{file_hash(data.images[row])[:24]}:{digest}")
         return hashes
 
@@ -190,8 +189,11 @@ class MaskTask:
 def _classes(data: MaskDataset) -> MaskClasses:
     """The classes keep the masks' numbers, if those fit in a PNG and have 0 for any background."""
     values = data.values
-    if not values or max(values) > 255 or (data.classes[0] == BACKGROUND and values[0]):
-        values = list(range(len(data.classes)))
+    if not values or max(values) > 255 or (has_background(data.classes) and values[0]):
+        # Without a named background, as among colours, the commonest class is taken for it.
+        first = 0 if has_background(data.classes) else int(data.pixel_counts.sum(0).argmax())
+        values = list(range(1, len(data.classes)))
+        values.insert(first, 0)
     return MaskClasses(names=tuple(data.classes), values=tuple(values))
 
 

@@ -128,7 +128,7 @@ def summarise(
     result = FinetuneResult(
         out=out,
         model=folds[0].model if len(folds) == 1 else None,
-        report=out / REPORT_FILE,
+        report=(out if tested else folds[0].model.parent) / REPORT_FILE,
         dataset=dataset,
         metrics=average(model_scores),
         spread=spread(model_scores if len(seeds) > 1 else [fold.metrics for fold in folds]),
@@ -145,7 +145,7 @@ def summarise(
     )
     write_atomically(out / SCORES_FILE, json.dumps(json_value(result), indent=1).encode())
     _write_scores_csv(out / "scores.csv", scored, tested)
-    if len(folds) > 1:
+    if len(folds) > 1 and tested:
         _write_report(result, backbone, scored)
     return result
 

@@ -179,10 +179,14 @@ class PretrainTask:
         steps = segmenter_steps(self._config, train_state.step)
         if timelines is None or self._config.segmenter_steps == 0:
             return
-        if not steps or "salience" not in self._model_card(step).trained_heads:
-            reason = "It learned no salience, for which" if steps else "It is too short:"
-            need = "it needs video of 4 fps or more" if steps else "add steps or segmenter_steps"
-            self._observer.note(f"This run gives no instrument segmenter. {reason} {need}.")
+        if not steps:
+            self._observer.note("This run is too short to train an instrument segmenter.")
+            return
+        if "salience" not in self._model_card(step).trained_heads:
+            self._observer.note(
+                "There is no instrument segmenter, since the model has learned no salience. That "
+                "takes training steps on video of 4 fps or more."
+            )
             return
         self._segmenter = teach_itself(
             model.to(self._device),

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import cv2
 import numpy as np
 
+from medosjepa.core.model_card import has_background
 from medosjepa.reporting.page import Page
 from medosjepa.video.frames import Pixels, resize_pixels
 
@@ -14,14 +15,13 @@ _OPACITY = 0.45
 _LONG_SIDE = 336  # pixels of a thumbnail, twice as many as a page shows
 _FIRST_HUE = 0.42  # a green, which no tissue has
 _HUE_STEP = 0.236  # it spreads any number of hues evenly, as the golden ratio does
-_BACKGROUNDS = ("background", "0", "#000000")  # as the first class, these stay uncoloured
 
 
 class MaskPainter:
     """Colours the classes with these names. Any other index is unknown, and white."""
 
     def __init__(self, classes: Sequence[str]) -> None:
-        self._first = 1 if classes[0] in _BACKGROUNDS else 0
+        self._first = 1 if has_background(classes) else 0
         self.legend = {name: _colour(name, n) for n, name in enumerate(classes[self._first :])}
         self._palette = np.full((256, 1, 3), 255, np.uint8)
         for index, colour in enumerate(self.legend.values(), self._first):

@@ -1,6 +1,7 @@
 """The pictures and videos that `segment` is given, each with the name of its results."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from medosjepa.archive.concealing import Conceal, concealer
 from medosjepa.core.errors import UserError
 from medosjepa.datasets.sources import find_sources, relative_name, unique_name, videos_outside
+from medosjepa.segmenting.ledger import Origin
 from medosjepa.video.fingerprint import fingerprint
 from medosjepa.video.frames import Frame, Source
 from medosjepa.video.images import ImageSequence
@@ -24,10 +26,10 @@ class Video:
     def label(self) -> str:
         return self.source.name
 
-    def identity(self) -> str:
-        """All of the input that its masks depend on."""
+    def origin(self) -> Origin:
         rate = self.source.fps if isinstance(self.source, ImageSequence) else None
-        return f"{fingerprint(self.source)}{self.source.picture.key} {rate} {self.fps}"
+        settings = f"{self.source.picture.key} {rate} {self.fps}"
+        return Origin(os.path.realpath(self.label), fingerprint(self.source), settings)
 
     def frames(self, warn: Callable[[str], None]) -> Iterator[Frame]:
         return self.source.sampled(self.fps, warn)
@@ -56,9 +58,10 @@ class Picture:
     def label(self) -> str:
         return str(self.file)
 
-    def identity(self) -> str:
-        alone = ImageSequence(self.label, [self.file], [0], 1.0)
-        return f"{fingerprint(alone)}{self.source.picture.key}"
+    def origin(self) -> Origin:
+        return Origin(
+            os.path.realpath(self.file), picture_fingerprint(self.file), self.source.picture.key
+        )
 
     def frames(self, warn: Callable[[str], None]) -> Iterator[Frame]:
         yield self.source.frame(self.index)
@@ -68,6 +71,10 @@ class Picture:
 
 
 Item = Video | Picture
+
+
+def picture_fingerprint(path: Path) -> str:
+    return fingerprint(ImageSequence(str(path), [path], [0], 1.0))
 
 
 def find_items(

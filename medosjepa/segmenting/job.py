@@ -1,9 +1,10 @@
 """`segment`'s work: the masks of pictures and videos, and what is then made from those."""
 
+import hashlib
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,10 +21,10 @@ from medosjepa.segmenter.masks import Still, steady_masks
 from medosjepa.segmenter.model import Segmenter
 from medosjepa.segmenting.annotations import ANNOTATION_FORMATS
 from medosjepa.segmenting.inputs import Concealers, Item, Picture, Video
-from medosjepa.segmenting.ledger import Ledger
+from medosjepa.segmenting.ledger import Kept, Ledger, Origin
 from medosjepa.segmenting.mask_store import PART_FRAMES, MaskStore
 from medosjepa.segmenting.picking import most_worth_labelling
-from medosjepa.video.drawings import DRAWING
+from medosjepa.video.drawings import DRAWING, is_drawn
 from medosjepa.video.frames import Frame, Pixels, resize_pixels
 from medosjepa.video.images import ImageSequence, write_image
 from medosjepa.video.source_reading import SourceChanged
@@ -31,6 +32,7 @@ from medosjepa.video.writer import write_drawn_video
 
 _CANDIDATES_A_PICK = 40  # frames that `--pick` looks at, for each that it chooses
 _MIN_CANDIDATES = 1000
+_BATCH_FILE = ".medosjepa-batch"
 
 
 @dataclass(frozen=True)
@@ -84,9 +86,31 @@ class SegmentJob:
         self.skipped[name] = reason
         self._observer.warn(printable(f"Skipped {name}: {reason.rstrip('.')}."))
 
+    def check_folder(self, items: Sequence[Item], format: str, batch: str | None) -> None:
+        """Refuse a folder that holds people's labels, or frames that they may be labelling.
+
+        Args:
+            batch: If frames are to be written for labelling, all that chooses them.
+        """
+        if self._ledger.is_new:
+            for picture in (each for each in items if isinstance(each, Picture)):
+                self._ledger.has(self.store.path_of(picture))
+        marker = self._out / _BATCH_FILE
+        if batch or marker.exists():
+            try:
+                content = hashlib.sha256(ascii(batch).encode()).hexdigest().encode()
+                self._ledger.write_once(marker, content, "")
+            except Kept:
+                raise UserError(
+                    f"{self._out} holds frames to label, from other inputs, flags or another "
+                    "model. Give each batch an --out of its own."
+                ) from None
+        if format in ANNOTATION_FORMATS:
+            self._ledger.has(self._out / ANNOTATION_FORMATS[format].file)
+        self.store.write_class_names()
+
     def segment(self, items: Sequence[Item]) -> list[tuple[Item, Segmented]]:
         """Write the masks that are not there yet. Returns the items that have theirs, in order."""
-        self.store.write_class_names()
         done = dict(self._segment_pictures([each for each in items if isinstance(each, Picture)]))
         videos = [each for each in items if isinstance(each, Video)]
         for number, video in enumerate(videos, 1):
@@ -96,46 +120,51 @@ class SegmentJob:
                 )
         if not done:
             raise UserError("Every input was skipped. The warnings give each one's reason.")
+        for item in items:
+            is_new = item.name in done and not done[item.name].cached
+            if is_new and is_drawn(self._overlay_path(item)):  # it shows the earlier masks
+                self._overlay_path(item).unlink()
         return [(item, done[item.name]) for item in items if item.name in done]
 
     def _segment_pictures(self, pictures: Sequence[Picture]) -> Iterator[tuple[Path, Segmented]]:
-        waiting: deque[tuple[Picture, str]] = deque()
+        waiting: deque[tuple[Picture, Origin]] = deque()
         cached = []
 
         def stills() -> Iterator[Still]:
             for number, picture in enumerate(pictures):
                 self._observer.progress("Segmenting", number, len(pictures), f"{number} pictures")
                 with self._skipping(picture):
-                    identity = picture.identity()
-                    if self.store.has_picture(picture, identity):
+                    origin = picture.origin()
+                    if self.store.has_picture(picture, origin):
                         cached.append(picture)
                         continue
                     (frame,) = picture.frames(self._observer.warn)
-                    waiting.append((picture, identity))
+                    waiting.append((picture, origin))
                     yield Still(frame.pixels(self._segmenter.size[::-1]), frame.size)
 
         def result(picture: Picture, cached: bool) -> tuple[Path, Segmented]:
             return picture.name, Segmented(picture.label, self.store.path_of(picture), 1, cached)
 
         for mask in steady_masks(self._segmenter, stills()):
-            picture, identity = waiting.popleft()
+            picture, origin = waiting.popleft()
             with self._skipping(picture):
-                self.store.write_picture(picture, identity, mask)
+                self.store.write_picture(picture, origin, mask)
                 yield result(picture, cached=False)
         yield from (result(picture, cached=True) for picture in cached)
 
     def _segment_video(self, video: Video, task: str) -> Segmented:
-        identity = video.identity()
-        sizes = self.store.finished_parts(video, identity)
+        origin = video.origin()
+        had_masks = any(self.store.path_of(video).glob("*.zip"))
+        sizes = self.store.finished_parts(video, origin)
+        if had_masks and not sizes:
+            self._observer.note(f"Replacing the masks of {video.label} from another model or rate.")
         cached = bool(sizes) and sizes[-1] < PART_FRAMES
         frames = itertools.islice(self._shown_progress(video, task), sum(sizes), None)
         while not sizes or sizes[-1] == PART_FRAMES:
             # Each part begins afresh, so that a resumed command writes what an unbroken one would.
             masks = self._masks(itertools.islice(frames, PART_FRAMES))
             sizes.append(
-                self.store.write_part(
-                    video, identity, len(sizes), _confirmed(masks, video, identity)
-                )
+                self.store.write_part(video, origin, len(sizes), _confirmed(masks, video, origin))
             )
         return Segmented(video.label, self.store.path_of(video), sum(sizes), cached)
 
@@ -162,7 +191,7 @@ class SegmentJob:
     def draw_overlay(self, item: Item) -> Path | None:
         """Draw an item's masks over it, from their files. None if that fails."""
         painter = MaskPainter(self._segmenter.classes.names)
-        path = self._out / "overlays" / f"{item.name}.{'mp4' if isinstance(item, Video) else 'jpg'}"
+        path = self._overlay_path(item)
 
         def drawn() -> Iterator[tuple[float, Pixels]]:
             conceal = self._concealers.of(item)
@@ -181,6 +210,9 @@ class SegmentJob:
                 write_image(path, next(drawn())[1], drawn=True)
             return path
         return None
+
+    def _overlay_path(self, item: Item) -> Path:
+        return self._out / "overlays" / f"{item.name}.{'mp4' if isinstance(item, Video) else 'jpg'}"
 
     def write_annotations(self, items: Sequence[Item], format: str) -> Path:
         """Write the tool's file, and in images/ the frames that it names."""
@@ -207,7 +239,7 @@ class SegmentJob:
         if not pixels.any():
             return None
         encoded = cv2.imencode(path.suffix.lower(), cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1]
-        self._ledger.write(path, encoded.tobytes())
+        self._ledger.write_once(path, encoded.tobytes(), "shows another frame")
         return path
 
     def pick(self, items: Sequence[Item], count: int) -> list[Item]:
@@ -253,12 +285,14 @@ class SegmentJob:
             raise
         except UserError as error:
             self.skip(item.label, getattr(error, "reason", str(error)))
+            with suppress(OSError):
+                self.store.path_of(item).rmdir()  # a video's folder, if it is empty
 
 
 def _confirmed(
-    masks: Iterator[tuple[int, float, np.ndarray]], video: Video, identity: str
+    masks: Iterator[tuple[int, float, np.ndarray]], video: Video, origin: Origin
 ) -> Iterator[tuple[int, float, np.ndarray]]:
     """The masks, unless the video has changed by the last of them."""
     yield from masks
-    if video.identity() != identity:
+    if video.origin() != origin:
         raise SourceChanged(video.source)

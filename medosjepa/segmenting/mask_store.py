@@ -10,7 +10,7 @@ import numpy as np
 from medosjepa.core.model_card import MaskClasses
 from medosjepa.core.storage.csv_files import csv_bytes
 from medosjepa.segmenting.inputs import Item, Picture, Video
-from medosjepa.segmenting.ledger import Ledger
+from medosjepa.segmenting.ledger import Ledger, Origin
 from medosjepa.video.drawings import marked_as_drawn
 
 PART_FRAMES = 1000  # in each zip file but the last, which has fewer. A command resumes by parts
@@ -25,7 +25,7 @@ _PNG_OPTIONS = (
 class MaskStore:
     """A folder of one model's masks. It takes and gives class indices, and stores their values.
 
-    An `identity` is an item's, as it was before the item was read.
+    An `origin` is an item's, as it was before the item was read.
     """
 
     def __init__(self, folder: Path, ledger: Ledger, classes: MaskClasses, model_hash: str) -> None:
@@ -43,21 +43,21 @@ class MaskStore:
 
     def write_class_names(self) -> None:
         pairs = zip(self._classes.values, self._classes.names, strict=True)
-        lines = "".join(f"{value} {name}\n" for value, name in pairs)
-        self._ledger.write(self._folder / "class_names.txt", lines.encode())
+        lines = "".join(f"{value}: {name}\n" for value, name in pairs)
+        why_not = "names other classes than this model's"
+        self._ledger.write_once(self._folder / "class_names.txt", lines.encode(), why_not)
 
-    def has_picture(self, picture: Picture, identity: str) -> bool:
-        return self._ledger.has(self.path_of(picture), f"{self._model_hash} {identity}")
+    def has_picture(self, picture: Picture, origin: Origin) -> bool:
+        return self._ledger.has(self.path_of(picture), self._by_model(origin))
 
-    def write_picture(self, picture: Picture, identity: str, mask: np.ndarray) -> None:
-        self._ledger.write(self.path_of(picture), self._png(mask), f"{self._model_hash} {identity}")
+    def write_picture(self, picture: Picture, origin: Origin, mask: np.ndarray) -> None:
+        self._ledger.write(self.path_of(picture), self._png(mask), self._by_model(origin))
 
-    def finished_parts(self, video: Video, identity: str) -> list[int]:
-        """The number of frames in each part that is done. Parts of other inputs are deleted."""
+    def finished_parts(self, video: Video, origin: Origin) -> list[int]:
+        """The number of frames in each part that is done. Outdated parts are deleted."""
         # All are checked first, so that none is deleted if one was edited.
         is_current = {
-            path: self._ledger.has(path, f"{self._model_hash} {identity} {path.name}")
-            for path in self._parts(video)
+            path: self._ledger.has(path, self._by_model(origin)) for path in self._parts(video)
         }
         sizes: list[int] = []
         while is_current.get(path := self._part(video, len(sizes))):
@@ -71,7 +71,7 @@ class MaskStore:
     def write_part(
         self,
         video: Video,
-        identity: str,
+        origin: Origin,
         index: int,
         masks: Iterable[tuple[int, float, np.ndarray]],
     ) -> int:
@@ -79,7 +79,7 @@ class MaskStore:
         path = self._part(video, index)
         times = {}
         with (
-            self._ledger.writing(path, f"{self._model_hash} {identity} {path.name}") as partial,
+            self._ledger.writing(path, self._by_model(origin)) as partial,
             zipfile.ZipFile(partial, "w") as part,
         ):
             for number, time, mask in masks:
@@ -96,6 +96,9 @@ class MaskStore:
         for path in self._parts(item):
             with zipfile.ZipFile(path) as part:
                 yield from (self._decoded(part.read(name)) for name in part.namelist()[:-1])
+
+    def _by_model(self, origin: Origin) -> Origin:
+        return origin._replace(settings=f"{origin.settings} {self._model_hash}")
 
     def _part(self, video: Video, index: int) -> Path:
         return self.path_of(video) / f"masks-{index:05d}.zip"

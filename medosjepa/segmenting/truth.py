@@ -1,5 +1,6 @@
 """Scoring `segment`'s masks against the true ones that `--truth` names."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from medosjepa.core.errors import UserError
-from medosjepa.core.model_card import INSTRUMENTS, MaskClasses, ModelCard
+from medosjepa.core.model_card import (
+    BACKGROUND_NAMES,
+    INSTRUMENTS,
+    MaskClasses,
+    ModelCard,
+    has_background,
+)
 from medosjepa.core.observer import Observer
 from medosjepa.core.text import counted, first_few
 from medosjepa.datasets.episode import class_key
@@ -17,9 +24,7 @@ from medosjepa.datasets.splits import Fold
 from medosjepa.evaluation.leakage import warn_of_leaks
 from medosjepa.evaluation.scoring import Scores, average
 from medosjepa.evaluation.segmentation_metrics import confusion_matrix, mask_counts, mask_scores
-from medosjepa.segmenting.inputs import Item, Picture
-from medosjepa.video.fingerprint import fingerprint
-from medosjepa.video.images import ImageSequence
+from medosjepa.segmenting.inputs import Item, Picture, picture_fingerprint
 
 ReadMask = Callable[[Picture], np.ndarray]
 
@@ -48,18 +53,19 @@ class Truth:
         pictures = [item for item in items if isinstance(item, Picture)]
         if not pictures:
             raise UserError("--truth scores pictures, and the input has none. Give its images.")
-        root = path if path.is_dir() else path.parent
         if path.is_dir() and not holds_masks(path):
             data = read_masks_of({each.name: each.file for each in pictures}, path, observer)
         else:
-            data = read_masks(root, observer)
-        # By content, since the dataset may hold copies of the pictures.
-        by_content = {_content(image): row for row, image in enumerate(data.images)}
+            data = read_masks(path, observer)
+        # The dataset may hold copies of the pictures, which may be encoded again.
         by_place = {image.resolve(): row for row, image in enumerate(data.images)}
+        by_content = {picture_fingerprint(image): row for row, image in enumerate(data.images)}
+        names = Counter(path.name for path in (*data.images, *(each.file for each in pictures)))
+        by_name = {each.name: row for row, each in enumerate(data.images) if names[each.name] == 2}
         rows = {}
         for each in pictures:
-            row = by_place.get(each.file.resolve(), by_content.get(_content(each.file)))
-            if row is not None:
+            row = by_content.get(picture_fingerprint(each.file), by_name.get(each.file.name))
+            if (row := by_place.get(each.file.resolve(), row)) is not None:
                 rows[each.name] = row
         if not rows:
             raise UserError(f"{path} has no mask of {pictures[0].file}, or of any other input.")
@@ -97,7 +103,10 @@ class Truth:
         """A picture's true and predicted class indices."""
         truth, predicted = self.data.mask(self.rows[picture.name]), read(picture)
         if truth.shape != predicted.shape:
-            raise UserError(f"The true mask of {picture.file} shows both eyes. Leave --layout out.")
+            raise UserError(
+                f"The true mask of {picture.file} has another size. Give it the picture's, and "
+                "leave --layout out."
+            )
         return truth, predicted
 
     def _found_instruments(
@@ -123,10 +132,6 @@ class Truth:
         return mapping
 
 
-def _content(picture: Path) -> str:
-    return fingerprint(ImageSequence(str(picture), [picture], [0], 1.0))
-
-
 def _mapping(
     data: MaskDataset, classes: MaskClasses, instruments: Sequence[str]
 ) -> list[int] | None:
@@ -144,17 +149,20 @@ def _mapping(
         return [int(not asked.isdisjoint(pair)) for pair in zip(keys, numbers, strict=True)]
     if classes == INSTRUMENTS and len(keys) == 2:
         return [0, 1]
-    known = {str(value): index for index, value in enumerate(classes.values)}
-    known |= {class_key(name): index for index, name in enumerate(classes.names)}
     if classes == INSTRUMENTS:
-        names_them = "instrument" in keys
-        return [int(key == "instrument") for key in keys] if names_them else None
-    is_present = data.pixel_counts.sum(0) > 0
-    if unknown_keys := [
-        key for key, has in zip(keys, is_present, strict=True) if has and key not in known
-    ]:
-        raise UserError(
-            f"The truth has the class {unknown_keys[0]}, and the model has "
-            f"{', '.join(classes.names)}. Give masks of the model's classes."
-        )
-    return [known.get(key, UNKNOWN) for key in keys]
+        return [int(key == "instrument") for key in keys] if "instrument" in keys else None
+    known = {class_key(name): index for index, name in enumerate(classes.names)}
+    if has_background(classes.names):
+        known |= dict.fromkeys(BACKGROUND_NAMES, 0)
+    by_value = {str(value): index for index, value in enumerate(classes.values)}
+    mapping = []
+    for key, number, pixels in zip(keys, numbers, data.pixel_counts.sum(0), strict=True):
+        # A number stands for a name only where one of the two sides has no names.
+        index = known.get(key, by_value.get(key, known.get(number, UNKNOWN)))
+        if pixels and index == UNKNOWN:
+            raise UserError(
+                f"The truth has the class {key}, and the model has {', '.join(classes.names)}. "
+                "Give masks of the model's classes."
+            )
+        mapping.append(index)
+    return mapping

@@ -34,7 +34,7 @@ def _training(card: ModelCard) -> str:
     text = f"It began as {card.started_from or 'random weights'}"
     text += f", and was taught by {card.taught_by}." if card.taught_by else "."
     if card.video_hashes:
-        text += f" It has seen {counted(len(card.video_hashes), 'recording')} of its maker's."
+        text += f" It has seen {len(card.video_hashes)} video(s) or patients' sets of pictures."
     if card.mask_pictures:
         text += f" Its classes were learned from {counted(card.mask_pictures, 'labelled picture')}."
     elif card.masks:

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from medosjepa.core.model_card import ModelCard
 from medosjepa.core.observer import WarningRecorder
 from medosjepa.core.settings.config import ModelConfig
-from medosjepa.core.storage.files import filling, write_atomically
+from medosjepa.core.storage.files import filling
+from medosjepa.core.storage.outputs import write_editable
 from medosjepa.mcjepa.backbone import Backbone
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.mcjepa.vit import timm_mlp_ratio
@@ -74,7 +75,11 @@ def export_encoder(
         recorder.warn(f"The exported features differ from ours by up to {difference:.1e}.")
     card = card_path(out, format)
     text = usage if format == "onnx" else _TIMM_USAGE  # the other one names a path
-    write_atomically(card, export_card(backbone.card, "Surgical encoder", text, with_classes=False))
+    write_editable(
+        card,
+        export_card(backbone.card, "Surgical encoder", text, with_classes=False),
+        recorder.warn,
+    )
     return ExportResult(
         out, format, config.image_size, config.width, difference, usage, recorder.warnings, card
     )
@@ -103,7 +108,9 @@ def export_segmenter(
     if difference > _MASK_TOLERANCE:
         recorder.warn(f"The exported masks differ from ours in {difference:.2%} of the pixels.")
     path = card_path(out, "onnx")
-    write_atomically(path, export_card(card, "Surgical segmenter", usage, with_classes=True))
+    write_editable(
+        path, export_card(card, "Surgical segmenter", usage, with_classes=True), recorder.warn
+    )
     config = segmenter.config
     return ExportResult(
         out,

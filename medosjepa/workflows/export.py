@@ -12,7 +12,7 @@ from medosjepa.core.storage.default_paths import default_folder
 from medosjepa.core.storage.files import StrPath, is_occupied
 from medosjepa.core.storage.outputs import check_outputs
 from medosjepa.weights.backbones import open_backbone
-from medosjepa.weights.exporters import ExportResult, card_path, export_encoder, export_segmenter
+from medosjepa.weights.exporters import ExportResult, export_encoder, export_segmenter
 from medosjepa.weights.store import load_segmenter, model_path
 
 _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
@@ -45,8 +45,10 @@ def export(
     if format == "onnx":
         if card.masks and not (is_segmenter or encoder_only):
             beside = out.with_name(f"{out.stem}-segmenter.onnx".removeprefix("encoder-"))
-        cards = [card_path(each, format) for each in (out, beside) if each]
-        check_outputs([out, beside, *cards], [model_path(model)], recorder.note)
+        check_outputs([out], [model_path(model)], recorder.note)
+        if beside and beside.exists():  # the user did not name it, and it may be a fine-tuned one
+            recorder.warn(f"{beside} exists, so the segmenter is not written. Move it away first.")
+            beside = None
     elif is_occupied(out):
         raise UserError(f"{out} exists and is not empty. Remove it, or choose another with --out.")
     if is_segmenter and format == "onnx":

@@ -83,6 +83,8 @@ def predict(
 
 
 def _load_finetuned(model: StrPath) -> MedOS:
+    if read_card(model).kind == "segmenter":
+        raise UserError(f"{model} gives masks. Run segment with it.")
     network = load(model)
     if not isinstance(network, MedOS):
         raise UserError(

@@ -1,6 +1,7 @@
 """`segment`: masks for pictures, videos and arrays."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -37,7 +38,7 @@ def segment(
     overlay: bool = False,
     pick: int | None = None,
     truth: StrPath | None = None,
-    instruments: str | Sequence[str] = (),
+    instruments: str | int | Sequence[str | int] = (),
     folder_fps: float | None = None,
     layout: str | None = "auto",
     tone: str | None = "auto",
@@ -58,7 +59,8 @@ def segment(
         raise UserError(f"--pick is {pick}. Give a number of frames from 1 to {_MAX_PICKS}.")
     if truth and pick:
         raise UserError("--pick is for frames without labels, so leave --truth out.")
-    if instruments and not truth:
+    names = split_names([str(each) for each in np.atleast_1d(instruments)])
+    if names and not truth:
         raise UserError("--instruments names classes of the true masks. Give those with --truth.")
     segmenter = load_segmenter(model)
     model_hash = hash_with_weights(segmenter.classes.model_dump_json(), segmenter)
@@ -75,12 +77,13 @@ def segment(
     items, skipped = find_items(paths, out, fps, folder_fps, Viewing.of(layout, tone))
     true_masks = None
     if truth:
-        names = split_names(instruments)
         true_masks = Truth.read(Path(truth), items, read_card(model), names, recorder)
     # Beside a tool's file, which people correct, a folder masks/ would pass for the labels.
     masks_folder = ".masks" if format != "png" else "masks" if pick else ""
     with sole_writer(out / "segment"):
         job = SegmentJob(segmenter, model_hash, out, masks_folder, recorder)
+        batch = ascii([model_hash, format, pick, fps, [each.name.as_posix() for each in items]])
+        job.check_folder(items, format, batch if masks_folder else None)
         for name, reason in skipped.items():
             job.skip(name, reason)
         done = job.segment(job.pick(items, pick) if pick else items)
@@ -114,10 +117,15 @@ def _as_array(inputs: object) -> np.ndarray | None:
     """The frames in an array or a list of arrays, or None for paths."""
     if isinstance(inputs, np.ndarray):
         return inputs
-    if not (isinstance(inputs, Sequence) and inputs and isinstance(inputs[0], np.ndarray)):
+    listed = inputs if isinstance(inputs, list | tuple) else [inputs]
+    if all(isinstance(each, str | os.PathLike) for each in listed):
         return None
-    if len({np.shape(each) for each in inputs}) > 1:
+    if not all(isinstance(each, np.ndarray) for each in listed):
+        raise UserError(
+            "Give paths, a NumPy array or a list of either. np.asarray converts a picture."
+        )
+    if len({each.shape for each in listed}) > 1:
         raise UserError(
             "The frames differ in size. Give those of each size in a call of their own."
         )
-    return np.stack(inputs)
+    return np.stack(listed)

@@ -1,4 +1,6 @@
 import shutil
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from medosjepa.segmenter.model import Segmenter
 from medosjepa.segmenter.starting import start_decoder
 from medosjepa.segmenter.views import Views
 from medosjepa.video.frames import resize_pixels
+from medosjepa.weights.exporters import ExportResult
 from medosjepa.weights.store import read_card
 
 from ..samples import AtStep, Killed, kill, same_weights
@@ -110,6 +113,8 @@ def test_split_all_trains_on_everything_and_scores_nothing(
     assert len(fold["train"]) == {"dataset": 4, "episodes": 5}[kind]
     assert not (fold["test"] or result["metrics"]) and read_card("all").steps == 1
     assert "no test score" in command("finetune", data, *flags).stdout
+    if kind == "dataset":
+        assert Path(command.json("finetune", data, *flags[:-2], "--seeds", 2)["report"]).exists()
     assert "--split all" in command.refusal("table", "all")
     assert "nothing to score" in command.refusal("probe", data, *flags[:4])
 
@@ -118,7 +123,7 @@ def test_a_corrected_training_mask_is_another_run(command, dataset, run):
     shutil.copytree(dataset, "data")
     flags = ["--model", run, "--steps", 1, "--out", "run"]
     command.json("finetune", "data", *flags)
-    shutil.copy("data/masks/p0_1.png", "data/masks/p0_0.png")
+    Image.fromarray(np.fliplr(Image.open("data/masks/p0_0.png"))).save("data/masks/p0_0.png")
     assert "other inputs" in command.refusal("finetune", "data", *flags)
 
 
@@ -135,3 +140,19 @@ def test_onnx_gives_our_masks_at_any_size_with_a_card(command, tuned):
     assert result.kind == "segmenter" and result.largest_difference < 1e-3
     card = result.card.read_text()
     assert "6 tool" in card and "9 labelled pictures" in card and "Licence" in card
+
+
+def test_a_pretrained_models_segmenter_goes_beside_its_encoder_and_replaces_nothing(
+    self_taught, monkeypatch
+):
+    pytest.importorskip("onnxscript")
+    written = []
+    export = sys.modules[medosjepa.export.__module__]
+    result = ExportResult(Path(), "onnx", 0, 0, 0, "", [], Path())
+    monkeypatch.setattr(export, "export_encoder", lambda *_: result)  # tracing takes seconds
+    monkeypatch.setattr(export, "export_segmenter", lambda _, card, out, __: written.append(out))
+    medosjepa.export(self_taught.out, format="onnx", out="vit.onnx")
+    Path("segmenter.onnx").write_text("a fine-tuned one")
+    with pytest.warns(UserWarning, match="is not written"):
+        medosjepa.export(self_taught.out, format="onnx", out="encoder.onnx")
+    assert written == [Path("vit-segmenter.onnx")]

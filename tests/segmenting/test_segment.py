@@ -56,17 +56,41 @@ def test_a_picture_gets_a_png_of_its_name_and_size(segment):
     assert [each.cached for each in again.inputs] == [True] * 3
 
 
-def test_a_corrected_mask_and_an_input_are_never_replaced(command, segment, dataset, self_taught):
+def test_a_corrected_mask_is_kept_and_another_model_replaces_the_rest(segment, dataset, tuned):
     segment(dataset / "images", out="out")
-    corrected = shutil.copy(dataset / "masks/p0_0.png", "out/p0_0.png")
-    other = medosjepa.segment(
-        dataset / "images", model=self_taught.out, out="out", observer=Notes()
-    )
-    assert Path(corrected).read_bytes() == (dataset / "masks/p0_0.png").read_bytes()
-    assert [Path(name).name for name in other.skipped] == ["p0_0.png"]
-    assert len(other.inputs) == 11 and not any(each.cached for each in other.inputs)
-    flags = ["--model", self_taught.out, "--out", dataset / "images"]
-    assert "folder of their own" in command.refusal("segment", dataset / "images", *flags)
+    shutil.copy("out/p0_1.png", "out/p0_0.png")
+    other = medosjepa.finetune(dataset, model=tuned.out, split="all", steps=1).out
+    result = medosjepa.segment(dataset / "images", model=other, out="out", observer=Notes())
+    assert [Path(name).name for name in result.skipped] == ["p0_0.png"]
+    assert len(result.inputs) == 11 and not any(each.cached for each in result.inputs)
+
+
+def test_a_folder_of_inputs_labels_or_other_classes_is_refused(
+    command, segment, dataset, self_taught
+):
+    shutil.copytree(dataset, "data")
+    segment("data/images", out="out")
+    before = sorted(Path("data").rglob("*"))
+    for out, cause in (("data/images", "their own"), ("data/masks", "edited"), ("out", "classes")):
+        assert cause in command.refusal(
+            "segment", "data/images", "-m", self_taught.out, "--out", out
+        )
+    assert sorted(Path("data").rglob("*")) == before
+
+
+def test_another_input_of_the_same_name_replaces_nothing(segment, clip):
+    one, other = (save_video(Path(f"p{n}/case.mp4"), clip[0][n::6]) for n in range(2))
+    segment(one, out="out")
+    with pytest.raises(medosjepa.UserError), pytest.warns(UserWarning, match="another input"):
+        segment(other, out="out")
+    segment(one, out="batch", format="cvat")
+    frame = Path("batch/images/case_000000.jpg").read_bytes()
+    with pytest.raises(medosjepa.UserError):
+        segment(other, out="batch", format="cvat", observer=Notes())
+    with pytest.raises(medosjepa.UserError, match="an --out of its own"):
+        segment(one, out="batch", pick=1)
+    assert Path("batch/images/case_000000.jpg").read_bytes() == frame
+    assert segment(shutil.move(one, "p1/case.mp4"), out="out").inputs[0].cached
 
 
 def test_videos_resume_by_parts_and_a_bad_one_is_skipped(segment, clip, monkeypatch):
@@ -124,6 +148,8 @@ def test_a_tools_file_holds_exactly_the_masks(format, segment, dataset, clip):
     if format == "coco":
         assert COCO(result.annotations).loadAnns(1)[0]["area"] > 0
         assert json.loads(result.annotations.read_text())["categories"][0]["name"] == "tool"
+    scored = segment(inputs[0], out="plain", truth=result.annotations, observer=Notes())
+    assert scored.metrics["miou"] == 100
     result.annotations.write_text("corrected")
     with pytest.raises(medosjepa.UserError, match="was edited"):
         segment(inputs, out="tool", fps=5, format=format)
@@ -153,7 +179,7 @@ def test_truth_tells_instruments_by_name_or_asks(dataset, self_taught):
     three[:5] = 2
     Image.fromarray(three).save("truth/p0_0.png")
     options = {"model": self_taught.out, "truth": "truth", "out": "out", "observer": Notes()}
-    result = medosjepa.segment(dataset / "images", instruments="6", **options)
+    result = medosjepa.segment(dataset / "images", instruments=6, **options)
     names = [path.name for path in Path("truth").iterdir()]
     true = [np.array(Image.open(Path("truth", name))) == 6 for name in names]
     predicted = [np.array(Image.open(Path("out", name))) for name in names]
@@ -173,6 +199,7 @@ def test_truth_tells_instruments_by_name_or_asks(dataset, self_taught):
         ([np.zeros((8, 8, 3), np.uint8), np.zeros((9, 8, 3), np.uint8)], {}, "differ in size"),
         (np.zeros((8, 8, 3), np.uint8), {"out": "out"}, "Nothing is written"),
         (".", {"out": "out"}, "No picture or video"),
+        (Image.new("RGB", (8, 8)), {}, "asarray converts"),
         (".", {"fps": 0}, "--fps is 0"),
         (".", {"pick": 0}, "--pick is 0"),
         (".", {"format": "onnx"}, "Use png, coco or cvat"),

@@ -76,9 +76,13 @@ def _detect(tree: Tree) -> Iterator[tuple[MaskFormat, list[Path]]]:
     return ((each, found) for each in MASK_FORMATS if (found := each.find(tree)))
 
 
-def _list_samples(tree: Tree, warn: Warn) -> tuple[str, Listing]:
-    """The format's name, and what its reader found."""
+def _list_samples(tree: Tree, named: Path | None, warn: Warn) -> tuple[str, Listing]:
+    """The format's name, and what its reader found: in the file `named` alone, if there is one."""
     detected = list(_detect(tree))
+    if named:
+        detected = [(each, [named]) for each, found in detected if named in found]
+        if not detected:
+            raise UserError(f"{named} is no COCO, CVAT or LabelMe file. Give the masks' folder.")
     if not detected:
         raise UserError(
             f"No masks were found in {tree.root}. Give the top folder of a dataset in one of "
@@ -101,10 +105,16 @@ def read_masks(root: Path, observer: Observer, max_frames: int | None = None) ->
     """Reads and checks the pictures and their masks, one at a time.
 
     Args:
+        root: A dataset's folder, or one tool's file in it.
         max_frames: Take only this many of each patient's, evenly spread over their names.
     """
-    tree = Tree(root)
-    return _read(tree, *_list_samples(tree, observer.warn), observer, max_frames)
+    if not root.exists():
+        raise UserError(f"{root} does not exist. Check the path.")
+    named = root.absolute() if root.is_file() else None
+    tree = Tree(named.parent if named else root)
+    if named and not tree.pictures:  # as in COCO's annotations/ beside images/
+        tree = Tree(named.parent.parent)
+    return _read(tree, *_list_samples(tree, named, observer.warn), observer, max_frames)
 
 
 def read_masks_of(pictures: Mapping[Path, Path], masks: Path, observer: Observer) -> MaskDataset:
