@@ -10,7 +10,7 @@ import medosjepa
 
 from .commands import (
     demo,
-    encode,
+    embeddings,
     export,
     finetune,
     flow,
@@ -19,7 +19,6 @@ from .commands import (
     prepare,
     pretrain,
     probe,
-    search,
     segment,
     table,
     track,
@@ -43,8 +42,8 @@ for command in (
     table.table,
     predict.predict,
     segment.segment,
-    encode.encode,
-    search.search,
+    embeddings.encode,
+    embeddings.search,
     flow.flow,
     track.track,
     export.export,

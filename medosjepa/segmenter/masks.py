@@ -124,7 +124,7 @@ def _link(dis: cv2.DISOpticalFlow, frame: Pixels, before: Pixels, size: Size) ->
     greys = [cv2.cvtColor(each, cv2.COLOR_RGB2GRAY) for each in (frame, before)]
     flow = dis.calc(greys[0], greys[1], None)  # type: ignore[call-overload]
     mode = cv2.INTER_LINEAR | cv2.WARP_RELATIVE_MAP
-    warped = cv2.remap(before, flow, None, mode, borderMode=cv2.BORDER_REPLICATE)  # type: ignore[call-overload]
+    warped = cv2.remap(before, flow, None, mode, borderMode=cv2.BORDER_REPLICATE)
     errors = cv2.cvtColor(cv2.absdiff(frame, warped), cv2.COLOR_RGB2GRAY)
     flow, errors = (cv2.resize(each, size, interpolation=cv2.INTER_AREA) for each in (flow, errors))
     return _Link(flow * np.divide(size, frame.shape[1::-1], dtype=np.float32), errors < _MAX_ERROR)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -117,7 +118,7 @@ def _as_array(inputs: object) -> np.ndarray | None:
     """The frames in an array or a list of arrays, or None for paths."""
     if isinstance(inputs, np.ndarray):
         return inputs
-    listed = inputs if isinstance(inputs, list | tuple) else [inputs]
+    listed: Sequence[Any] = inputs if isinstance(inputs, list | tuple) else [inputs]
     if all(isinstance(each, str | os.PathLike) for each in listed):
         return None
     if not all(isinstance(each, np.ndarray) for each in listed):

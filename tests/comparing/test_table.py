@@ -177,7 +177,9 @@ def test_draws_of_training_videos_are_nested_and_leave_out_unlabelled_ones():
     firsts = set()
     for seed in range(30):
         drawn = [
-            draw_training_videos(SimpleNamespace(episodes=episodes), fold, count, seed)
+            draw_training_videos(
+                SimpleNamespace(episodes=episodes, kind="episodes"), fold, count, seed
+            )
             for count in (1, 3, 5)
         ]
         assert set(drawn[0].train) < set(drawn[1].train) < set(drawn[2].train) == set("cdefg")
