@@ -37,16 +37,22 @@ class Still(NamedTuple):
     time: float = math.nan  # in seconds, if it is from a video
 
 
-class _Link(NamedTuple):
+class Link(NamedTuple):
     """How a frame follows from the one before it, at the decoder's resolution."""
 
     flow: np.ndarray  # (h, w, 2), back to that frame, in these pixels
     is_trusted: np.ndarray  # (h, w) bool
 
 
+class Judged(NamedTuple):
+    still: Still  # at the segmenter's size
+    chances: Tensor  # (1, classes, h, w), the probabilities, with their outlines on edges
+    link: Link | None  # None unless the frame before is recent
+
+
 class _Planned(NamedTuple):
     still: Still  # at the segmenter's size
-    link: _Link | None
+    link: Link | None
     is_key: bool
 
 
@@ -59,19 +65,19 @@ def masks_of(segmenter: Segmenter, pictures: Iterable[Pixels]) -> Iterator[np.nd
 
 def steady_masks(segmenter: Segmenter, stills: Iterable[Still]) -> Iterator[np.ndarray]:
     """The class indices of frames in their order, each (H, W) uint8. None needs a later frame."""
-    for still, chances in steady_chances(segmenter, stills):
+    for still, chances, _ in steady_chances(segmenter, stills):
         # Enlarging costs the most on large frames, and most classes are absent from a frame.
         present = likeliest(chances, chances.shape[2:]).unique()
         indices = present.byte()[likeliest(chances[:, present], still.size[::-1])]
         yield indices[0].cpu().numpy()
 
 
-def steady_chances(segmenter: Segmenter, stills: Iterable[Still]) -> Iterator[tuple[Still, Tensor]]:
-    """Each frame with its classes' probabilities, (1, classes, h, w), with outlines on edges."""
+def steady_chances(segmenter: Segmenter, stills: Iterable[Still]) -> Iterator[Judged]:
+    """Each frame with its classes' probabilities."""
     device = segmenter.device
     carried = torch.empty(0)
 
-    def answer(batch: list[_Planned]) -> list[tuple[Still, Tensor]]:
+    def answer(batch: list[_Planned]) -> list[Judged]:
         nonlocal carried
         images = to_tensor([each.still.pixels for each in batch], device)
         keys = images[[index for index, each in enumerate(batch) if each.is_key]]
@@ -88,7 +94,7 @@ def steady_chances(segmenter: Segmenter, stills: Iterable[Still]) -> Iterator[tu
                 if is_key:
                     memory = _MEMORY * torch.from_numpy(link.is_trusted).to(device)
                     carried = torch.lerp(next(judged), carried, memory)
-            answers.append((still, segmenter.sharpened(image, carried)))
+            answers.append(Judged(still, segmenter.sharpened(image, carried), link))
         return answers
 
     precision = "bfloat16" if uses_bfloat16(device, "auto") else "float32"
@@ -120,11 +126,11 @@ def _planned(stills: Iterable[Still], size: tuple[int, int]) -> Iterator[_Planne
         key_time = still.time if is_key else key_time
 
 
-def _link(dis: cv2.DISOpticalFlow, frame: Pixels, before: Pixels, size: Size) -> _Link:
+def _link(dis: cv2.DISOpticalFlow, frame: Pixels, before: Pixels, size: Size) -> Link:
     greys = [cv2.cvtColor(each, cv2.COLOR_RGB2GRAY) for each in (frame, before)]
     flow = dis.calc(greys[0], greys[1], None)  # type: ignore[call-overload]
     mode = cv2.INTER_LINEAR | cv2.WARP_RELATIVE_MAP
     warped = cv2.remap(before, flow, None, mode, borderMode=cv2.BORDER_REPLICATE)
     errors = cv2.cvtColor(cv2.absdiff(frame, warped), cv2.COLOR_RGB2GRAY)
     flow, errors = (cv2.resize(each, size, interpolation=cv2.INTER_AREA) for each in (flow, errors))
-    return _Link(flow * np.divide(size, frame.shape[1::-1], dtype=np.float32), errors < _MAX_ERROR)
+    return Link(flow * np.divide(size, frame.shape[1::-1], dtype=np.float32), errors < _MAX_ERROR)

@@ -18,7 +18,7 @@ from medosjepa.compute.distributed import SINGLE_PROCESS, DistContext
 from medosjepa.compute.ops import inside_image, pixel_grid, sample_at
 from medosjepa.compute.rng import BatchRNG
 from medosjepa.segmenter.model import STRIDE, Segmenter
-from medosjepa.synthetic.drawn_instruments import draw_instrument
+from medosjepa.synthetic.drawn_instruments import draw_decoy, draw_instrument
 from medosjepa.video.frames import Pixels
 from medosjepa.video.tensors import to_tensor
 
@@ -27,6 +27,7 @@ _POOL_CHUNKS = 32
 _FIRST_CHUNKS = 4  # in the pool at step 0
 _USES = 8  # of a view whose tokens are kept, on average
 _DRAWN_SHARE = 0.75  # of the views
+_DECOY_SHARE = 0.3
 _JITTER = 0.35
 
 # A picture, (H, W, 3), and its class indices, (H, W), both at the segmenter's size. An index past
@@ -94,6 +95,11 @@ class Views:
         classes = torch.arange(len(self.segmenter.classes.names), device=device)
         shares = (indices == classes[:, None, None]) * inside
         if self.of_instruments:
+            decoy_rng = BatchRNG(device, self.seed, number, 5)
+            colours, opacity = draw_decoy(decoy_rng, images)
+            # It lies behind the real instruments.
+            opacity = opacity * shares[:, :1] * decoy_rng.bernoulli(_DECOY_SHARE, _CHUNK, 1, 1, 1)
+            images = torch.lerp(images, colours, opacity)
             colours, opacity = draw_instrument(batch_rng, images)
             opacity = opacity * batch_rng.bernoulli(_DRAWN_SHARE, _CHUNK, 1, 1, 1)
             images = torch.lerp(images, colours, opacity)

@@ -61,8 +61,43 @@ def draw_instrument(batch_rng: BatchRNG, images: Tensor) -> tuple[Tensor, Tensor
     colours = (shade * light * uniform(1, 2) * uniform(0.92, 1.08, 3)).clamp(0, 1)
 
     blur = partial(_defocus, is_blurred=happens(0.3))
-    in_scene = box_blur(images.amax(1, keepdim=True), 5) > _DARKEST_SCENE
-    return blur(colours), blur(opacity) * in_scene
+    return blur(colours), blur(opacity) * _in_scene(images)
+
+
+def draw_decoy(batch_rng: BatchRNG, images: Tensor) -> tuple[Tensor, Tensor]:
+    """As `draw_instrument`, but a pale lump like gauze or glare, or a ring like a trocar's mouth.
+
+    Without these a segmenter learns that whatever is not tissue is an instrument.
+    """
+    count, _, height, width = images.shape
+
+    def uniform(low: float, high: float, channels: int = 1) -> Tensor:
+        return batch_rng.uniform(low, high, count, channels, 1, 1)
+
+    def noise(cells: int) -> Tensor:
+        return resize(batch_rng.uniform(-1, 1, count, 1, cells, 2 * cells), (height, width))
+
+    x, y = pixel_grid(height, width, images.device).split(1, 1)
+    is_ring = uniform(0, 1) < 0.4
+    radius = batch_rng.log_uniform(0.12, 0.7, count, 1, 1, 1) * height
+    angle = uniform(0, 2 * math.pi)
+    away = torch.where(is_ring, uniform(0, 0.3), uniform(0.2, 0.45) + radius / height / 3)
+    x = x - (0.5 + away * angle.cos()) * width
+    y = y - (0.5 + away * angle.sin()) * height
+    inside = radius - torch.hypot(x, y)
+    ring = batch_rng.log_uniform(0.008, 0.05, count, 1, 1, 1) * height - inside.abs()
+    lump = inside + noise(8) * radius * uniform(0, 0.15)
+    softness = batch_rng.log_uniform(1, 8, count, 1, 1, 1)
+    opacity = (torch.where(is_ring, ring, lump) / softness + 0.5).clamp(0, 1)
+    opacity = opacity * torch.where(is_ring, uniform(0.3, 1) + 0.3 * noise(3), 1).clamp(0, 1)
+    tone = torch.where(is_ring, uniform(0.2, 0.9), uniform(0.6, 1.1))
+    grain = 1 + uniform(0, 0.15) * (noise(6) + noise(height // 4))
+    colours = (tone * grain * uniform(0.92, 1.08, 3)).clamp(0, 1)
+    return colours, opacity * _in_scene(images)
+
+
+def _in_scene(images: Tensor) -> Tensor:
+    return box_blur(images.amax(1, keepdim=True), 5) > _DARKEST_SCENE
 
 
 def _jaws(uniform: _Uniform, along: Tensor, across: Tensor) -> Tensor:
