@@ -14,6 +14,7 @@ from .commands import (
     export,
     finetune,
     flow,
+    following,
     labels,
     predict,
     prepare,
@@ -21,7 +22,6 @@ from .commands import (
     probe,
     segment,
     table,
-    track,
     verify,
 )
 from .early_checks import checked_early
@@ -42,10 +42,11 @@ for command in (
     table.table,
     predict.predict,
     segment.segment,
+    following.instruments,
     embeddings.encode,
     embeddings.search,
     flow.flow,
-    track.track,
+    following.track,
     export.export,
     prepare.prepare,
     verify.verify,

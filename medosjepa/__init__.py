@@ -35,6 +35,7 @@ _PUBLIC_MODULES = {
     "export": "workflows.export",
     "finetune": "workflows.finetune",
     "flow": "workflows.flow",
+    "instruments": "workflows.instruments",
     "labels": "workflows.labels",
     "load": "weights.backbones",
     "load_segmenter": "weights.store",
@@ -66,6 +67,7 @@ if TYPE_CHECKING:
     from medosjepa.workflows.export import export as export
     from medosjepa.workflows.finetune import finetune as finetune
     from medosjepa.workflows.flow import flow as flow
+    from medosjepa.workflows.instruments import instruments as instruments
     from medosjepa.workflows.labels import labels as labels
     from medosjepa.workflows.predict import predict as predict
     from medosjepa.workflows.prepare import prepare as prepare

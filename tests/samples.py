@@ -1,6 +1,8 @@
 """Small inputs that the tests make for themselves."""
 
+import csv
 import json
+from pathlib import Path
 from fractions import Fraction
 
 import cv2
@@ -153,3 +155,8 @@ def same_weights(one, other):
     one = load_file(one)
     other = load_file(other)
     return one.keys() == other.keys() and all(torch.equal(one[name], other[name]) for name in one)
+
+
+def rows_of(path):
+    with Path(path).open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))

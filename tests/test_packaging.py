@@ -18,7 +18,7 @@ FOLDERS = {"medosjepa": "", "cli": "cli", "presets": "presets", "tests": "tests"
 FLOOR_3 = "mcjepa datasets archive synthetic training reporting"
 FLOOR_4 = "medos features motion evaluation preparing segmenter"
 FLOOR_5 = "formats prediction embeddings probing pretraining tracking segmenting"
-FLOOR_6 = "finetuning weights comparing checks"
+FLOOR_6 = "finetuning weights comparing checks measuring"
 FLOORS = [
     {"core": ""},
     {"compute": "", "video": ""},
@@ -44,6 +44,7 @@ FLOORS = [
         "finetuning": f"{FLOOR_3} {FLOOR_4} prediction",
         "weights": "mcjepa medos segmenter synthetic training formats",
         "comparing": f"{FLOOR_3} {FLOOR_4} formats",
+        "measuring": f"{FLOOR_3} evaluation segmenter prediction tracking",
         "checks": f"{FLOOR_3} {FLOOR_4} pretraining",
     },
     {"workflows": f"{FLOOR_3} {FLOOR_4} {FLOOR_5} {FLOOR_6}"},

@@ -75,6 +75,7 @@ RUNS = {
     "finetune-masks": "finetune {masks} --model {segmenter} --val p1 --steps 1 --batch-size 2",
     "segment": "segment {video} {first} --model {segmenter} --overlay",
     "segment-pick": "segment {video} --model {segmenter} --pick 1",
+    "instruments": "instruments {video} --model {segmenter}",
     "finetune": FINETUNE,
     "finetune-unfrozen": f"{FINETUNE} --no-freeze",
     "finetune-calibrated": f"{FINETUNE} --val op1",

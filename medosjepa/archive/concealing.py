@@ -13,6 +13,12 @@ from medosjepa.video.stereo import with_both_eyes
 Conceal = Callable[[Pixels, float, int | None], Pixels]
 
 
+def redaction_of(source: Source) -> str:
+    """A hash of what the user has masked or excluded of a video, or "" for nothing."""
+    record = users_records().read().get(fingerprint(source))
+    return record.hidden.redaction if record else ""
+
+
 def concealer(source: Source, note: Callable[[str], None]) -> Conceal:
     """A function of a frame's pixels, its time in seconds, and its number if that is known.
 

@@ -42,7 +42,7 @@ def find_field_of_view(frames: Sequence[Pixels], hidden: Mask | None = None) -> 
     """
     indices = evenly_spaced(len(frames), _NUM_SAMPLES)
     samples = [frames[index] for index in indices]
-    lit = _lit_area(samples)
+    lit = lit_area(samples)
     box = _even_box(lit)
     left, top, width, height = box
     rows = slice(top, top + height)
@@ -81,7 +81,7 @@ def _erode(mask: Mask, radius: int) -> Mask:
     return ~_dilate(~mask, radius)
 
 
-def _lit_area(samples: Sequence[Pixels]) -> Mask:
+def lit_area(samples: Sequence[Pixels]) -> Mask:
     """The convex hull of the large lit regions, as (H, W), from (H, W, 3) frames.
 
     The hull includes shadows within the scene, and leaves out text that stands alone in the

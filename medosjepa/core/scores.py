@@ -96,6 +96,12 @@ SCORES = {
     "position_accuracy": Score("Position accuracy (%)"),
     "occlusion_accuracy": Score("Occlusion accuracy (%)"),
     "average_jaccard": Score("Average Jaccard (%)"),
+    # Instruments against boxes
+    "tip_recall": Score("Boxes that hold a tip (%)"),
+    "tip_precision": Score("Tips that lie in a box (%)"),
+    "hota": Score("Higher-order tracking accuracy (%)"),
+    "mota": Score("Multiple-object tracking accuracy (%)"),
+    "idf1": Score("Identity F1 (%)"),
 }
 HEADLINE_SCORES = [key for key, score in SCORES.items() if score.headline]
 

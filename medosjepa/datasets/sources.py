@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,45 @@ def find_sources(
             else:
                 found.untimed.append(source)
     return found
+
+
+@dataclass
+class NamedSources:
+    """A command's inputs. Videos go by their results' names: their paths below the inputs."""
+
+    videos: dict[Path, Source] = field(default_factory=dict)  # and frame folders
+    stills: list[Source] = field(default_factory=list)
+    untimed: list[Source] = field(default_factory=list)  # frame folders whose rate nothing shows
+    skipped: dict[str, str] = field(default_factory=dict)  # the reason, by source name
+
+
+def named_sources(
+    paths: Sequence[Path], out: Path, folder_fps: float | None, viewing: Viewing
+) -> NamedSources:
+    """What lies under `paths` and outside `out`. There is at least one video or picture."""
+    named = NamedSources()
+    taken: set[str] = set()
+    places: set[Path] = set()
+    for root in paths:
+        found = find_sources([root], folder_fps, viewing)
+        if found.prepared:
+            raise UserError(f"{root} holds cropped training copies. Give the source videos.")
+        named.skipped |= found.skipped
+        for source in videos_outside(out, root, [*found.footage, *found.stills]):
+            if (place := Path(source.name).resolve()) in places:
+                continue
+            places.add(place)
+            if source in found.footage:
+                named.videos[unique_name(relative_name(source, root), taken)] = source
+            else:
+                named.stills.append(source)
+        named.untimed += [each for each in found.untimed if each in named.videos.values()]
+    if not named.videos and not named.stills:
+        reasons = "".join(f" Skipped {name}: {why}." for name, why in named.skipped.items())
+        raise UserError(
+            f"No picture or video was found in {paths[0]}.{reasons[:500] or ' Check the path.'}"
+        )
+    return named
 
 
 def one_source(video: Path, folder_fps: float | None, viewing: Viewing = AUTOMATIC) -> Source:

@@ -10,10 +10,10 @@ from typing import IO
 
 import numpy as np
 
-from medosjepa.archive.concealing import concealer
-from medosjepa.archive.hidden import users_records
-from medosjepa.core.errors import DiskFault, UserError
+from medosjepa.archive.concealing import concealer, redaction_of
+from medosjepa.core.errors import UserError
 from medosjepa.core.observer import Observer, WarningRecorder
+from medosjepa.core.skipping import Skipped
 from medosjepa.core.storage.csv_files import csv_bytes
 from medosjepa.core.storage.files import file_hash, make_folder, remove_leftovers, write_atomically
 from medosjepa.core.storage.outputs import write_editable
@@ -70,12 +70,6 @@ class PredictResult:
     summary: Path | None  # for a folder: each video's minutes in each step
 
 
-def _redaction(source: Source) -> str:
-    """A hash of what the user has masked or excluded of a video, or "" for nothing."""
-    record = users_records().read().get(fingerprint(source))
-    return record.hidden.redaction if record else ""
-
-
 @dataclass
 class VideoPredictor:
     """A fine-tuned model that writes one video's results at a time."""
@@ -101,15 +95,14 @@ class VideoPredictor:
         """Predict one video or, given the path of their `summary`, those of a folder.
 
         Args:
-            skipped: The reason for each source that is left out, by its name. More may be added.
+            skipped: The reason for each source that is left out, by its name.
         """
         for case in cases:
             files = [case.predictions, case.record_file, *case.step_files, case.overlay]
             remove_leftovers(filter(None, files))
-        for name, reason in skipped.items():
-            self._warn_of_skipping(name, reason)
+        skips = Skipped(self.observer.warn, skipped)
         if summary:
-            videos = self._predict_all(cases, skipped)
+            videos = self._predict_all(cases, skips)
             remove_leftovers([summary])
             write_editable(summary, _summary_csv(videos), self.observer.warn)
         else:
@@ -128,31 +121,23 @@ class VideoPredictor:
             heads=heads,
             warnings=self.observer.warnings,
             videos=videos,
-            skipped=skipped,
+            skipped=skips.reasons,
             summary=summary,
         )
 
-    def _predict_all(self, cases: list[Case], skipped: dict[str, str]) -> list[PredictedVideo]:
+    def _predict_all(self, cases: list[Case], skipped: Skipped) -> list[PredictedVideo]:
         """Predict the cases that are not done yet. One that has a fault is added to `skipped`."""
         videos = []
         for number, case in enumerate(cases, 1):
-            try:
+            with skipped.if_it_fails(case.source.name):
                 signals = self._signals(case)
                 if not (video := self._finished(case)):
                     case.check_outputs(self.observer.note)
                     video = self._predict(case, signals, f"Predicting {number} of {len(cases)}")
                 videos.append(video)
-            except DiskFault:  # every other video would meet it too
-                raise
-            except UserError as error:
-                skipped[case.source.name] = getattr(error, "reason", str(error))
-                self._warn_of_skipping(case.source.name, skipped[case.source.name])
         if not videos:
             raise UserError("Every video was skipped. The warnings give each one's reason.")
         return videos
-
-    def _warn_of_skipping(self, name: str, reason: str) -> None:
-        self.observer.warn(printable(f"Skipped {name}: {reason.rstrip('.')}."))
 
     def _signals(self, case: Case) -> Signals:
         warn = self.observer.warn
@@ -172,7 +157,7 @@ class VideoPredictor:
             return None
         if case.overlay and case.overlay.name != record.overlay:  # that file may show another model
             return None
-        if case.overlay and record.hidden != _redaction(case.source):
+        if case.overlay and record.hidden != redaction_of(case.source):
             return None
         for warning in record.warnings:
             self.observer.warn(warning)
@@ -211,7 +196,7 @@ class VideoPredictor:
                 record.minutes = {step: round(each / 60, 4) for step, each in seconds.items()}
                 self._write_step_files(case, segments)
             if case.overlay:
-                record.hidden = _redaction(source)
+                record.hidden = redaction_of(source)
                 end = segments[-1].end if segments else max(duration, times[-1])
                 frames = self._overlaid_frames(source, _unspooled(spool), segments, (times[0], end))
                 write_drawn_video(

@@ -70,7 +70,7 @@ def _image_html(content: bytes, kind: str, description: str) -> str:
 
 
 class Page:
-    """A report under construction. Each method but `save` appends to its end."""
+    """A report under construction. Each method but `content` and `save` appends to its end."""
 
     def __init__(self, title: str, warnings: Iterable[str]) -> None:
         self._parts = [_HEAD, f"<title>{_shown(title)}</title>", f"<h1>{_shown(title)}</h1>"]
@@ -157,6 +157,9 @@ class Page:
         )
         self._parts.append(f"<p>{''.join(entries)}</p>")
 
-    def save(self, folder: Path, name: str = REPORT_FILE) -> None:
+    def content(self) -> bytes:
         # The page may quote a file's name, which need not be valid Unicode.
-        write_atomically(folder / name, "\n".join(self._parts).encode(errors="replace"))
+        return "\n".join(self._parts).encode(errors="replace")
+
+    def save(self, folder: Path, name: str = REPORT_FILE) -> None:
+        write_atomically(folder / name, self.content())

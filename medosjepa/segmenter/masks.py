@@ -21,7 +21,7 @@ from medosjepa.segmenter.model import STRIDE, Segmenter, likeliest
 from medosjepa.video.frames import Pixels, Size, resize_pixels
 from medosjepa.video.tensors import to_tensor
 
-_MAX_GAP = 0.25  # seconds between two frames, beyond which each is judged alone
+MAX_GAP = 0.25  # seconds between two frames, beyond which each is judged alone
 _KEY_INTERVAL = 0.15  # seconds
 _MAX_ERROR = 12  # of 255, in a pixel's colour after warping, for the flow to be trusted there
 _MAX_UNEXPLAINED = 0.02  # of the picture, in a frame that is not a key frame
@@ -114,7 +114,7 @@ def _planned(stills: Iterable[Still], size: tuple[int, int]) -> Iterator[_Planne
         still = still._replace(pixels=resize_pixels(still.pixels, (width, height)))
         small = resize_pixels(still.pixels, (max(width // 2, 32), max(height // 2, 32)))
         link = None
-        if 0 < still.time - last_time <= _MAX_GAP:
+        if 0 < still.time - last_time <= MAX_GAP + 1e-3:
             link = _link(dis, small, before, (-(-width // STRIDE), -(-height // STRIDE)))
         is_key = (
             link is None

@@ -21,7 +21,7 @@ from medosjepa.segmenter.masks import Still, steady_masks
 from medosjepa.segmenter.model import Segmenter
 from medosjepa.segmenting.annotations import ANNOTATION_FORMATS
 from medosjepa.segmenting.inputs import Concealers, Item, Picture, Video
-from medosjepa.segmenting.ledger import Kept, Ledger, Origin
+from medosjepa.core.storage.ledger import Kept, Ledger, Origin
 from medosjepa.segmenting.mask_store import PART_FRAMES, MaskStore
 from medosjepa.segmenting.picking import most_worth_labelling
 from medosjepa.video.drawings import DRAWING, is_drawn

@@ -10,7 +10,7 @@ import numpy as np
 from medosjepa.core.model_card import MaskClasses
 from medosjepa.core.storage.csv_files import csv_bytes
 from medosjepa.segmenting.inputs import Item, Picture, Video
-from medosjepa.segmenting.ledger import Ledger, Origin
+from medosjepa.core.storage.ledger import Ledger, Origin
 from medosjepa.video.drawings import marked_as_drawn
 
 PART_FRAMES = 1000  # in each zip file but the last, which has fewer. A command resumes by parts

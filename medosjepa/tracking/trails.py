@@ -10,10 +10,14 @@ from medosjepa.motion.video_flow import Conceal
 from medosjepa.tracking.tracker import Positions
 from medosjepa.video.frames import Frame, Pixels, Size
 
-_TRAIL_SECONDS = 1.0
+TRAIL_SECONDS = 1.0
 # RGB. Tissue is red, pink and yellow, so these are not.
 _COLOURS = [(0, 255, 120), (0, 220, 255), (120, 140, 255), (200, 255, 0), (255, 255, 255)]
 _SUBPIXEL_BITS = 4
+
+
+def colour_of(index: int) -> tuple[int, int, int]:
+    return _COLOURS[index % len(_COLOURS)]
 
 
 def with_trails(
@@ -23,7 +27,7 @@ def with_trails(
     history: deque[tuple[float, np.ndarray]] = deque()
     for frame, positions in tracks:
         history.append((frame.time, np.where(positions.visible[:, None], positions.places, np.nan)))
-        while history[0][0] < frame.time - _TRAIL_SECONDS:
+        while history[0][0] < frame.time - TRAIL_SECONDS:
             history.popleft()
         paths = np.stack([places for _, places in history], 1)
         pixels = conceal(frame.pixels(size), frame.time, frame.number)
@@ -36,7 +40,7 @@ def _draw(pixels: Pixels, positions: Positions, paths: np.ndarray) -> Pixels:
     thickness = max(round(min(pixels.shape[:2]) / 400), 1)
     radius = 3 * thickness << _SUBPIXEL_BITS
     for index in np.flatnonzero(np.isfinite(positions.places[:, 0])):
-        colour = _COLOURS[index % len(_COLOURS)]
+        colour = colour_of(index)
         # A trail begins anew after its point was hidden.
         gaps = np.flatnonzero(np.isnan(paths[index, :, 0]))
         path = _fixed_point(paths[index, gaps.max(initial=-1) + 1 :])

@@ -21,10 +21,15 @@ def as_paths(paths: Paths) -> list[Path]:
     return path_list
 
 
-def split_names(names: str | Sequence[str]) -> list[str]:
+def split_names(names: str | int | Sequence[str | int]) -> list[str]:
     """The names in a comma-separated string such as `a,b`, or in several such strings."""
-    texts = [names] if isinstance(names, str) else names
+    texts = map(str, [names] if isinstance(names, str | int) else names)
     return [name.strip() for text in texts for name in text.split(",") if name.strip()]
+
+
+def check_fps(fps: float | None) -> None:
+    if fps is not None and not 0 < fps <= 1000:
+        raise UserError(f"--fps is {fps}. Give a rate above 0 and up to 1000, or leave it out.")
 
 
 def seconds_of(time: str, where: str) -> float:

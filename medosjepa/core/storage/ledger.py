@@ -1,4 +1,4 @@
-"""What `segment` has written in a folder, so that it resumes, and replaces nothing but that."""
+"""What a command has written in a folder, so that it resumes, and replaces nothing but that."""
 
 import hashlib
 from collections import defaultdict
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from medosjepa.core.errors import UserError
 from medosjepa.core.storage.files import atomic_path, file_hash
 
-_LEDGER_FILE = ".medosjepa-segmented"
+_LEDGER_FILE = ".medosjepa-ledger"
 
 
 class Origin(NamedTuple):
@@ -50,7 +50,7 @@ class Ledger:
             return False
         known = self._origins.get(self._key(path, path)) if path.is_file() else None
         if not known:
-            raise Kept(path, "was edited, or segment did not write it")
+            raise Kept(path, "was edited, or medosjepa did not write it")
         place, content, settings = map(_hashed, origin)
         if not any(each.place == place or each.content == content for each in known):
             raise Kept(path, "is the result of another input of that name")
