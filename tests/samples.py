@@ -2,8 +2,8 @@
 
 import csv
 import json
-from pathlib import Path
 from fractions import Fraction
+from pathlib import Path
 
 import cv2
 import numpy as np

@@ -37,7 +37,7 @@ FLOORS = [
         "embeddings": f"{FLOOR_3} medos features",
         "probing": f"{FLOOR_3} {FLOOR_4}",
         "pretraining": f"{FLOOR_3} {FLOOR_4}",
-        "tracking": "mcjepa datasets motion",
+        "tracking": "mcjepa datasets archive motion segmenter",
         "segmenting": f"{FLOOR_3} evaluation segmenter",
     },
     {

@@ -74,6 +74,7 @@ RUNS = {
     "pretrain-segmenter": f"{PRETRAIN} --set segmenter_steps=1",
     "finetune-masks": "finetune {masks} --model {segmenter} --val p1 --steps 1 --batch-size 2",
     "segment": "segment {video} {first} --model {segmenter} --overlay",
+    "segment-from": "segment {video} --from {drawn} --frame 1 --model {run}",
     "segment-pick": "segment {video} --model {segmenter} --pick 1",
     "instruments": "instruments {video} --model {segmenter}",
     "finetune": FINETUNE,
@@ -87,7 +88,7 @@ RUNS = {
     "search": "search {first} --in {embeddings}",
     "flow": "flow {first} {second} --model {run} --truth {truth} --views views --quality best",
     "flow-video": "flow {video} --model {run} --quality fast --save flows",
-    "track": "track {video} --model {run} --quality fast --overlay trails.mp4",
+    "track": "track {video} --model {segmenter} --quality fast --overlay trails.mp4",
     "predict": "predict {episodes}/op2.mp4 --model {tuned} --episode {episodes}/op2.csv",
     "predict-offline": "predict {episodes}/op2.mp4 --model {tuned} --offline --starts-at 1:00",
     "probe": "probe {episodes} --model {run} --test op2",
@@ -129,6 +130,7 @@ def shared_files(tmp_path_factory, prepared, operations, run):
         "video": video,
         "first": save_image(folder / "first.png", frames[0]),
         "second": save_image(folder / "second.png", frames[1]),
+        "drawn": save_image(folder / "drawn.png", (frames[0] > 128)[..., [0] * 3] * np.uint8(255)),
         "truth": folder / "truth.flo",
     }
 

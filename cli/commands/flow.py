@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 from rich.console import Console
 from typer import Argument, Option
 
+from medosjepa.core.text import counted
+
 from .. import options
 from ..forwarding import run_workflow
 from ..tables import score_table
@@ -15,12 +17,15 @@ if TYPE_CHECKING:
 
 
 def flow(
-    first: Annotated[Path, Argument(help="The first picture, a video or a folder of frames.")],
+    first: Annotated[
+        Path, Argument(help="The first picture, a video, its frames, or a folder of videos.")
+    ],
     second: Annotated[Path | None, Argument(help="The second picture.")] = None,
     model: options.Backbone = "starter",
     quality: options.Quality = "standard",
     out: Annotated[
-        Path | None, Option(help="The picture or video to draw. By default one under runs/.")
+        Path | None,
+        Option(help="The picture or video to draw, or a folder. By default under runs/."),
     ] = None,
     save: Annotated[
         Path | None,
@@ -46,6 +51,10 @@ def flow(
 
 
 def show(result: "FlowResult", console: Console) -> None:
+    if result.videos:
+        count = counted(len(result.videos), "video")
+        console.print(f"Flow of {count}, and {len(result.skipped)} skipped: {result.out}")
+        return
     if result.metrics:
         console.print(score_table(result.metrics, result.baselines))
     console.print(f"Flow at {result.width}x{result.height}: {result.out}")

@@ -20,7 +20,7 @@ _MAX_ROWS = 20
 
 
 def track(
-    video: Annotated[Path, Argument(help="A video, or a folder of its numbered frames.")],
+    video: Annotated[Path, Argument(help="A video, its numbered frames, or a folder of either.")],
     points: Annotated[
         Path | None,
         Option(
@@ -30,7 +30,7 @@ def track(
     model: options.Backbone = "starter",
     quality: options.Quality = "standard",
     out: Annotated[
-        Path | None, Option(help="The CSV to write. By default one under runs/.")
+        Path | None, Option(help="The CSV to write, or a folder for many. By default under runs/.")
     ] = None,
     overlay: Annotated[
         Path | None, Option(help="Also draw the points' trails into this .mp4.")
@@ -38,6 +38,7 @@ def track(
     truth: Annotated[
         Path | None, Option(help="Score against the marks in this CSV, as TAP-Vid does.")
     ] = None,
+    fps: Annotated[float | None, Option(help="Frames a second to look at. By default all.")] = None,
     folder_fps: options.FolderFps = None,
     layout: options.Layout = "auto",
     tone: options.Tone = "auto",
@@ -52,6 +53,8 @@ def show(result: "TrackResult", console: Console) -> None:
     if result.metrics:
         console.print(score_table(result.metrics, result.baselines))
     console.print(f"{result.points} point(s) through {result.frames} frames: {result.out}")
+    if result.videos:
+        console.print(f"{counted(len(result.videos), 'video')}, and {len(result.skipped)} skipped.")
     if result.overlay:
         console.print(f"Overlay: {result.overlay}")
 

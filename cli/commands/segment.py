@@ -18,7 +18,18 @@ if TYPE_CHECKING:
 
 def segment(
     inputs: Annotated[list[Path], Argument(help="Pictures, videos, or folders of either.")],
-    model: options.Model,
+    model: Annotated[
+        str | None,
+        Option("--model", "-m", help="A run with a segmenter. With --from, any model, or none."),
+    ] = None,
+    from_mask: Annotated[
+        Path | None,
+        Option("--from", metavar="MASK", help="Carry this mask of one frame through the video."),
+    ] = None,
+    frame: Annotated[
+        int | None,
+        Option(help="That mask's frame. By default the number in its name, or the first."),
+    ] = None,
     out: Annotated[Path | None, Option(help="A folder. By default one under runs/.")] = None,
     fps: Annotated[
         float | None, Option(help="Masks a second of video. By default every frame has one.")
@@ -47,7 +58,7 @@ def segment(
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write masks: of instruments with a pretrained model, or of a fine-tuned one's classes."""
+    """Write masks: of instruments, of a fine-tuned model's classes, or of what you have drawn."""
     run_workflow("segment", locals(), _show)
 
 
@@ -69,5 +80,8 @@ def _show(result: "SegmentResult", console: Console) -> None:
             f"{value} is {name}" for name, value in result.classes.items() if name != str(value)
         )
         console.print(f"A mask's values are the classes{': ' if values else ''}{values}.")
+    if result.lost:
+        stretches = counted(len(result.lost), "time")
+        console.print(f"Lost or out of view {stretches}: {result.inputs[0].masks / 'lost.csv'}")
     if overlay := next((each.overlay for each in result.inputs if each.overlay), None):
         console.print(f"Overlays, such as: {overlay}")

@@ -18,6 +18,7 @@ _TURN = 1.0  # radians
 _MAX_COST = 2.2
 _JUMP = 0.2  # heights, of a tip from where the flow puts it. That costs at most `_JUMP_COST`
 _JUMP_COST = 0.6
+_YOUTH_COST = 0.8  # at first, and it fades in a second. A mask that splits makes no new instrument
 _MEMORY = 0.3  # seconds over which an entry and a direction are averaged
 
 
@@ -27,7 +28,8 @@ class _Known:
     tip: complex
     entry: complex
     direction: complex  # from the entry to the tip
-    time: float
+    time: float  # at which it was last seen
+    first_time: float
 
 
 def identities(sightings: Sightings) -> np.ndarray:
@@ -50,7 +52,7 @@ def identities(sightings: Sightings) -> np.ndarray:
                 match.direction += share * (tip - entry - match.direction)
                 match.tip, match.time = tip, time
             else:
-                match = _Known(count, tip, entry, tip - entry, time)
+                match = _Known(count, tip, entry, tip - entry, time, time)
                 known.append(match)
                 count += 1
             result[start + row] = match.identity
@@ -62,12 +64,13 @@ def _pairs(known: list[_Known], here: np.ndarray, time: float) -> dict[int, int]
     """For the sightings that match a known instrument, its index in `known`."""
     if not known or not len(here):
         return {}
-    tips, entries, directions, times = np.array(
-        [(each.tip, each.entry, each.direction, each.time) for each in known]
+    tips, entries, directions, times, starts = np.array(
+        [(each.tip, each.entry, each.direction, each.time, each.first_time) for each in known]
     ).T[..., None]
     turns = abs(np.angle((here["tip"] - here["entry"]) * directions.conj()))
     jumps = abs(here["tip"] - here["moved"] - tips) / _JUMP + time - times.real
     costs = abs(here["entry"] - entries) / _ENTRY_SHIFT + turns / _TURN
     costs = (costs + _JUMP_COST * jumps.clip(max=1)).clip(max=_MAX_COST)
-    pairs = zip(*linear_sum_assignment(costs), strict=True)
+    youth = _YOUTH_COST * np.exp(starts.real - times.real)
+    pairs = zip(*linear_sum_assignment(costs + youth), strict=True)
     return {int(row): int(index) for index, row in pairs if costs[index, row] < _MAX_COST}

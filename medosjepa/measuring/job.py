@@ -23,7 +23,7 @@ from medosjepa.measuring.tracks import Tracks, follow_instruments
 from medosjepa.segmenter.model import Segmenter
 from medosjepa.video.fingerprint import fingerprint
 from medosjepa.video.frames import Frame
-from medosjepa.video.images import ImageSequence
+from medosjepa.video.images import ImageSequence, expected_end
 from medosjepa.video.source_reading import unchanged
 from medosjepa.video.writer import write_drawn_video
 
@@ -136,12 +136,7 @@ class Follower:
         return _joined(parts)
 
     def _with_progress(self, recording: Recording, task: str) -> Iterator[Frame]:
-        source = recording.source
-        total = (
-            source.numbers[-1] + 1
-            if isinstance(source, ImageSequence)
-            else source.expected_frames()
-        )
+        total = expected_end(recording.source)
         for frame in recording.frames(self.observer.warn):
             self.observer.progress(task, frame.number, total, f"frame {frame.number}")
             yield frame

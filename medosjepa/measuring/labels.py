@@ -36,7 +36,7 @@ def read_phases(
     """The phases of the sources that have any, by their names. `reading.labels` says where."""
     assert reading.labels
     folder = Path(reading.labels)
-    episodes = {}
+    episodes: dict[Path, Episode] = {}
     for name, source in sources.items():  # in the folder that `predict` wrote
         files = [
             folder / name / PREDICTIONS_FILE,

@@ -45,7 +45,7 @@ def samples_of(stretches: Sequence[Stretch]) -> np.ndarray:
 
 
 def one_at_a_time(samples: np.ndarray) -> np.ndarray:
-    """A hand's samples in order. Of instruments in view together, the longest seen is the hand's."""
+    """A hand's samples in order. Of instruments in view together, it holds the longest seen."""
     lengths = np.bincount(samples["instrument"])[samples["instrument"]]
     ordered = samples[np.lexsort((-lengths, samples["tick"]))]
     return ordered[np.unique(ordered["tick"], return_index=True)[1]]
@@ -70,7 +70,7 @@ def measures(samples: np.ndarray, other_hand: np.ndarray) -> dict[str, float]:
         "log_dimensionless_jerk": _mean([log_dimensionless_jerk(move) for move in moves]),
         "working_area_square_heights": _working_area(samples),
         "bimanual_correlation": float(np.corrcoef(together)[0, 1]) if have_both_moved else math.nan,
-        "both_moving_share": _mean(is_moving.all(0).tolist()),
+        "both_moving_share": float(np.mean(is_moving.all(0))) if len(own) else math.nan,
     }
 
 
@@ -90,7 +90,7 @@ def movements(speeds: np.ndarray) -> list[np.ndarray]:
 
 
 def spectral_arc_length(speeds: np.ndarray) -> float:
-    """SPARC (Balasubramanian et al., JNER 2015). A minimum-jerk reach has -1.4, and less is rougher."""
+    """SPARC (Balasubramanian et al., 2015). A minimum-jerk reach has -1.4, and less is rougher."""
     spectrum = abs(np.fft.rfft(speeds, 16 * 2 ** math.ceil(math.log2(len(speeds)))))
     spectrum = spectrum / spectrum.max()
     band = spectrum[: np.flatnonzero(spectrum >= 0.05)[-1] + 1]

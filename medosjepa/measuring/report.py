@@ -27,8 +27,8 @@ def add_introduction(page: Page) -> None:
     page.text(
         "A model found these instruments. Lengths are in heights of the picture, with the camera's "
         "motion taken out. They are not millimetres: they grow as the scope comes closer, and miss "
-        "motion along its axis. Smoothness is averaged over movements, and lower is rougher. A hand "
-        "is the side of the picture that an instrument comes from."
+        "motion along its axis. Smoothness is averaged over movements, and lower is rougher. A "
+        "hand is the side of the picture that an instrument comes from."
     )
 
 

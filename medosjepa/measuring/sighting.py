@@ -84,7 +84,8 @@ def _sight(judged: Judged, classes: Sequence[int], seconds: float) -> tuple[tupl
     size = (AREA // height, height)
     view = lit_area([resize_pixels(still.pixels, size)])
     on_instrument = cv2.resize(chances[0, list(classes)].sum(0).cpu().numpy(), size).clip(0, 1)
-    motion = np.zeros((*view.shape, 3))  # the flow's x and y, and 1 where it is in doubt
+    # The flow's x and y, and 1 where it is in doubt.
+    motion: np.ndarray = np.zeros((*view.shape, 3))
     camera = np.zeros(3, complex)
     is_cut = link is not None and link.is_trusted.mean() < _MIN_EXPLAINED
     if link and not is_cut:

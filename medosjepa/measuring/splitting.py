@@ -121,7 +121,7 @@ def _best_rod(room: np.ndarray, depth: np.ndarray, to_rim: np.ndarray) -> _Rod:
     # Under another rod it costs next to nothing, and off the mask as much as it could gain.
     gains = np.select([room > 0, depth > 0], [depth, np.float32(-0.1)], -room.max())
     flat = places.reshape(-1, len(steps), 2)
-    along = cv2.remap(gains, flat, None, cv2.INTER_NEAREST, borderValue=(-1e4,))  # type: ignore[call-overload]
+    along = cv2.remap(gains, flat, None, cv2.INTER_NEAREST, borderValue=(-1e4,))
     totals = along.reshape(places.shape[:-1]).cumsum(-1)
     scores = totals.max(-1).sum(-1)
     best = np.unravel_index(scores.argmax(), scores.shape)

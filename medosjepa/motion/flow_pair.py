@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,6 +35,9 @@ class FlowResult:
     flow: FlowField | None = field(default=None, repr=False)  # (H, W, 2) in pixels, for a pair
     views: Path | None = None  # the folder of further visualisations
     motion: Path | None = None  # for a video, the CSV of the camera's and the instruments' motion
+    # For a folder, each video's result as JSON. The size and the colour scale above are then 0.
+    videos: dict[str, dict[str, Any]] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)  # the reason, by source name
 
 
 def pair_flow(

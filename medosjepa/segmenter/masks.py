@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from medosjepa.compute.devices import uses_bfloat16
 from medosjepa.compute.ops import warp
 from medosjepa.compute.runtime import run_in_batches
 from medosjepa.segmenter.model import STRIDE, Segmenter, likeliest
@@ -50,7 +49,7 @@ class Judged(NamedTuple):
     link: Link | None  # None unless the frame before is recent
 
 
-class _Planned(NamedTuple):
+class Planned(NamedTuple):
     still: Still  # at the segmenter's size
     link: Link | None
     is_key: bool
@@ -77,7 +76,7 @@ def steady_chances(segmenter: Segmenter, stills: Iterable[Still]) -> Iterator[Ju
     device = segmenter.device
     carried = torch.empty(0)
 
-    def answer(batch: list[_Planned]) -> list[Judged]:
+    def answer(batch: list[Planned]) -> list[Judged]:
         nonlocal carried
         images = to_tensor([each.still.pixels for each in batch], device)
         keys = images[[index for index, each in enumerate(batch) if each.is_key]]
@@ -97,12 +96,11 @@ def steady_chances(segmenter: Segmenter, stills: Iterable[Still]) -> Iterator[Ju
             answers.append(Judged(still, segmenter.sharpened(image, carried), link))
         return answers
 
-    precision = "bfloat16" if uses_bfloat16(device, "auto") else "float32"
-    for answers in run_in_batches(answer, _planned(stills, segmenter.size), device, precision):
+    for answers in run_in_batches(answer, planned(stills, segmenter.size), device, "auto"):
         yield from answers
 
 
-def _planned(stills: Iterable[Still], size: tuple[int, int]) -> Iterator[_Planned]:
+def planned(stills: Iterable[Still], size: tuple[int, int]) -> Iterator[Planned]:
     """The frames at `size`, (H, W), each with its link to the one before, if that is recent."""
     height, width = size
     # The model's own flow would cost several times as much as the ViT that it saves.
@@ -121,7 +119,7 @@ def _planned(stills: Iterable[Still], size: tuple[int, int]) -> Iterator[_Planne
             or still.time - key_time >= _KEY_INTERVAL
             or 1 - link.is_trusted.mean() > _MAX_UNEXPLAINED
         )
-        yield _Planned(still, link, is_key)
+        yield Planned(still, link, is_key)
         before, last_time = small, still.time
         key_time = still.time if is_key else key_time
 

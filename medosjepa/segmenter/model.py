@@ -8,7 +8,7 @@ from medosjepa.compute.ops import resize
 from medosjepa.core.constants import TAPS
 from medosjepa.core.model_card import MaskClasses
 from medosjepa.core.settings.config import ModelConfig
-from medosjepa.mcjepa.encoder import SharedEncoder
+from medosjepa.mcjepa.encoder import Encoding, SharedEncoder
 from medosjepa.segmenter.edges import guided_filter, log_colours
 
 DECODER = "mask_decoder"  # the decoder's name among the modules of a weights file
@@ -97,14 +97,17 @@ class Segmenter(nn.Module):
     def device(self) -> torch.device:
         return self.mask_decoder.mean.device
 
-    def tokens(self, images: Tensor) -> Tensor:
+    def tokens(self, images: Tensor, encoding: Encoding | None = None) -> Tensor:
         """The deeper taps of (B, 3, H, W) images, one after the other: (B, channels, h, w)."""
-        taps = self.encoder(images).taps[_FIRST_TAP:]
+        taps = (encoding or self.encoder(images)).taps[_FIRST_TAP:]
         return torch.cat([self.encoder.vit.norm(tap) for tap in taps], 3).permute(0, 3, 1, 2)
 
-    def chances(self, images: Tensor) -> Tensor:
-        """The classes' probabilities, (B, classes, H / STRIDE, W / STRIDE), of images at `size`."""
-        return self.mask_decoder(images, self.tokens(images)).softmax(1)
+    def chances(self, images: Tensor, encoding: Encoding | None = None) -> Tensor:
+        """The classes' probabilities, (B, classes, H / STRIDE, W / STRIDE), of images at `size`.
+
+        A caller that has their `encoding` saves the ViT's work.
+        """
+        return self.mask_decoder(images, self.tokens(images, encoding)).softmax(1)
 
     def sharpened(self, images: Tensor, chances: Tensor) -> Tensor:
         """The `chances` of these images with their outlines on edges, at twice the resolution."""

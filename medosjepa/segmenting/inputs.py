@@ -8,8 +8,8 @@ from pathlib import Path
 
 from medosjepa.archive.concealing import Conceal, concealer
 from medosjepa.core.errors import UserError
-from medosjepa.datasets.sources import find_sources, relative_name, unique_name, videos_outside
 from medosjepa.core.storage.ledger import Origin
+from medosjepa.datasets.sources import find_sources, relative_name, unique_name, videos_outside
 from medosjepa.video.fingerprint import fingerprint
 from medosjepa.video.frames import Frame, Source
 from medosjepa.video.images import ImageSequence

@@ -5,29 +5,32 @@ import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import cv2
 import numpy as np
 
-from medosjepa.core.errors import DiskFault, UserError
+from medosjepa.core.errors import UserError
+from medosjepa.core.model_card import MaskClasses
 from medosjepa.core.observer import WarningRecorder
+from medosjepa.core.skipping import Skipped
+from medosjepa.core.storage.csv_files import csv_bytes
+from medosjepa.core.storage.ledger import Kept, Ledger, Origin
 from medosjepa.core.storage.outputs import check_outputs
-from medosjepa.core.text import printable
 from medosjepa.evaluation.scoring import Scores
 from medosjepa.reporting.mask_overlays import MaskPainter
 from medosjepa.segmenter.masks import Still, steady_masks
 from medosjepa.segmenter.model import Segmenter
 from medosjepa.segmenting.annotations import ANNOTATION_FORMATS
+from medosjepa.segmenting.both_ways import Lost
 from medosjepa.segmenting.inputs import Concealers, Item, Picture, Video
-from medosjepa.core.storage.ledger import Kept, Ledger, Origin
-from medosjepa.segmenting.mask_store import PART_FRAMES, MaskStore
+from medosjepa.segmenting.mask_store import PART_FRAMES, Masked, MaskStore
 from medosjepa.segmenting.picking import most_worth_labelling
 from medosjepa.video.drawings import DRAWING, is_drawn
 from medosjepa.video.frames import Frame, Pixels, resize_pixels
-from medosjepa.video.images import ImageSequence, write_image
-from medosjepa.video.source_reading import SourceChanged
+from medosjepa.video.images import ImageSequence, expected_end, write_image
+from medosjepa.video.source_reading import confirmed
 from medosjepa.video.writer import write_drawn_video
 
 _CANDIDATES_A_PICK = 40  # frames that `--pick` looks at, for each that it chooses
@@ -57,7 +60,23 @@ class SegmentResult:
     baselines: dict[str, Scores] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # the reason, by source name
     warnings: list[str] = field(default_factory=list)
+    lost: list[Lost] = field(default_factory=list)  # where `--from` did not find what was drawn
     masks: np.ndarray | None = field(default=None, repr=False)  # of arrays
+
+
+def array_result(
+    masks: Iterable[np.ndarray], frames: np.ndarray, classes: MaskClasses
+) -> SegmentResult:
+    """The result for frames in memory, (H, W, 3) or (N, H, W, 3), from their class indices."""
+    values = np.array(classes.values, np.uint8)
+    stacked = np.stack([values[mask] for mask in masks])
+    return SegmentResult(
+        None, _by_name(classes), len(stacked), masks=stacked.reshape(frames.shape[:-1])
+    )
+
+
+def _by_name(classes: MaskClasses) -> dict[str, int]:
+    return dict(zip(classes.names, classes.values, strict=True))
 
 
 class SegmentJob:
@@ -68,30 +87,29 @@ class SegmentJob:
 
     def __init__(
         self,
-        segmenter: Segmenter,
+        classes: MaskClasses,
         model_hash: str,
         out: Path,
-        masks_folder: str,
+        format: str,
+        picks: int | None,
         observer: WarningRecorder,
     ) -> None:
-        self._segmenter = segmenter
+        self._classes = classes
         self._out = out
+        self._format = format
         self._observer = observer
         self._ledger = Ledger(out)
         self._concealers = Concealers(observer.note)
-        self.store = MaskStore(out / masks_folder, self._ledger, segmenter.classes, model_hash)
-        self.skipped: dict[str, str] = {}
+        # Beside a tool's file, which people correct, a folder masks/ would pass for the labels.
+        masks_folder = ".masks" if format != "png" else "masks" if picks else ""
+        self._batch: list[object] = [model_hash, format, picks] if masks_folder else []
+        self.store = MaskStore(out / masks_folder, self._ledger, classes, model_hash)
+        self.skipped = Skipped(observer.warn)
 
-    def skip(self, name: str, reason: str) -> None:
-        self.skipped[name] = reason
-        self._observer.warn(printable(f"Skipped {name}: {reason.rstrip('.')}."))
-
-    def check_folder(self, items: Sequence[Item], format: str, batch: str | None) -> None:
-        """Refuse a folder that holds people's labels, or frames that they may be labelling.
-
-        Args:
-            batch: If frames are to be written for labelling, all that chooses them.
-        """
+    def check_folder(self, items: Sequence[Item], fps: float | None) -> None:
+        """Refuse a folder that holds people's labels, or frames that they may be labelling."""
+        # If frames are to be written for labelling, this is all that chooses them.
+        batch = self._batch and [*self._batch, fps, [each.name.as_posix() for each in items]]
         if self._ledger.is_new:
             for picture in (each for each in items if isinstance(each, Picture)):
                 self._ledger.has(self.store.path_of(picture))
@@ -105,28 +123,70 @@ class SegmentJob:
                     f"{self._out} holds frames to label, from other inputs, flags or another "
                     "model. Give each batch an --out of its own."
                 ) from None
-        if format in ANNOTATION_FORMATS:
-            self._ledger.has(self._out / ANNOTATION_FORMATS[format].file)
+        if self._format in ANNOTATION_FORMATS:
+            self._ledger.has(self._out / ANNOTATION_FORMATS[self._format].file)
         self.store.write_class_names()
 
-    def segment(self, items: Sequence[Item]) -> list[tuple[Item, Segmented]]:
+    def segment(self, segmenter: Segmenter, items: Sequence[Item]) -> list[tuple[Item, Segmented]]:
         """Write the masks that are not there yet. Returns the items that have theirs, in order."""
-        done = dict(self._segment_pictures([each for each in items if isinstance(each, Picture)]))
+        pictures = [each for each in items if isinstance(each, Picture)]
+        done = dict(self._segment_pictures(segmenter, pictures))
         videos = [each for each in items if isinstance(each, Video)]
         for number, video in enumerate(videos, 1):
             with self._skipping(video):
                 done[video.name] = self._segment_video(
-                    video, f"Segmenting {number} of {len(videos)}"
+                    segmenter, video, f"Segmenting {number} of {len(videos)}"
                 )
         if not done:
             raise UserError("Every input was skipped. The warnings give each one's reason.")
-        for item in items:
-            is_new = item.name in done and not done[item.name].cached
-            if is_new and is_drawn(self._overlay_path(item)):  # it shows the earlier masks
-                self._overlay_path(item).unlink()
         return [(item, done[item.name]) for item in items if item.name in done]
 
-    def _segment_pictures(self, pictures: Sequence[Picture]) -> Iterator[tuple[Path, Segmented]]:
+    def carry(self, video: Video, masks: Iterator[Masked]) -> Segmented:
+        """Write all of a video's masks anew."""
+        origin = video.origin()
+        self._ledger.has(self._lost_path(video), origin)
+        self.store.finished_parts(video, origin)
+        sizes: list[int] = []
+        while not sizes or sizes[-1] == PART_FRAMES:
+            part = confirmed(itertools.islice(masks, PART_FRAMES), video.source, origin.content)
+            sizes.append(self.store.write_part(video, origin, len(sizes), part))
+        return Segmented(video.label, self.store.path_of(video), sum(sizes), cached=False)
+
+    def write_lost(self, video: Video, lost: Sequence[Lost]) -> None:
+        columns: dict[str, list] = {
+            "class": [each.name for each in lost],
+            "first_frame": [each.first_frame for each in lost],
+            "last_frame": [each.last_frame for each in lost],
+            "start": [round(each.start, 3) for each in lost],
+            "end": [round(each.end, 3) for each in lost],
+        }
+        self._ledger.write(self._lost_path(video), csv_bytes(columns), video.origin())
+
+    def _lost_path(self, video: Video) -> Path:
+        return self.store.path_of(video) / "lost.csv"
+
+    def finish(self, done: Sequence[tuple[Item, Segmented]], overlay: bool) -> SegmentResult:
+        """Write what is made from the masks."""
+        results = []
+        for item, each in done:
+            if not each.cached and is_drawn(self._overlay_path(item)):  # it shows earlier masks
+                self._overlay_path(item).unlink()
+        for item, each in done:
+            results.append(replace(each, overlay=self._draw_overlay(item)) if overlay else each)
+        items = [item for item, _ in done]
+        return SegmentResult(
+            self._out,
+            _by_name(self._classes),
+            sum(each.frames for each in results),
+            results,
+            self._write_annotations(items) if self._format != "png" else None,
+            skipped=self.skipped.reasons,
+            warnings=self._observer.warnings,
+        )
+
+    def _segment_pictures(
+        self, segmenter: Segmenter, pictures: Sequence[Picture]
+    ) -> Iterator[tuple[Path, Segmented]]:
         waiting: deque[tuple[Picture, Origin]] = deque()
         cached = []
 
@@ -140,19 +200,19 @@ class SegmentJob:
                         continue
                     (frame,) = picture.frames(self._observer.warn)
                     waiting.append((picture, origin))
-                    yield Still(frame.pixels(self._segmenter.size[::-1]), frame.size)
+                    yield Still(frame.pixels(segmenter.size[::-1]), frame.size)
 
         def result(picture: Picture, cached: bool) -> tuple[Path, Segmented]:
             return picture.name, Segmented(picture.label, self.store.path_of(picture), 1, cached)
 
-        for mask in steady_masks(self._segmenter, stills()):
+        for mask in steady_masks(segmenter, stills()):
             picture, origin = waiting.popleft()
             with self._skipping(picture):
                 self.store.write_picture(picture, origin, mask)
                 yield result(picture, cached=False)
         yield from (result(picture, cached=True) for picture in cached)
 
-    def _segment_video(self, video: Video, task: str) -> Segmented:
+    def _segment_video(self, segmenter: Segmenter, video: Video, task: str) -> Segmented:
         origin = video.origin()
         had_masks = any(self.store.path_of(video).glob("*.zip"))
         sizes = self.store.finished_parts(video, origin)
@@ -162,24 +222,13 @@ class SegmentJob:
         frames = itertools.islice(self._shown_progress(video, task), sum(sizes), None)
         while not sizes or sizes[-1] == PART_FRAMES:
             # Each part begins afresh, so that a resumed command writes what an unbroken one would.
-            masks = self._masks(itertools.islice(frames, PART_FRAMES))
-            sizes.append(
-                self.store.write_part(video, origin, len(sizes), _confirmed(masks, video, origin))
-            )
+            masks = masks_of_frames(segmenter, itertools.islice(frames, PART_FRAMES))
+            masks = confirmed(masks, video.source, origin.content)
+            sizes.append(self.store.write_part(video, origin, len(sizes), masks))
         return Segmented(video.label, self.store.path_of(video), sum(sizes), cached)
 
-    def _masks(self, frames: Iterable[Frame]) -> Iterator[tuple[int, float, np.ndarray]]:
-        waiting: deque[tuple[int, float]] = deque()  # without the pixels, which may be large
-
-        def stills() -> Iterator[Still]:
-            for frame in frames:
-                waiting.append((frame.number, frame.time))
-                yield Still(frame.pixels(self._segmenter.size[::-1]), frame.size, frame.time)
-
-        return ((*waiting.popleft(), mask) for mask in steady_masks(self._segmenter, stills()))
-
     def _shown_progress(self, item: Item, task: str) -> Iterator[Frame]:
-        total = item.source.expected_frames()
+        total = expected_end(item.source)
         for frame in item.frames(self._observer.warn):
             if isinstance(item, Video):
                 self._observer.progress(task, frame.number, total, f"frame {frame.number}")
@@ -188,9 +237,9 @@ class SegmentJob:
     def _masked_frames(self, item: Item, task: str) -> Iterator[tuple[Frame, np.ndarray]]:
         return zip(self._shown_progress(item, task), self.store.read(item), strict=False)
 
-    def draw_overlay(self, item: Item) -> Path | None:
+    def _draw_overlay(self, item: Item) -> Path | None:
         """Draw an item's masks over it, from their files. None if that fails."""
-        painter = MaskPainter(self._segmenter.classes.names)
+        painter = MaskPainter(self._classes.names)
         path = self._overlay_path(item)
 
         def drawn() -> Iterator[tuple[float, Pixels]]:
@@ -214,7 +263,7 @@ class SegmentJob:
     def _overlay_path(self, item: Item) -> Path:
         return self._out / "overlays" / f"{item.name}.{'mp4' if isinstance(item, Video) else 'jpg'}"
 
-    def write_annotations(self, items: Sequence[Item], format: str) -> Path:
+    def _write_annotations(self, items: Sequence[Item]) -> Path:
         """Write the tool's file, and in images/ the frames that it names."""
 
         def annotated() -> Iterator[tuple[Path, np.ndarray]]:
@@ -224,10 +273,10 @@ class SegmentJob:
                         if self._copy_frame(item, frame):
                             yield item.picture_name(frame), mask
 
-        name, write = ANNOTATION_FORMATS[format]
+        name, write = ANNOTATION_FORMATS[self._format]
         path = self._out / name
         with self._ledger.writing(path) as partial, partial.open("w", encoding="utf-8") as file:
-            write(file, annotated(), self._segmenter.classes)
+            write(file, annotated(), self._classes)
         return path
 
     def _copy_frame(self, item: Item, frame: Frame) -> Path | None:
@@ -242,7 +291,7 @@ class SegmentJob:
         self._ledger.write_once(path, encoded.tobytes(), "shows another frame")
         return path
 
-    def pick(self, items: Sequence[Item], count: int) -> list[Item]:
+    def pick(self, segmenter: Segmenter, items: Sequence[Item], count: int) -> list[Item]:
         """Copy the frames that are most worth labelling into images/, and return those copies."""
         candidates: list[tuple[Item, int]] = []
         # The inputs share the candidates alike, since another patient adds more than another frame.
@@ -260,11 +309,9 @@ class SegmentJob:
                         )
                         if pixels.any():
                             candidates.append((item, frame.number))
-                            yield resize_pixels(pixels, self._segmenter.size[::-1])
+                            yield resize_pixels(pixels, segmenter.size[::-1])
 
-        chosen = [
-            candidates[index] for index in most_worth_labelling(self._segmenter, frames(), count)
-        ]
+        chosen = [candidates[index] for index in most_worth_labelling(segmenter, frames(), count)]
         if len(chosen) < count:
             self._observer.warn(f"The input has only {len(chosen)} different frame(s) to pick.")
         copies: list[Item] = []
@@ -279,20 +326,19 @@ class SegmentJob:
 
     @contextmanager
     def _skipping(self, item: Item) -> Iterator[None]:
-        try:
+        with self.skipped.if_it_fails(item.label):
             yield
-        except DiskFault:  # every other input would meet it too
-            raise
-        except UserError as error:
-            self.skip(item.label, getattr(error, "reason", str(error)))
+        if item.label in self.skipped.reasons:
             with suppress(OSError):
                 self.store.path_of(item).rmdir()  # a video's folder, if it is empty
 
 
-def _confirmed(
-    masks: Iterator[tuple[int, float, np.ndarray]], video: Video, origin: Origin
-) -> Iterator[tuple[int, float, np.ndarray]]:
-    """The masks, unless the video has changed by the last of them."""
-    yield from masks
-    if video.origin() != origin:
-        raise SourceChanged(video.source)
+def masks_of_frames(segmenter: Segmenter, frames: Iterable[Frame]) -> Iterator[Masked]:
+    waiting: deque[tuple[int, float]] = deque()  # without the pixels, which may be large
+
+    def stills() -> Iterator[Still]:
+        for frame in frames:
+            waiting.append((frame.number, frame.time))
+            yield Still(frame.pixels(segmenter.size[::-1]), frame.size, frame.time)
+
+    return ((*waiting.popleft(), mask) for mask in steady_masks(segmenter, stills()))

@@ -9,11 +9,12 @@ import numpy as np
 
 from medosjepa.core.model_card import MaskClasses
 from medosjepa.core.storage.csv_files import csv_bytes
-from medosjepa.segmenting.inputs import Item, Picture, Video
 from medosjepa.core.storage.ledger import Ledger, Origin
+from medosjepa.segmenting.inputs import Item, Picture, Video
 from medosjepa.video.drawings import marked_as_drawn
 
 PART_FRAMES = 1000  # in each zip file but the last, which has fewer. A command resumes by parts
+Masked = tuple[int, float, np.ndarray]  # a frame's number, its seconds and its class indices
 _PNG_OPTIONS = (
     cv2.IMWRITE_PNG_COMPRESSION,
     3,
@@ -68,14 +69,8 @@ class MaskStore:
             path.unlink()
         return sizes
 
-    def write_part(
-        self,
-        video: Video,
-        origin: Origin,
-        index: int,
-        masks: Iterable[tuple[int, float, np.ndarray]],
-    ) -> int:
-        """Write masks, each with its frame's number and its seconds. Returns their count."""
+    def write_part(self, video: Video, origin: Origin, index: int, masks: Iterable[Masked]) -> int:
+        """Write masks, and return their count."""
         path = self._part(video, index)
         times = {}
         with (

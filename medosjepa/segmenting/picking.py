@@ -10,7 +10,6 @@ from collections.abc import Iterable
 import numpy as np
 from sklearn.cluster import KMeans
 
-from medosjepa.compute.devices import uses_bfloat16
 from medosjepa.compute.runtime import run_in_batches
 from medosjepa.segmenter.model import Segmenter
 from medosjepa.video.frames import Pixels
@@ -31,8 +30,7 @@ def most_worth_labelling(segmenter: Segmenter, frames: Iterable[Pixels], count: 
             [to_array(each).mean((1, 2)) for each in (doubt, decoder.standardised(tokens))]
         )
 
-    precision = "bfloat16" if uses_bfloat16(device, "auto") else "float32"
-    batches = list(run_in_batches(describe, frames, device, precision))
+    batches = list(run_in_batches(describe, frames, device, "auto"))
     if sum(map(len, batches)) <= count:
         return list(range(sum(map(len, batches))))
     doubts, embeddings = np.split(np.concatenate(batches), [1], 1)

@@ -68,6 +68,26 @@ def grid_marks(frame: int, size: Size) -> Marks:
     return Marks(names, frames, np.arange(len(cells)), places, np.array([frame]))
 
 
+def array_marks(points: object, frames: int, size: Size) -> Marks:
+    """Points from rows of x, y, which start in the first of these `frames`, or of frame, x, y."""
+    try:
+        rows = np.array(points, float)
+    except (TypeError, ValueError):
+        rows = np.empty(0)
+    if rows.ndim != 2 or rows.shape[1] not in (2, 3) or not 0 < len(rows) <= MAX_POINTS:
+        raise UserError(f"points must be 1 to {MAX_POINTS:,} rows of x, y or of frame, x, y.")
+    numbers = rows[:, 0] if rows.shape[1] == 3 else np.zeros(len(rows))
+    places = rows[:, -2:]
+    is_inside = np.isin(numbers, range(frames)) & ((places >= -0.5) & (places <= size)).all(1)
+    if not is_inside.all():
+        raise UserError(
+            f"Point {is_inside.argmin()} lies outside the {frames} frames of {size[0]}x{size[1]}. "
+            "Give its frame, counted from 0, and then x and y in pixels."
+        )
+    numbers, indices = numbers.astype(int), np.arange(len(rows))
+    return Marks(list(map(str, indices)), numbers, indices, places, np.unique(numbers))
+
+
 def read_marks(path: Path, size: Size, first_frame: int, video: str = "") -> Marks:
     """Read `frame,point,x,y` or DeepLabCut's CSV, for a video of this size, first frame and name.
 

@@ -20,7 +20,7 @@ class TrackScores:
     def __init__(self, size: Size) -> None:
         self._scale = SIDE / np.array(size)
         self._cases = 0
-        self._visible = 0
+        self.visible = 0
         self._right_visibility = 0
         self._said_visible = 0
         self._near = np.zeros(len(THRESHOLDS))
@@ -37,7 +37,7 @@ class TrackScores:
         visible = np.isfinite(truth[:, 0])
         near = np.linalg.norm((places - truth) * self._scale, axis=1)[:, None] < THRESHOLDS
         self._cases += len(truth)
-        self._visible += visible.sum()
+        self.visible += visible.sum()
         self._right_visibility += (visible == said_visible).sum()
         self._said_visible += said_visible.sum()
         self._near += near.sum(0)
@@ -46,9 +46,9 @@ class TrackScores:
     def percents(self) -> dict[str, float]:
         """The three scores, in percent."""
         hits = self._near_and_said_visible
-        jaccard = hits / np.maximum(self._visible + self._said_visible - hits, 1)
+        jaccard = hits / np.maximum(self.visible + self._said_visible - hits, 1)
         return {
-            "position_accuracy": 100 * float(self._near.mean() / max(self._visible, 1)),
+            "position_accuracy": 100 * float(self._near.mean() / max(self.visible, 1)),
             "occlusion_accuracy": 100 * float(self._right_visibility / max(self._cases, 1)),
             "average_jaccard": 100 * float(jaccard.mean()),
         }
@@ -68,6 +68,7 @@ class TruthScorer:
         self._start_frames = starts.frames[self._scored]
         self._start_places = starts.places[self._scored]
         self._truth = truth
+        self._warn = warn
         self._model = TrackScores(size)
         self._still = TrackScores(size)
         last_seen = np.full(len(truth.names), -1)
@@ -92,4 +93,7 @@ class TruthScorer:
 
     def percents(self) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
         """The model's scores, and the baseline's by its name."""
+        if not self._model.visible:
+            self._warn("--fps leaves out every frame that --truth marks, so nothing is scored.")
+            return {}, {}
         return self._model.percents(), {"hold_still": self._still.percents()}

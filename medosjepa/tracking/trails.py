@@ -40,7 +40,7 @@ def _draw(pixels: Pixels, positions: Positions, paths: np.ndarray) -> Pixels:
     thickness = max(round(min(pixels.shape[:2]) / 400), 1)
     radius = 3 * thickness << _SUBPIXEL_BITS
     for index in np.flatnonzero(np.isfinite(positions.places[:, 0])):
-        colour = colour_of(index)
+        colour = colour_of(int(index))
         # A trail begins anew after its point was hidden.
         gaps = np.flatnonzero(np.isnan(paths[index, :, 0]))
         path = _fixed_point(paths[index, gaps.max(initial=-1) + 1 :])

@@ -1,7 +1,7 @@
 """The interface that video files and frame folders share, with resizing and temporal sampling."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, Self
@@ -107,12 +107,14 @@ def sample_interval(time: float, fps: float) -> int:
     return math.floor((time + 1e-3) * fps)
 
 
-def subsample(frames: Iterable[Frame], fps: float | None) -> Iterator[Frame]:
-    """Subsample in time: the first frame of each 1/fps seconds, or all if `fps` is None."""
+def subsample(
+    frames: Iterable[Frame], fps: float | None, also: Container[int] = ()
+) -> Iterator[Frame]:
+    """The first frame of each 1/fps seconds, or all if `fps` is None, and `also` those numbers."""
     last_interval = -1
     for frame in frames:
         interval = last_interval + 1 if fps is None else sample_interval(frame.time, fps)
-        if interval > last_interval:
+        if interval > last_interval or frame.number in also:
             last_interval = interval
             yield frame
 

@@ -20,6 +20,7 @@ from medosjepa.video.frames import (
     MAX_PIXELS,
     Frame,
     Pixels,
+    Source,
     UnreadableSource,
     refuse_oversize,
     resize_pixels,
@@ -190,3 +191,8 @@ def write_image(path: Path, pixels: Pixels, drawn: bool = False) -> None:
     """
     encoded = cv2.imencode(image_suffix(path), cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1]
     write_atomically(path, marked_as_drawn(encoded.tobytes()) if drawn else encoded.tobytes())
+
+
+def expected_end(source: Source) -> int | None:
+    """About the last frame's number plus 1, for a progress bar. A folder's numbers may skip."""
+    return source.numbers[-1] + 1 if isinstance(source, ImageSequence) else source.expected_frames()

@@ -1,4 +1,4 @@
-"""The model of `flow` and `track`: one with a flow head, or any ViT with the starter's refiner."""
+"""The model of `flow`: one with a flow head, or any ViT with the starter's refiner."""
 
 from typing import cast
 

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from medosjepa.compute.devices import choose_device, without_tf32
 from medosjepa.core.errors import UserError
 from medosjepa.core.observer import Observer, WarningRecorder

@@ -83,7 +83,8 @@ def test_several_videos_give_one_table_and_a_bad_one_is_skipped(command, clip, r
     x, y = float(last["tip_x"]), float(last["tip_y"])
     assert (last["frame"], last["time"]) == ("39", "3.9")
     assert (x, y) == pytest.approx((80 + 12, 60 - 18), abs=4)
-    line = f"40,{last['instrument']},{int(last['box_x']) + 1},{int(last['box_y']) + 1},{last['box_w']},"
+    left, top = (int(last[name]) + 1 for name in ("box_x", "box_y"))
+    line = f"40,{last['instrument']},{left},{top},{last['box_w']},"
     assert line in Path("out/=one/mot.txt").read_text()
     drawn = medosjepa.open_video("out/=one/overlay.mp4")[39][round(y), round(x)].astype(int)
     assert drawn[1] - drawn[0] > 150

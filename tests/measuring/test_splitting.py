@@ -8,7 +8,7 @@ VIEW = np.ones((126, 224), bool)
 
 
 def drawn(*shafts):
-    """Each shaft is its outer end, its tip, and its radius, which tapers over the last 20 pixels."""
+    """Each shaft is its outer end, its tip, and its radius, which tapers over 20 pixels."""
     mask = np.zeros(VIEW.shape, np.uint8)
     for outer, tip, radius in shafts:
         length = np.linalg.norm(np.subtract(tip, outer))

@@ -131,7 +131,7 @@ def test_the_vit_sees_key_frames_and_every_cut(tuned, clip):
     size = medosjepa.load_segmenter(tuned.out).size
     frames = [clip[0][0]] * 5 + [scene_with_mask(1, 0)[0][::-1].copy()] * 2
     stills = (steadying.Still(each, (1, 1), n / 25) for n, each in enumerate(frames))
-    keys = [each.is_key for each in steadying._planned(stills, size)]
+    keys = [each.is_key for each in steadying.planned(stills, size)]
     assert np.flatnonzero(keys).tolist() == [0, 4, 5]
 
 

@@ -97,7 +97,7 @@ def test_points_are_paired_by_name_and_scored_only_after_their_start(read):
     warnings = []
     scorer = TruthScorer(starts, truth, SIZE, warnings.append)
     for number in range(5):
-        scorer.add(number, Positions(np.array([[0, 0], [10, 30]]), np.zeros(2)))
+        scorer.add(number, Positions(np.array([[0, 0], [10, 30]]), np.ones(2)))
     metrics, baselines = scorer.percents()
     assert metrics["average_jaccard"] == 100 and baselines["hold_still"]["position_accuracy"] == 0
     assert "such as other" in warnings[0]
