@@ -143,7 +143,7 @@ def test_the_top_holds_no_module_and_no_folder_hides_a_public_function():
 
 @pytest.mark.parametrize(
     ("library", "faulty"),
-    [("timm", "1.0.20"), ("pillow", "10.1"), ("av", "17.0"), ("torch", "2.9")],
+    [("timm", "1.0.20"), ("pillow", "10.1"), ("av", "18.1"), ("torch", "2.9")],
 )
 def test_no_version_that_is_known_to_fail_is_accepted(library, faulty):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]

@@ -66,7 +66,7 @@ class VideoDecoder:
             raise UnreadableSource(path, "the file is empty", _REMEDY)
         try:
             # The path is absolute, so that FFmpeg does not take a name with a colon for a protocol.
-            self.container = av.open(str(path.absolute()), metadata_errors="ignore")
+            self.container = av.open(str(path.absolute()))
         except av.InvalidDataError as error:
             reason = "it is not a video, or it was cut off before its index was written"
             raise UnreadableSource(path, reason, _REMEDY) from error

@@ -116,3 +116,11 @@ def test_a_written_video_does_not_depend_on_what_the_memory_held(tmp_path):
         mallopt(fill_new_memory, byte)
         written.add(save_video(tmp_path / "case.mp4", frames).read_bytes())
     assert len(written) == 1
+
+
+def test_a_recorders_tag_that_is_not_utf8_does_not_matter(tmp_path):
+    path = save_numbered_video(tmp_path / "tagged.mp4", 10)
+    clean = all_frames(path)
+    assert b"VideoHandler" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"VideoHandler", "VidéoHandler".encode("cp1252")))
+    assert all_frames(path) == clean
