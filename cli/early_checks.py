@@ -32,7 +32,7 @@ from .running import exit_with_error
 # The parameters that name files or folders to read, in any command.
 _INPUTS = (
     *("videos", "video", "inputs", "first", "second", "dataset", "runs", "embeddings"),
-    *("probe", "exclude", "truth", "points", "episode", "from_mask"),
+    *("probe", "exclude", "truth", "points", "episode", "from_mask", "predictions"),
 )
 _MODELS = ("model", "init", "teacher")
 _FLAGS = {

@@ -76,3 +76,7 @@ MaxMinutes = Annotated[
 BatchSize = Annotated[int | None, Option(help="Samples in a step.")]
 Workers = Annotated[int | None, Option(help="Loader processes. 0 decodes in the main process.")]
 Seed = Annotated[int | None, Option(help="Seeds the weights, the sampling and the augmentation.")]
+Signals = Annotated[
+    list[str] | None,
+    Option(metavar="COLUMN,COLUMN", help="Columns of the tables that are inputs, and not labels."),
+]

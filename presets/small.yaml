@@ -24,5 +24,3 @@ data:
 finetune:
   heads:
     fast_width: 256
-    slow_width: 256
-    slow_layers: 2

@@ -22,12 +22,13 @@ def export(
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write an encoder or a segmenter for other tools, and check that it answers alike there."""
+    """Write an encoder, a segmenter or a streaming MedOS for other tools, and check it there."""
     run_workflow("export", locals(), _show)
 
 
 def _show(result: "ExportResult", console: Console) -> None:
-    difference = f"Its features differ from ours by at most {result.largest_difference:.0e}."
+    outputs = "probabilities" if result.kind == "stream" else "features"
+    difference = f"Its {outputs} differ from ours by at most {result.largest_difference:.0e}."
     if result.kind == "segmenter":
         difference = f"Its masks differ from ours in {result.largest_difference:.3%} of the pixels."
     console.print(f"Wrote {result.out}. {difference}\n{result.usage}\nModel card: {result.card}")

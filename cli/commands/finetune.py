@@ -5,20 +5,25 @@ from typing import TYPE_CHECKING, Annotated
 from rich.console import Console
 from typer import Option
 
-from medosjepa.core.scores import score_info
+from medosjepa.core.scores import MAIN_SCORES
 from medosjepa.core.text import counted, printable
 
 from .. import options
 from ..forwarding import run_workflow
-from ..tables import mask_class_table, new_table, score_table, score_text, without_class_scores
+from ..tables import mask_class_table, new_table, score_table, score_text
 
 if TYPE_CHECKING:
     from medosjepa.finetuning.results import FinetuneResult
 
+_SHOWN_SCORES = 5
+
 
 def finetune(
     dataset: options.Dataset,
-    model: options.Backbone,
+    model: Annotated[
+        str | None, Option("--model", "-m", help=f"{options.ANY_MODEL} Signals alone need none.")
+    ] = None,
+    signals: options.Signals = None,
     out: options.RunOut = None,
     freeze: Annotated[
         bool | None, Option(help="Train the heads on cached features (the default), or end to end.")
@@ -39,6 +44,10 @@ def finetune(
     ] = None,
     without: Annotated[
         list[str] | None, Option(help="Hide an input: robot, vitals, context or picture.")
+    ] = None,
+    baselines: Annotated[
+        list[str] | None,
+        Option(metavar="gru,tcn", help="Also train these on the same features, as rows of table."),
     ] = None,
     preset: options.Preset = None,
     assignments: options.Set = None,
@@ -94,13 +103,10 @@ def _show_scores(result: "FinetuneResult", console: Console) -> None:
         console.print(f"Over {seeds} seeds of {folds} fold(s), with their standard deviation:")
     else:
         console.print(f"Over {len(result.folds)} folds, with the standard deviation between them:")
-    metrics = {key: value for key, value in result.metrics.items() if score_info(key).terminal}
-    metrics = without_class_scores(metrics)
-    # The forecasts have baselines of their own, and one table of all would be too wide.
-    for place in ("main", "forecasts"):
-        if scores := {k: v for k, v in metrics.items() if score_info(k).terminal == place}:
-            baselines = {n: each for n, each in result.baselines.items() if each.keys() & scores}
-            console.print(score_table(scores, baselines, result.spread))
+    metrics = {key: result.metrics[key] for key in MAIN_SCORES if key in result.metrics}
+    metrics = dict(list(metrics.items())[:_SHOWN_SCORES])
+    baselines = {name: each for name, each in result.baselines.items() if each.keys() & metrics}
+    console.print(score_table(metrics, baselines, result.spread))
     if "miou" in metrics:
         console.print(mask_class_table(result.metrics))
     if "step" in result.confusion:
@@ -111,9 +117,9 @@ def _show_scores(result: "FinetuneResult", console: Console) -> None:
             table.add_row(printable(name), *map(score_text, cells))
         table.add_row("mean", *(score_text(result.metrics.get(f"phase_{key}")) for key in keys))
         console.print(table)
-    if "ap_i" in result.metrics:
+    if "ap_i" in metrics:
         console.print("ap is average precision, of instruments (i), verbs (v) and targets (t).")
-    if unbeaten_baselines := unbeaten(metrics, result.baselines):
+    if unbeaten_baselines := unbeaten(metrics, baselines):
         listed = "; ".join(
             f"{key} ({', '.join(names)})" for key, names in unbeaten_baselines.items()
         )

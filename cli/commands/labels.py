@@ -23,6 +23,7 @@ def labels(
     ] = None,
     labels: options.Labels = None,
     columns: options.Columns = None,
+    signals: options.Signals = None,
     time_unit: options.TimeUnit = None,
     label_fps: options.LabelFps = None,
     folder_fps: options.PictureFps = None,

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 
 def predict(
-    video: Annotated[Path, Argument(help="A video, its numbered frames, or a folder of either.")],
+    video: Annotated[
+        Path, Argument(help="A video, its frames, a table of signals, or a folder of such.")
+    ],
     model: options.Model,
     out: Annotated[
         Path | None, Option(help="The CSV, or a folder for several videos. By default under runs/.")
@@ -28,8 +30,15 @@ def predict(
     ] = None,
     episode: Annotated[
         Path | None,
-        Option(help="An episode CSV with vitals, robot state or context, or their folder."),
+        Option(help="A video's CSV of signals, vitals, robot state or context, or their folder."),
     ] = None,
+    signals: Annotated[
+        list[str] | None,
+        Option(
+            metavar="COLUMN,COLUMN", help="The signals' headings, if they differ from training's."
+        ),
+    ] = None,
+    label_fps: options.LabelFps = None,
     starts_at: Annotated[
         str | None,
         Option(

@@ -27,6 +27,13 @@ def table(
         str | None,
         Option(help="seeds, folds or videos. By default the first that a run has several of."),
     ] = None,
+    predictions: Annotated[
+        list[Path] | None,
+        Option(help="Another tool's file or folder, to score on the first run's test labels."),
+    ] = None,
+    columns: options.Columns = None,
+    time_unit: options.TimeUnit = None,
+    label_fps: options.LabelFps = None,
     as_json: options.Json = False,
 ) -> None:
     """Set fine-tuning runs side by side, as CSV, Markdown and LaTeX, and plot label efficiency."""

@@ -1,5 +1,6 @@
 """A fine-tuning run's saved scores: their spread, and the paired difference between two runs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,6 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, Field
 
+from medosjepa.evaluation.anticipation_metrics import POOLED
 from medosjepa.evaluation.label_metrics import binned_calibration_error, mean_of_known
 from medosjepa.evaluation.scoring import VideoScores, average_folds
 from medosjepa.evaluation.segmentation_metrics import mask_scores
@@ -19,18 +21,26 @@ SavedScores = dict[str, float | list[float | None]]
 Units = dict[int, list[dict[str, VideoScores]]]
 
 
-class SavedFold(BaseModel):
+class SavedFoldScores(BaseModel):
+    """`FoldScores` in `scores.json`."""
+
+    metrics: SavedScores
+    videos: dict[str, dict[str, float | list[float | None] | dict[str, float]]]
+    calibration: dict[str, Annotated[list[float], Field(min_length=11, max_length=11)]]
+    pixels: dict[str, dict[str, tuple[int, int, int, int, int]]] = {}
+    counts: dict[str, dict[str, dict[str, float]]] = {}
+
+
+class SavedFold(SavedFoldScores):
     """One fold of one seed in `scores.json`."""
 
+    name: str = ""
     train: list[str] = Field(min_length=1)
     val: list[str]
     test: list[str] = Field(min_length=1)
     finished: bool
-    metrics: SavedScores
     seed: int
-    videos: dict[str, dict[str, float | list[float | None] | dict[str, float]]]
-    calibration: dict[str, Annotated[list[float], Field(min_length=11, max_length=11)]]
-    pixels: dict[str, dict[str, tuple[int, int, int, int, int]]] = {}
+    rivals: dict[str, SavedFoldScores] = {}
 
 
 class RunScores(BaseModel):
@@ -47,6 +57,22 @@ class RunScores(BaseModel):
     leaks: dict[str, str]  # by test video, how its models had already seen it
     patients: dict[str, int]  # by test video; one that is absent counts as a patient of its own
     shortfalls: list[Shortfall]
+    other: str = ""  # if these are not the run's own scores: a rival's name, or another tool's
+
+    def as_other(
+        self, name: str, metrics: Mapping[str, Any], folds: list[SavedFold]
+    ) -> "RunScores":
+        """The same test, with the scores of another predictor."""
+        changes = {"other": name, "metrics": metrics, "folds": folds, "shortfalls": []}
+        return self.model_copy(update=changes)
+
+    def with_rivals(self) -> list["RunScores"]:
+        """The run, and then each model that its `--baselines` trained."""
+        names = [name for name in self.folds[0].rivals if name in self.baselines]
+        trivial = {name: each for name, each in self.baselines.items() if name not in names}
+        own = self.model_copy(update={"baselines": trivial})
+        folds = {n: [f.model_copy(update=dict(f.rivals[n])) for f in self.folds] for n in names}
+        return [own, *(own.as_other(n.upper(), self.baselines[n], folds[n]) for n in names)]
 
     @property
     def train_videos(self) -> int:
@@ -72,6 +98,12 @@ class RunScores(BaseModel):
                     name: mask_scores(np.array(list(counts.values())), list(counts))
                     for name, counts in fold.pixels.items()
                 }
+            for family, scores_from in POOLED.items() if by_video else ():
+                counts = {
+                    name: each[family] for name, each in fold.counts.items() if family in each
+                }
+                if counts and key in scores_from(next(iter(counts.values()))):
+                    parts = {name: scores_from(each) for name, each in counts.items()}
             scored = {name: {key: each[key]} for name, each in parts.items() if _has(each, key)}
             if scored:
                 units.setdefault(fold.seed, []).append(scored)

@@ -65,7 +65,7 @@ def chosen_scores(runs: Sequence[RunScores], asked: list[str]) -> list[str]:
     if unknown := [key for key in asked if key not in known]:
         raise UserError(f"No run has the score {unknown[0]}. Use any of {', '.join(known)}.")
     usual = [key for key, score in SCORES.items() if score.in_table]
-    shared = [key for key in usual if all(key in run.metrics for run in runs)]
+    shared = [key for key in usual if all(key in run.metrics for run in runs if not run.other)]
     if not (asked or shared):
         raise UserError("These runs have no main score in common. Name some with --scores.")
     return list(dict.fromkeys(asked)) or shared
@@ -140,9 +140,10 @@ def _backbone_names(runs: Sequence[RunScores]) -> list[str]:
     names = []
     for run in runs:
         name = by_hash.get(run.weights_hash, "unnamed")
-        names.append(
-            printable(name if known.count(name) == 1 else f"{name} {run.weights_hash[:6]}")
-        )
+        name = name if known.count(name) == 1 else f"{name} {run.weights_hash[:6]}"
+        if run.other:  # another tool's files have no backbone
+            name = f"{run.other} on {name}" if run.backbone else run.other
+        names.append(printable(name))
     return names
 
 
@@ -162,7 +163,7 @@ def _row_names(runs: Sequence[RunScores], backbones: list[str], folders: list[st
         if key not in _NOT_IN_NAMES and any(run.settings[key] != value for run in runs)
     ]
     names = [
-        ", ".join([backbone, *(f"{key}={run.settings[key]}" for key in differing)])
+        ", ".join([backbone, *(f"{key}={run.settings[key]}" for key in differing if not run.other)])
         for run, backbone in zip(runs, backbones, strict=True)
     ]
     places = [(name, run.train_videos) for name, run in zip(names, runs, strict=True)]

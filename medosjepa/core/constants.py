@@ -9,6 +9,8 @@ MOVEMENT = 7  # values in a movement: position (3), rotation vector (3), gripper
 POSE = 13  # values in a pose: position (3), rotation matrix (9), gripper (1)
 TOOL_STATE = POSE + MOVEMENT * len(PAST_SECONDS)
 STEP_CHANGE_CAP = 5.0  # minutes; a step that lasts longer is forecast to last this long
+RISK_SECONDS = 60  # with labels of adverse events, the risk is that one starts within this time
+MAX_OPERATION_SECONDS = 48 * 3600
 
 # These files mark a prepared folder and a run folder. A search for videos skips such subfolders.
 PREPARED_MARKER = "medosjepa-prepared.json"

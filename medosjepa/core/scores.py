@@ -6,6 +6,7 @@ docs/evaluation.md defines them. A new one needs a row in `SCORES`, and the code
 from dataclasses import dataclass
 from typing import Literal
 
+HORIZONS = (2, 3, 5)  # minutes, of the anticipation scores
 KNN_PREFIX = "knn_"  # before a key: that score, of `probe`'s k-NN classifier
 PROBE_PREFIX = "probe_"  # before a key: that score, of the linear probe during pretraining
 
@@ -17,8 +18,6 @@ class Score:
     label: str  # for reports and figures, with the unit
     decimals: int = 1
     lower_is_better: bool = False
-    # Which of `finetune`'s tables in the terminal has it. Its report and files have every score.
-    terminal: Literal["main", "forecasts"] | None = "main"
     in_table: bool = False  # whether `table` shows it without --scores
     headline: bool = False  # whether `probe` compares models on it, and `pretrain --probe` logs it
     panel: str = ""  # the title of the report's plot of it against the training step
@@ -44,36 +43,48 @@ SCORES = {
     "step_accuracy_offline": Score("Step accuracy, offline (%)"),
     "step_accuracy_no_start": Score("Step accuracy, no start given (%)"),
     "step_accuracy_clips": Score("Step accuracy in one-minute clips (%)"),
-    "step_accuracy_relaxed": Score("Step accuracy, relaxed (%)", terminal=None),
+    "step_accuracy_relaxed": Score("Step accuracy, relaxed (%)"),
     "step_jaccard": Score("Step Jaccard, over steps first (%)"),
     "step_ece": Score("Step calibration error", 3, lower_is_better=True),
-    "phase_precision": Score("Phase precision (%)", terminal=None),
-    "phase_recall": Score("Phase recall (%)", terminal=None),
+    "phase_precision": Score("Phase precision (%)"),
+    "phase_recall": Score("Phase recall (%)"),
     "phase_f1": Score("Phase F1 (%)", in_table=True),
     "phase_jaccard": Score("Phase Jaccard (%)", in_table=True),
     "phase_ap": Score("Phase AP (%)"),
-    "phase_precision_relaxed": Score("Phase precision, relaxed (%)", terminal=None),
-    "phase_recall_relaxed": Score("Phase recall, relaxed (%)", terminal=None),
-    "phase_f1_relaxed": Score("Phase F1, relaxed (%)", terminal=None),
-    "phase_jaccard_relaxed": Score("Phase Jaccard, relaxed (%)", terminal=None),
+    "phase_precision_relaxed": Score("Phase precision, relaxed (%)"),
+    "phase_recall_relaxed": Score("Phase recall, relaxed (%)"),
+    "phase_f1_relaxed": Score("Phase F1, relaxed (%)"),
+    "phase_jaccard_relaxed": Score("Phase Jaccard, relaxed (%)"),
     "step_edit": Score("Segmental edit score (%)", in_table=True),
     "step_f1_10": Score("Segmental F1@10 (%)"),
     "step_f1_25": Score("Segmental F1@25 (%)"),
     "step_f1_50": Score("Segmental F1@50 (%)"),
     # Forecasts
-    "next_step_accuracy": Score("Next-step accuracy (%)", terminal="forecasts"),
-    "step_change_mae": Score(
-        "Error of the time to the next step (min)", 2, lower_is_better=True, terminal="forecasts"
-    ),
-    "remaining_mae": Score(
-        "Error of the remaining time (min)", 2, lower_is_better=True, terminal="forecasts"
-    ),
+    "next_step_accuracy": Score("Next-step accuracy (%)"),
+    "step_change_mae": Score("Error of the time to the next step (min)", 2, lower_is_better=True),
+    "remaining_mae": Score("Error of the remaining time (min)", 2, lower_is_better=True),
+    "remaining_coverage": Score("Remaining times inside their 80% interval (%)"),
+    **{
+        f"{prefix}_{kind.lower()}_{horizon}": Score(
+            f"{things} {kind} at {horizon} min (min)",
+            2,
+            lower_is_better=True,
+            in_table=(prefix, kind, horizon) == ("anticipation", "wMAE", 5),
+        )
+        for prefix, things in (
+            ("anticipation", "Steps'"),
+            ("instrument_anticipation", "Instruments'"),
+        )
+        for kind in ("wMAE", "inMAE", "eMAE")
+        for horizon in HORIZONS
+    },
+    "anticipation_coverage": Score("Waits inside their 80% interval (%)"),
     # Actions with one class a frame, and then with several
     "action_accuracy": Score("Action accuracy (%)", in_table=True, headline=True, panel=_LABELS),
-    "action_precision": Score("Action precision (%)", terminal=None),
-    "action_recall": Score("Action recall (%)", terminal=None),
+    "action_precision": Score("Action precision (%)"),
+    "action_recall": Score("Action recall (%)"),
     "action_f1": Score("Action F1 (%)"),
-    "action_jaccard": Score("Action Jaccard (%)", terminal=None),
+    "action_jaccard": Score("Action Jaccard (%)"),
     "action_ap": Score("Action AP (%)"),
     "ap_i": Score("Instrument AP (%)", in_table=True, headline=True, panel=_LABELS),
     "ap_v": Score("Verb AP (%)"),
@@ -83,6 +94,9 @@ SCORES = {
     "ap_ivt": Score("Triplet AP (%)", in_table=True, headline=True, panel=_LABELS),
     # The other heads
     "risk_auroc": Score("Risk AUROC", 3, in_table=True, headline=True, panel=_RATIOS),
+    "risk_ap": Score("Risk AP", 3),
+    "risk_ece": Score("Risk calibration error", 3, lower_is_better=True),
+    "risk_false_alarms": Score("False alarms an hour, at 50% recall", lower_is_better=True),
     "heatmap_hit": Score("Heatmap peaks inside a box (%)", in_table=True, panel=_LABELS),
     "waypoint_mm": Score(
         "Waypoint error (mm)", 2, lower_is_better=True, in_table=True, panel="Waypoint error, mm"
@@ -103,6 +117,13 @@ SCORES = {
     "mota": Score("Multiple-object tracking accuracy (%)"),
     "idf1": Score("Identity F1 (%)"),
 }
+# `finetune`'s terminal shows the first five of these that a run has. Its files have every score.
+MAIN_SCORES = (
+    *("miou", "mean_dice", "surface_dice", "step_accuracy", "ap_ivt", "ap_i", "action_accuracy"),
+    *("risk_auroc", "waypoint_mm", "anticipation_wmae_5", "remaining_mae", "heatmap_hit"),
+    *("risk_false_alarms", "phase_f1", "step_accuracy_offline", "step_edit", "risk_ap", "risk_ece"),
+    *("action_f1", "instrument_anticipation_wmae_5", "rollout_error"),
+)
 HEADLINE_SCORES = [key for key, score in SCORES.items() if score.headline]
 
 

@@ -1,7 +1,6 @@
 """Episodes: labelled recordings in one form for all datasets, and helpers for their readers."""
 
 import re
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from medosjepa.core.errors import UserError
+from medosjepa.core.keys import class_key
 from medosjepa.datasets.kinematics import TIME_TOLERANCE, Kinematics
 from medosjepa.video.frames import Source
 
@@ -85,12 +85,6 @@ def place_name(row: int | str) -> str:
 def row_error(path: Path, row: int | str, problem: str) -> UserError:
     """An error that names a file and a place in it."""
     return UserError(f"{path}, {place_name(row)}: {problem}")
-
-
-def class_key(name: str) -> str:
-    """A class name's canonical form. It ignores letter case and spacing, and reads 1.0 as 1."""
-    key = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
-    return re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", key)
 
 
 def class_indices(keys: np.ndarray, classes: Sequence[str]) -> np.ndarray:
@@ -172,12 +166,13 @@ def per_frame(
 
 @dataclass
 class Signals:
-    """The model's inputs besides the image: vitals, context and robot kinematics."""
+    """The model's inputs besides the image: vitals, context, other columns and robot kinematics."""
 
     # This is set if the label files count frames. It converts their frame numbers to seconds.
     frame_rate: float | None = None
     vitals: dict[str, TimeSeries] = field(default_factory=dict)
     context: dict[str, TimeSeries] = field(default_factory=dict)  # text, or numbers as floats
+    columns: dict[str, TimeSeries] = field(default_factory=dict)  # likewise, those of --signals
     robot: Kinematics | None = None
     units: dict[str, str] = field(default_factory=dict)  # by column, where its heading gives one
 

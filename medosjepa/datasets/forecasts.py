@@ -1,4 +1,4 @@
-"""The forecasts' targets at each sample: the next step, and the times to it and to the end."""
+"""The forecasts' targets at each sample: the next step, and the times to all that lies ahead."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -92,6 +92,28 @@ def forecast_targets(
         # Where the change was not seen, it is known only that it lies beyond the cap.
         step_change[segment] = np.where(is_timed | (minutes == STEP_CHANGE_CAP), minutes, np.nan)
     return ForecastTargets(next_step, step_change, remaining)
+
+
+def minutes_until(times: np.ndarray, present: np.ndarray, reaches_end: bool) -> np.ndarray:
+    """(N, E) minutes until each thing is next present: infinite beyond the cap, NaN if unknown.
+
+    Args:
+        present: (N, E) of 0 and 1, with NaN where there is no label.
+        reaches_end: Whether the labels go on to the operation's end, after which nothing comes.
+    """
+    waits = np.full(present.shape, np.nan)
+    for column, wait in zip(present.T, waits.T, strict=True):
+        known = np.flatnonzero(np.isfinite(column))
+        # Nothing is known of what happens in a long gap between labels.
+        runs = np.split(known, np.flatnonzero(np.diff(times[known]) > _MAX_GAP_SECONDS) + 1)
+        for rows in filter(len, runs):
+            starts = np.append(times[rows][column[rows] > 0], np.inf)
+            minutes = (starts[np.searchsorted(starts, times[rows])] - times[rows]) / 60
+            is_seen = (times[rows[-1]] - times[rows] >= 60 * STEP_CHANGE_CAP) | np.isfinite(minutes)
+            is_seen |= reaches_end and rows is runs[-1]
+            minutes[minutes >= STEP_CHANGE_CAP] = np.inf
+            wait[rows[is_seen]] = minutes[is_seen]
+    return waits
 
 
 def next_step_indices(keys: np.ndarray, steps: Sequence[str]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Vitals, robot state and context as input arrays, and warnings about inputs that go unused."""
+"""Vitals, robot state, context and signals as arrays, and warnings of inputs that go unused."""
 
 from dataclasses import replace
 
@@ -6,15 +6,11 @@ import numpy as np
 
 from medosjepa.core.constants import TOOL_STATE
 from medosjepa.core.errors import UserError
+from medosjepa.core.keys import class_key, listed_keys
 from medosjepa.core.settings.medos import Vocabulary
-from medosjepa.datasets.episode import (
-    Signals,
-    TimeSeries,
-    Warn,
-    class_indices,
-    class_key,
-    row_error,
-)
+from medosjepa.datasets.episode import NO_CLASS, Signals, TimeSeries, Warn, class_indices, row_error
+
+_MAX_CATEGORIES = 200
 
 
 def signals_at(signals: Signals, vocabulary: Vocabulary, clock: np.ndarray) -> list[np.ndarray]:
@@ -26,8 +22,9 @@ def signals_at(signals: Signals, vocabulary: Vocabulary, clock: np.ndarray) -> l
         clock: (N,) seconds, from `Signals.clock`.
 
     Returns:
-        Vitals (N, vitals), robot state (N, tools * TOOL_STATE) and context (N, columns), in
-        float32 with NaN where absent. A numeric context takes one column; a category is one-hot.
+        Vitals (N, vitals), robot state (N, tools * TOOL_STATE), context and signals
+        (N, columns), in float32 with NaN where absent. A number takes one column, and categories
+        take one each.
     """
     count = len(clock)
     vitals = [_numeric_column(signals.vitals.get(name), clock) for name in vocabulary.vitals]
@@ -39,10 +36,11 @@ def signals_at(signals: Signals, vocabulary: Vocabulary, clock: np.ndarray) -> l
         _context_columns(name, signals.context.get(name), categories, clock)
         for name, categories in vocabulary.context.items()
     ]
+    others = [_signal_columns(name, signals, vocabulary, clock) for name in vocabulary.signals]
     no_columns = np.empty((count, 0))  # hstack refuses an empty list
     return [
         np.hstack([no_columns, *columns]).astype(np.float32)
-        for columns in (vitals, [robot], context)
+        for columns in (vitals, [robot], context, others)
     ]
 
 
@@ -51,6 +49,17 @@ def categories_of(column: list[TimeSeries]) -> tuple[str, ...]:
     if all(series.values.dtype != object for series in column):
         return ()
     return tuple(sorted({key for series in column for key in _category_keys(series)}))
+
+
+def signal_categories(name: str, column: list[TimeSeries]) -> tuple[str, ...]:
+    """The same for a signal, of whose categories a cell may list several."""
+    categories = {each for key in categories_of(column) for each in listed_keys(key)} - {NO_CLASS}
+    if len(categories) > _MAX_CATEGORIES:
+        raise UserError(
+            f"The signal {name} has text, and over {_MAX_CATEGORIES} different values. If it is a "
+            "quantity, write only numbers."
+        )
+    return tuple(sorted(categories))
 
 
 def warn_of_unmatched_inputs(
@@ -63,18 +72,21 @@ def warn_of_unmatched_inputs(
     missing = _missing_inputs(signals, vocabulary)
     if missing:
         warn(f"The model was trained with {', '.join(missing)}, and goes without. {remedy}.")
-    if "context" in vocabulary.without:
-        return
-    for name, categories in vocabulary.context.items():
-        series = signals.context.get(name)
+    columns = [(name, signals.columns.get(name), each) for name, each in vocabulary.signals.items()]
+    for name, categories in () if "context" in vocabulary.without else vocabulary.context.items():
+        columns.append((f"context_{name}", signals.context.get(name), categories))
+    for name, series, categories in columns:
         if not categories or series is None:
             continue
         keys = _category_keys(series)
-        unknown = np.flatnonzero(class_indices(keys, categories) < 0)
+        known = {*categories, NO_CLASS}
+        unknown = np.flatnonzero(
+            [key not in known and not listed_keys(key) <= known for key in keys]
+        )
         if unknown.size:
             index = unknown[0]
             problem = (
-                f"no training video has the context_{name} '{keys[index]}', so it counts as "
+                f"no training video has the {name} '{keys[index]}', so it counts as "
                 f"absent. They have: {', '.join(categories[:10])}."
             )
             warn(str(row_error(series.file, series.rows[index], problem)))
@@ -87,6 +99,7 @@ def warn_of_late_inputs(signals: Signals, video: str, last_second: float, warn: 
     """
     starts = {f"vital_{name}": series.start[0] for name, series in signals.vitals.items()}
     starts |= {f"context_{name}": series.start[0] for name, series in signals.context.items()}
+    starts |= {name: series.start[0] for name, series in signals.columns.items()}
     if signals.robot:
         starts["the pose"] = signals.robot.time[0]
     late = [name for name, start in starts.items() if start > last_second]
@@ -99,7 +112,7 @@ def warn_of_late_inputs(signals: Signals, video: str, last_second: float, warn: 
 
 def _missing_inputs(signals: Signals, vocabulary: Vocabulary) -> list[str]:
     """The inputs that the model reads and `signals` lack, named as a warning names them."""
-    missing = []
+    missing = [name for name in vocabulary.signals if name not in signals.columns]
     if "vitals" not in vocabulary.without:
         missing += [f"vital_{name}" for name in vocabulary.vitals if name not in signals.vitals]
     if "context" not in vocabulary.without:
@@ -132,6 +145,22 @@ def _context_columns(
     keys = replace(series, values=_category_keys(series)).at(clock, "")
     indices = class_indices(keys, categories)[:, None]
     return np.where(indices < 0, np.nan, indices == np.arange(len(categories)))
+
+
+def _signal_columns(
+    name: str, signals: Signals, vocabulary: Vocabulary, clock: np.ndarray
+) -> np.ndarray:
+    """(N, categories) or (N, 1). Between a table's intervals, a category or a switch is off."""
+    series, categories = signals.columns.get(name), vocabulary.signals[name]
+    if series is None:
+        return np.full((len(clock), len(categories) or 1), np.nan)
+    if categories:
+        keys, rows = np.unique(_category_keys(series), return_inverse=True)
+        is_on = np.array([[each in listed_keys(key) for each in categories] for key in keys])
+        return replace(series, values=is_on[rows]).at(clock, False)
+    if series.values.dtype == object:
+        raise UserError(f"{name} in {series.file} must be a number, as it was in training.")
+    return series.at(clock, 0 if name in vocabulary.switches else np.nan)[:, None]
 
 
 def _category_keys(series: TimeSeries) -> np.ndarray:

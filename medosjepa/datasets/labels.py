@@ -8,10 +8,11 @@ import numpy as np
 
 from medosjepa.core.constants import MOVEMENT, WAYPOINT_SECONDS
 from medosjepa.core.errors import UserError
+from medosjepa.core.keys import class_key
 from medosjepa.core.settings.finetuning import FinetuneConfig
 from medosjepa.core.settings.medos import Head, Vocabulary
-from medosjepa.datasets.episode import Dataset, Episode, TimeSeries, class_key
-from medosjepa.datasets.inputs import categories_of
+from medosjepa.datasets.episode import Dataset, Episode, TimeSeries
+from medosjepa.datasets.inputs import categories_of, signal_categories
 from medosjepa.video.images import ImageSequence
 
 _MAX_CLASSES = 1000  # in one label column; with more, it is unlikely to hold class names
@@ -128,7 +129,10 @@ def make_vocabulary(
             "sample more often with --set sample_rate=N."
         )
     context: dict[str, list[TimeSeries]] = {}
+    signals: dict[str, list[TimeSeries]] = {}
     for episode in episodes:
+        for name, series in episode.signals.columns.items():
+            signals.setdefault(name, []).append(series)
         for name, series in episode.signals.context.items():
             context.setdefault(name, []).append(series)
     classes = class_names(dataset, episodes)
@@ -140,6 +144,12 @@ def make_vocabulary(
         action_groups={key: tuple(groups) for key, groups in dataset.action_groups.items()},
         vitals=tuple(sorted({name for episode in episodes for name in episode.signals.vitals})),
         context={name: categories_of(context[name]) for name in sorted(context)},
+        signals={name: signal_categories(name, each) for name, each in signals.items()},
+        switches=tuple(
+            name
+            for name, each in signals.items()
+            if all({*s.values.tolist()} <= {0, 1} for s in each)
+        ),
         tools=_tool_count(episodes),
         without=config.without,
     )

@@ -14,7 +14,9 @@ from medosjepa.datasets.forecasts import END
 # The `Answers` of medos/answers.py, with each sample's "frame" number and "time" in seconds.
 Predictions = dict[str, np.ndarray]
 _AXES = ("x", "y", "z", "rx", "ry", "rz")
-_OUR_HEADER = r"frame,time(,risk|.*(step:|action:|heatmap_x|salience_x|waypoint1_x|surprise).*)"
+_OUR_HEADER = (
+    r"frame,time(,risk|.*(step:|until:|action:|heatmap_x|salience_x|waypoint1_x|surprise).*)"
+)
 PREDICTIONS_CSV = csv_guard(_OUR_HEADER, "predictions")
 
 
@@ -80,6 +82,10 @@ def _columns(predictions: Predictions, vocabulary: Vocabulary) -> dict[str, Iter
         columns["step_change_minutes"] = predictions["step_change"]
     if "remaining" in predictions:
         columns["remaining_minutes"] = predictions["remaining"]
+    if "remaining_low" in predictions:
+        columns |= {
+            f"remaining_minutes_{end}": predictions[f"remaining_{end}"] for end in ("low", "high")
+        }
     if "surprise" in predictions:
         columns["surprise"] = predictions["surprise"]
     if "waypoints" in predictions:
@@ -90,4 +96,7 @@ def _columns(predictions: Predictions, vocabulary: Vocabulary) -> dict[str, Iter
         if head in predictions:
             for name, probs in zip(classes, predictions[head].T, strict=True):
                 columns[f"{head}:{name}"] = probs
+    for kind in ("until", "until_low", "until_high") if "until" in predictions else ():
+        for name, minutes in zip(vocabulary.anticipated, predictions[kind].T, strict=True):
+            columns[f"{kind}:{name}"] = minutes
     return columns

@@ -13,7 +13,7 @@ from medosjepa.core.text import first_few
 from medosjepa.datasets.readers.cholec80 import FPS, picture_rate, read_phases
 from medosjepa.datasets.tables.csv_table import read_columns
 from medosjepa.video.discovery import DiscoveredSources, discover
-from medosjepa.video.frames import Source
+from medosjepa.video.frames import NoVideo, Source
 from medosjepa.video.images import ImageSequence
 from medosjepa.video.reader import VideoFile
 from medosjepa.video.viewing import AUTOMATIC, Viewing
@@ -126,7 +126,7 @@ def relative_name(source: Source, root: Path) -> Path:
         path = Path(root.resolve().name if root.is_dir() else root.name)
     # One of several series of frames in a folder is named by a pattern, such as `left_*`.
     return path.with_name(
-        path.stem if isinstance(source, VideoFile) else path.name.replace("*", "N")
+        path.stem if isinstance(source, VideoFile | NoVideo) else path.name.replace("*", "N")
     )
 
 

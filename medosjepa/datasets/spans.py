@@ -17,7 +17,7 @@ from medosjepa.core.errors import UserError
 from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.episode import Warn, row_error
 from medosjepa.video.decoding.header import numbers_and_times
-from medosjepa.video.frames import Source, UnreadableSource
+from medosjepa.video.frames import NoVideo, Source, UnreadableSource
 from medosjepa.video.images import ImageSequence
 
 Shape = Literal["changes", "intervals", "log"]
@@ -70,7 +70,7 @@ class _Guess:
 
 def first_time(source: Source) -> float:
     """The time of frame 0, in seconds. In a video, the picture may start after the sound."""
-    if isinstance(source, ImageSequence):
+    if isinstance(source, ImageSequence | NoVideo):
         return 0
     with suppress(UnreadableSource):  # whoever decodes the video reports that
         return next(numbers_and_times(source), (0, 0))[1]
@@ -83,6 +83,8 @@ def video_seconds(source: Source, last_label: float = 0) -> float:
     Args:
         last_label: A time in seconds. An estimated length that is far from it is in doubt.
     """
+    if isinstance(source, NoVideo):
+        return source.seconds
     if isinstance(source, ImageSequence):
         return (source.numbers[-1] + _picture_step(source)) / source.fps
     seconds = (source.expected_frames() or 0) / source.frame_rate()
@@ -99,7 +101,7 @@ def check_spans(spans: list[Span], reading: ReadingConfig, warn: Warn) -> None:
         spans: Those of one file, which has one unit for all its videos.
     """
     measured = []
-    for span in spans:
+    for span in (span for span in spans if not isinstance(span.source, NoVideo)):
         with suppress(UnreadableSource):  # whoever decodes the video reports that, if it is used
             measured.append((span, video_seconds(span.source, span.last)))
     # One video that a reading would overrun rules it out for the whole file.

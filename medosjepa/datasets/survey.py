@@ -7,18 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from medosjepa.core.keys import class_key
 from medosjepa.core.observer import WarningRecorder
 from medosjepa.core.storage.csv_files import csv_file
 from medosjepa.core.storage.outputs import csv_guard
-from medosjepa.datasets.episode import (
-    BOX,
-    CLASS_SEPARATOR,
-    NO_CLASS,
-    Dataset,
-    Episode,
-    Warn,
-    class_key,
-)
+from medosjepa.datasets.episode import BOX, CLASS_SEPARATOR, NO_CLASS, Dataset, Episode, Warn
 from medosjepa.datasets.inputs import warn_of_late_inputs
 from medosjepa.datasets.kinematics import TIME_TOLERANCE
 from medosjepa.datasets.labels import Labels, class_names, labels_at

@@ -8,16 +8,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from medosjepa.core.settings.medos import Vocabulary
-from medosjepa.datasets.episode import class_indices, class_key
+from medosjepa.core.keys import class_key
+from medosjepa.datasets.episode import class_indices
+from medosjepa.evaluation.anticipation_metrics import POOLED
 from medosjepa.evaluation.phase_metrics import ByClass
 from medosjepa.evaluation.scoring import (
     CLASS_SCORE_PREFIXES,
     MODEL,
     ScoredVideo,
+    Scores,
     average_by_class,
+    scores_of,
     single_label_classes,
 )
+from medosjepa.evaluation.segmentation_metrics import counts_by_class
 
 # These letters make up the keys of the AP scores, such as "ap_iv".
 PARTS_OF_A_TRIPLET = {"i": "instrument", "v": "verb", "t": "target"}
@@ -34,7 +38,7 @@ class Confusion:
 
 
 def class_names(head: str, videos: Sequence[ScoredVideo]) -> dict[str, str]:
-    """The name of each class key of a single-label head: the models' classes, then all others."""
+    """The name of each class key of a single-label head, in the order of the videos' labels."""
     names: dict[str, str] = {}
     predicted = [video for video in videos if head in video.predicted_classes]
     for video in predicted:
@@ -43,7 +47,11 @@ def class_names(head: str, videos: Sequence[ScoredVideo]) -> dict[str, str]:
     for video in predicted:
         for key in filter(None, np.unique(video.predicted_classes[head][0]).tolist()):
             names.setdefault(key, key)
-    return names
+    places: dict[str, list[float]] = {}  # how far through each video a class lies, on average
+    for truth in (video.predicted_classes[head][0] for video in predicted):
+        for key in np.unique(truth).tolist():
+            places.setdefault(key, []).append(np.flatnonzero(truth == key).mean() / len(truth))
+    return dict(sorted(names.items(), key=lambda item: float(np.mean(places.get(item[0], 2)))))
 
 
 def confusions(videos: Sequence[ScoredVideo]) -> dict[str, Confusion]:
@@ -72,12 +80,34 @@ def named_scores(videos: Sequence[ScoredVideo], predictor: str = MODEL) -> list[
                 spelling = names[key.partition("_")[0]]
                 scores[key] = {spelling[each]: score for each, score in value.items()}
             elif key in video.vocabulary.action_groups:
-                groups = zip(_group_names(key, video.vocabulary), np.ravel(value), strict=True)
+                groups = zip(video.vocabulary.group_names(key), np.ravel(value), strict=True)
                 scores[key] = {name: float(ap) for name, ap in groups if np.isfinite(ap)}
             elif np.isfinite(value).any():
                 scores[key] = np.asarray(value).tolist()
         named.append(scores)
     return named
+
+
+@dataclass(frozen=True)
+class FoldScores:
+    """One predictor's saved test scores in one fold. All but `metrics` are by video."""
+
+    metrics: Scores
+    videos: dict[str, NamedScores]
+    calibration: dict[str, list[float]]  # the bins that `step_ece` pools
+    pixels: dict[str, dict[str, list[int]]]  # by class, what the scores of masks pool
+    counts: dict[str, dict[str, dict[str, float]]]  # by the keys of `POOLED`, what those pool
+
+
+def fold_scores(videos: Sequence[ScoredVideo], predictor: str = MODEL) -> FoldScores:
+    own = {video.name: video.scores[predictor] for video in videos}
+    return FoldScores(
+        scores_of(predictor, videos),
+        dict(zip(own, named_scores(videos, predictor), strict=True)),
+        {name: s["step_ece"].counts.tolist() for name, s in own.items() if "step_ece" in s},
+        {name: counts_by_class(s) for name, s in own.items() if "miou" in s},
+        {name: {k: dict(s[k].counts) for k in POOLED if k in s} for name, s in own.items()},
+    )
 
 
 def scores_by_class(videos: Sequence[ScoredVideo], predictor: str = MODEL) -> dict[str, ByClass]:
@@ -88,18 +118,3 @@ def scores_by_class(videos: Sequence[ScoredVideo], predictor: str = MODEL) -> di
             if isinstance(value, dict):
                 by_key.setdefault(key, []).append(value)
     return {key: average_by_class(values) for key, values in by_key.items()}
-
-
-def _group_names(key: str, vocabulary: Vocabulary) -> list[str]:
-    """The names of one AP score's groups, which are all different.
-
-    A triplet is called "instrument,verb,target", and its group takes the parts that `key` has
-    letters for. Otherwise a group has the whole name of its first class.
-    """
-    groups = vocabulary.action_groups[key]
-    firsts = [vocabulary.actions[groups.index(group)] for group in np.unique(groups)]
-    if any(name.count(",") != 2 for name in firsts):
-        return firsts
-    triplets = [dict(zip(PARTS_OF_A_TRIPLET, name.split(","), strict=True)) for name in firsts]
-    names = [", ".join(parts[letter] for letter in key.removeprefix("ap_")) for parts in triplets]
-    return names if len(set(names)) == len(names) else firsts

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from medosjepa.core.constants import STEP_CHANGE_CAP
 from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.datasets.episode import class_indices
 from medosjepa.datasets.forecasts import forecast_targets, next_step_indices
@@ -44,8 +45,9 @@ class ForecastBaselines:
         targets = {
             name: np.concatenate([getattr(each, name) for each in ahead])[order]
             for name in vocabulary.forecasts
+            if name != "until"
         }
-        if vocabulary.forecasts:
+        if "next_step" in targets:
             following = next_step_indices(targets["next_step"], vocabulary.steps)
             targets["next_step"] = np.where(following < 0, np.nan, following)
         self._overall: dict[str, float] = {}
@@ -76,6 +78,8 @@ class ForecastBaselines:
             for guess, values in zip(guesses.values(), (overall, by_step, by_clock), strict=True):
                 classes = np.arange(len(self._vocabulary.steps) + 1)
                 guess[name] = values[:, None] == classes if name == "next_step" else values
+        if count := len(self._vocabulary.anticipated):  # nothing is ever about to begin
+            guesses["majority"]["until"] = np.full((len(times), count), STEP_CHANGE_CAP)
         return guesses
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from sklearn.metrics import average_precision_score, roc_auc_score
+from sklearn.metrics import average_precision_score
 
 from medosjepa.evaluation.pooled import Pooled
 
@@ -39,20 +39,6 @@ def grouped_average_precision(
         precision = average_precision_score(present, score) if present.any() else np.nan
         precisions.append(100 * precision)
     return np.array(precisions)
-
-
-def auroc(scores: np.ndarray, truth: np.ndarray) -> float:
-    """The area under the ROC curve.
-
-    Args:
-        scores: (N,), higher for likelier.
-        truth: (N,) from 0 to 1. It counts as positive from 0.5.
-
-    Returns:
-        From 0 to 1, or NaN unless both outcomes occur.
-    """
-    positive = truth >= 0.5
-    return float(roc_auc_score(positive, scores)) if 0 < positive.sum() < len(truth) else np.nan
 
 
 def binned_calibration_error(bins: Sequence[float]) -> Pooled:

@@ -1,8 +1,9 @@
 """Scores of several videos that come from their summed counts, and are no mean of theirs."""
 
 from collections.abc import Callable, Sequence
-
-import numpy as np
+from functools import reduce
+from operator import add
+from typing import Any
 
 
 class Pooled(float):
@@ -11,11 +12,11 @@ class Pooled(float):
     A few samples always seem miscalibrated, and a few pixels of a class give a wild IoU.
     """
 
-    counts: np.ndarray
-    _formula: Callable[[np.ndarray], float]
+    counts: Any  # an array or a Counter
+    _formula: Callable[[Any], float]
 
     @classmethod
-    def of(cls, formula: Callable[[np.ndarray], float], counts: np.ndarray) -> "Pooled":
+    def of(cls, formula: Callable[[Any], float], counts: Any) -> "Pooled":
         score = cls(formula(counts))
         score.counts = counts
         score._formula = formula
@@ -23,4 +24,4 @@ class Pooled(float):
 
     @classmethod
     def together(cls, scores: Sequence["Pooled"]) -> "Pooled":
-        return cls.of(scores[0]._formula, np.sum([score.counts for score in scores], 0))
+        return cls.of(scores[0]._formula, reduce(add, (score.counts for score in scores)))

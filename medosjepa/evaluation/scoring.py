@@ -6,13 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from medosjepa.core.constants import STEP_CHANGE_CAP
+from medosjepa.core.keys import class_key
 from medosjepa.core.scores import KNN_PREFIX, gain
 from medosjepa.core.settings.medos import Vocabulary
-from medosjepa.datasets.episode import class_key
 from medosjepa.datasets.forecasts import END, ForecastTargets
 from medosjepa.datasets.labels import Labels
 from medosjepa.datasets.predictions import Predictions
 from medosjepa.evaluation import label_metrics, phase_metrics
+from medosjepa.evaluation.anticipation_metrics import (
+    risk_counts,
+    risk_scores,
+    wait_counts,
+    wait_scores,
+)
 from medosjepa.evaluation.label_metrics import mean_of_known
 from medosjepa.evaluation.phase_metrics import ByClass
 from medosjepa.evaluation.pooled import Pooled
@@ -122,7 +129,8 @@ def score_video(predictions: Predictions, labels: Labels, vocabulary: Vocabulary
             scores[key] = label_metrics.grouped_average_precision(probs, truth, groups)
     if "risk" in predictions and labels.known("risk").any():
         known = labels.known("risk")
-        scores["risk_auroc"] = label_metrics.auroc(predictions["risk"][known], labels.risk[known])
+        counts = risk_counts(predictions["risk"][known], labels.risk[known], None)
+        scores["risk_auroc"] = risk_scores(counts)["risk_auroc"]
     if "peak" in predictions and labels.known("heatmap").any():
         known = labels.known("heatmap")
         hits = label_metrics.inside_a_box(predictions["peak"][known], labels.boxes[known])
@@ -139,7 +147,8 @@ def score_classes_and_segments(
     """The scores that papers report besides `score_video`'s, in percent.
 
     They are those of each class of a single-label head and, for steps, those with relaxed
-    boundaries, those of whole segments, and the calibration error from 0 to 1.
+    boundaries, those of whole segments, and the calibration error from 0 to 1. The risk's are
+    in their own units.
 
     Args:
         times: (N,) seconds. The others are as in `score_video`.
@@ -165,6 +174,10 @@ def score_classes_and_segments(
             scores["step_accuracy_relaxed"] = 100 * (relaxed == truth).mean()
             by_class = phase_metrics.class_scores(relaxed, truth)
             scores |= {f"phase_{key}_relaxed": each for key, each in by_class.items()}
+    if "risk" in predictions and (known := labels.known("risk")).any():
+        scores |= risk_scores(
+            risk_counts(predictions["risk"][known], labels.risk[known], times[known])
+        )
     return scores
 
 
@@ -183,6 +196,39 @@ def score_forecasts(
     ):
         if name in predictions:
             scores[key] = float(mean_of_known(abs(predictions[name] - minutes)))
+    if "remaining_low" in predictions and (known := np.isfinite(truth.remaining)).any():
+        low, high = (predictions[f"remaining_{end}"] for end in ("low", "high"))
+        is_inside = (low <= truth.remaining) & (truth.remaining <= high)
+        scores["remaining_coverage"] = 100 * is_inside[known].mean()
+    return scores
+
+
+def score_waits(predictions: Predictions, truth: np.ndarray, vocabulary: Vocabulary) -> VideoScores:
+    """The anticipation scores, against the minutes (N, anticipated) until each thing begins."""
+    scores: VideoScores = {}
+    if "until" not in predictions:
+        return scores
+    steps = len(vocabulary.steps) if "step" in vocabulary.heads else 0
+    names = [class_key(name) for name in vocabulary.anticipated]
+    for prefix, own in (
+        ("anticipation", slice(steps)),
+        ("instrument_anticipation", slice(steps, None)),
+    ):
+        if names[own]:
+            scores |= wait_scores(
+                prefix, wait_counts(predictions["until"][:, own], truth[:, own], names[own])
+            )
+    if "until_low" in predictions:
+        cap = STEP_CHANGE_CAP - 1e-3
+        low, high, minutes = (
+            each.clip(max=cap)
+            for each in (predictions["until_low"], predictions["until_high"], truth)
+        )
+        # An interval of nothing but the cap is nearly always right, and would flatter the rest.
+        if (counted := (minutes > 0) & ((minutes < cap) | (low < cap))).any():
+            scores["anticipation_coverage"] = (
+                100 * ((low <= minutes) & (minutes <= high))[counted].mean()
+            )
     return scores
 
 

@@ -10,7 +10,7 @@ import torch
 
 from medosjepa.compute.devices import uses_bfloat16
 from medosjepa.compute.runtime import run_in_batches
-from medosjepa.mcjepa.frame_features import FrameFeatures, frame_features
+from medosjepa.mcjepa.frame_features import FrameFeatures, frame_features, motion_of
 from medosjepa.mcjepa.frozen import FrozenEncoder, FrozenViT
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.video.frames import Pixels, Source, are_adjacent
@@ -22,7 +22,7 @@ Sample = tuple[int, float, Pixels]  # frame number, seconds, and the frame at th
 
 @dataclass(frozen=True)
 class Chunk:
-    """Up to CHUNK_SIZE successive samples of one video, with their features."""
+    """Successive samples of one video, with their features."""
 
     frames: np.ndarray  # (n,), frame numbers
     times: np.ndarray  # (n,), seconds
@@ -30,6 +30,13 @@ class Chunk:
 
     def __getitem__(self, rows: slice) -> "Chunk":
         return Chunk(self.frames[rows], self.times[rows], self.features[rows])
+
+    def as_first(self) -> "Chunk":
+        """The same samples at a clip's start, where no flow leads into the first."""
+        features = self.features
+        inside = torch.arange(len(self.times), device=features.visual.device)[:, None] > 0
+        motions = motion_of(features.visual) * inside, features.own_motion * inside
+        return Chunk(self.frames, self.times, features.with_motion(*motions))
 
 
 def expected_samples(source: Source, rate: float | None) -> int:

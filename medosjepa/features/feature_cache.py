@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from medosjepa.compute.runtime import CHUNK_SIZE
+from medosjepa.core.errors import UserError
 from medosjepa.core.observer import Observer
 from medosjepa.core.storage.disk import check_free_space, readable_size
 from medosjepa.core.storage.files import ensure_folder
@@ -31,6 +32,7 @@ from medosjepa.mcjepa.backbone import weights_hash
 from medosjepa.mcjepa.frame_features import FrameFeatures
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.video.fingerprint import fingerprint
+from medosjepa.video.frames import NoVideo
 from medosjepa.video.images import ImageSequence
 from medosjepa.video.source_reading import unchanged
 
@@ -41,6 +43,7 @@ _HALF_PRECISION = ("patches", "tokens", "salience")
 _FOLDER_MARK, _SOURCE_MARK = "\0folder", "\0source"  # stand for the paths in a stored warning
 _MIN_SAMPLES_TO_ANNOUNCE = 2000
 _TIMED_SAMPLES = 4
+_SMALL_CHUNK_SIZE = 256  # samples that are read at a time, if they have no patch tokens
 
 
 class Features:
@@ -74,21 +77,40 @@ class Features:
         dtype, shape = self._layouts[name]
         return np.memmap(self.folder / name, dtype, "r").reshape(-1, *shape)
 
-    def chunks(self, device: torch.device) -> Iterator[Chunk]:
-        """The cached features in float32, in chunks like those of `extract_features`."""
-        arrays = {
-            each.name: self.array(each.name)
-            for each in fields(FrameFeatures)
-            if self.has(each.name)
-        }
-        for start in range(0, len(self.frames), CHUNK_SIZE):
-            rows = slice(start, start + CHUNK_SIZE)
-            tensors = {k: torch.tensor(v[rows], device=device).float() for k, v in arrays.items()}
-            yield Chunk(self.frames[rows], self.times[rows], FrameFeatures(**tensors))
+    def chunks(self, device: torch.device, rows: slice = slice(None)) -> Iterator[Chunk]:
+        """The cached features of these rows in float32, as if the video had no others."""
+        names = [each.name for each in fields(FrameFeatures) if self.has(each.name)]
+        arrays = {name: self.array(name)[rows] for name in names}
+        frames, times = self.frames[rows], self.times[rows]
+        size = CHUNK_SIZE if self.has("tokens") else _SMALL_CHUNK_SIZE
+        for start in range(0, len(frames), size):
+            own = slice(start, start + size)
+            tensors = {k: torch.tensor(v[own], device=device).float() for k, v in arrays.items()}
+            chunk = Chunk(frames[own], times[own], FrameFeatures(**tensors))
+            yield chunk if start else chunk.as_first()
 
     def samples(self) -> Iterator[Sample]:
         """The cached samples, as `extract_features` takes them. The entry must have pixels."""
         return zip(self.frames.tolist(), self.times.tolist(), self.array("pixels"), strict=True)
+
+
+class BlankFeatures(Features):
+    """Those of an episode without a video. Its `visual` is NaN, which the heads take as absent."""
+
+    def __init__(self, source: NoVideo, rate: float, backbone: MCJEPA, extra: str | None) -> None:
+        self.video_hash = fingerprint(source)
+        self.times = source.times(rate)
+        self.frames = np.arange(len(self.times))
+        self.last_frame, self.last_time = len(self.times) - 1, source.seconds
+        self.warnings = []
+        black = np.zeros((backbone.config.image_size,) * 2 + (3,), np.uint8)
+        (chunk,) = extract_features(backbone, [(0, 0.0, black)], rate)
+        self._layouts = {k: 0 * each for k, each in _arrays_of(chunk.features, extra).items()}
+        self._layouts["visual"] += np.nan
+
+    def array(self, name: str) -> np.ndarray:
+        row = self._layouts[name]
+        return np.broadcast_to(row, (len(self.times), *row.shape[1:]))
 
 
 class FeatureCache:
@@ -129,6 +151,12 @@ class FeatureCache:
             extra: What to keep besides the pooled features: "tokens", "pixels" or None.
             progress: Called with the fraction of the video that has been decoded.
         """
+        if isinstance(episode.source, NoVideo):
+            if self._backbone is None or extra == "pixels":
+                raise UserError(
+                    f"{episode.name} has no video to train the backbone on. Use --freeze."
+                )
+            return BlankFeatures(episode.source, rate, self._backbone, extra)
         folder, video_hash = self._place_of(episode, rate, extra)
 
         def fill(partial: Path) -> None:
@@ -150,6 +178,7 @@ class FeatureCache:
         Args:
             jobs: each episode, with its samples a second.
         """
+        jobs = [(each, rate) for each, rate in jobs if not isinstance(each.source, NoVideo)]
         new = [
             (each, rate) for each, rate in jobs if not self._place_of(each, rate, extra)[0].exists()
         ]

@@ -11,7 +11,7 @@ from torch import Tensor
 from medosjepa.compute.ops import masked_mean
 from medosjepa.finetuning.data.training_set import TrainingSet
 from medosjepa.mcjepa.vicreg import variance_covariance_losses
-from medosjepa.medos.heads import ForecastHead, instrument_count
+from medosjepa.medos.heads import instrument_count
 from medosjepa.medos.model import MedOS
 
 _LABEL_SMOOTHING = 0.1  # in the deep action read-out's cross-entropy; the linear one has none
@@ -119,25 +119,6 @@ def label_terms(
     if "waypoints" in outputs:
         terms["waypoint_loss"] = _waypoint_loss(medos, outputs["waypoints"], data.waypoints[rows])
     return terms
-
-
-def forecast_loss(outputs: Tensor, data: TrainingSet, rows: Tensor) -> Tensor:
-    """The loss of both of `ForecastHead`'s outputs. Minutes count by their absolute error."""
-    answers = ForecastHead.answers(outputs)
-    next_steps = data.next_step[rows]
-    logits = outputs[..., :-2].permute(1, 2, 0)
-    surprisal = F.cross_entropy(
-        logits, next_steps.clamp_min(0)[:, None].expand(-1, 2), reduction="none"
-    )
-    loss = masked_mean(surprisal.sum(1), (next_steps >= 0).float())
-    # The remaining time is compared as a ratio, so that long and short operations count alike.
-    for predicted, truth in (
-        (answers["step_change"], data.step_change[rows]),
-        (outputs[..., -1], data.remaining[rows].log()),
-    ):
-        errors = (predicted - truth.nan_to_num()).abs().sum(0)
-        loss = loss + masked_mean(errors, truth.isfinite().float())
-    return loss
 
 
 def world_terms(

@@ -11,11 +11,11 @@ from medosjepa.core.settings.finetuning import FinetuneConfig
 from medosjepa.finetuning.data.augmentation import Augmentation
 from medosjepa.finetuning.data.stretches import draw_stretches
 from medosjepa.finetuning.data.training_set import FinetuneBatch, TrainingSet
-from medosjepa.finetuning.loss import forecast_loss, heatmap_loss, label_terms, world_terms
+from medosjepa.finetuning.loss import heatmap_loss, label_terms, world_terms
 from medosjepa.mcjepa.frame_features import FrameFeatures, appearance_of, frame_features, motion_of
 from medosjepa.medos.memory import LeakyMemory
 from medosjepa.medos.model import MedOS
-from medosjepa.medos.network import Observation
+from medosjepa.medos.network import Inputs, Observation
 
 _SALIENCE_WEIGHT = 100.0  # as in pretraining
 
@@ -35,6 +35,8 @@ class FinetuneModule(nn.Module):
         medos.backbone.requires_grad_(False)
         medos.backbone.encoder.requires_grad_(not config.freeze)
         medos.backbone.encoder.recompute = config.recompute
+        if medos.system2:  # it has been trained already, and is here only to be in the checkpoint
+            medos.system2.requires_grad_(False)
         self._parts = [medos]  # the list keeps nn.Module from registering the whole model too
         self._data = data
         self._config = config
@@ -72,8 +74,6 @@ class FinetuneModule(nn.Module):
         terms |= label_terms(medos, outputs.readouts, data, rows)
         if outputs.heatmap is not None:
             terms["heatmap_loss"] = heatmap_loss(outputs.heatmap, boxes)
-        if outputs.forecast is not None:
-            terms["forecast_loss"] = forecast_loss(outputs.forecast, data, rows)
         # This is a Gaussian prior on the linear read-outs, so it matters less with more labels.
         penalties = [
             readout.get_parameter("direct.weight").square().sum() / data.counts[head]  # type: ignore[index]
@@ -96,8 +96,9 @@ class FinetuneModule(nn.Module):
     def _cached(self, batch: FinetuneBatch) -> FrameFeatures:
         """The features of the samples, and then of their partners if the world model needs them."""
         rows = torch.cat([batch.rows, batch.partner_rows]) if self._parts[0].world else batch.rows
-        stored = {name: values.float() for name, values in batch.stored.items()}
         data = self._data
+        stored = {"patches": data.own_motion[rows, :0]}  # only a world model reads those
+        stored |= {name: values.float() for name, values in batch.stored.items()}
         return FrameFeatures(data.visual[rows], own_motion=data.own_motion[rows], **stored)
 
     def _encoded(self, batch: FinetuneBatch, augmentation: Augmentation) -> FrameFeatures:
@@ -123,7 +124,6 @@ class FinetuneModule(nn.Module):
         """The heads' input: the present features, with a past from the memory bank."""
         data = self._data
         rows = batch.rows
-        vitals, robot, context = batch.inputs
         moves = data.moves[batch.partner_rows].masked_fill(~data.follows[rows, None], torch.nan)
         stretches = draw_stretches(data, rows, batch.rng)
         drawn = F.embedding(stretches.rows, self.bank)
@@ -131,4 +131,4 @@ class FinetuneModule(nn.Module):
         # A single picture has no flow.
         motion = motion_of(recall.visual) * ~stretches.is_single[:, None, None]
         recall = replace(recall, visual=torch.cat([appearance_of(recall.visual), motion], 2))
-        return Observation(present, recall, stretches.clock, vitals, robot, context, moves)
+        return Observation(present, recall, data.times[rows], Inputs._make([*batch.inputs, moves]))

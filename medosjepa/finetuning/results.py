@@ -12,8 +12,9 @@ from medosjepa.core.text import printable
 from medosjepa.datasets.splits import Fold
 from medosjepa.evaluation.by_class import (
     Confusion,
-    NamedScores,
+    FoldScores,
     confusions,
+    fold_scores,
     named_scores,
     scores_by_class,
 )
@@ -25,11 +26,10 @@ from medosjepa.evaluation.scoring import (
     average,
     average_folds,
     baselines_in,
-    scores_of,
     spread,
 )
-from medosjepa.evaluation.segmentation_metrics import counts_by_class
 from medosjepa.finetuning import score_sections
+from medosjepa.finetuning.rivals import RIVALS
 from medosjepa.mcjepa.backbone import Backbone
 from medosjepa.reporting.page import REPORT_FILE, Page
 
@@ -47,7 +47,7 @@ class ScoredFold:
 
 
 @dataclass(frozen=True)
-class FoldResult:
+class FoldResult(FoldScores):
     """One fold's videos, weights and test scores, for one seed."""
 
     name: str
@@ -57,11 +57,8 @@ class FoldResult:
     test: list[str]
     steps: int
     finished: bool  # false if the time limit came before the end of the schedule
-    metrics: Scores
     seed: int
-    videos: dict[str, NamedScores]  # by test video
-    calibration: dict[str, list[float]]  # by test video, the bins that `step_ece` pools
-    pixels: dict[str, dict[str, list[int]]]  # by test patient and class, what masks' scores pool
+    rivals: dict[str, FoldScores]  # of the models that `--baselines` asked for
 
 
 @dataclass(frozen=True)
@@ -97,7 +94,6 @@ def summarise(
         tests = [each.tested for each in scored if each.seed == seed]
         return average_folds([[v.scores.get(predictor, {}) for v in test] for test in tests])
 
-    named = iter(named_scores(tested))
     folds = [
         FoldResult(
             name=each.fold.name,
@@ -107,19 +103,11 @@ def summarise(
             test=each.fold.test,
             steps=each.steps,
             finished=each.finished,
-            metrics=scores_of(MODEL, each.tested),
             seed=each.seed,
-            videos={video.name: next(named) for video in each.tested},
-            calibration={
-                video.name: video.scores[MODEL]["step_ece"].counts.tolist()
-                for video in each.tested
-                if "step_ece" in video.scores[MODEL]
+            rivals={
+                n: fold_scores(each.tested, n) for n in baselines_in(each.tested) if n in RIVALS
             },
-            pixels={
-                video.name: counts_by_class(video.scores[MODEL])
-                for video in each.tested
-                if "miou" in video.scores[MODEL]
-            },
+            **vars(fold_scores(each.tested)),
         )
         for each in scored
     ]
@@ -183,7 +171,7 @@ def _write_report(result: FinetuneResult, backbone: Backbone, scored: list[Score
     page.text(f"Backbone: {backbone.description}. Research use only.")
     page.section(
         "Test scores",
-        f"Over {folds} fold(s) and {seeds} seed(s), beside answers that need no picture. Each "
+        f"Over {folds} fold(s) and {seeds} seed(s), beside the baselines. Each "
         f"model's curves are in its own report, under {over}/.",
     )
     model = score_sections.marked(MODEL, tested)

@@ -44,7 +44,7 @@ def marked(heading: str, videos: Sequence[ScoredVideo]) -> str:
 def add_test_scores(page: Page, tested: Sequence[ScoredVideo]) -> None:
     """Adds one model's scores beside the baselines', and then their breakdown."""
     names = ", ".join(video.name for video in tested)
-    page.section("Test scores", f"On {names}, beside answers that need no picture.")
+    page.section("Test scores", f"On {names}, beside the baselines.")
     baselines = {name: scores_of(name, tested) for name in baselines_in(tested)}
     page.scores({marked(MODEL, tested): scores_of(MODEL, tested)} | baselines)
     add_test_videos(page, tested)

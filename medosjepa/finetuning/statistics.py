@@ -1,21 +1,24 @@
 """What a new MedOS takes from its training set before the first step."""
 
+import numpy as np
 import torch
 
-from medosjepa.core.constants import STEP_CHANGE_CAP
+from medosjepa.core.indices import run_bounds
 from medosjepa.finetuning.data.training_set import TrainingSet
 from medosjepa.finetuning.loss import with_instruments
+from medosjepa.medos.course.learned import Anticipation
+from medosjepa.medos.course.step_chain import StepChain
 from medosjepa.medos.heads import Readout
 from medosjepa.medos.model import MedOS
-from medosjepa.medos.step_chain import StepChain
 
 
 @torch.no_grad()
 def fit_statistics(medos: MedOS, data: TrainingSet) -> None:
-    """Fit the input scales, the order of the steps and the read-outs' biases."""
+    """Fit the input scales, the order of the steps, the waits and the read-outs' biases."""
     medos.scale("picture").fit(data.visual)
-    for name, values in zip(("vitals", "robot", "context"), data.inputs, strict=True):
-        medos.scale(name).fit(values)
+    for name, values in zip(("vitals", "robot", "context", "signals"), data.inputs, strict=True):
+        if values.shape[1]:
+            medos.scale(name).fit(values)
     medos.waypoint_scale.fit(data.waypoints, centred=False)
     if medos.world:
         # The recognised actions are probabilities, which keep their scale.
@@ -28,10 +31,28 @@ def fit_statistics(medos: MedOS, data: TrainingSet) -> None:
         # This is the usual choice of calibration, and stays if nothing can be held out.
         medos.calibration["evidence_seconds"] = float(medos.step_chain.typical_seconds) / 8
     _start_at_class_priors(medos, data)
-    if medos.forecast:
-        change = (data.step_change.nanmedian() / STEP_CHANGE_CAP).clamp(0.01, 0.9).logit()
-        for layer in (medos.forecast.with_world, medos.forecast.alone):
-            layer.bias[-2:] = torch.stack([change, data.remaining.nanmedian().log()]).nan_to_num()
+    if medos.anticipation:
+        _count_waits(medos.anticipation, data, medos.step_chain.stages if medos.step_chain else 0)
+
+
+def _count_waits(ahead: Anticipation, data: TrainingSet, stages: int) -> None:
+    """Each run of a step is cut into its `stages` evenly. Without steps, all is one stage."""
+    steps = data.step.cpu().numpy()
+    stage = np.full(len(steps), -1 if stages else 0)
+    rows = np.flatnonzero(steps >= 0) if stages else []
+    if len(rows):
+        runs = data.first_rows.cpu().numpy()[rows] * (steps.max() + 1) + steps[rows]
+        for start, end in zip(*run_bounds(runs), strict=True):
+            own = rows[start:end]
+            stage[own] = steps[own] * stages + np.arange(len(own)) * stages // len(own)
+    stage_of = torch.from_numpy(stage)
+    ahead.soon.fit(stage_of, data.soon.cpu(), len(data.lengths))
+    ahead.remaining.fit(stage_of, data.remaining.cpu()[:, None], len(data.lengths))
+    counts = np.full(ahead.next_steps.shape, 1e-3)
+    following = data.next_step.cpu().numpy()
+    is_known = (stage >= 0) & (following >= 0)
+    np.add.at(counts, (stage[is_known], following[is_known]), 1)
+    ahead.next_steps.copy_(torch.from_numpy(counts / counts.sum(1, keepdims=True)))
 
 
 def _fit_step_chain(chain: StepChain, data: TrainingSet, period: float) -> None:
@@ -59,5 +80,3 @@ def _start_at_class_priors(medos: MedOS, data: TrainingSet) -> None:
         else:
             counts = targets[targets >= 0].bincount(minlength=readout.deep.out_features)
             readout.init_bias((counts + 0.01).log() - counts.max().log())
-    if medos.fast_step:
-        medos.fast_step.bias.copy_(medos.readouts["step"].get_parameter("deep.bias"))

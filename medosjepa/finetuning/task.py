@@ -3,21 +3,23 @@
 import copy
 import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from medosjepa.compute.distributed import current_dist_context
+from medosjepa.core.keys import class_key
 from medosjepa.core.model_card import MCJEPA_HEADS, WEIGHTS_FILE, ModelCard
 from medosjepa.core.observer import WarningRecorder
 from medosjepa.core.settings.finetuning import FinetuneConfig
 from medosjepa.core.settings.medos import Head, MedOSConfig, Vocabulary
 from medosjepa.core.text import counted
-from medosjepa.datasets.episode import Dataset, class_indices, class_key, row_error
+from medosjepa.datasets.episode import Dataset, class_indices, row_error
 from medosjepa.datasets.forecasts import closing_steps, forecast_targets, possible_forecasts
 from medosjepa.datasets.inputs import signals_at, warn_of_unmatched_inputs
 from medosjepa.datasets.labels import make_vocabulary
@@ -35,13 +37,16 @@ from medosjepa.features.extraction import Chunk, extract_features
 from medosjepa.features.labelled_video import LabelledVideo
 from medosjepa.finetuning import score_sections
 from medosjepa.finetuning.appearance import needs_absolute_appearance
-from medosjepa.finetuning.calibrating import calibrate, describe_blend, hold_out
 from medosjepa.finetuning.data.training_set import TrainingSet
-from medosjepa.finetuning.inner_folds import held_out_answers
+from medosjepa.finetuning.held_out.calibrating import calibrate, describe_blend
+from medosjepa.finetuning.held_out.inner_folds import fit_on_inner_folds
+from medosjepa.finetuning.held_out.passes import hold_out
 from medosjepa.finetuning.module import FinetuneModule
+from medosjepa.finetuning.rivals import Rival
 from medosjepa.finetuning.statistics import fit_statistics
 from medosjepa.finetuning.testing import Tester
 from medosjepa.mcjepa.backbone import Backbone
+from medosjepa.medos.course.learned import corrected_widths
 from medosjepa.medos.model import MedOS
 from medosjepa.reporting import sections
 from medosjepa.reporting.page import Page
@@ -55,6 +60,7 @@ from medosjepa.video.fingerprint import public_id
 from medosjepa.video.frames import are_adjacent
 
 _PREVIEWS = 4  # test videos whose steps are drawn for TensorBoard
+_MAX_ANTICIPATED = 64  # steps, instruments and switches. With more, none has a forecast of its own
 _UNKNOWN_CLASS = -2  # what `class_indices` gives for a name that is not among the classes
 
 
@@ -67,11 +73,13 @@ class FinetuneTask:
         videos: dict[str, LabelledVideo],
         backbone: Backbone,
         load_model: Callable[[Path], object],
+        rivals: Sequence[str],
         fold: Fold,
         config: FinetuneConfig,
         observer: WarningRecorder,
     ) -> None:
-        """`load_model` opens the model in a run folder."""
+        """`load_model` opens the model in a run folder. `rivals` are keys of RIVALS."""
+        self._rivals = rivals
         self._dataset = dataset
         self._load_model = load_model
         self._fold = fold
@@ -112,6 +120,12 @@ class FinetuneTask:
             model = self._load_model(folder.path)
             assert isinstance(model, MedOS)
             model.to(self._device)
+            for name in self._rivals if self._test and corrected_widths(self._vocabulary) else ():
+                progress = partial(self._observer.progress, f"Training the {name.upper()}", total=1)
+                seed = self.config.seed
+                self._tester.rivals[name] = Rival(
+                    name, self._train, self._vocabulary, seed, progress
+                )
             csvs = folder.path / "predictions"
             tested = [self._score(model, v, csvs / f"{v.episode.name}.csv") for v in self._test]
             tested = self._as_reported(tested)
@@ -157,8 +171,10 @@ class FinetuneTask:
         model = self._build_model()
         depth = model.config.backbone.depth
         fit_statistics(model, self._data)
-        if not self._val and not self._is_calibrated(folder):
-            self._calibrate_on_inner_folds(model)
+        # Inner folds see only frozen features, so with a trained backbone validation knows better.
+        is_settled = (
+            self._is_calibrated(folder) or self._fit_on_inner_folds(model)
+        ) and config.freeze
         module = FinetuneModule(model, self._data, config).to(self._device)
 
         def save(train_state: TrainState) -> None:
@@ -166,7 +182,7 @@ class FinetuneTask:
             save_weights(folder.path / WEIGHTS_FILE, model, card)
 
         def validate(train_state: TrainState) -> dict[str, float]:
-            if train_state.step:
+            if train_state.step and not (is_settled and len(self._train) > 1):
                 held_out = [
                     each
                     for video in self._val
@@ -209,21 +225,20 @@ class FinetuneTask:
         is_fitted = checkpoint is not None and checkpoint[0]["model"]["calibration.is_fitted"]
         return dist_ctx.broadcast(bool(is_fitted))
 
-    def _calibrate_on_inner_folds(self, model: MedOS) -> None:
-        task = f"Calibrating {self._fold.name}"
-        answers = held_out_answers(
-            model,
-            self._train,
-            self.config,
-            lambda done: self._observer.progress(task, done, 1, "on inner folds"),
-        )
-        if held_out := list(answers):
-            calibrate(model.calibration, held_out)
-            # A run that began too short to calibrate has the defaults in its checkpoint.
-            fitted = copy.deepcopy(model.calibration.state_dict(prefix="calibration."))
-            model.calibration.register_load_state_dict_pre_hook(
-                lambda _, state, *__: state.update(fitted)
-            )
+    def _fit_on_inner_folds(self, model: MedOS) -> bool:
+        def progress(task: str, done: float) -> None:
+            self._observer.progress(f"{task} {self._fold.name}", done, 1, "on inner folds")
+
+        if not fit_on_inner_folds(model, self._train, self.config, progress):
+            return False
+        # A run that began too short for this has the defaults in its checkpoint.
+        for name in ("calibration", "anticipation", "system2"):
+            if part := getattr(model, name):
+                fitted = copy.deepcopy(part.state_dict(prefix=f"{name}."))
+                part.register_load_state_dict_pre_hook(
+                    lambda _, state, *__, fitted=fitted: state.update(fitted)
+                )
+        return True
 
     def _as_reported(self, videos: list[ScoredVideo]) -> list[ScoredVideo]:
         """The scores without the null triplets, if the split's protocol leaves those out."""
@@ -332,9 +347,15 @@ def _with_anticipation(
     can_learn = "world" in vocabulary.heads if vocabulary.tools else has_pairs
     if can_learn and config.heads.world_model and "picture" not in config.without:
         heads.append("world")
-    return vocabulary.model_copy(
-        update={"heads": tuple(heads), "forecasts": possible_forecasts(targets)}
+    forecasts = possible_forecasts(targets)
+    vocabulary = vocabulary.model_copy(
+        update={"heads": tuple(heads), "forecasts": (*forecasts, "until")}
     )
+    waits = (video.minutes_until(vocabulary) for video in train)
+    is_seen = len(vocabulary.anticipated) <= _MAX_ANTICIPATED and any(
+        ((each > 0) & np.isfinite(each)).any() for each in waits
+    )
+    return vocabulary if is_seen else vocabulary.model_copy(update={"forecasts": forecasts})
 
 
 def fit_or_resume(

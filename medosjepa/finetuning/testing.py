@@ -1,7 +1,6 @@
 """Scoring a fine-tuned model on held-out videos, beside the baselines."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -28,11 +27,10 @@ from medosjepa.evaluation.scoring import (
     score_classes_and_segments,
     score_forecasts,
     score_video,
+    score_waits,
 )
 from medosjepa.features.extraction import Chunk
 from medosjepa.features.labelled_video import LabelledVideo
-from medosjepa.mcjepa.frame_features import motion_of
-from medosjepa.medos.answers import FORECASTS_ALONE
 from medosjepa.medos.model import MedOS
 from medosjepa.prediction.online import OnlinePredictor
 from medosjepa.video.frames import are_adjacent
@@ -53,6 +51,7 @@ class Tester:
 
     def __init__(self, train: list[LabelledVideo], vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
+        self.rivals: dict[str, Callable[[LabelledVideo], Predictions]] = {}  # trained baselines
         labels = [video.labels for video in train]
         times = [video.features.times for video in train]
         self._baselines = Baselines(labels, times, vocabulary)
@@ -75,15 +74,15 @@ class Tester:
         for chunk in chunks:
             parts.append(part := predictor(chunk))
             if has_variants:
-                part["step_no_start"] = no_start(chunk, False)["step"]
+                part["step_no_start"] = no_start(chunk)["step"]
                 part["step_clips"] = clips(chunk)
         predictions = concatenate_predictions(parts)
         times = predictions["time"]
         if has_variants:
-            evidence = predictions["step_evidence"]
-            predictions["step_offline"] = predictor.operation.offline_steps(times, evidence)
-        scores = self._scores_by_predictor(video, predictions, csv is not None)
-        forecasts = self._forecast_scores(video, predictions)
+            predictions["step_offline"] = predictor.operation.offline_steps(predictions)
+        trained = {MODEL: predictions} | {name: rival(video) for name, rival in self.rivals.items()}
+        scores = self._scores_by_predictor(video, trained, csv is not None)
+        forecasts = self._forecast_scores(video, trained)
         rollouts = _rollout_scores(model, video, predictions)
         for name, each in [*forecasts.items(), *rollouts.items()]:
             scores[name] = scores.get(name, {}) | each
@@ -94,21 +93,24 @@ class Tester:
         return ScoredVideo(video.episode.name, scores, vocabulary, times, classes)
 
     def _scores_by_predictor(
-        self, video: LabelledVideo, predictions: Predictions, in_full: bool
+        self, video: LabelledVideo, trained: dict[str, Predictions], in_full: bool
     ) -> dict[str, VideoScores]:
-        """One video's scores for the model's `predictions`, and for each baseline."""
+        """One video's scores for the `trained` models, and for each trivial baseline."""
         labels = video.labels
         vocabulary = self._vocabulary
         scores = {}
         robot = video.episode.signals.robot
         velocity = robot.velocity(video.clock) if robot else None
         baselines = self._baselines(video.features.times, velocity)
-        for name, predicted in {MODEL: predictions, **baselines}.items():
+        for name, predicted in (trained | baselines).items():
             each = score_video(predicted, labels, vocabulary)
             for variant, key in _STEP_VARIANTS.items():
                 # The clock has no answer where the start is not given.
-                applies = name != "clock" or variant == "step_offline"
-                if variant in predictions and "step_accuracy" in each and applies:
+                applies = name in (MODEL, "majority") or (name, variant) == (
+                    "clock",
+                    "step_offline",
+                )
+                if variant in trained[MODEL] and "step_accuracy" in each and applies:
                     steps = {"step": predicted.get(variant, predicted["step"])}
                     each[key] = score_video(steps, labels, vocabulary)["step_accuracy"]
             if in_full:
@@ -121,20 +123,22 @@ class Tester:
         return scores
 
     def _forecast_scores(
-        self, video: LabelledVideo, predictions: Predictions
+        self, video: LabelledVideo, trained: dict[str, Predictions]
     ) -> dict[str, VideoScores]:
         """The scores of the forecasts, by predictor."""
+        predictions = trained[MODEL]
         vocabulary = self._vocabulary
         if not vocabulary.forecasts:
             return {}
         times = video.features.times
         truth = forecast_targets(times, video.labels.step, vocabulary)
-        forecasts: dict[str, Predictions] = {
-            MODEL: predictions,
-            **self._forecast_baselines(times, predictions["step"].argmax(1)),
-            "no_world_model": {n: predictions[FORECASTS_ALONE[n]] for n in vocabulary.forecasts},
+        waits = video.minutes_until(vocabulary)
+        steps = predictions["step"].argmax(1) if "step" in predictions else np.full(len(times), -1)
+        forecasts = trained | self._forecast_baselines(times, steps)
+        return {
+            name: score_forecasts(each, truth, vocabulary) | score_waits(each, waits, vocabulary)
+            for name, each in forecasts.items()
         }
-        return {name: score_forecasts(each, truth, vocabulary) for name, each in forecasts.items()}
 
 
 class _ClipPredictor:
@@ -153,12 +157,8 @@ class _ClipPredictor:
             if clips[start] != self._clip:
                 self._clip = clips[start]
                 self._predictor = self._new_predictor()
-                # The flow into a clip's first sample comes from before the clip.
-                features = part.features
-                inside = torch.arange(end - start, device=features.visual.device)[:, None] > 0
-                motions = motion_of(features.visual) * inside, features.own_motion * inside
-                part = replace(part, features=features.with_motion(*motions))
-            steps.append(self._predictor(part, False)["step"])
+                part = part.as_first()
+            steps.append(self._predictor(part)["step"])
         return np.concatenate(steps)
 
 

@@ -10,6 +10,7 @@ from medosjepa.core.constants import RUN_MARKER
 from medosjepa.core.model_card import FORMAT_VERSION, WEIGHTS_FILE
 from medosjepa.core.settings.medos import MedOSConfig
 from medosjepa.formats.design_1 import Design1
+from medosjepa.formats.design_2 import Design2
 from medosjepa.formats.patch_attention import WithPatchAttention
 from medosjepa.medos.model import MedOS
 
@@ -21,6 +22,7 @@ class _RemovedHeadSettings(BaseModel):
 
     design: Annotated[int, Field(ge=1, le=2)] = 1
     queries: Annotated[int, Field(ge=0, le=64)] = 4  # of patch attention, in design 2
+    slow_layers: Annotated[int, Field(ge=1, le=24)] = 1  # of System 2's transformer
 
 
 def migrated_card(header: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -48,10 +50,10 @@ def medos_for(header: dict[str, Any], config: MedOSConfig) -> MedOS:
         return MedOS(config)
     removed = _RemovedHeadSettings.model_validate(header.get("heads", {}))
     if removed.design == 1:
-        return Design1(config)
+        return Design1(config, removed.slow_layers)
     if removed.queries and "picture" not in config.vocabulary.without:
-        return WithPatchAttention(config, removed.queries)
-    return MedOS(config)
+        return WithPatchAttention(config, removed.slow_layers, removed.queries)
+    return Design2(config, removed.slow_layers)
 
 
 def _record_shows_a_kill(folder: Path) -> bool:

@@ -6,33 +6,32 @@ start for the operation's. It has no forecasts, surprise or calibration.
 
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from medosjepa.core.errors import UserError
 from medosjepa.core.settings.medos import MedOSConfig
+from medosjepa.formats.design_2 import TIME_FEATURES, Design2, design_2_parts, time_features
 from medosjepa.mcjepa.frame_features import FrameFeatures, appearance_of
+from medosjepa.medos.answers import Answers
+from medosjepa.medos.course.learned import Course
 from medosjepa.medos.heads import Readout
 from medosjepa.medos.memory import Recall
-from medosjepa.medos.model import MedOS, new_parts
 from medosjepa.medos.network import EMPHASIS, Observation, Parts
-from medosjepa.medos.step_chain import StepFilter
-from medosjepa.medos.systems import TIME_FEATURES, time_features
 
 _LAGS = (0, 1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64)  # of the memory's slots, in samples
 _MOTION_SLOTS = (slice(0, 6), slice(6, 10))  # 0 to 5 samples back, and 6 to 16
 
 
-class Design1(MedOS):
+class Design1(Design2):
     """A MedOS with the first design's memory and step filter."""
 
     shows_salience = False
     shows_surprise = False
 
-    def __init__(self, config: MedOSConfig) -> None:
-        parts = replace(new_parts(config), memory=LaggedMemory, fast_step=None, step_chain=None)
-        super().__init__(config, parts=with_wider_readouts(parts, ["step"], TIME_FEATURES))
+    def __init__(self, config: MedOSConfig, layers: int) -> None:
+        parts = replace(design_2_parts(config), memory=LaggedMemory, step_chain=None)
+        super().__init__(config, layers, with_wider_readouts(parts, ["step"], TIME_FEATURES))
         if "step" in self.readouts:
             steps = len(config.vocabulary.steps)
             self.step_filter = MarkovChain(steps, config.heads.step_memory or 0.0)
@@ -50,7 +49,9 @@ class Design1(MedOS):
             )
         return 0.0
 
-    def new_step_filter(self, starts_at: float | None) -> StepFilter:
+    def new_course(self, start: Tensor) -> Course:
+        if "step" not in self.readouts:
+            return super().new_course(start)
         return MarkovFilter(self.step_filter)
 
     def _direct_inputs(self, visual: Tensor, observation: Observation) -> dict[str, Tensor]:
@@ -135,20 +136,21 @@ class MarkovChain(nn.Module):
 
 
 class MarkovFilter:
-    """A `StepFilter`: the forward algorithm (Rabiner, Proceedings of the IEEE 1989)."""
+    """A `Course`: the forward algorithm (Rabiner, Proceedings of the IEEE 1989)."""
 
     def __init__(self, chain: MarkovChain) -> None:
         self._chain = chain
         self._belief = chain.first
 
-    def __call__(self, log_probs: Tensor, gaps: np.ndarray, times: np.ndarray) -> Tensor:
-        chain = self._chain
+    def __call__(self, answers: Answers, gaps: Tensor, times: Tensor) -> Answers:
+        chain, log_probs = self._chain, answers.step_evidence
+        assert log_probs is not None
         # The first sample has none before it, so its gap runs from the video's start.
-        seconds = torch.tensor(np.where(gaps < np.inf, gaps, times)).float()
+        seconds = torch.where(gaps.isfinite(), gaps, times).float()
         beliefs = []
         for transition, probs in zip(chain.transitions(seconds), log_probs.exp(), strict=True):
             # The head's probabilities already include the prior, so it is divided out here.
             updated = (self._belief @ transition / chain.prior) ** chain.memory * (probs + 1e-6)
             self._belief = updated / updated.sum()
             beliefs.append(self._belief)
-        return torch.stack(beliefs)
+        return replace(answers, step=torch.stack(beliefs))

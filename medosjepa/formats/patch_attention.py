@@ -1,6 +1,5 @@
 """Patch attention, for inference only. The MedOS models of format 2 have it by default."""
 
-import copy
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,27 +7,23 @@ from torch import Tensor, nn
 
 from medosjepa.core.settings.medos import MedOSConfig
 from medosjepa.formats.design_1 import with_wider_readouts
+from medosjepa.formats.design_2 import Design2, design_2_parts
 from medosjepa.mcjepa.frame_features import FrameFeatures, split_patches
 from medosjepa.medos.layers import Standardise
 from medosjepa.medos.memory import Memory, Recall
-from medosjepa.medos.model import MedOS, new_parts
-from medosjepa.medos.network import Observation, input_widths
-from medosjepa.medos.systems import System1
+from medosjepa.medos.network import Observation
 
 _HEADS = ["action", "risk"]  # whose linear read-outs see the attended patches
 
 
-class WithPatchAttention(MedOS):
+class WithPatchAttention(Design2):
     """A MedOS whose System 1 and linear read-outs also see a few attended patch tokens."""
 
-    def __init__(self, config: MedOSConfig, queries: int) -> None:
+    def __init__(self, config: MedOSConfig, layers: int, queries: int) -> None:
         width = config.backbone.width
-        sizes = config.heads
-        inputs = input_widths(config)
-        system1 = System1(2 * sizes.fast_width, inputs["vitals"], inputs["robot"], sizes)
-        parts = with_wider_readouts(replace(new_parts(config), system1=system1), _HEADS, width)
-        super().__init__(config, parts=parts)
-        self.attention = PatchAttention(width, queries, sizes.fast_width)
+        parts = with_wider_readouts(design_2_parts(config, fused=2), _HEADS, width)
+        super().__init__(config, layers, parts)
+        self.attention = PatchAttention(width, queries, config.heads.fast_width)
 
     def new_memory(self) -> Memory:
         return _PatchMemory(super().new_memory(), super().new_memory())
@@ -94,9 +89,6 @@ class _PatchMemory:
 
     frames: Memory
     patches: Memory
-
-    def __copy__(self) -> "_PatchMemory":
-        return _PatchMemory(copy.copy(self.frames), copy.copy(self.patches))
 
     def add(self, features: FrameFeatures, times: Tensor) -> Recall:
         mean_patch = self.patches.add(_mean_token(features), times).visual[:, -1]

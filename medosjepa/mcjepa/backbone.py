@@ -10,6 +10,7 @@ from medosjepa.core.settings.config import ModelConfig
 from medosjepa.core.text import counted
 from medosjepa.mcjepa.model import MCJEPA
 
+NO_BACKBONE = "none (signals alone)"
 # Stored runs hold hashes that cover these fields of ModelConfig, so this set never changes.
 _ALWAYS_HASHED = frozenset(
     {"image_size", "patch_size", "width", "depth", "heads", "mean", "std"}
@@ -31,6 +32,8 @@ class Backbone:
     @property
     def description(self) -> str:
         """The name, the ViT's size and where its weights come from, in a few words."""
+        if self.name == NO_BACKBONE:
+            return self.name
         config = self.network.config
         history = [f"from {self.card.started_from}"] if self.card.started_from else []
         if self.card.steps:

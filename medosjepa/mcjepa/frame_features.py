@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from medosjepa.compute.ops import magnitude, pixel_grid, resize
+from medosjepa.mcjepa.encoder import Encoding
 from medosjepa.mcjepa.flow.own_motion import fit_camera
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.mcjepa.salience import salience_attention
@@ -72,19 +73,24 @@ def grid_places(tokens: Tensor) -> Tensor:
 
 
 def frame_features(
-    backbone: MCJEPA, images: Tensor, follows: Tensor | None = None, lag: int = 1
+    backbone: MCJEPA,
+    images: Tensor,
+    follows: Tensor | None = None,
+    lag: int = 1,
+    encoding: Encoding | None = None,
 ) -> FrameFeatures:
     """The features of each image, with its flow from the image `lag` places before it.
 
     Args:
         images: (B, 3, H, W), RGB in [0, 1].
         follows: (B,) bool, true where an image is the sample right after that one.
+        encoding: of the images, if the caller has it already.
 
     Returns:
         The features of all B images. Motion is zero where `follows` is false, and everywhere if
         `follows` is None or the backbone has no flow head. It carries no gradient.
     """
-    encoding = backbone.encoder(images)
+    encoding = encoding or backbone.encoder(images)
     tokens = backbone.encoder.patch_tokens(encoding)
     salience = backbone.salience_head(tokens) if backbone.config.salience else None
     motion = torch.zeros(len(images), MOTION_FEATURES, device=images.device)

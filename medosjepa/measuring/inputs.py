@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from medosjepa.core.errors import UserError
+from medosjepa.core.keys import class_key
 from medosjepa.core.model_card import MaskClasses, has_background
-from medosjepa.datasets.episode import class_key
 from medosjepa.datasets.sources import NamedSources
 from medosjepa.video.frames import Frame, Source
 from medosjepa.video.images import ImageSequence

@@ -5,13 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-# The field of `Answers` that holds each forecast's baseline, which does without the world model.
-FORECASTS_ALONE = {
-    "next_step": "next_step_alone",
-    "step_change": "step_change_alone",
-    "remaining": "remaining_alone",
-}
-
 
 @dataclass(frozen=True)
 class Answers:
@@ -28,16 +21,22 @@ class Answers:
     peak: Tensor | None = None  # (n, 2), that map's maximum, as fractions of the width and height
     state: Tensor | None = None  # (n, state_width), the belief state D_t
     world_action: Tensor | None = None  # (n, actions), the action that led to that state
+    observed: Tensor | None = None  # (n, columns), the inputs that System 2 sees too
+    switches: Tensor | None = None  # (n, switches), the signals among them that are 0 or 1
 
-    # `Operation.answer` adds these, which depend on the earlier samples' answers.
-    step: Tensor | None = None  # (n, steps), filtered probabilities
+    # `Operation.answer` adds these, which depend on the earlier samples.
+    step: Tensor | None = None  # (n, steps), probabilities
+    step_prior: Tensor | None = None  # the same from the step chain, before System 2
     surprise: Tensor | None = None  # (n,), the world model's error, in standard deviations
     next_step: Tensor | None = None  # (n, steps + 1), probabilities; the last is of the end
     step_change: Tensor | None = None  # (n,), minutes until the step ends, up to STEP_CHANGE_CAP
+    # (n, anticipated), minutes until each begins, up to that cap, and 0 while it is present.
+    until: Tensor | None = None
+    until_low: Tensor | None = None  # the ends of its 80% interval
+    until_high: Tensor | None = None
     remaining: Tensor | None = None  # (n,), minutes until the operation ends
-    next_step_alone: Tensor | None = None
-    step_change_alone: Tensor | None = None
-    remaining_alone: Tensor | None = None
+    remaining_low: Tensor | None = None
+    remaining_high: Tensor | None = None
 
     def arrays(self) -> dict[str, np.ndarray]:
         """The answers that are not None, by name."""

@@ -10,16 +10,14 @@ DIRECT_SHARES = {
     "risk": "direct_share_risk",
     "waypoints": "direct_share_waypoints",
 }
-# The name of the step chain's weight in each forecast, beside the forecast head's.
-CHAIN_SHARES = {
-    "next_step": "chain_share_next_step",
-    "step_change": "chain_share_step_change",
-    "remaining": "chain_share_remaining",
-}
 # Until they are fitted, they have these values.
 _DEFAULTS = {
-    **dict.fromkeys([*DIRECT_SHARES.values(), *CHAIN_SHARES.values()], 0.5),
-    "slow_share": 0.25,  # System 2's weight in the step's deep path, beside System 1's own answer
+    **dict.fromkeys(DIRECT_SHARES.values(), 0.5),
+    # System 2's share of each answer that it corrects.
+    **{
+        f"trust_{name}": 0.0
+        for name in ("step", "action", "risk", "next_step", "soon", "remaining")
+    },
     "evidence_seconds": 1.0,  # the time after which a sample counts as new evidence on the step
     "step_memory": 1.0,  # as the setting of that name
     "temperature": 1.0,  # of the step's probabilities
@@ -31,9 +29,9 @@ _DEFAULTS = {
 class Calibration(nn.Module):
     """Numbers by name. They are buffers, so weights files and checkpoints keep them."""
 
-    def __init__(self) -> None:
+    def __init__(self, values: dict[str, float] | None = None) -> None:
         super().__init__()
-        for name, value in _DEFAULTS.items():
+        for name, value in (values or _DEFAULTS).items():
             self.register_buffer(name, torch.tensor(value))
 
     def __getitem__(self, name: str) -> float:

@@ -1,10 +1,10 @@
-"""The action module (paper, 2.3): read-outs of labels, waypoints, forecasts and the heatmap."""
+"""The action module (paper, 2.3): read-outs of labels, waypoints and the heatmap."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from medosjepa.core.constants import MOVEMENT, POSE, STEP_CHANGE_CAP, TOOL_STATE, WAYPOINT_SECONDS
+from medosjepa.core.constants import MOVEMENT, POSE, TOOL_STATE, WAYPOINT_SECONDS
 from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.medos.layers import zero_linear
 
@@ -16,7 +16,7 @@ _OTHER_EMPHASIS = 0.3  # on the rest of the robot's state
 class Readout(nn.Module):
     """An output layer with a deep path and a direct path, each trained by its own loss.
 
-    The deep path reads the state of the two systems. The direct path is a linear map straight
+    The deep path reads System 1's state. The direct path is a linear map straight
     from the inputs, with an L2 penalty, and is the steadier when labelled videos are few.
 
     Args:
@@ -40,7 +40,7 @@ class Readout(nn.Module):
         """Both paths' outputs.
 
         Args:
-            state: (B, state), from the two systems.
+            state: (B, state), from System 1.
             features: (B, features), the standardised inputs.
 
         Returns:
@@ -54,12 +54,6 @@ class Readout(nn.Module):
         """Set both biases to `output` (outputs,), which an untrained read-out then gives."""
         self.deep.bias.copy_(output)
         self.direct.bias.copy_(output)
-
-
-def blend_paths(paths: Tensor, direct_share: float, slow_share: float = 1.0) -> Tensor:
-    """One answer (B, outputs) from a `Readout`'s two paths, and System 1's if that follows them."""
-    deep, direct, *fast = paths
-    return torch.lerp(torch.lerp(fast[0], deep, slow_share) if fast else deep, direct, direct_share)
 
 
 def waypoint_readout(state: int, tools: int) -> Readout:
@@ -112,37 +106,6 @@ def triplet_probs(probs: Tensor, instruments: Tensor) -> Tensor:
     return conditional * (instrument_probs / likeliest)[:, instruments]
 
 
-class ForecastHead(nn.Module):
-    """A linear forecast of the steps from the two systems and the world model's rollout.
-
-    A second one goes without the rollout. It is the baseline that shows what the world model adds.
-    """
-
-    def __init__(self, state: int, rollout: int, steps: int) -> None:
-        super().__init__()
-        self.with_world = zero_linear(state + rollout, steps + 3)
-        self.alone = zero_linear(state, steps + 3)
-
-    def forward(self, state: Tensor, rollout: Tensor) -> Tensor:
-        """Both forecasts, (2, B, steps + 3) in float32, which `answers` reads.
-
-        Args:
-            state: (B, state), from the two systems.
-            rollout: (B, rollout), the belief state and its predicted change.
-        """
-        with_world = self.with_world(torch.cat([state, rollout], 1))
-        return torch.stack([with_world, self.alone(state)]).float()
-
-    @staticmethod
-    def answers(outputs: Tensor) -> dict[str, Tensor]:
-        """The forecasts, as `ChainInference.forecasts` gives them, from (..., steps + 3)."""
-        return {
-            "next_step": outputs[..., :-2].softmax(-1),
-            "step_change": STEP_CHANGE_CAP * outputs[..., -2].sigmoid(),
-            "remaining": outputs[..., -1].clamp(max=8).exp(),
-        }
-
-
 class HeatmapHead(nn.Module):
     """The XR heatmap: for each patch, the logit that an instrument is there."""
 
@@ -158,7 +121,7 @@ class HeatmapHead(nn.Module):
 
         Args:
             tokens: (B, h, w, encoder_width), the patch tokens.
-            state: (B, state), from the two systems.
+            state: (B, state), from System 1.
 
         Returns:
             (B, 1, h, w) in float32.

@@ -1,4 +1,4 @@
-"""Layers that the two systems, the action module and the world model share."""
+"""Layers that the systems, the action module and the world model share."""
 
 import torch
 from torch import Tensor, nn
@@ -74,13 +74,6 @@ def first_output(
     first = tokens[:, 0] + last.dropout1(found[:, 0])
     hidden = last.dropout(last.activation(last.linear1(last.norm2(first))))
     return encoder.norm(first + last.dropout2(last.linear2(hidden)))
-
-
-class SlotDropout(nn.Dropout):
-    """Dropout of (B, K, features) with one mask for all K slots, since the slots are alike."""
-
-    def forward(self, slots: Tensor) -> Tensor:
-        return slots * super().forward(torch.ones_like(slots[:, :1])) if self.training else slots
 
 
 def zero_linear(inputs: int, outputs: int) -> nn.Linear:

@@ -1,11 +1,11 @@
-"""System 2's memory of a whole operation: leaky means of the features, on many time scales.
+"""What the heads see of earlier frames: leaky means of the features, on a few time scales.
 
 Each mean weighs a sample by exp(-age / its time scale), so it is updated in constant time and
 space. The last never forgets.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -13,8 +13,7 @@ from torch import Tensor
 
 from medosjepa.mcjepa.frame_features import FrameFeatures, appearance_of
 
-_TIME_SCALES = (1, 3, 9, 27, 81, 243, 729, math.inf)  # in samples
-_MOTION_SLOTS = (slice(2, 3), slice(3, 4))  # the means over about 3 samples, and 9
+_MOTION_SCALES = (3, 9)  # in samples
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class Memory(Protocol):
     """What is kept of one video's samples."""
 
     def add(self, features: FrameFeatures, times: Tensor) -> Recall:
-        """Take in the next samples, at (n,) seconds. A `copy.copy` of the memory is unaffected."""
+        """Take in the next samples, at (n,) seconds."""
 
     def of_stills(self, features: FrameFeatures) -> Recall:
         """The memory of B videos, each of which has only this sample."""
@@ -43,29 +42,42 @@ class LeakyMemory:
 
     Args:
         sample_rate: in Hz. It turns the time scales into seconds.
+        scales: in samples.
     """
 
-    def __init__(self, sample_rate: float, device: torch.device) -> None:
-        self._forgetting = torch.tensor([sample_rate / each for each in _TIME_SCALES]).to(device)
+    def __init__(
+        self,
+        sample_rate: float,
+        device: torch.device,
+        scales: tuple[float, ...] = (*_MOTION_SCALES, math.inf),
+    ) -> None:
+        self._forgetting = torch.tensor([sample_rate / each for each in scales]).to(device)
+        first, second = (1 + scales.index(each) for each in _MOTION_SCALES)
+        self._motion_slots = (slice(first, first + 1), slice(second, second + 1))
         # For each time scale: the sum of the weights, the mean, and the mean age.
-        self._weights = torch.zeros_like(self._forgetting)
-        self._means = torch.zeros(len(_TIME_SCALES), 1, device=device)
-        self._ages = torch.zeros_like(self._forgetting)
-        self._last_time: Tensor | None = None
+        weights = torch.zeros_like(self._forgetting)
+        self.state = {"weights": weights, "means": weights[:, None], "ages": weights}
+        self.state["time"] = weights[0]
 
     def add(self, features: FrameFeatures, times: Tensor) -> Recall:
-        gaps = times.diff(prepend=times[:1] if self._last_time is None else self._last_time)
-        self._last_time = times[-1:]
-        means = []
-        ages = []
-        for sample, gap in zip(features.visual, gaps, strict=True):
-            self._weights = 1 + self._weights * (-gap * self._forgetting).exp()
-            share = 1 / self._weights
-            self._means = self._means + (sample - self._means) * share[:, None]
-            self._ages = (self._ages + gap) * (1 - share)
-            means.append(self._means)
-            ages.append(self._ages)
-        return self._recall(features.visual, torch.stack(means), torch.stack(ages))
+        state = self.state
+        since = times - state["time"]
+        ages = (times[:, None] - times).clamp(min=0)  # (n, n), of the column's at the row's time
+        rows = torch.arange(len(times), device=times.device)
+        new = (-ages[:, None] * self._forgetting[:, None]).exp() * (rows[:, None] >= rows)[:, None]
+        old = state["weights"] * (-since[:, None] * self._forgetting).exp()  # (n, scales)
+        weights = old + new.sum(2)
+        means = (old[..., None] * state["means"] + new @ features.visual) / weights[..., None]
+        mean_ages = (
+            old * (state["ages"] + since[:, None]) + (new * ages[:, None]).sum(2)
+        ) / weights
+        state |= {
+            "weights": weights[-1],
+            "means": means[-1],
+            "ages": mean_ages[-1],
+            "time": times[-1],
+        }
+        return self._recall(features.visual, means, mean_ages)
 
     def estimate(self, present: Tensor, drawn: Tensor, ages: Tensor, counts: Tensor) -> Recall:
         """What `add` would give, from a few of the samples. Training needs no more.
@@ -81,7 +93,7 @@ class LeakyMemory:
             return self._recall(present, weights @ drawn, (weights * ages[:, None]).sum(2))
 
     def of_stills(self, features: FrameFeatures) -> Recall:
-        means = features.visual[:, None].expand(-1, len(_TIME_SCALES), -1)
+        means = features.visual[:, None].expand(-1, len(self._forgetting), -1)
         return self._recall(features.visual, means, means.new_zeros(means.shape[:2]))
 
     def _recall(self, present: Tensor, means: Tensor, ages: Tensor) -> Recall:
@@ -90,13 +102,5 @@ class LeakyMemory:
             ages=torch.cat([torch.zeros_like(ages[:, :1]), ages], 1),
             mean_appearance=appearance_of(means[:, -1]),
             mean_age=ages[:, -1],
-            motion_slots=_MOTION_SLOTS,
+            motion_slots=self._motion_slots,
         )
-
-
-class MeanOnlyMemory(LeakyMemory):
-    """The ablation: earlier slots are empty. The video's mean stays, for relative appearance."""
-
-    def _recall(self, present: Tensor, means: Tensor, ages: Tensor) -> Recall:
-        recall = super()._recall(present, means, torch.full_like(ages, torch.nan))
-        return replace(recall, mean_age=ages[:, -1])

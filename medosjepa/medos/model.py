@@ -18,20 +18,20 @@ from medosjepa.mcjepa.frame_features import (
 )
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.mcjepa.pictures import checked_pictures
+from medosjepa.medos.course.learned import CLOCKS, Anticipation, corrected_widths, seen_widths
+from medosjepa.medos.course.step_chain import StepChain
+from medosjepa.medos.course.system2 import System2
 from medosjepa.medos.heads import (
-    ForecastHead,
     HeatmapHead,
     Readout,
     instrument_count,
     recognised_width,
     waypoint_readout,
 )
-from medosjepa.medos.layers import zero_linear
-from medosjepa.medos.memory import LeakyMemory, MeanOnlyMemory
-from medosjepa.medos.network import Network, Observation, Parts, input_widths
-from medosjepa.medos.step_chain import StepChain
+from medosjepa.medos.memory import LeakyMemory
+from medosjepa.medos.network import Network, Observation, Parts, input_widths, observed_width
 from medosjepa.medos.stream import Stream
-from medosjepa.medos.systems import System1, System2, fusion
+from medosjepa.medos.system1 import System1, fusion
 from medosjepa.medos.world_model import BeliefState, WorldModel, plan
 
 
@@ -76,7 +76,9 @@ class MedOS(Network):
         start = self.checked_start(None)
         time = features.visual.new_full((count,), torch.nan if start is None else start)
         recall = self.new_memory().of_stills(features)
-        observation = Observation(features, recall, time, *self.absent_inputs(count, vitals))
+        inputs = self.absent_inputs(count)
+        inputs = inputs if vitals is None else inputs._replace(vitals=vitals)
+        observation = Observation(features, recall, time, inputs)
         answers = self.answers(self.head_outputs(observation))
         return MedOSOutput(
             step_logits=answers.step_evidence,
@@ -143,8 +145,12 @@ def _with_channel(answer: Tensor | None) -> Tensor | None:
     return None if answer is None else answer[:, None]
 
 
-def new_parts(config: MedOSConfig) -> Parts:
-    """Untrained parts for the vocabulary's heads, less those that the settings ablate."""
+def new_parts(config: MedOSConfig, slow_width: int = 0) -> Parts:
+    """Untrained parts for the vocabulary's heads, less those that the settings ablate.
+
+    Args:
+        slow_width: further columns of the state that the deep read-outs take.
+    """
     vocabulary = config.vocabulary
     heads: tuple[str, ...] = vocabulary.heads
     sizes = config.heads
@@ -152,16 +158,15 @@ def new_parts(config: MedOSConfig) -> Parts:
     inputs = input_widths(config)
     steps = len(vocabulary.steps)
     actions = len(vocabulary.actions) + instrument_count(vocabulary)
-    memory = LeakyMemory if sizes.system2 and sizes.memory else MeanOnlyMemory
-    has_system2 = sizes.system2 and sizes.transformer
     has_world = "world" in heads
-    systems_width = sizes.fast_width + sizes.slow_width if has_system2 else sizes.fast_width
+    systems_width = sizes.fast_width + slow_width
+    facts = inputs["context"] + inputs["signals"]
     # The CLS token, the present motion and two summaries of earlier motion, and the other inputs.
-    direct_width = (
-        width + 3 * MOTION_FEATURES + inputs["vitals"] + inputs["robot"] + inputs["context"]
-    )
+    direct_width = width + 3 * MOTION_FEATURES + inputs["vitals"] + inputs["robot"] + facts
     world_actions = vocabulary.tools * MOVEMENT or OWN_MOTION + recognised_width(vocabulary)
-    rollout_width = 2 * sizes.state_width if has_world else 0
+    chain = StepChain(steps) if "step" in heads else None
+    corrected = corrected_widths(vocabulary) if sizes.system2 and sizes.memory else {}
+    seen = sum(seen_widths(vocabulary)) + observed_width(config) + CLOCKS
 
     def readouts() -> dict[str, Readout]:
         shapes = {
@@ -175,17 +180,16 @@ def new_parts(config: MedOSConfig) -> Parts:
         return made
 
     return Parts(
-        memory=partial(memory, vocabulary.sample_rate),
+        memory=partial(LeakyMemory, vocabulary.sample_rate),
         fusion=fusion(inputs["picture"], sizes),
-        system1=System1(sizes.fast_width, inputs["vitals"], inputs["robot"], sizes),
-        system2=System2(width, vocabulary.context_widths, sizes) if has_system2 else None,
+        system1=System1(sizes.fast_width, inputs["vitals"], inputs["robot"], facts, sizes),
         readouts=readouts(),
         heatmap=HeatmapHead(width, systems_width) if "heatmap" in heads else None,
         belief=BeliefState(width, sizes.state_width) if has_world else None,
         world=WorldModel(world_actions, sizes) if has_world else None,
-        forecast=ForecastHead(systems_width, rollout_width, steps)
+        step_chain=chain,
+        anticipation=Anticipation(len(chain.first) if chain else 1, vocabulary)
         if vocabulary.forecasts
         else None,
-        fast_step=zero_linear(sizes.fast_width, steps) if "step" in heads else None,
-        step_chain=StepChain(steps) if "step" in heads else None,
+        system2=System2(seen, sizes.slow_width, corrected) if corrected else None,
     )

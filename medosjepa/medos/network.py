@@ -1,20 +1,23 @@
 """The network of MedOS (paper, 2.2 and 2.3), built from the modules that it is handed.
 
-`Network.head_outputs` is the main path: feature fusion feeds System 1, which feeds System 2, and
-the heads read both. The world model works on a belief state of its own.
+`Network.head_outputs` is the main path: feature fusion feeds System 1, which the heads read.
+The world model works on a belief state of its own. The step chain and System 2 follow the heads'
+answers over time, in a `Course`.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from medosjepa.core.constants import MOVEMENT, TOOL_STATE, WAYPOINT_SECONDS
+from medosjepa.core.constants import MAX_OPERATION_SECONDS, MOVEMENT, TOOL_STATE, WAYPOINT_SECONDS
 from medosjepa.core.errors import UserError
 from medosjepa.core.settings.medos import MedOSConfig
 from medosjepa.mcjepa.frame_features import (
     MOTION_FEATURES,
+    OWN_MOTION,
     FrameFeatures,
     appearance_of,
     grid_places,
@@ -24,11 +27,12 @@ from medosjepa.mcjepa.frame_features import (
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.answers import Answers
 from medosjepa.medos.calibration import DIRECT_SHARES, Calibration
+from medosjepa.medos.course.learned import Anticipation, Course, LearnedCourse
+from medosjepa.medos.course.step_chain import ChainFilter, ChainInference, StepChain
+from medosjepa.medos.course.system2 import System2
 from medosjepa.medos.heads import (
-    ForecastHead,
     HeatmapHead,
     Readout,
-    blend_paths,
     heatmap_peaks,
     instrument_of,
     recognised_width,
@@ -36,15 +40,12 @@ from medosjepa.medos.heads import (
 )
 from medosjepa.medos.layers import Standardise
 from medosjepa.medos.memory import Memory, Recall
-from medosjepa.medos.step_chain import ChainFilter, ChainInference, StepChain, StepFilter
-from medosjepa.medos.systems import System1, System2
+from medosjepa.medos.system1 import System1
 from medosjepa.medos.world_model import BeliefState, WorldModel
 
-MAX_START_SECONDS = 48 * 3600
-# The factor on the vitals in the direct read-outs. Under one L2 penalty, their few columns would
-# otherwise count for little beside the image's hundreds.
+# The factor on vitals and signals in the direct read-outs. Under one L2 penalty, their few
+# columns would otherwise count for little beside the image's hundreds.
 EMPHASIS = 3.0
-_FORECAST_ROLLOUT = 3  # samples for which the present action is held, to feed the forecast
 _SECONDS_WITHOUT_STEPS = 60.0  # it stands in for a typical step's duration
 _SALIENCE_GAIN = 2.0  # an instrument's salience peaks at about 0.4
 
@@ -61,35 +62,41 @@ class Parts:
     heatmap: HeatmapHead | None
     belief: BeliefState | None
     world: WorldModel | None
-    forecast: ForecastHead | None
-    # System 2 overfits the timelines of a few videos, so System 1 also predicts the step by itself.
-    fast_step: nn.Linear | None
-    step_chain: StepChain | None  # it filters the step over time, and forecasts
+    step_chain: StepChain | None  # it filters the step over time
+    anticipation: Anticipation | None
+
+
+class Inputs(NamedTuple):
+    """What B samples have besides their pictures. NaN marks what is absent."""
+
+    vitals: Tensor  # (B, vitals), in their own units
+    robot: Tensor  # (B, tools * TOOL_STATE)
+    context: Tensor  # (B, context), a column for a number and one-hot columns for a category
+    signals: Tensor  # (B, signals), likewise
+    moves: Tensor  # (B, tools * MOVEMENT), the robot's movement since the previous sample
 
 
 @dataclass(frozen=True)
 class Observation:
-    """All that the heads may see at time t. NaN marks what is absent."""
+    """All that the heads may see at time t."""
 
     present: FrameFeatures
     recall: Recall
-    time: Tensor  # (B,), seconds since the operation began
-    vitals: Tensor  # (B, vitals), in their own units
-    robot: Tensor  # (B, tools * TOOL_STATE)
-    context: Tensor  # (B, context), a column for a number and one-hot columns for a category
-    moves: Tensor  # (B, tools * MOVEMENT), the robot's movement since the previous sample
+    time: Tensor  # (B,), seconds since the operation began, or NaN
+    inputs: Inputs
 
 
 @dataclass(frozen=True)
 class HeadOutputs:
     """The heads' raw outputs, which the loss reads. `Network.answers` makes predictions of them."""
 
-    # (paths, B, outputs) by head: logits, or standardised waypoints. The paths are the deep one and
-    # the direct one, and for the step a third from System 1 alone.
+    # (2, B, outputs) by head: the deep and the direct path's logits, or standardised waypoints.
     readouts: dict[str, Tensor]
+    systems: Tensor  # (B, d1), the state that the deep paths read
+    observed: Tensor  # these two are as in `Answers`
+    switches: Tensor
     heatmap: Tensor | None = None  # (B, 1, h, w), logits, if all patch tokens were given
     salience: Tensor | None = None  # (B, 1, h, w), the backbone's
-    forecast: Tensor | None = None  # (2, B, steps + 3), from `ForecastHead`
     state: Tensor | None = None  # (B, state_width), the belief state D_t
     world_action: Tensor | None = None  # (B, actions), the action that led to that state
 
@@ -102,7 +109,17 @@ def input_widths(config: MedOSConfig) -> dict[str, int]:
         "vitals": len(vocabulary.vitals),
         "robot": vocabulary.tools * TOOL_STATE,
         "context": sum(vocabulary.context_widths),
+        "signals": sum(vocabulary.signal_widths),
     }
+
+
+def observed_width(config: MedOSConfig) -> int:
+    """The number of columns of `Answers.observed`."""
+    widths = input_widths(config)
+    sees_picture = "picture" not in config.vocabulary.without
+    motion = MOTION_FEATURES + OWN_MOTION if sees_picture else 0
+    moves = config.vocabulary.tools * MOVEMENT
+    return widths["vitals"] + widths["context"] + widths["signals"] + moves + motion
 
 
 class Network(nn.Module):
@@ -120,6 +137,8 @@ class Network(nn.Module):
         # Weights files use the names of these attributes.
         self.backbone = backbone
         widths = input_widths(config)
+        if not widths["signals"]:  # older weights have no scale for them
+            del widths["signals"]
         self.scales = nn.ModuleDict({name: Standardise(width) for name, width in widths.items()})
         self.fusion = parts.fusion
         self.system1 = parts.system1
@@ -130,8 +149,7 @@ class Network(nn.Module):
         self.heatmap = parts.heatmap
         self.belief = parts.belief
         self.world = parts.world
-        self.forecast = parts.forecast
-        self.fast_step = parts.fast_step
+        self.anticipation = parts.anticipation
         self.calibration = Calibration()
 
     @property
@@ -153,7 +171,7 @@ class Network(nn.Module):
         """The seconds of the operation before a video's time 0 that the model assumes, if any."""
         if isinstance(starts_at, str):
             raise UserError(f"The start, '{starts_at}', must be a number of seconds.")
-        if starts_at is not None and not 0 <= starts_at <= MAX_START_SECONDS:
+        if starts_at is not None and not 0 <= starts_at <= MAX_OPERATION_SECONDS:
             raise UserError(f"The start, {starts_at:g} s, must be from 0 to 48 hours.")
         return starts_at
 
@@ -161,10 +179,16 @@ class Network(nn.Module):
         """The memory of a video that has not yet begun."""
         return self._new_memory(self.device)
 
-    def new_step_filter(self, starts_at: float | None) -> StepFilter:
-        """The step filter of a video that has not yet begun. The model must predict steps."""
+    def new_course(self, start: Tensor) -> Course:
+        """The course of a video whose time 0 lies `start` seconds into its operation, or NaN."""
+        step_filter = self.new_step_filter(start) if self.step_chain else None
+        parts = (step_filter, self.anticipation, self.system2)
+        return LearnedCourse(self.config.vocabulary, self.calibration, *parts, start)
+
+    def new_step_filter(self, start: Tensor) -> ChainFilter:
+        """The step filter of such a video. The model must have a step chain."""
         chain = self.chain_inference(self.calibration["step_memory"])
-        return ChainFilter(chain, self.calibration, starts_at)
+        return ChainFilter(chain, self.calibration, start)
 
     def chain_inference(self, step_memory: float) -> ChainInference:
         """Inference in the step chain, with this `step_memory` unless the settings fix one."""
@@ -173,15 +197,13 @@ class Network(nn.Module):
         fixed = heads.step_memory if heads.system2 else 0.0
         return ChainInference(self.step_chain, step_memory if fixed is None else fixed)
 
-    def absent_inputs(self, count: int, vitals: Tensor | None = None) -> list[Tensor]:
-        """An `Observation`'s vitals, robot, context and moves, all absent but for any `vitals`."""
-        widths = [len(self.scale(name).mean) for name in ("vitals", "robot", "context")]
-        widths.append(self.config.vocabulary.tools * MOVEMENT)
-        inputs = [torch.full((count, width), torch.nan, device=self.device) for width in widths]
-        return inputs if vitals is None else [vitals, *inputs[1:]]
+    def absent_inputs(self, count: int) -> Inputs:
+        widths = input_widths(self.config) | {"moves": self.config.vocabulary.tools * MOVEMENT}
+        shapes = ((count, widths[name]) for name in Inputs._fields)
+        return Inputs(*(torch.full(shape, torch.nan, device=self.device) for shape in shapes))
 
     def scale(self, name: str) -> Standardise:
-        """The standardisation of one input: "picture", "vitals", "robot" or "context"."""
+        """The standardisation of one of `input_widths`."""
         scale = self.scales[name]
         assert isinstance(scale, Standardise)
         return scale
@@ -207,36 +229,21 @@ class Network(nn.Module):
         return self.belief(cls, features.tokens.flatten(1, 2), grid_places(features.tokens))
 
     def head_outputs(self, observation: Observation) -> HeadOutputs:
-        """Run fusion, both systems, the world model and the heads."""
-        observation = replace(
-            observation,
-            vitals=self._standardised("vitals", observation.vitals),
-            robot=self._standardised("robot", observation.robot),
-            context=self._standardised("context", observation.context),
+        """Run fusion, System 1, the world model and the heads."""
+        present, given = observation.present, observation.inputs
+        names = [name for name in Inputs._fields if name in self.scales]
+        inputs = given._replace(**{n: self._standardised(n, getattr(given, n)) for n in names})
+        observation = replace(observation, inputs=inputs)
+        visual = (
+            self._fusion_input(observation.recall) * observation.recall.ages.isfinite()[..., None]
         )
-        present = observation.present
-        ages = observation.recall.ages
-        visual = self._fusion_input(observation.recall) * ages.isfinite()[..., None]
-
-        # The deep path is the paper's: fusion (2.2), then System 1 and System 2 (2.3).
-        fused = self.fusion(visual if self.system2 else visual[:, :1])
-        fast = self._fast_state(fused[:, 0], observation)
-        states = [fast]
-        if self.system2:
-            cls = self._cls_of(visual[:, 0])
-            past = fused[:, 1:], ages[:, 1:]
-            states.append(self.system2(fast, cls, *past, observation.time, observation.context))
-        systems = torch.cat(states, 1).float()
-
+        systems = self._systems(visual, observation).float()
         direct = self._direct_inputs(visual, observation)
         readouts = {
-            head: readout(fast if head == "risk" else systems, direct[head])
+            head: readout(systems[:, : readout.deep.in_features], direct[head])  # type: ignore[union-attr]
             for head, readout in self.readouts.items()
         }
-        if self.fast_step is not None:
-            readouts["step"] = torch.cat([readouts["step"], self.fast_step(fast)[None].float()])
-        heatmap = salience = state = action = forecast = None
-        rollout = systems[:, :0]
+        heatmap = salience = state = action = None
         if self.heatmap is not None and present.tokens is not None:
             heatmap = self.heatmap(present.tokens, systems)
         if self.shows_salience and present.salience is not None:
@@ -244,22 +251,18 @@ class Network(nn.Module):
         if self.world is not None:
             state = self.state_of(present)
             action = self._world_action(observation, readouts.get("action"))
-            if self.forecast is not None:
-                with torch.no_grad(), torch.autocast(state.device.type, enabled=False):
-                    held = action[:, None].expand(-1, _FORECAST_ROLLOUT, -1)
-                    rollout = torch.cat([state, self.world.rollout(state, held)[:, -1] - state], 1)
-        if self.forecast is not None:
-            # The forecast head overfits on few videos, so its input is detached.
-            forecast = self.forecast(systems.detach(), rollout)
-        return HeadOutputs(readouts, heatmap, salience, forecast, state, action)
+        observed = self._observed(present, given)
+        switches = given.signals[:, self.config.vocabulary.switch_columns]
+        return HeadOutputs(readouts, systems, observed, switches, heatmap, salience, state, action)
 
     def answers(self, outputs: HeadOutputs) -> Answers:
         """Each sample's own predictions, with the paths of each read-out blended."""
         blends = {
-            head: blend_paths(paths, self.direct_share(head), self.calibration["slow_share"])
+            head: torch.lerp(paths[0], paths[1], self.direct_share(head))
             for head, paths in outputs.readouts.items()
         }
         found = {"state": outputs.state, "world_action": outputs.world_action}
+        found |= {"observed": outputs.observed, "switches": outputs.switches}
         if "step" in blends:
             found["step_evidence"] = blends["step"].log_softmax(1)
         if "action" in blends and self.config.vocabulary.action_groups:  # multi-label
@@ -283,28 +286,45 @@ class Network(nn.Module):
             found["peak"] = heatmap_peaks(outputs.salience)
         return Answers(**found)
 
+    def _systems(self, visual: Tensor, observation: Observation) -> Tensor:
+        """The deep path is the paper's: fusion (2.2), and then System 1 (2.3)."""
+        return self._fast_state(self.fusion(visual[:, 0]), observation)
+
     def _fast_state(self, fused: Tensor, observation: Observation) -> Tensor:
         """System 1's state (B, d1), from the present's fused features."""
-        return self.system1(fused, observation.vitals, observation.robot)
+        vitals, robot, context, signals, _ = observation.inputs
+        return self.system1(fused, vitals, robot, torch.cat([context, signals], 1))
+
+    def _observed(self, present: FrameFeatures, inputs: Inputs) -> Tensor:
+        """What System 2 sees besides the heads' answers. Appearance would teach it the patients."""
+        without = self.config.vocabulary.without
+        parts = {"vitals": inputs.vitals, "context": inputs.context, "robot": inputs.moves}
+        seen = [0 * values if name in without else values for name, values in parts.items()]
+        seen.append(inputs.signals)
+        if "picture" not in without:
+            motion = torch.cat([motion_of(present.visual), present.own_motion], 1)
+            seen.append(self._unless_ablated(motion))
+        return torch.cat(seen, 1).detach()
 
     def _direct_inputs(self, visual: Tensor, observation: Observation) -> dict[str, Tensor]:
-        """The input (B, features) of each linear read-out, which bypasses fusion and both systems.
+        """The input (B, features) of each linear read-out, which bypasses fusion and System 1.
 
-        The step reads the CLS token as the systems do, so with relative appearance if they have it.
+        The step reads the CLS token as fusion does, so with relative appearance if that has it.
         """
         motion = motion_of(visual)
         earlier = [motion[:, slots].mean(1) for slots in observation.recall.motion_slots]
-        others = observation.robot, EMPHASIS * observation.vitals, observation.context
+        inputs = observation.inputs
+        others = inputs.robot, EMPHASIS * inputs.vitals, inputs.context, EMPHASIS * inputs.signals
         signals = torch.cat([motion[:, 0], *earlier, *others], 1)
         absolute_cls = self._cls_of(self._standardised("picture", observation.present.visual))
         absolute = torch.cat([absolute_cls, signals], 1)
         step = torch.cat([self._cls_of(visual[:, 0]), signals], 1)
-        return {"step": step, "action": absolute, "risk": absolute, "waypoints": observation.robot}
+        return {"step": step, "action": absolute, "risk": absolute, "waypoints": inputs.robot}
 
     def _world_action(self, observation: Observation, action_logits: Tensor | None) -> Tensor:
         """The action (B, actions) that led from the previous sample to the present."""
         if self.config.vocabulary.tools:
-            return observation.moves
+            return observation.inputs.moves
         own_motion = self._unless_ablated(observation.present.own_motion)
         if action_logits is None:
             return own_motion

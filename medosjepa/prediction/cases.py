@@ -12,13 +12,15 @@ from medosjepa.core.errors import UserError
 from medosjepa.core.storage.files import file_hash
 from medosjepa.core.storage.outputs import Guard, check_outputs
 from medosjepa.datasets.predictions import PREDICTIONS_CSV
+from medosjepa.datasets.readers.pairing import find_label_files
 from medosjepa.datasets.sources import relative_name, unique_name
 from medosjepa.video.drawings import DRAWN_VIDEO
-from medosjepa.video.frames import Source
+from medosjepa.video.frames import NoVideo, Source
 from medosjepa.video.reader import VideoFile
 from medosjepa.video.source_reading import fingerprints
 
 PREDICTIONS_FILE = "predictions.csv"
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm")
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,20 @@ def holds_predictions_of(sources: list[Source], folder: Path) -> bool:
     return bool(known) and known <= fingerprints(sources)
 
 
+def own_table(source: Source) -> Path | None:
+    """The table that an episode without a video is."""
+    return source.files[0] if isinstance(source, NoVideo) else None
+
+
+def tables_in(path: Path, out: Path | None) -> list[Source]:
+    """A table, or those in a folder but for the results in `out`, as episodes without a video."""
+    files = [path] if path.is_file() else find_label_files(path, None)
+    files = [each for each in files if each.suffix.lower() in TABLE_SUFFIXES]
+    if out and path.is_dir():
+        files = [each for each in files if not each.resolve().is_relative_to(out.resolve())]
+    return [NoVideo(str(each), [each]) for each in files]
+
+
 def cases_of_folder(
     root: Path, sources: list[Source], out: Path, overlay: Path | None, episodes: Path | None
 ) -> list[Case]:
@@ -99,7 +115,7 @@ def cases_of_folder(
     taken: set[str] = set()
     cases = []
     for source, name in zip(sources, names, strict=True):
-        episode = episodes / f"{name}.csv" if episodes else None
+        episode = episodes / f"{name}.csv" if episodes else own_table(source)
         if counts[name.casefold()] > 1 and isinstance(source, VideoFile):
             name += source.files[0].suffix  # such as case1.mp4 beside case1.avi
         name = unique_name(Path(name), taken).as_posix()

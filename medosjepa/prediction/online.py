@@ -9,7 +9,7 @@ from medosjepa.datasets.inputs import signals_at
 from medosjepa.datasets.predictions import Predictions
 from medosjepa.features.extraction import Chunk
 from medosjepa.medos.model import MedOS
-from medosjepa.medos.network import HeadOutputs
+from medosjepa.medos.network import HeadOutputs, Inputs
 from medosjepa.medos.operation import Operation
 
 
@@ -17,7 +17,7 @@ class OnlinePredictor:
     """It is given one video's chunks in order, and uses no later frame.
 
     Args:
-        signals: the video's vitals, robot state and context, any of which may be absent.
+        signals: the video's other inputs, any of which may be absent.
         starts_at: the seconds of the operation that have passed at the video's time 0, if known.
     """
 
@@ -27,12 +27,15 @@ class OnlinePredictor:
         self._signals = signals
         self._last_clock: np.ndarray | None = None
 
-    def __call__(self, chunk: Chunk, forecast: bool = True) -> Predictions:
-        """The predictions for the chunk's samples. The step's are filtered over time."""
-        answers = self.operation.answer(*self.observe(chunk), chunk.times, forecast)
+    def __call__(self, chunk: Chunk) -> Predictions:
+        """The predictions for the chunk's samples."""
+        return self.answer(self.observe(chunk), chunk)
+
+    def answer(self, outputs: HeadOutputs, chunk: Chunk) -> Predictions:
+        answers = self.operation.answer(outputs, torch.from_numpy(chunk.times))
         return {"frame": chunk.frames, "time": chunk.times, **answers.arrays()}
 
-    def observe(self, chunk: Chunk) -> tuple[HeadOutputs, np.ndarray]:
+    def observe(self, chunk: Chunk) -> HeadOutputs:
         """The first half of a call: what `Operation.observe` gives for this chunk."""
         vocabulary = self._model.config.vocabulary
         clock = self._signals.clock(chunk.frames, chunk.times)
@@ -43,5 +46,5 @@ class OnlinePredictor:
         if robot and robot.tools == vocabulary.tools:
             moves[:] = robot.logged_movement(before, clock).reshape(moves.shape)
         arrays = [*signals_at(self._signals, vocabulary, clock), moves]
-        inputs = [torch.from_numpy(each).to(self._model.device) for each in arrays]
-        return self.operation.observe(chunk.features, chunk.times, inputs)
+        inputs = Inputs(*(torch.from_numpy(each).to(self._model.device) for each in arrays))
+        return self.operation.observe(chunk.features, torch.from_numpy(chunk.times), inputs)

@@ -3,16 +3,19 @@
 import itertools
 import pickle
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 import numpy as np
+import torch
 
 from medosjepa.archive.concealing import concealer, redaction_of
 from medosjepa.core.errors import UserError
+from medosjepa.core.keys import column_name
 from medosjepa.core.observer import Observer, WarningRecorder
+from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.core.skipping import Skipped
 from medosjepa.core.storage.csv_files import csv_bytes
 from medosjepa.core.storage.files import file_hash, make_folder, remove_leftovers, write_atomically
@@ -20,11 +23,13 @@ from medosjepa.core.storage.outputs import write_editable
 from medosjepa.core.text import printable
 from medosjepa.datasets.episode import Signals
 from medosjepa.datasets.inputs import warn_of_late_inputs, warn_of_unmatched_inputs
-from medosjepa.datasets.predictions import Predictions, predictions_csv
+from medosjepa.datasets.predictions import Predictions, concatenate_predictions, predictions_csv
 from medosjepa.datasets.readers.episode_csv import read_signals
-from medosjepa.features.extraction import Sample, extract_features
+from medosjepa.features.extraction import Chunk, extract_features
+from medosjepa.features.feature_cache import BlankFeatures
+from medosjepa.medos.answers import Answers
+from medosjepa.medos.course.learned import consistent
 from medosjepa.medos.model import MedOS
-from medosjepa.medos.operation import consistent_forecasts
 from medosjepa.prediction.cases import Case, Record, read_record
 from medosjepa.prediction.elan import elan_document
 from medosjepa.prediction.online import OnlinePredictor
@@ -33,7 +38,7 @@ from medosjepa.prediction.segments import Segment, seconds_by_step, segments_csv
 from medosjepa.prediction.timeline import timeline
 from medosjepa.reporting.charts import class_colours
 from medosjepa.video.fingerprint import fingerprint
-from medosjepa.video.frames import Pixels, Source
+from medosjepa.video.frames import NoVideo, Pixels, Source
 from medosjepa.video.reader import VideoFile
 from medosjepa.video.source_reading import confirmed, read_samples
 from medosjepa.video.writer import write_drawn_video
@@ -79,6 +84,8 @@ class VideoPredictor:
     observer: WarningRecorder
     starts_at: float | None  # the seconds of the operation before each video begins, if known
     offline: bool  # whether the steps are judged from the later frames too
+    headings: Sequence[str] = ()  # of the model's signals in order, if the tables have others
+    label_fps: float | None = None  # at which those count frames, if not the video's
 
     def __post_init__(self) -> None:
         self.network.checked_start(self.starts_at)
@@ -88,6 +95,13 @@ class VideoPredictor:
                 "not from an earlier release. Leave it out, or fine-tune again into a new folder."
             )
         self.vocabulary = self.network.config.vocabulary
+        known = list(self.vocabulary.signals)
+        if self.headings and len(self.headings) != len(known):
+            raise UserError(
+                f"--signals must name this model's, in order: {', '.join(known) or 'none'}."
+            )
+        if {*map(column_name, self.headings)} <= {*known}:
+            self.headings = known
 
     def run(
         self, cases: list[Case], skipped: dict[str, str], summary: Path | None
@@ -141,7 +155,16 @@ class VideoPredictor:
 
     def _signals(self, case: Case) -> Signals:
         warn = self.observer.warn
-        signals = read_signals(case.source, case.episode, warn) if case.episode else Signals()
+        reading = ReadingConfig(signals=",".join(self.headings), label_fps=self.label_fps)
+        signals = (
+            read_signals(case.source, case.episode, warn, reading) if case.episode else Signals()
+        )
+        names = zip(self.vocabulary.signals, map(column_name, self.headings), strict=True)
+        signals.columns = {
+            name: signals.columns[own] for name, own in names if own in signals.columns
+        }
+        if isinstance(case.source, NoVideo) and not signals.columns:
+            raise UserError(f"{case.episode} has none of the signals {', '.join(self.headings)}.")
         remedy = f"Add that to {case.episode}" if case.episode else "Give a CSV with --episode"
         warn_of_unmatched_inputs(signals, self.vocabulary, remedy, warn)
         return signals
@@ -173,24 +196,26 @@ class VideoPredictor:
         duration = (source.expected_frames() or 0) / source.frame_rate()
         side = self.network.config.backbone.image_size
         in_rgb = self.network.config.heads.rgb_resize
-        samples = read_samples(
-            source,
-            content,
-            vocabulary.sample_rate,
-            lambda frame: frame.model_input(side, in_rgb),
-            recorder.warn,
-        )
+        rate = vocabulary.sample_rate
+        if isinstance(source, NoVideo):
+            chunks = BlankFeatures(source, rate, self.network.backbone, None).chunks(
+                self.network.device
+            )
+        else:
+            samples = read_samples(
+                source, content, rate, lambda frame: frame.model_input(side, in_rgb), recorder.warn
+            )
+            chunks = extract_features(self.network.backbone, samples, rate)
         make_folder(case.predictions.parent)
         # The overlay's timeline needs the whole video first, so its heatmaps are spooled to disk.
         with tempfile.TemporaryFile(dir=case.predictions.parent) as spool:
-            times, *likeliest = self._write_csv(case, samples, signals, spool, recorder, task)
+            times, *likeliest = self._write_csv(case, chunks, signals, spool, recorder, task)
             record = Record(csv_hash=file_hash(case.predictions), rows=len(times))
             write_atomically(case.record_file, record.model_dump_json().encode())
             record.warnings = [text.encode(errors="replace").decode() for text in recorder.warnings]
             segments = []
             if likeliest:
                 steps = vocabulary.steps
-                rate = vocabulary.sample_rate
                 segments = step_segments(times, likeliest[0], likeliest[1], steps, rate, duration)
                 seconds = seconds_by_step(segments, steps)
                 record.minutes = {step: round(each / 60, 4) for step, each in seconds.items()}
@@ -215,6 +240,8 @@ class VideoPredictor:
         inputs = f"{self.model_hash} {content}{source.picture.key} {fps} {episode}"
         if self.starts_at is not None or self.offline:
             inputs += f" {self.starts_at} {self.offline}"
+        if self.headings:
+            inputs += f" {self.headings!a} {self.label_fps}"
         if "remaining" in self.vocabulary.forecasts:
             inputs += f" forecasts {_FORECASTS_VERSION}"
         return inputs
@@ -237,7 +264,7 @@ class VideoPredictor:
     def _write_csv(
         self,
         case: Case,
-        samples: Iterator[Sample],
+        features: Iterator[Chunk],
         signals: Signals,
         spool: IO[bytes],
         observer: Observer,
@@ -251,7 +278,6 @@ class VideoPredictor:
         network = self.network
         rate = self.vocabulary.sample_rate
         expected_frames = case.source.expected_frames()
-        features = extract_features(network.backbone, samples, rate)
         predictor = OnlinePredictor(network, signals, self.starts_at)
 
         def online() -> Iterator[Predictions]:
@@ -315,15 +341,15 @@ def _with_hindsight(
 ) -> Iterator[Predictions]:
     """The same chunks, with their steps smoothed over the whole video. They are spooled to disk."""
     with tempfile.TemporaryFile(dir=case.predictions.parent) as spool:
-        evidence = []
+        kept = []
         for chunk in chunks:
             pickle.dump(chunk, spool)
-            evidence.append((chunk["time"], chunk["step_evidence"]))
-        times, log_probs = (np.concatenate(parts) for parts in zip(*evidence, strict=True))
-        steps = predictor.operation.offline_steps(times, log_probs)
+            kept.append({name: chunk[name] for name in chunk if name.startswith(("time", "step"))})
+        steps = predictor.operation.offline_steps(concatenate_predictions(kept))
         for chunk in _unspooled(spool):
             chunk["step"], steps = np.split(steps, [len(chunk["time"])])
-            yield chunk | consistent_forecasts(chunk, chunk["step"], rate)
+            tensors = {k: torch.tensor(v) for k, v in chunk.items() if k not in ("frame", "time")}
+            yield chunk | consistent(Answers(**tensors), rate).arrays()
 
 
 def _unspooled(spool: IO[bytes]) -> Iterator[Predictions]:

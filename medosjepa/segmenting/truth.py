@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from medosjepa.core.errors import UserError
+from medosjepa.core.keys import class_key
 from medosjepa.core.model_card import (
     BACKGROUND_NAMES,
     INSTRUMENTS,
@@ -17,7 +18,6 @@ from medosjepa.core.model_card import (
 )
 from medosjepa.core.observer import Observer
 from medosjepa.core.text import counted, first_few
-from medosjepa.datasets.episode import class_key
 from medosjepa.datasets.masks.reading import holds_masks, read_masks, read_masks_of
 from medosjepa.datasets.segmentation import UNKNOWN, MaskDataset
 from medosjepa.datasets.splits import Fold

@@ -9,10 +9,11 @@ import re
 from pathlib import Path, PurePosixPath
 
 from medosjepa.core.errors import UserError
+from medosjepa.core.keys import column_name
 from medosjepa.core.text import first_few
 from medosjepa.datasets.episode import row_error
 from medosjepa.datasets.tables.csv_table import find_header, first_lines, parse_csv, split_line
-from medosjepa.datasets.tables.table import Table, column_name
+from medosjepa.datasets.tables.table import Table
 
 _MIN_LIKELIHOOD = 0.6  # DeepLabCut's own `pcutoff`, below which it shows no point
 _NO_ANIMAL = "single"  # the individual of the points that belong to none

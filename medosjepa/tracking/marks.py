@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from medosjepa.core.errors import UserError
+from medosjepa.core.keys import class_key
 from medosjepa.core.storage.files import require_file
-from medosjepa.datasets.episode import class_key, read_label_text, row_error
+from medosjepa.datasets.episode import read_label_text, row_error
 from medosjepa.datasets.tables.csv_table import read_csv
 from medosjepa.datasets.tables.table import Table
 from medosjepa.tracking.deeplabcut import deeplabcut_table

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from medosjepa.core.errors import UserError
-from medosjepa.datasets.episode import class_key
+from medosjepa.core.keys import class_key
 from medosjepa.tracking.marks import Marks
 from medosjepa.tracking.tracker import Positions
 from medosjepa.video.frames import Size

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from medosjepa.video.frames import Source, UnreadableSource
+from medosjepa.video.frames import NoVideo, Source, UnreadableSource
 from medosjepa.video.images import ImageSequence
 
 _NUM_BLOCKS = 16  # a fingerprint reads this many blocks, evenly spread over the source
@@ -25,6 +25,8 @@ def fingerprint(source: Source) -> str:
         digest.update(repr(sizes).encode())
         if isinstance(source, ImageSequence):
             digest.update(repr(source.numbers).encode())
+        if isinstance(source, NoVideo):
+            digest.update(ascii(source.part).encode())
         for block in range(_NUM_BLOCKS):
             fraction = block / (_NUM_BLOCKS - 1)
             # The same fraction picks the file, and the position within that file.

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable, Container, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from medosjepa.core.constants import MAX_OPERATION_SECONDS
 from medosjepa.core.errors import UserError
-from medosjepa.video.viewing import Picture, Viewing
+from medosjepa.video.viewing import AUTOMATIC, Picture, Viewing
 
 Pixels = NDArray[np.uint8]  # (H, W, 3), RGB
 Size = tuple[int, int]  # width, height
@@ -77,6 +79,48 @@ class Source(Protocol):
         """An estimate of the frame count, for a progress bar, or None if it is unknown."""
 
 
+@dataclass(eq=False)
+class NoVideo:
+    """The `Source` of an episode that is only a table. It lasts as long as the table's rows."""
+
+    name: str
+    files: list[Path]
+    part: str = ""  # the episode's name in a table of several
+    seconds: float = 0.0
+    viewing: Viewing = AUTOMATIC
+    picture: Picture = field(default_factory=Picture)
+
+    def last_until(self, seconds: float) -> None:
+        if seconds > MAX_OPERATION_SECONDS:
+            raise UserError(
+                f"{self.files[0]} has a time of {seconds / 3600:.0f} hours, and the limit is 48. "
+                "Count from the operation's start, or name the unit with --time-unit."
+            )
+        self.seconds = max(self.seconds, float(seconds))
+
+    def times(self, rate: float) -> np.ndarray:
+        """The seconds of its samples."""
+        return np.arange(max(math.ceil(self.seconds * rate - 1e-3), 1)) / rate
+
+    def viewed(self, viewing: Viewing) -> Self:
+        return self
+
+    def frames(self, warn: Callable[[str], None], threads: int = 0) -> Iterator[Frame]:
+        return self.sampled(None, warn)
+
+    def sampled(self, fps: float | None, warn: Callable[[str], None]) -> Iterator[Frame]:
+        black = partial(resize_pixels, np.zeros((1, 1, 3), np.uint8))
+        return (
+            Frame(n, time, (1, 1), black) for n, time in enumerate(self.times(fps or 1).tolist())
+        )
+
+    def frame_rate(self) -> float:
+        return 1.0
+
+    def expected_frames(self) -> int:
+        return len(self.times(1))
+
+
 def refuse_oversize(path: Path, width: int, height: int) -> None:
     """Raise `UnreadableSource` if a frame of this size has more than `MAX_PIXELS`."""
     if width * height > MAX_PIXELS:
@@ -134,11 +178,11 @@ def warn_of_other_size(frames: Iterable[Frame], warn: Callable[[str], None]) -> 
         yield frame
 
 
-def are_adjacent(gaps: np.ndarray, rate: float) -> np.ndarray:
+def are_adjacent(gaps: Any, rate: float) -> Any:
     """Whether samples are neighbours, with none missing between them.
 
     Args:
-        gaps: (n,), the seconds between two samples.
+        gaps: (n,), an array or a tensor: the seconds between two samples.
         rate: Samples a second.
 
     Returns:

@@ -11,6 +11,7 @@ import timm
 from medosjepa.core.errors import UserError
 from medosjepa.core.model_card import START_FILE, WEIGHTS_FILE, ModelCard
 from medosjepa.core.observer import Observer
+from medosjepa.core.settings.config import ModelConfig
 from medosjepa.core.settings.model_names import (
     FOLDER_PREFIX,
     UNFINISHED_PREFIX,
@@ -19,7 +20,7 @@ from medosjepa.core.settings.model_names import (
     is_one_word,
 )
 from medosjepa.core.storage.files import StrPath
-from medosjepa.mcjepa.backbone import Backbone
+from medosjepa.mcjepa.backbone import NO_BACKBONE, Backbone
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.model import MedOS
 from medosjepa.training.saving import is_our_file
@@ -43,6 +44,15 @@ def open_backbone(model: StrPath, observer: Observer) -> Backbone:
     network = loaded if isinstance(loaded, MCJEPA) else loaded.backbone
     is_starter = model_path(model).resolve() in [file.resolve() for file in STARTER_FILES.values()]
     return Backbone(network, card, is_starter, backbone_name(model))
+
+
+def no_backbone() -> Backbone:
+    """What stands in for the backbone of a model that has only signals: a tiny ViT of zeros."""
+    shape = ModelConfig(image_size=32, patch_size=32, width=8, depth=1, heads=1).without_heads()
+    network = MCJEPA(shape).eval().requires_grad_(False)
+    for parameter in network.parameters():
+        parameter.zero_()
+    return Backbone(network, ModelCard(model=shape), name=NO_BACKBONE)
 
 
 def _open(model: StrPath, observer: Observer) -> tuple[MCJEPA | MedOS, ModelCard]:

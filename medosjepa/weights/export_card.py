@@ -1,7 +1,8 @@
 """The short model card that goes with every export."""
 
 from medosjepa.core.model_card import ModelCard
-from medosjepa.core.text import counted
+from medosjepa.core.settings.medos import Vocabulary
+from medosjepa.core.text import counted, printable
 
 # By the start of a public model's name, as its authors state it.
 _LICENCES = {
@@ -15,10 +16,15 @@ _LICENCES = {
 def export_card(card: ModelCard, title: str, usage: str, with_classes: bool) -> bytes:
     """Markdown, without any file's name. `usage` describes the inputs and the outputs."""
     config = card.model
+    has_vit = not card.vocabulary or "picture" not in card.vocabulary.without
+    kind = (
+        f"A ViT of width {config.width} and depth {config.depth}"
+        if has_vit
+        else "A model of signals"
+    )
     lines = [
         f"# {title}",
-        f"A ViT of width {config.width} and depth {config.depth}, exported by medosjepa. It is "
-        "research software, and not a medical device.",
+        f"{kind}, exported by medosjepa. It is research software, and not a medical device.",
         "## Inputs and outputs",
         usage,
     ]
@@ -26,8 +32,40 @@ def export_card(card: ModelCard, title: str, usage: str, with_classes: bool) -> 
         pairs = zip(card.masks.values, card.masks.names, strict=True)
         # Indented, a user's class names stay text.
         lines += ["## Classes, by their values", "\n".join(f"    {v} {name}" for v, name in pairs)]
+    if with_classes and card.vocabulary:
+        lines += _orders(card.vocabulary)
     lines += ["## Training", _training(card), "## Licence", _licence(card)]
     return ("\n\n".join(lines) + "\n").encode()
+
+
+def _orders(vocabulary: Vocabulary) -> list[str]:
+    """What each place in a streaming model's vectors stands for."""
+
+    def columns(variables: dict[str, tuple[str, ...]]) -> list[str]:
+        return [
+            f"{name}={each}" if each else name
+            for name, own in variables.items()
+            for each in own or [""]
+        ]
+
+    orders = {
+        "signals": columns(vocabulary.signals),
+        "vitals": vocabulary.vitals,
+        "context": columns(vocabulary.context),
+        "step, and next_step before the end": vocabulary.steps
+        if "step" in vocabulary.heads
+        else (),
+        "action": vocabulary.actions if "action" in vocabulary.heads else (),
+        "until, in minutes": vocabulary.anticipated,
+    }
+    lines = []
+    for title, names in orders.items():
+        if names:
+            lines += [
+                f"## The order of {title}",
+                "\n".join(f"    {n} {printable(each)}" for n, each in enumerate(names)),
+            ]
+    return lines
 
 
 def _training(card: ModelCard) -> str:

@@ -25,7 +25,7 @@ from medosjepa.synthetic.scenes import Scene
 from medosjepa.video.frames import resize_pixels
 from medosjepa.weights.export_card import export_card
 from medosjepa.weights.hub import CONFIG_FILE, PUBLIC_SETS_KEY, SAFE_WEIGHTS_FILE
-from medosjepa.weights.onnx_files import run_onnx, write_onnx
+from medosjepa.weights.onnx_files import onnx_runner, write_onnx
 
 ONNX_INPUT = "pictures"
 ONNX_OUTPUTS = ("cls", "patches")
@@ -47,12 +47,13 @@ class ExportResult:
     format: str
     image_size: int  # pixels
     width: int  # the embedding's dimension
-    # Between our CLS tokens and the exported model's. Of masks, the share of pixels that differ.
+    # Between our CLS tokens or probabilities and the exported model's.
+    # Of masks, the share of pixels that differ.
     largest_difference: float
     usage: str  # a sentence on how to use the exported model
     warnings: list[str]
     card: Path  # the model card
-    kind: Literal["encoder", "segmenter"] = "encoder"
+    kind: Literal["encoder", "segmenter", "stream"] = "encoder"
     segmenter: "ExportResult | None" = None  # a pretrained model's, beside its encoder
 
 
@@ -103,7 +104,7 @@ def export_segmenter(
     frames = torch.from_numpy(np.stack([resize_pixels(each, (640, 360)) for each in scenes]))
     with torch.no_grad():
         difference = float(
-            np.mean(run_onnx(out, {"frames": frames})[0] != segmenter(frames).numpy())
+            np.mean(onnx_runner(out)({"frames": frames})[0] != segmenter(frames).numpy())
         )
     if difference > _MASK_TOLERANCE:
         recorder.warn(f"The exported masks differ from ours in {difference:.2%} of the pixels.")
@@ -162,7 +163,7 @@ def _to_onnx(network: MCJEPA, out: Path, images: Tensor) -> tuple[Tensor, str]:
         f"A ViT encoder. {ONNX_INPUT}: RGB from 0 to 1, the whole frame resized to {side} x {side}."
     )
     write_onnx(out, Tokens(network), {ONNX_INPUT: images}, {0: "batch"}, ONNX_OUTPUTS, purpose)
-    cls, _ = run_onnx(out, {ONNX_INPUT: images})
+    cls, _ = onnx_runner(out)({ONNX_INPUT: images})
     usage = (
         f"Its input '{ONNX_INPUT}' is (batch, 3, {side}, {side}), RGB from 0 to 1; its "
         f"outputs are {' and '.join(map(repr, ONNX_OUTPUTS))}."

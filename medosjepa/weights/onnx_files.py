@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +34,7 @@ def write_onnx(
             tuple(inputs.values()),
             input_names=list(inputs),
             output_names=outputs,
-            dynamic_shapes=[dict(free_axes) for _ in inputs],
+            dynamic_shapes=[dict(free_axes) for _ in inputs] if free_axes else None,
             opset_version=18,
             dynamo=True,
             verbose=False,
@@ -46,8 +46,8 @@ def write_onnx(
     write_atomically(path, program.model_proto.SerializeToString())
 
 
-def run_onnx(path: Path, inputs: Mapping[str, Tensor]) -> list[np.ndarray]:
+def onnx_runner(path: Path) -> Callable[[Mapping[str, Tensor]], list[np.ndarray]]:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return session.run(None, {name: values.numpy() for name, values in inputs.items()})
+    return lambda inputs: session.run(None, {name: each.numpy() for name, each in inputs.items()})

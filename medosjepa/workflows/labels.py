@@ -1,5 +1,6 @@
 """`labels`: show what is read from a dataset's label files, and write it as one table."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,6 +28,7 @@ def labels(
     out: StrPath | None = None,
     labels: StrPath | None = None,
     columns: Columns = None,
+    signals: str | Sequence[str] = (),
     time_unit: str | None = None,
     label_fps: float | None = None,
     folder_fps: float | None = None,
@@ -37,7 +39,7 @@ def labels(
     For segmentation masks it counts each class's pixels, and `out` gets a row a picture.
     """
     recorder = WarningRecorder(observer)
-    reading = reading_from_flags(labels, columns, time_unit, label_fps, folder_fps)
+    reading = reading_from_flags(labels, columns, time_unit, label_fps, folder_fps, signals=signals)
     out = None if out is None else Path(out)
     require_suffix(out, ".csv")
     root = Path(dataset)

@@ -1,5 +1,6 @@
 """`predict`: a fine-tuned model's outputs over a video, or over every video in a folder."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,14 +14,17 @@ from medosjepa.datasets.sources import find_sources, relative_name, require_rate
 from medosjepa.medos.model import MedOS
 from medosjepa.prediction.cases import (
     PREDICTIONS_FILE,
+    TABLE_SUFFIXES,
     Case,
     cases_of_folder,
     holds_predictions_of,
+    own_table,
+    tables_in,
 )
 from medosjepa.prediction.predict_video import PredictResult, VideoPredictor
 from medosjepa.video.viewing import Viewing
 from medosjepa.weights.store import load, read_card, weights_path
-from medosjepa.workflows.arguments import seconds_of
+from medosjepa.workflows.arguments import seconds_of, split_names
 
 
 @without_tf32()
@@ -31,6 +35,8 @@ def predict(
     out: StrPath | None = None,
     overlay: StrPath | None = None,
     episode: StrPath | None = None,
+    signals: str | Sequence[str] = (),
+    label_fps: float | None = None,
     starts_at: float | str | None = None,
     offline: bool = False,
     folder_fps: float | None = None,
@@ -39,7 +45,10 @@ def predict(
     device: str | None = None,
     observer: Observer | None = None,
 ) -> PredictResult:
-    """Write a CSV of predictions over time. `episode` is a CSV with vitals and robot state.
+    """Write a CSV of predictions over time. `episode` is a CSV with the inputs besides the picture.
+
+    For a model of signals, `video` may be such a table alone, or a folder of them. `signals` then
+    gives their headings, if those differ from training's.
 
     `starts_at` is how far into the operation the video begins, in seconds or as "12:30". With
     `offline`, the step at each moment is judged from the later frames too.
@@ -54,7 +63,15 @@ def predict(
     overlay = Path(overlay) if overlay else None
     episode = Path(episode) if episode else None
     require_suffix(overlay, ".mp4")
-    found = find_sources([video], folder_fps, Viewing.of(layout, tone))
+    is_table = video.suffix.lower() in TABLE_SUFFIXES and video.is_file()
+    found = find_sources([] if is_table else [video], folder_fps, Viewing.of(layout, tone))
+    vocabulary = read_card(model).vocabulary
+    if vocabulary and vocabulary.signals and not found.footage:
+        found.footage = tables_in(video, Path(out) if out else None)
+        if found.footage and (overlay or episode):
+            raise UserError(f"{video} has no video, so leave out --overlay and --episode.")
+    elif is_table:
+        raise UserError(f"{video} is a table, and {model} has no signals. Give a video.")
     is_own = partial(holds_predictions_of, found.footage)
     folder = Path(out or default_folder("predict", [video], is_own=is_own))
     sources = videos_outside(folder, video, found.footage)
@@ -67,6 +84,7 @@ def predict(
         summary = None
         out = folder if out else folder / PREDICTIONS_FILE
         require_suffix(out, ".csv")
+        episode = episode or own_table(sources[0])
         cases = [Case(relative_name(sources[0], video).name, sources[0], episode, out, overlay)]
         cases[0].check_outputs(recorder.note)
     else:
@@ -78,7 +96,9 @@ def predict(
     with sole_writer(summary or out):
         network = _load_finetuned(model).to(torch_device)
         model_hash = file_hash(weights_path(model))
-        predictor = VideoPredictor(network, model_hash, recorder, starts_at, offline)
+        predictor = VideoPredictor(
+            network, model_hash, recorder, starts_at, offline, split_names(signals), label_fps
+        )
         return predictor.run(cases, found.skipped, summary)
 
 

@@ -1,6 +1,6 @@
 """The flags that say how labels are read, which `labels`, `probe` and `finetune` share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ from medosjepa.core.settings.loading import build_config
 from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.core.storage.files import StrPath
 from medosjepa.formats.runs import settings_of_run
+from medosjepa.workflows.arguments import split_names
 
 Columns = str | Mapping[str, str] | None
 
@@ -20,6 +21,7 @@ def reading_from_flags(
     folder_fps: float | None,
     layout: str | None = None,
     tone: str | None = None,
+    signals: str | Sequence[str] = (),
 ) -> ReadingConfig:
     """The flags as settings, of which only those that were given count as set."""
     if isinstance(columns, Mapping):  # punctuation does not matter in a heading
@@ -29,6 +31,7 @@ def reading_from_flags(
     flags = {
         "labels": None if labels is None else str(Path(labels).absolute()),
         "columns": columns,
+        "signals": ",".join(split_names(signals)) or None,
         "time_unit": time_unit and time_unit.lower(),
         "label_fps": label_fps,
         "folder_fps": folder_fps,

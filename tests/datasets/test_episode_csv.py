@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from medosjepa import UserError
-from medosjepa.datasets.episode import class_key
+from medosjepa.core.keys import class_key
 from medosjepa.datasets.readers.episodes import read_episodes
 
 from ..label_samples import read_episode

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from medosjepa.medos.systems import System1
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import medosjepa
 from medosjepa.core.observer import Silent
-from medosjepa.medos.systems import System1
 from medosjepa.weights.store import STARTER_FILE
 
 from ..samples import as_tensor, save_image, texture

@@ -58,7 +58,7 @@ def tuned(tmp_path_factory, run):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MEDOSJEPA_CACHE", str(root / "cache"))
         patch.setattr("medosjepa.finetuning.testing._CLIP_SECONDS", 3)
-        patch.setattr("medosjepa.finetuning.inner_folds._MIN_STEPS", 40)
+        patch.setattr("medosjepa.finetuning.held_out.inner_folds._MIN_STEPS", 40)
         options = {"steps": 120, "batch_size": 32, "settings": {"heads": HEADS}, "device": "cpu"}
         return medosjepa.finetune(
             root / "data", model=run, out=root / "run", test="op5,op6", **options
@@ -73,7 +73,7 @@ def test_steps_are_recognised_from_any_point_and_forecast(tuned):
     assert scores["next_step_accuracy"] > majority["next_step_accuracy"] + 20
     assert scores["remaining_mae"] < 0.7 * majority["remaining_mae"]
     assert scores["step_ece"] < 0.25
-    assert "step_change_mae" in tuned.baselines["no_world_model"]
+    assert scores["anticipation_wmae_2"] < 0.5 * majority["anticipation_wmae_2"]
     assert "rollout_error" in tuned.baselines["shuffled_actions"]
     calibration = medosjepa.load(tuned.model).calibration
     assert calibration["temperature"] != Calibration()["temperature"]
@@ -140,7 +140,7 @@ def test_a_stream_gives_predicts_answers_whatever_comes_between_its_samples(tune
     outputs = [stream(episode.image(frame / 2), frame / 2) for frame in range(16)]
     assert [each.is_sample for each in outputs] == [True, False] * 8
     assert outputs[1].step is outputs[0].step and outputs[1].risk is None
-    assert not np.array_equal(outputs[1].salience, outputs[0].salience)
+    assert outputs[1].salience is outputs[0].salience and outputs[1].time == 0.5
     streamed = [[each.step[0], each.surprise, each.remaining] for each in outputs[::2]]
     names = ("step:clip", "surprise", "remaining_minutes")
     predicted = np.array([column(out, name) for name in names], float).T
@@ -163,13 +163,13 @@ def test_sparse_frames_set_the_rate_and_each_part_can_be_left_out(run, part):
     assert model.config.vocabulary.sample_rate == 0.25
     parts = {"system2": model.system2, "world_model": model.world}
     assert [name for name, each in parts.items() if each is None] == (
-        [part] if part in parts else []
+        {"memory": ["system2"]}.get(part, [part] if part in parts else [])
     )
     assert "next_step_accuracy" in result.metrics
 
 
 def test_a_trial_run_is_calibrated_once_when_it_is_extended(run, monkeypatch):
-    monkeypatch.setattr("medosjepa.finetuning.inner_folds._MIN_STEPS", 3)
+    monkeypatch.setattr("medosjepa.finetuning.held_out.inner_folds._MIN_STEPS", 3)
     for seed in range(3):
         save_frames(Path(f"data/op{seed}"), Plain(seed), range(4))
         Path(f"data/op{seed}.csv").write_text("time,step\n0,early\n2,late\n")
@@ -181,7 +181,7 @@ def test_a_trial_run_is_calibrated_once_when_it_is_extended(run, monkeypatch):
 
     assert not calibration_after(2)["is_fitted"]
     assert (fitted := calibration_after(3))["is_fitted"]
-    monkeypatch.setattr("medosjepa.finetuning.task.held_out_answers", None)
+    monkeypatch.setattr("medosjepa.finetuning.task.fit_on_inner_folds", None)
     assert calibration_after(4) == fitted
 
 

@@ -160,7 +160,7 @@ def test_workers_read_the_pixels_ahead_and_change_no_weight(tune, monkeypatch):
 def test_a_killed_run_resumes_exactly_and_only_unfreezing_moves_the_backbone(
     tune, run, freeze, monkeypatch
 ):
-    monkeypatch.setattr("medosjepa.finetuning.inner_folds._MIN_STEPS", 1)
+    monkeypatch.setattr("medosjepa.finetuning.held_out.inner_folds._MIN_STEPS", 1)
     heads = SMALL["heads"] | {"relative_appearance": True}
     options = {"freeze": freeze, "settings": {"checkpoint_every": 2, "heads": heads}}
     unbroken = tune("unbroken", **options)

@@ -10,8 +10,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import medosjepa
+from medosjepa.formats.chain_rollouts import rollouts_of
 from medosjepa.formats.design_1 import LaggedMemory, MarkovChain, MarkovFilter
 from medosjepa.mcjepa.frame_features import FrameFeatures, appearance_of
+from medosjepa.medos.answers import Answers
+from medosjepa.medos.course.step_chain import StepChain
 from medosjepa.training.saving import read_header
 
 
@@ -24,6 +27,31 @@ def three_steps_in_order():
     rates = (torch.eye(3).roll(1, 1).triu() + 0.01).fill_diagonal_(0) / 30
     chain.rates.copy_(rates - rates.sum(1).diag())
     return chain
+
+
+def filtered(chain, evidence, gaps):
+    seconds = torch.from_numpy(gaps)
+    return MarkovFilter(chain)(Answers(step_evidence=evidence), seconds, seconds.cumsum(0)).step
+
+
+@pytest.mark.parametrize(("steps", "period"), [(4, 0.04), (7, 30), (70, 1)])
+def test_rollouts_equal_the_plain_exponentials(steps, period):
+    rng = np.random.default_rng(steps)
+    labels = [rng.permutation(steps).repeat(rng.integers(1, 90, steps)) for _ in range(3)]
+    chain = StepChain(steps)
+    chain.fit([(period * np.arange(len(each)), each, True) for each in labels], period)
+    rates = chain.rates.double()
+    beliefs = rng.dirichlet(np.full(len(rates), 0.05), 200)
+    forecasts = rollouts_of(chain, torch.from_numpy(beliefs))
+    horizons = np.geomspace(0.25, 86_400, 160)
+    step_of = torch.arange(len(rates)) // chain.stages
+    for name, kept, cap in (
+        ("step_change", step_of[:, None] == step_of, 5),
+        ("remaining", True, 1e9),
+    ):
+        survival = np.stack([torch.matrix_exp(rates * kept * t).sum(1) for t in horizons], 1)
+        expected = horizons[(beliefs @ survival > 0.5).sum(1).clip(max=159)] / 60
+        np.testing.assert_allclose(forecasts[name], expected.clip(max=cap), rtol=1e-6)
 
 
 def test_the_step_filter_takes_one_matrix_exponential_a_distinct_gap_on_the_cpu(
@@ -47,7 +75,7 @@ def test_the_step_filter_takes_one_matrix_exponential_a_distinct_gap_on_the_cpu(
         return matrix_exp(matrix)
 
     monkeypatch.setattr(torch.linalg, "matrix_exp", recording)
-    beliefs = MarkovFilter(chain.to(device))(evidence.log().to(device), gaps, gaps.cumsum())
+    beliefs = filtered(chain.to(device), evidence.log().to(device), gaps)
     torch.testing.assert_close(beliefs.cpu(), torch.stack(expected))
     assert device_types == ["cpu"] * 3
 
@@ -55,8 +83,7 @@ def test_the_step_filter_takes_one_matrix_exponential_a_distinct_gap_on_the_cpu(
 def test_the_step_filter_overrules_a_flicker_and_follows_a_change(device):
     predicted_classes = torch.tensor([0] * 5 + [2] + [0] * 4 + [1] * 5)
     evidence = (0.1 + 0.7 * torch.eye(3)[predicted_classes]).log().to(device)
-    step_filter = MarkovFilter(three_steps_in_order().to(device))
-    beliefs = step_filter(evidence, np.ones(15), np.arange(15.0)).argmax(1)
+    beliefs = filtered(three_steps_in_order().to(device), evidence, np.ones(15)).argmax(1)
     assert beliefs[:10].tolist() == [0] * 10 and beliefs[-2:].tolist() == [1, 1]
 
 

@@ -7,7 +7,7 @@ from medosjepa.core.constants import POSE
 from medosjepa.core.settings.medos import HeadsConfig, MedOSConfig, Vocabulary
 from medosjepa.datasets.kinematics import Kinematics
 from medosjepa.finetuning.loss import box_cover
-from medosjepa.mcjepa.frame_features import MOTION_FEATURES, frame_features
+from medosjepa.mcjepa.frame_features import frame_features
 from medosjepa.medos.heads import heatmap_peaks, waypoint_readout
 from medosjepa.medos.layers import Standardise
 from medosjepa.medos.operation import Operation
@@ -51,33 +51,23 @@ def test_a_head_without_labels_gives_nothing(device):
 @pytest.mark.parametrize(
     ("ablation", "left"),
     [
-        ({}, {"memory", "transformer", "filter"}),
-        ({"memory": False}, {"transformer", "filter"}),
-        ({"transformer": False}, {"memory", "filter"}),
-        ({"step_memory": 0}, {"memory", "transformer"}),
+        ({}, {"memory", "filter"}),
+        ({"memory": False}, {"filter"}),
+        ({"step_memory": 0}, {"memory"}),
         ({"system2": False}, set()),
     ],
 )
-def test_each_part_of_system_2_can_be_left_out_by_itself(ablation, left):
+def test_the_memory_and_the_filter_can_each_be_left_out(ablation, left):
     model = random_medos("cpu", HeadsConfig(**ablation), heads=("step",), tools=0)
     model.step_chain.fit([(np.arange(20.0), np.repeat([0, 1], 10), True)], period=1)
-    features = frame_features(model.backbone, torch.rand(3, 3, 32, 32))
-    features = features.with_motion(torch.randn(3, MOTION_FEATURES), features.own_motion)
-
-    def last_answers(rows, starts_at):
-        operation = Operation(model, starts_at)
-        times = np.arange(2.0)
-        outputs = operation.observe(features[torch.tensor(rows)], times, model.absent_inputs(2))
-        answers = operation.answer(*outputs, times)
-        return answers.step_evidence[-1].exp(), answers.step[-1]
-
-    evidence, filtered = last_answers([0, 2], 0)
-    others = {
-        "memory": last_answers([1, 2], 0)[0],
-        "transformer": last_answers([0, 2], 600)[0],  # it alone sees the clock
-        "filter": filtered,
-    }
-    assert {part for part, other in others.items() if not torch.allclose(other, evidence)} == left
+    model.calibration["trust_step"] = 1
+    for parameter in model.system2.parameters() if model.system2 else ():
+        torch.nn.init.normal_(parameter, std=0.1)
+    features = frame_features(model.backbone, torch.rand(2, 3, 32, 32))
+    answers = Operation(model, 0)(features, torch.arange(2.0).double(), model.absent_inputs(2))
+    stages = answers.step_evidence.exp(), answers.step_prior, answers.step
+    changes = {"filter": stages[:2], "memory": stages[1:]}
+    assert {part for part, (a, b) in changes.items() if not torch.allclose(a[1], b[1])} == left
 
 
 def test_the_planner_finds_the_actions_of_a_known_world(device):

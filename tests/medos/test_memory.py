@@ -35,11 +35,11 @@ def test_the_memory_keeps_the_first_sample_in_constant_space(device):
     sizes = set()
     for rows in torch.arange(3000, device=device).split(500):
         recall = memory.add(features_of(values[rows]), times[rows])
-        sizes.add(sum(each.numel() for each in vars(memory).values()))
+        sizes.add(sum(each.numel() for each in memory.state.values()))
     assert len(sizes) == 1
     assert recall.mean_appearance[-1].tolist() == pytest.approx([1, 1], rel=1e-3)
     assert recall.ages[-1, -1].item() == pytest.approx(1499.5, rel=1e-3)
-    assert recall.visual[-1, :4].abs().max() < 1e-6
+    assert recall.visual[-1, :3].abs().max() < 1e-6
 
 
 def test_trainings_estimate_of_the_memory_is_the_exact_one_on_average():
@@ -56,7 +56,7 @@ def test_trainings_estimate_of_the_memory_is_the_exact_one_on_average():
     torch.testing.assert_close(recall.ages[whole].mean(0), exact.ages[-1], atol=0.05, rtol=0.1)
 
 
-def test_stretches_begin_anywhere_in_their_own_video_and_often_hide_the_clock():
+def test_stretches_begin_anywhere_in_their_own_video():
     data = one_video(1000)
     data.first_rows[400:] = 400
     drawn = draw_stretches(data, torch.full((2000,), 999), BatchRNG(CPU, 0))
@@ -64,16 +64,7 @@ def test_stretches_begin_anywhere_in_their_own_video_and_often_hide_the_clock():
     lengths = 1000 - drawn.rows.amin(1)
     for low, high in ((1, 1), (2, 20), (21, 200), (201, 600)):
         assert ((lengths >= low) & (lengths <= high)).float().mean() > 0.04
-    assert 0.3 < drawn.clock.isnan().float().mean() < 0.6
     assert (lengths[drawn.is_single] == 1).all()
-
-
-def test_without_a_clock_a_short_past_says_nothing_of_the_time():
-    def share_of_short_and_hidden(row):
-        drawn = draw_stretches(one_video(1000), torch.full((4000,), row), BatchRNG(CPU, row))
-        return (drawn.clock.isnan() & (row - drawn.rows.amin(1) < 5)).float().mean().item()
-
-    assert share_of_short_and_hidden(4) == pytest.approx(share_of_short_and_hidden(900), rel=0.2)
 
 
 def test_the_kept_patches_are_the_most_salient_with_their_places():

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
+import torch
 
 from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.datasets.forecasts import END, closing_steps, forecast_targets
 from medosjepa.evaluation.label_metrics import calibration_error
-from medosjepa.medos.step_chain import ChainInference, StepChain
+from medosjepa.medos.course.step_chain import ChainInference, StepChain
 
 STEPS = np.repeat([0, 1, 2], [60, 240, 120])  # one sample a second
 
@@ -16,24 +17,33 @@ def chain():
     return ChainInference(fitted, memory=1)
 
 
-def follow(chain, seen, starts_at):
+def start(chain, seconds):
+    return chain.start(torch.tensor(np.nan if seconds is None else seconds).double())
+
+
+def evidence(seen):
     gaps = np.diff(np.arange(len(seen)), prepend=-np.inf)
-    likelihoods = chain.likelihoods(np.log(0.05 + 0.85 * np.eye(3)[seen]), gaps, 5)
-    beliefs = chain.filtered(chain.start(starts_at), likelihoods, gaps)
+    return torch.tensor(np.log(0.05 + 0.85 * np.eye(3)[seen])), torch.tensor(gaps)
+
+
+def follow(chain, seen, starts_at):
+    log_probs, gaps = evidence(seen)
+    likelihoods = chain.likelihoods(log_probs, gaps, 5)
+    beliefs = chain.filtered(start(chain, starts_at), likelihoods, gaps)
     return beliefs, chain.smoothed(beliefs, likelihoods, gaps)
 
 
 def test_the_start_is_known_given_or_anywhere(chain):
-    assert chain.steps(chain.start(0))[0] > 0.99
-    assert [chain.steps(chain.start(time)).argmax() for time in (150, 450)] == [1, 2]
-    assert chain.steps(chain.start(None)) == pytest.approx(np.bincount(STEPS) / 420)
-    assert np.isfinite(chain.start(48 * 3600)).all()
+    assert chain.steps(start(chain, 0))[0] > 0.99
+    assert [chain.steps(start(chain, time)).argmax() for time in (150, 450)] == [1, 2]
+    assert chain.steps(start(chain, None)).numpy() == pytest.approx(np.bincount(STEPS) / 420)
+    assert start(chain, 48 * 3600).isfinite().all()
 
 
 def test_a_flicker_is_overruled_and_hindsight_removes_the_lag(chain):
     seen = STEPS.copy()
     seen[150:156] = 0
-    online, offline = (chain.steps(each).argmax(1) for each in follow(chain, seen, 0))
+    online, offline = (chain.steps(each).argmax(1).numpy() for each in follow(chain, seen, 0))
     assert (online[100:290] == 1).all()
     assert (offline != STEPS).sum() < (online != STEPS).sum() / 2 < 10
 
@@ -44,21 +54,11 @@ def test_a_clip_is_judged_by_its_pictures_unless_it_is_said_to_be_the_start(chai
 
 
 def test_one_wrong_first_frame_does_not_decide_a_clip(chain):
-    log_probs = np.log(0.05 + 0.85 * np.eye(3)[[0, 2, 2, 2]])
-    gaps = np.array([np.inf, 1, 1, 1])
+    log_probs, gaps = evidence([0, 2, 2, 2])
     likelihoods = chain.likelihoods(log_probs, gaps, 60)
-    assert chain.steps(chain.filtered(chain.start(None), likelihoods, gaps))[-1].argmax() == 2
-    later = chain.likelihoods(log_probs[2:], gaps[2:], 60, (log_probs[:2].sum(0), 2))
+    assert chain.steps(chain.filtered(start(chain, None), likelihoods, gaps))[-1].argmax() == 2
+    later = chain.likelihoods(log_probs[2:], gaps[2:], 60, log_probs[:2].sum(0), 2)
     np.testing.assert_allclose(later, likelihoods[2:])
-
-
-def test_rollouts_name_the_next_step_and_count_down(chain):
-    ahead = chain.forecasts(follow(chain, STEPS, 0)[0])
-    assert ahead["next_step"][[30, 200, 400]].argmax(1).tolist() == [1, 2, 3]
-    assert ahead["next_step"].sum(1) == pytest.approx(1)
-    assert ahead["remaining"][0] == pytest.approx(7, rel=0.15)
-    assert ahead["step_change"][70] == pytest.approx(230 / 60, rel=0.35)  # a median, and so less
-    assert ahead["step_change"][290] < 0.8 * ahead["step_change"][70]
 
 
 def test_targets_are_known_only_where_the_labels_show_them():

@@ -20,6 +20,7 @@ from medosjepa.core.settings.reading import ReadingConfig
 # These bound a run's length if the user gives no steps, minutes or epochs.
 _MIN_STEPS = 400
 _MAX_STEPS = 20_000
+_MAX_STEPS_WITHOUT_PICTURE = 1200  # a few columns are soon learned, and System 2 does the rest
 _MASK_EPOCHS = 40  # in place of the default `epochs`, which suits the samples of videos
 
 
@@ -57,7 +58,8 @@ class FinetuneConfig(TrainingConfig):
         steps = math.ceil(self.epochs * samples / self.batch_size)
         if "epochs" not in self.model_fields_set:
             epochs = _MASK_EPOCHS if of_masks else self.epochs
-            steps = min(max(math.ceil(epochs * samples / self.batch_size), _MIN_STEPS), _MAX_STEPS)
+            most = _MAX_STEPS_WITHOUT_PICTURE if "picture" in self.without else _MAX_STEPS
+            steps = min(max(math.ceil(epochs * samples / self.batch_size), _MIN_STEPS), most)
         changes = {"steps": steps}
         if "evaluate_every" not in self.model_fields_set:
             changes["evaluate_every"] = max(self.evaluate_every, steps // 20)

@@ -16,6 +16,7 @@ REMOVED_SETTINGS = {
     "compress_teacher": "Remove it. A student starts from random weights, or from --init.",
     "heads.design": "Remove it. Only one design is trained, and older models still load.",
     "heads.queries": "Remove it. Patch attention is not trained, and older models still load.",
+    "heads.slow_layers": "Remove it. System 2 is one LSTM layer, and older models still load.",
     "reading.infer": (
         "Remove it: labels are always read as with true. Check them with `medosjepa labels`, and "
         "correct them with --columns or --time-unit."

@@ -15,8 +15,13 @@ class ReadingConfig(Settings):
 
     labels: str | None = None  # a file, folder or pattern; None is the dataset's own folder
     columns: str | None = None  # such as "step=Behavior,start=Onset"
+    signals: str | None = None  # the headings of columns that are inputs, such as "Hook,Clipper"
     time_unit: TimeUnit | None = None  # of times whose heading names none
     label_fps: Rate | None = None  # at which the labels count frames; None is the video's rate
     folder_fps: Rate | None = None  # at which the names of pictures count frames; None is 1
     layout: str | None = None  # as --layout; None guesses it from the picture
     tone: str | None = None  # as --tone; None follows the video's tag
+
+    @property
+    def signal_headings(self) -> list[str]:
+        return [each.strip() for each in (self.signals or "").split(",") if each.strip()]

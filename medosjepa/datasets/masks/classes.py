@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from medosjepa.core.errors import UserError
+from medosjepa.core.keys import class_key
 from medosjepa.core.text import printable
-from medosjepa.datasets.episode import Warn, class_key
+from medosjepa.datasets.episode import Warn
 from medosjepa.datasets.masks.mask_files import GREY_STEP, MAX_CLASSES, SMOOTHED, MaskFile
 from medosjepa.datasets.segmentation import BACKGROUND, UNKNOWN
 

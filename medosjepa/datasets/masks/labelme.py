@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from medosjepa.datasets.episode import Warn, check_label_file, class_key
+from medosjepa.core.keys import class_key
+from medosjepa.datasets.episode import Warn, check_label_file
 from medosjepa.datasets.masks.listing import Listing
 from medosjepa.datasets.masks.shapes import (
     Drawing,

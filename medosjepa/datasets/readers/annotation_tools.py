@@ -8,15 +8,16 @@ from urllib.parse import unquote
 from xml.etree.ElementTree import Element
 
 from medosjepa.core.errors import UserError
+from medosjepa.core.keys import column_name
 from medosjepa.datasets.episode import Warn
 from medosjepa.datasets.tables.headings import is_elan_time, is_label_heading
 from medosjepa.datasets.tables.layout import Layout
-from medosjepa.datasets.tables.table import Table, column_name
+from medosjepa.datasets.tables.table import Table
 from medosjepa.datasets.tables.tiers import Annotation
 from medosjepa.video.reader import VIDEO_SUFFIXES
 
 # In MultiBypass140 these lie over the phases, and are no part of their sequence.
-_NOT_PHASES = ("out_of_body", "severe_index")
+_NOT_PHASES = {"out_of_body": "", "severe_index": "adverse_event"}  # with the tier of each
 
 
 def elan(path: Path, root: Element, layout: Layout, warn: Warn) -> Iterator[Annotation]:
@@ -129,6 +130,6 @@ def multibypass(path: Path, labels: Any, layout: Layout, warn: Warn) -> Iterator
     for key, tier in (("phases", "step"), ("steps", "action")):
         for number, entry in enumerate(labels[key], 1):
             name = str(entry["label_name"] or "")
-            if name not in _NOT_PHASES:
+            if own := _NOT_PHASES.get(name, tier):
                 start, end = (float(entry[bound]) / 1000 for bound in ("start", "end"))
-                yield Annotation(f"entry {number} of {key}", "", start, end, {tier: name})
+                yield Annotation(f"entry {number} of {key}", "", start, end, {own: name})

@@ -2,10 +2,11 @@
 
 import re
 
+from medosjepa.core.keys import column_name
 from medosjepa.datasets.episode import Warn, row_error
 from medosjepa.datasets.tables.headings import is_label_heading
 from medosjepa.datasets.tables.layout import Layout
-from medosjepa.datasets.tables.table import Table, column_name
+from medosjepa.datasets.tables.table import Table
 
 _OFFSET = re.compile(r"(?i)time offset \(s\)[\s,;\"]+(-?[0-9]+(?:[.][0-9]+|,[0-9]+)?)")
 

@@ -9,10 +9,10 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from medosjepa.core.errors import UserError
+from medosjepa.core.keys import column_name
 from medosjepa.datasets.episode import BOX, MAX_LABEL_LINES, Warn, row_error
 from medosjepa.datasets.tables.headings import is_label_heading, label_headings
 from medosjepa.datasets.tables.layout import Layout
-from medosjepa.datasets.tables.table import column_name
 from medosjepa.datasets.tables.tiers import Annotation
 
 _CORNERS = ("xtl", "ytl", "xbr", "ybr")  # in pixels

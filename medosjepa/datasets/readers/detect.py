@@ -10,7 +10,8 @@ from medosjepa.datasets.episode import Dataset, Warn
 from medosjepa.datasets.masks.reading import holds_masks
 from medosjepa.datasets.readers.episodes import read_episodes
 from medosjepa.datasets.readers.label_formats import FOLDER_LAYOUTS
-from medosjepa.datasets.tables.layout import parse_columns, warn_of_fixed_format
+from medosjepa.datasets.readers.signals import with_signals
+from medosjepa.datasets.tables.layout import Layout, warn_of_fixed_format
 from medosjepa.video.reader import VIDEO_SUFFIXES
 from medosjepa.video.viewing import Viewing
 
@@ -26,7 +27,7 @@ def read_dataset(root: Path, warn: Warn, reading: ReadingConfig | None = None) -
             "elsewhere with --labels."
         )
     viewing = Viewing.of(reading.layout, reading.tone)
-    parse_columns(reading.columns)  # checked first, so that its error is not blamed on a file
+    Layout().overridden(reading)  # checked first, so that its error is not blamed on a file
     try:
         dataset = _read_own_layout(root, Path(reading.labels or root), reading, warn)
         if dataset is None:
@@ -48,7 +49,7 @@ def read_dataset(root: Path, warn: Warn, reading: ReadingConfig | None = None) -
         raise UserError(f"{count} videos in {root} are called {name}. Rename or remove one.")
     for episode in dataset.episodes:
         episode.source = episode.source.viewed(viewing)
-    return dataset
+    return with_signals(dataset, reading.signal_headings, warn) if reading.signals else dataset
 
 
 def _read_own_layout(

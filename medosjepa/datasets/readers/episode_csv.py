@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from medosjepa.core.errors import UserError
-from medosjepa.datasets.episode import BOX, Episode, Signals, TimeSeries, Warn, class_key, row_error
+from medosjepa.core.keys import class_key
+from medosjepa.core.settings.reading import ReadingConfig
+from medosjepa.datasets.episode import BOX, Episode, Signals, TimeSeries, Warn, row_error
 from medosjepa.datasets.kinematics import Kinematics, rotation_matrices
 from medosjepa.datasets.readers.label_files import open_label_file
 from medosjepa.datasets.readers.overlaps import (
@@ -16,6 +18,7 @@ from medosjepa.datasets.readers.overlaps import (
     single_steps,
     without_overlaps,
 )
+from medosjepa.datasets.readers.signals import risk_of_events, signal_series
 from medosjepa.datasets.spans import Span
 from medosjepa.datasets.tables.columns import LabelTable
 from medosjepa.datasets.tables.table import Table
@@ -54,6 +57,11 @@ def episode_of(
     if (boxes := _boxes(table)) is not None:
         episode.boxes = series(boxes, joined_boxes)
     found = list(episode.label_series().values())
+    if "adverse_event" in table.columns:
+        risk = risk_of_events(table, "adverse_event", timeline)
+        if risk and episode.risk:
+            raise UserError(f"{table.path} has both a risk and adverse events. Keep one of them.")
+        episode.risk = risk or episode.risk
     if episode.step:
         if "end" in labels.times:
             _warn_of_marked_changes(episode.step, warn)
@@ -72,9 +80,11 @@ def _warn_of_marked_changes(steps: TimeSeries, warn: Warn) -> None:
         )
 
 
-def read_signals(source: Source, path: Path, warn: Warn) -> Signals:
+def read_signals(source: Source, path: Path, warn: Warn, reading: ReadingConfig) -> Signals:
     """Reads an episode's inputs from the file at `path`, and leaves its labels unread."""
-    labels = open_label_file(path, warn)[0].labels
+    labels = open_label_file(path, warn, reading)[0].labels
+    if any(len(labels.table.values(name)) > 1 for name in labels.video_columns):
+        raise UserError(f"{path} has the rows of several operations. Give each a file of its own.")
     return _signals(labels.table, Timeline(labels, source, warn))
 
 
@@ -96,7 +106,9 @@ def _signals(table: Table, timeline: Timeline) -> Signals:
             values = table.numbers(column) if table.is_numeric(column) else _texts(table, column)
             if series := timeline.input_series(values, np.inf):
                 signals.context[name] = series
-        if unit and kind in ("vital", "context", "gripper", "gripper2"):
+        elif kind == "signal" and (series := signal_series(table, column, timeline)):
+            signals.columns[name] = series
+        if unit and kind in ("vital", "context", "signal", "gripper", "gripper2"):
             signals.units[column] = unit
     return signals
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from medosjepa.core.errors import UserError
 from medosjepa.core.settings.reading import ReadingConfig
+from medosjepa.core.text import first_few
 from medosjepa.datasets.episode import EPISODES, Dataset, Episode, Signals, Warn, check_label_file
 from medosjepa.datasets.readers.label_files import LABEL_SUFFIXES, WORKBOOKS
 from medosjepa.datasets.readers.label_formats import PUBLIC_SETS, PublicSet
@@ -23,11 +24,15 @@ from medosjepa.datasets.readers.patients import join_patients, name_marks
 from medosjepa.datasets.sources import find_sources
 from medosjepa.datasets.spans import first_time
 from medosjepa.datasets.tables.layout import Layout, parse_columns, warn_of_fixed_format
-from medosjepa.video.frames import Source
+from medosjepa.video.frames import NoVideo, Source
 from medosjepa.video.images import ImageSequence
 
 _SAMPLE_RATE = 1  # samples a second
 _SAMPLE_RATE_WITH_ROBOT = 3
+_NO_VIDEO = (
+    "It has no video, nor a folder of numbered frames. To learn from tables alone, name their "
+    "inputs with --signals."
+)
 _HOW_TO_CONVERT = (
     "Save the labels as a CSV with the columns video, start, end and step, or point to them with "
     "--labels. docs/datasets.md lists the formats that are read."
@@ -88,6 +93,9 @@ def read_episodes(
     if root.is_dir():  # the files beside a single video are mostly those of others
         _warn_of_left_out(reader.left_out, unlabelled, warn)
     reader.pass_on_warnings(warn)
+    alone = [names[n] for n in videos if isinstance(sources[n], NoVideo)]
+    if 0 < len(alone) < len(videos):
+        warn(f"{len(alone)} episode(s) have no video, only signals: {first_few(alone)}.")
     _warn_of_idle_flags(reading, reader.units, parts, sources, warn)
     episodes = [_merged(names[video], reader.parts[video], warn) for video in videos]
     if finds_patients:
@@ -146,7 +154,7 @@ def _nothing_found(root: Path, sources: list[Source], left_out: dict[Path, str])
         left_out, key=lambda path: ("readme" in path.name.lower(), path.suffix != ".csv")
     )
     more = f" and {len(paths) - 5} more" if len(paths) > 5 else ""
-    cause = left_out[paths[0]] if sources else "It has no video, nor a folder of numbered frames."
+    cause = left_out[paths[0]] if sources else _NO_VIDEO
     seen = ", ".join(path.name for path in paths[:5]) + more
     return UserError(f"No labels were found in {root}, among {seen}. {cause} {_HOW_TO_CONVERT}")
 
@@ -194,10 +202,12 @@ def _merged(name: str, parts: list[Part], warn: Warn) -> Episode:
         given: dict[str, object] = {**part.episode.label_series()}
         if signals.vitals or signals.context or signals.robot:
             given["signals"] = signals
+        given |= {f"signal {name}": series for name, series in signals.columns.items()}
         for field, value in given.items():
             first = origins.setdefault(field, part)
             if first is part:
-                setattr(episode, field, value)
+                if not field.startswith("signal "):
+                    setattr(episode, field, value)
                 continue
             places = [" ".join(filter(None, [str(p.file), p.sheet.title])) for p in (first, part)]
             problem = f"{places[0]} and {places[1]} both give the {field} of {name}."
@@ -214,6 +224,12 @@ def _merged(name: str, parts: list[Part], warn: Warn) -> Episode:
     for field, series in episode.label_series().items():
         if rates[field] and not episode.signals.frame_rate:
             setattr(episode, field, series.later(first_time(episode.source)))
+    for field, part in origins.items():
+        if (name := field.removeprefix("signal ")) != field:
+            delay = (
+                first_time(episode.source) if rates[field] and not episode.signals.frame_rate else 0
+            )
+            episode.signals.columns[name] = part.episode.signals.columns[name].later(delay)
     return episode
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from medosjepa.core.errors import UserError
+from medosjepa.core.keys import column_name
 from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.episode import EPISODES, NotLabels, Warn, place_name, read_label_text
 from medosjepa.datasets.readers.label_formats import TEXT, TOOL_FILES, TOOL_TABLES
@@ -13,7 +14,7 @@ from medosjepa.datasets.tables.columns import LabelTable, interpret
 from medosjepa.datasets.tables.csv_table import find_header, parse_csv
 from medosjepa.datasets.tables.headerless import read_headerless
 from medosjepa.datasets.tables.layout import TIME_ROLES, Layout
-from medosjepa.datasets.tables.table import Table, column_name, count_filled
+from medosjepa.datasets.tables.table import Table, count_filled
 from medosjepa.datasets.tables.tiers import tier_table
 from medosjepa.datasets.tables.workbook import read_sheets
 

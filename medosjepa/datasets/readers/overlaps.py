@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from medosjepa.core.errors import UserError
+from medosjepa.core.keys import class_key
 from medosjepa.datasets.episode import (
     CLASS_SEPARATOR,
     NO_CLASS,
     Dataset,
     TimeSeries,
     Warn,
-    class_key,
     row_error,
 )
 from medosjepa.datasets.labels import spelled_classes

@@ -22,6 +22,7 @@ from medosjepa.video.reader import VIDEO_SUFFIXES
 _FILLER = {
     *"label annotation phase step action tool instrument gesture event segment timestamp".split(),
     *"video frame image left continuous discrete gt export predict project boris elan".split(),
+    *"signal vital log".split(),
 }
 _SUFFIXES = re.compile(
     f"({'|'.join(map(re.escape, [*VIDEO_SUFFIXES, *LABEL_SUFFIXES]))}){{1,2}}$", re.IGNORECASE
@@ -72,7 +73,7 @@ def relative_names(root: Path, sources: list[Source]) -> list[str]:
     """Each video's path within the dataset, without its suffix."""
     is_alone = [Path(source.name) for source in sources] == [root]
     return [
-        stem.absolute().name if is_alone else stem.relative_to(root).as_posix()
+        stem.absolute().name if is_alone else Path(os.path.relpath(stem, root)).as_posix()
         for stem in map(stem_of, sources)
     ]
 
@@ -173,6 +174,12 @@ class VideoIndex:
     def may_name(self, path: Path) -> bool:
         """Whether a file is named after a video, or like a file for all of them."""
         return names_no_video(path) or self.find(str(path.absolute()), path) is not None
+
+
+def episode_key(name: str) -> tuple[str, ...]:
+    """What the names of one episode's tables share, as case01_log and Case_1_phases do."""
+    last = _parts(name)[-1:] or [name]
+    return _key(last[0]) or (last[0],)
 
 
 def names_no_video(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """Sorting the rows of label files by the video that they belong to."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,17 +8,18 @@ from pathlib import Path
 
 from medosjepa.core.errors import UserError
 from medosjepa.core.settings.reading import ReadingConfig
+from medosjepa.core.storage.default_paths import safe_name
 from medosjepa.datasets.episode import Episode, NotLabels, Unparsable, Warn, row_error
 from medosjepa.datasets.readers import patients
 from medosjepa.datasets.readers.episode_csv import episode_of
 from medosjepa.datasets.readers.label_files import Sheet, open_label_file, table_texts
-from medosjepa.datasets.readers.pairing import VideoIndex, names_no_video
+from medosjepa.datasets.readers.pairing import VideoIndex, episode_key, names_no_video
 from medosjepa.datasets.spans import check_spans
 from medosjepa.datasets.tables.columns import LabelTable
 from medosjepa.datasets.tables.csv_table import find_header, parse_csv
 from medosjepa.datasets.tables.headings import VIDEO, is_label_heading
 from medosjepa.datasets.tables.layout import Layout
-from medosjepa.video.frames import Source
+from medosjepa.video.frames import NoVideo, Source
 
 # A README or a recorder's own file has one of these. If it cannot be read, that is no fault.
 GENERAL_SUFFIXES = (".txt", ".xml", ".json")
@@ -39,6 +41,8 @@ class Part:
 class PartReader:
     """Reads label files, and keeps what each says of each video.
 
+    With --signals, a table that names no video is an episode too, and joins `sources` and `names`.
+
     Attributes:
         parts: What has been read, by the video's index in `sources`.
         marks: What the tables say of each video's patient, by the same index.
@@ -51,6 +55,8 @@ class PartReader:
     ) -> None:
         self._sources = sources
         self._names = names
+        self._video_count = len(sources)
+        self._without_video: dict[tuple, int] = {}  # by `episode_key`
         self._index = VideoIndex(sources, names)
         self._reading = reading
         self._layout = replace(layout, is_video=self._index.has)
@@ -71,7 +77,7 @@ class PartReader:
         }
         own = set(beside.values())
         for path in (path for path in files if path not in own):
-            if beside and len(labelled) == len(self._sources):
+            if beside and not self._reading.signals and len(labelled) == len(self._sources):
                 self.left_out[path] = f"{path} is not read, since each video has a CSV of its name."
             else:
                 self._read(path)
@@ -100,7 +106,7 @@ class PartReader:
                 name = self._names[video]
                 episode, span = episode_of(name, self._sources[video], labels, warnings.append)
                 self.marks[video] |= patients.column_marks(labels.table, labels.patient_columns)
-                if span or video == named:
+                if span or video == named or episode.risk or episode.signals.columns:
                     self.parts[video].append(Part(episode, sheet, video == named))
                     self.left_out.pop(path, None)
                 elif path in self.left_out:
@@ -171,6 +177,8 @@ class PartReader:
             ]
             labels = replace(labels, video_columns=columns)
         cells, videos = self._video_column(labels)
+        if self._reading.signals and named is None and len(videos) > 1:
+            videos = {c: self._table_only(path, c) if v is None else v for c, v in videos.items()}
         matched = set(videos.values()) - {None}
         if matched and (named is None or len(videos) > 1):
             yield from _by_video(labels, cells, videos, warn)
@@ -180,15 +188,36 @@ class PartReader:
             video = self._index.find(sheet.title, path)
         if video is None and not videos:
             video = self._index.find(str(path.absolute()), path)
-        is_only_pair = len(self._sources) == 1 and len(videos) < 2
+        is_only_pair = self._video_count == 1 and len(videos) < 2
         if video is None and is_only_pair and (is_asked or (names_no_video(path) and not videos)):
             video = 0
+        if video is None and self._reading.signals:
+            is_sheet = sheet.title and not re.fullmatch("(?i)sheet ?1", sheet.title)
+            yield (
+                self._table_only(path, next(iter(videos), sheet.title if is_sheet else "")),
+                labels,
+            )
+            return
         if video is None:
             warn(f"Left out the sheet {sheet.title} of {path}: it names no video that is here.")
             return
         if matched - {video} or (videos and named is None):
             warn(f"{path} is read for {self._names[video]}, though it names {next(iter(videos))}.")
         yield video, labels
+
+    def _table_only(self, path: Path, part: str) -> int:
+        """The index of the episode that `part` of this file names, or else the file itself."""
+        folder = path.parent.absolute()
+        is_general = not part and names_no_video(path)  # as in case01/labels.csv
+        name = part or (folder.name if is_general else path.stem)
+        key = (*episode_key(name), *([] if part else [folder.parent if is_general else folder]))
+        if key not in self._without_video:
+            self._without_video[key] = len(self._sources)
+            shown = path.with_name(f"{safe_name(name)}{path.suffix}") if part else path
+            self._sources.append(NoVideo(str(shown), [path], part))
+            name = re.sub(r"[/\\]", "_", name).lstrip(".")  # it will name a file
+            self._names.append(f"{folder.name}/{name}" if name in self._names else name)
+        return self._without_video[key]
 
     def _video_column(self, labels: LabelTable) -> tuple[list[str], dict[str, int | None]]:
         """The cells of the column that names videos, and the video of each; or nothing."""

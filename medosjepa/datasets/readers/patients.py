@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from medosjepa.datasets.episode import Episode, class_key
+from medosjepa.core.keys import class_key
+from medosjepa.datasets.episode import Episode
 from medosjepa.datasets.tables.table import Table
 
 Mark = tuple[str, ...]  # an identifier; videos that share one are of the same patient

@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from medosjepa.core.errors import UserError
+from medosjepa.core.keys import class_key, column_name
 from medosjepa.datasets.episode import (
     CLASS_SEPARATOR,
     NO_CLASS,
     Episode,
-    class_key,
     read_label_text,
     row_error,
 )
 from medosjepa.datasets.tables.csv_table import lookup, read_columns
-from medosjepa.datasets.tables.table import Table, column_name
+from medosjepa.datasets.tables.table import Table
 
 # The file that names each kind's numbers, its column of numbers, and its column of names.
 _PITVIS_MAPS = {

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from medosjepa.core.errors import UserError
+from medosjepa.core.keys import class_key
 from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.episode import (
     CLASS_SEPARATOR,
@@ -20,7 +21,6 @@ from medosjepa.datasets.episode import (
     Signals,
     TimeSeries,
     Warn,
-    class_key,
 )
 from medosjepa.datasets.readers.overlaps import joined_names, with_multi_label_actions
 from medosjepa.datasets.readers.patients import join_patients

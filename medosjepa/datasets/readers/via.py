@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from medosjepa.core.errors import UserError
+from medosjepa.core.keys import column_name
 from medosjepa.datasets.episode import CLASS_SEPARATOR, Warn, row_error
 from medosjepa.datasets.readers.patients import heading_kind
 from medosjepa.datasets.tables.csv_table import SEPARATORS, find_header, parse_csv
 from medosjepa.datasets.tables.headings import METADATA, is_label_heading, is_own, label_headings
 from medosjepa.datasets.tables.layout import Layout
-from medosjepa.datasets.tables.table import Table, column_name
+from medosjepa.datasets.tables.table import Table
 from medosjepa.datasets.tables.tiers import Annotation
 
 _TEXT = 1  # the type of an attribute whose value is free text, and no option's key

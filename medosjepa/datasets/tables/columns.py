@@ -4,12 +4,13 @@ import re
 from dataclasses import dataclass, replace
 
 from medosjepa.core.errors import UserError
+from medosjepa.core.keys import column_name
 from medosjepa.datasets.episode import NO_CLASS, NotLabels, Warn
 from medosjepa.datasets.readers import patients
 from medosjepa.datasets.tables import events, headings, marks, reshaping
 from medosjepa.datasets.tables.headings import METADATA, STATUSES, is_own, label_headings
 from medosjepa.datasets.tables.layout import HEADS, OTHER_ROLES, TIME_ROLES, Layout
-from medosjepa.datasets.tables.table import Table, column_name, is_time
+from medosjepa.datasets.tables.table import Table, is_time
 from medosjepa.datasets.tables.time_columns import TimeColumn, choose_times, time_candidates
 
 
@@ -133,13 +134,14 @@ class _Roles:
                 problem = f"{table.path} has no column {part} for {role}. {table.listed()}"
                 if role in TIME_ROLES:
                     raise NotLabels(f"{problem} Check --columns.")
-                self._missing.append(f"{problem} Check --columns.")
+                if not role.startswith("signal_"):  # another file may have it
+                    self._missing.append(f"{problem} Check --columns.")
             self.take(role, list(filter(None, found.values())))
 
     def take_status(self) -> None:
         """Takes the column that says whether a row starts or stops its label."""
         labels = set(filter(headings.is_label_heading, self.free))
-        for name in self.free:
+        for name in (name for name in self.free if f"signal_{name}" not in self._layout.columns):
             values = self._table.values(name)
             statuses = set(map(STATUSES.get, values))
             if name in headings.STATUS and labels != {name}:
@@ -226,6 +228,12 @@ class _Roles:
     def take_other_labels(self) -> None:
         """Takes the steps and actions that stand under other headings than ours."""
         table = self._table
+        events = [name for name in headings.ADVERSE_EVENT if name in self.free]
+        # Alone, a column of events holds the steps.
+        steps = [name for name in label_headings([*table.columns], "step") if "event" not in name]
+        events += [name for name in ("event", "events") if steps and name in self.free]
+        if events:
+            self.take("adverse_event", events[:1])
         for head in HEADS:
             names = label_headings(self.free, head)
             if filled := [name for name in names if any(table.columns[name])] or names:
@@ -263,8 +271,7 @@ class _Roles:
         if unread := [table.headings[name] for name in self._unknown()]:
             self._warn(
                 f"The column(s) {', '.join(unread[:20])} of {table.path} are not read. For labels, "
-                f"give --columns 'action={unread[0]}'. A vital sign's name starts with vital_, and "
-                "a fact about the case with context_."
+                f"give --columns 'action={unread[0]}'. For inputs, give --signals."
             )
 
     def refuse_unread_ends(self, start: str) -> None:

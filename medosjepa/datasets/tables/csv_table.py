@@ -6,8 +6,9 @@ import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from medosjepa.datasets.episode import NotLabels, class_key, read_label_text, row_error
-from medosjepa.datasets.tables.table import Table, column_name, refuse_too_many_cells
+from medosjepa.core.keys import class_key, column_name
+from medosjepa.datasets.episode import NotLabels, read_label_text, row_error
+from medosjepa.datasets.tables.table import Table, refuse_too_many_cells
 
 SEPARATORS = ",;\t|"
 _HEADER_SEARCH_LINES = 50  # the header must be among this many first lines

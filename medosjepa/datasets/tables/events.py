@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 from itertools import pairwise
 
 from medosjepa.core.errors import UserError
-from medosjepa.datasets.episode import Warn, class_key
+from medosjepa.core.keys import class_key
+from medosjepa.datasets.episode import Warn
 from medosjepa.datasets.tables.headings import EDGES, PLAIN_EDGES
 from medosjepa.datasets.tables.table import Table
 

@@ -5,12 +5,13 @@ from pathlib import Path
 import numpy as np
 
 from medosjepa.core.errors import UserError
+from medosjepa.core.keys import column_name
 from medosjepa.datasets.episode import NotLabels
 from medosjepa.datasets.tables.csv_table import SEPARATORS, first_lines, parse_csv, split_line
 from medosjepa.datasets.tables.headings import EDGES, PLAIN_EDGES, STATUSES, VIDEO, is_label_heading
 from medosjepa.datasets.tables.layout import TIME_ROLES, Layout
 from medosjepa.datasets.tables.reshaping import is_picture
-from medosjepa.datasets.tables.table import Table, column_name, count_filled, is_time
+from medosjepa.datasets.tables.table import Table, count_filled, is_time
 
 
 def read_headerless(path: Path, text: str, layout: Layout) -> Table:

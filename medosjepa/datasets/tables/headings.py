@@ -4,8 +4,8 @@ import re
 from typing import NamedTuple
 
 _OWN = re.compile(
-    r"step|action|risk|surgeon|box([2-9]|[1-9][0-9]|100)?_(left|top|width|height)"
-    r"|(vital|context)_.+|(r?[xyz]|gripper)2?"
+    r"step|action|risk|adverse_event|surgeon|box([2-9]|[1-9][0-9]|100)?_(left|top|width|height)"
+    r"|(vital|context|signal)_.+|(r?[xyz]|gripper)2?"
 )
 # In each list, an earlier heading wins over a later one.
 _LABEL_WORDS = {
@@ -17,8 +17,9 @@ VIDEO = (
     "media_file_path media_file recording case case_id caseid case_name file filename file_name "
     "file_path path observation_id trial operation patient patient_id"
 ).split()
+ADVERSE_EVENT = "adverse_events intraoperative_adverse_event iae complication complications".split()
 PICTURE = "picture image img image_name image_path frame_name file filename file_name path".split()
-TIER = "tier tier_name tier_id track layer behavioral_category category type".split()
+TIER = "tier tier_name tier_id track layer behavioral_category category type kind".split()
 STATUS = "status behavior_type behaviour_type event_type type state event edge marker".split()
 # What each word in such a column means. BORIS calls a row with both ends a state.
 STATUSES = {
@@ -142,7 +143,9 @@ def label_headings(names: list[str], head: str) -> list[str]:
 
 
 def is_label_heading(name: str) -> bool:
-    return name == "risk" or any(label_headings([name], head) for head in _LABEL_WORDS)
+    return name in ("risk", "adverse_event", *ADVERSE_EVENT) or any(
+        label_headings([name], head) for head in _LABEL_WORDS
+    )
 
 
 def _key_of(spellings: dict[str, str], word: str) -> str:

@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from medosjepa.core.errors import UserError
+from medosjepa.core.keys import column_name
 from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.datasets.episode import Warn
 from medosjepa.datasets.tables.headings import is_own
-from medosjepa.datasets.tables.table import Table, column_name
+from medosjepa.datasets.tables.table import Table
 
 TIME_ROLES = ("time", "frame", "start", "end", "duration")
 HEADS = ("step", "action")  # the roles whose cells are class names
@@ -33,6 +34,15 @@ class Layout:
     def overridden(self, reading: ReadingConfig) -> "Layout":
         """This layout with what the user's flags say."""
         asked = parse_columns(reading.columns)
+        for heading in reading.signal_headings:
+            name = column_name(heading)
+            for role, own in asked.items():
+                if name in map(column_name, own.split("+")):
+                    raise UserError(
+                        f"{heading} is both a signal and the {role}, which it would give away. "
+                        "Leave it out of --signals or of --columns."
+                    )
+            asked[f"signal_{name}"] = heading
         if self.is_exact:  # a tool fixes its times, so --columns can only assign tiers or drop ends
             ends = {"end": ""} if asked.get("end") == "" else {}
             asked = {r: name for r, name in asked.items() if is_own(r) or r == "patient"} | ends
@@ -59,6 +69,7 @@ def parse_columns(text: str | None) -> dict[str, str]:
     for assignment in filter(str.strip, (text or "").split(",")):
         role, equals, heading = assignment.partition("=")
         role = column_name(role)
+        role = "adverse_event" if role == "event" else role
         if not equals or not (role in roles or is_own(role)):
             raise UserError(
                 f"--columns has '{assignment}'. Write ROLE=HEADING, as in step=Behavior. A role is "

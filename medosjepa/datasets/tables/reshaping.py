@@ -2,9 +2,12 @@
 
 import re
 
+import numpy as np
+
 from medosjepa.core.errors import UserError
+from medosjepa.core.keys import column_name
 from medosjepa.datasets.episode import CLASS_SEPARATOR, NO_CLASS, row_error
-from medosjepa.datasets.tables.table import Table, column_name, refuse_too_many_cells
+from medosjepa.datasets.tables.table import Table, refuse_too_many_cells
 from medosjepa.video.images import IMAGE_SUFFIXES
 
 # The cells of a column that stands for one class.
@@ -61,6 +64,12 @@ def is_one_class(table: Table, name: str) -> bool:
     """Whether a column says only whether the class in its heading is present."""
     values = table.values(name)
     return bool(values) and values <= _PRESENT | _ABSENT
+
+
+def presence(table: Table, name: str) -> np.ndarray:
+    """Such a column as (rows,) of 1, 0 and NaN. If it only has marks, an empty cell is 0."""
+    empty = 0 if table.values(name) <= _PRESENT else np.nan
+    return np.array([c.casefold() in _PRESENT if c else empty for c in table.columns[name]], float)
 
 
 def merged_classes(table: Table, names: list[str], when_absent: str) -> list[str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from medosjepa.core.errors import UserError
+from medosjepa.core.keys import HEADING_UNIT, column_name
 from medosjepa.datasets.episode import row_error
 
 _MAX_CELLS = 50_000_000
@@ -18,15 +19,9 @@ NUMBER = re.compile(r"[-+]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[-+]?[0-9]+)?", re.
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")  # such as 1,234 or 1.234
 # Hours, which are optional, then minutes and seconds.
 CLOCK = re.compile(r"(?:([0-9]{1,9}):)?([0-9]{1,9}):([0-5]?[0-9](?:[.,][0-9]+)?)")
-_UNIT = re.compile(r"[(\[](.{0,100})[)\]]$")  # the brackets in a heading such as "Time (s)"
 _SECONDS_IN = {"ms": 1e-3, "min": 60, "h": 3600, "days": 86_400}
 # Our CSV files guard a name that a spreadsheet would take for a formula with an apostrophe.
 _GUARDED = ("'=", "'+", "'-", "'@")
-
-
-def column_name(heading: str) -> str:
-    """A heading in lower case, with underscores, and without a unit in brackets."""
-    return re.sub(r"[\W_]+", "_", _UNIT.sub("", heading.strip()).casefold()).strip("_")
 
 
 def is_time(cell: str) -> bool:
@@ -77,7 +72,7 @@ class Table:
         self.positions: dict[str, str] = {}
         for index, heading in enumerate(headings):
             name = column_name(heading)
-            bracket = _UNIT.search(heading)
+            bracket = HEADING_UNIT.search(heading)
             unit = bracket[1].strip().lower() if bracket else ""
             if self.units.get(name, unit) != unit:  # as in "Start (s)" beside "Start (frame)"
                 name = f"{name}_{column_name(unit)}"

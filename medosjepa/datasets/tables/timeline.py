@@ -8,8 +8,9 @@ from typing import get_args
 import numpy as np
 
 from medosjepa.core.errors import UserError
+from medosjepa.core.keys import class_key
 from medosjepa.core.settings.reading import TimeUnit
-from medosjepa.datasets.episode import TimeSeries, Warn, class_key, place_name, row_error
+from medosjepa.datasets.episode import TimeSeries, Warn, place_name, row_error
 from medosjepa.datasets.kinematics import TIME_TOLERANCE
 from medosjepa.datasets.sampling import FRAME_LABEL_SECONDS
 from medosjepa.datasets.spans import Shape, Span, first_time
@@ -17,7 +18,7 @@ from medosjepa.datasets.tables.columns import LabelTable
 from medosjepa.datasets.tables.headings import EDGES, is_own
 from medosjepa.datasets.tables.layout import HEADS
 from medosjepa.datasets.tables.table import CLOCK
-from medosjepa.video.frames import Source
+from medosjepa.video.frames import NoVideo, Source
 from medosjepa.video.images import ImageSequence
 
 _HOUR = 3600
@@ -37,6 +38,7 @@ class Timeline:
         frame_rate: The video's, if the table counts the video's own frames; otherwise None.
         order: (K,) indices of the rows that begin a label or an input, sorted by time.
         times: (K,) seconds at which they begin.
+        has_intervals: Whether the rows say when they end.
     """
 
     def __init__(self, labels: LabelTable, source: Source, warn: Warn) -> None:
@@ -47,11 +49,17 @@ class Timeline:
         self._rate = None
         self.frame_rate = None
         if "frames" in self._units.values():
+            if isinstance(source, NoVideo) and not labels.layout.fps:
+                raise UserError(
+                    f"{self._table.path} counts frames, and has no video. Give their rate with "
+                    "--label-fps."
+                )
             own_rate = source.frame_rate()
             names_pictures = labels.times["start"].unit == "pictures"
             is_folder = names_pictures and isinstance(source, ImageSequence)
             self._rate = own_rate if is_folder else labels.layout.fps or own_rate
-            if self._rate == own_rate and self._units["start"] == "frames":
+            is_own_rate = self._rate == own_rate and not isinstance(source, NoVideo)
+            if is_own_rate and self._units["start"] == "frames":
                 self.frame_rate = own_rate
         self._first_frame = self._find_first_frame()
         self._starts = self._seconds("start")
@@ -59,10 +67,16 @@ class Timeline:
 
         ends = self._ends()
         self._shape: Shape = "changes" if ends is None else "intervals"
+        self.has_intervals = ends is not None
+        self._is_start = np.full(len(self._starts), True) if ends is None else ends >= self._starts
+        if isinstance(source, NoVideo):
+            source.last_until(self._starts.max() + 1 if ends is None else np.nanmax(ends))
         kept = np.arange(len(self._starts))
         if ends is not None:
             kept = np.flatnonzero(ends > self._starts)
-            self._warn_of_points(ends == self._starts, warn)
+            # An adverse event needs only its start.
+            is_event = np.array(self._table.columns.get("adverse_event", ""), object).astype(bool)
+            self._warn_of_points((ends == self._starts) & ~is_event, warn)
         self.order = kept[self._starts[kept].argsort(kind="stable")]
         self.times = self._starts[self.order]
         self._rows = [self._table.rows[index] for index in self.order]
@@ -90,6 +104,17 @@ class Timeline:
     def input_series(self, values: np.ndarray, hold_seconds: float) -> TimeSeries | None:
         """An input column, whose values hold until the next one, for at most `hold_seconds`."""
         return self._series(values, self.times + hold_seconds)
+
+    def starts_of(self, is_marked: np.ndarray, are_states: bool) -> np.ndarray:
+        """The seconds, in order, at which the marked among (rows,) begin.
+
+        A run of marked rows begins only once in a log, or if they `are_states`, such as 0 and 1.
+        """
+        order = self._starts.argsort(kind="stable")
+        marked = (is_marked & self._is_start)[order]
+        if not self.has_intervals and (are_states or self._shape == "log"):
+            marked &= ~np.append(False, marked[:-1])
+        return self._starts[order][marked]
 
     def span(self, labels: list[TimeSeries]) -> Span:
         """How far these labels of the table reach, and in what unit that was read."""
@@ -267,7 +292,9 @@ class Timeline:
     def _ends_of_events(self) -> np.ndarray:
         """(rows,) seconds: for a start, its stop; for a point, its own time; and NaN for a stop."""
         statuses = self._statuses()
-        names = [name for name in (*HEADS, "subject") if name in self._table.columns]
+        names = [
+            name for name in (*HEADS, "adverse_event", "subject") if name in self._table.columns
+        ]
         events: dict[tuple[str, ...], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
         for index in self._starts.argsort(kind="stable"):
             label = tuple(class_key(self._table.columns[name][index]) for name in names)

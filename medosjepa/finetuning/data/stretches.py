@@ -10,7 +10,6 @@ from medosjepa.finetuning.data.training_set import TrainingSet
 
 _DRAWS = 24  # earlier samples from which a stretch's memory is estimated
 _LATE_SHARE = 0.5  # the probability that a stretch is drawn to begin after its video's start
-_HIDDEN_SHARE = 0.85  # the probability that such a stretch's clock is hidden
 
 
 @dataclass(frozen=True)
@@ -21,7 +20,6 @@ class Stretches:
     ages: Tensor  # (B, M), seconds before the stretch's end
     counts: Tensor  # (B, M), how many samples each stands for, up to a factor
     is_single: Tensor  # (B,) bool, whether the stretch is only its last sample
-    clock: Tensor  # (B,), seconds since the operation began, and NaN where that is hidden
 
 
 def draw_stretches(data: TrainingSet, rows: Tensor, rng: BatchRNG) -> Stretches:
@@ -30,19 +28,15 @@ def draw_stretches(data: TrainingSet, rows: Tensor, rng: BatchRNG) -> Stretches:
     available = rows - data.first_rows[rows] + 1
     # Log-uniform lengths make a single picture, a minute and an hour about equally usual.
     wanted = ((data.video_lengths[rows] + 1) ** rng.uniform(0, 1, count)).long()
-    # A stretch that its video's start cuts short keeps its clock. Without one, a short past would
-    # otherwise be a sign of the first step.
     is_late = (rng.bernoulli(_LATE_SHARE, count) > 0) & (wanted <= available)
     lengths = torch.where(is_late, wanted, available)[:, None]
     # The lags are log-uniform too, one from each of _DRAWS strata, so every time scale gets some.
     strata = (torch.arange(_DRAWS, device=rows.device) + rng.uniform(0, 1, count, _DRAWS)) / _DRAWS
     lags = ((lengths + 1) ** strata).long().minimum(lengths) - 1
     drawn = rows[:, None] - lags
-    hidden = is_late & (rng.bernoulli(_HIDDEN_SHARE, count) > 0)
     return Stretches(
         rows=drawn,
         ages=data.times[rows, None] - data.times[drawn],
         counts=1 / (1 / (lags + 1)).log1p(),  # the inverse of each lag's probability
         is_single=lengths[:, 0] == 1,
-        clock=data.times[rows].masked_fill(hidden, torch.nan),
     )

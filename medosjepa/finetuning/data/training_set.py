@@ -13,6 +13,7 @@ from torch import Tensor
 
 from medosjepa.compute.distributed import DistContext, current_dist_context
 from medosjepa.compute.rng import BatchRNG
+from medosjepa.core.constants import STEP_CHANGE_CAP
 from medosjepa.core.settings.finetuning import FinetuneConfig
 from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.datasets.episode import class_indices
@@ -21,11 +22,11 @@ from medosjepa.datasets.inputs import signals_at
 from medosjepa.datasets.patients import patient_numbers
 from medosjepa.features.labelled_video import LabelledVideo
 from medosjepa.finetuning.data.read_ahead import read_ahead
-from medosjepa.video.frames import are_adjacent
+from medosjepa.video.frames import NoVideo, are_adjacent
 
-# The probability of hiding each of a sample's vitals, robot state and context, so that the model
-# also works without them.
-_INPUT_DROPOUT = 0.15
+# The probability of hiding each of a sample's vitals, robot state, context and signals, so that
+# the model also works without them.
+INPUT_DROPOUT = 0.15
 # The standard deviation of the random shift of the belief states that a robot's world model trains
 # on. A new video shifts all its states, and a plan must not answer that with drift. Without a
 # robot there is no shift, since much of the next state is foreseen from where the present one lies.
@@ -38,7 +39,7 @@ class FinetuneBatch:
 
     rows: Tensor  # (B,), indices into the training set
     partner_rows: Tensor  # (B,), the sample before each, or the same one if it has none
-    inputs: list[Tensor]  # vitals, robot state and context, each (B, C); NaN where hidden
+    inputs: list[Tensor]  # vitals, robot, context and signals, each (B, C); NaN where hidden
     stored: dict[str, Tensor]  # the feature cache's large arrays, by name
     state_shifts: Tensor  # (B, state width)
     rng: BatchRNG  # for the step's further draws
@@ -56,7 +57,7 @@ class TrainingSet:
         own_motion: (N, OWN_MOTION), the instruments' motion since the previous sample.
         times: (N,), seconds since the video began.
         follows: (N,) bool, whether no sample is missing before this one.
-        inputs: vitals, robot state and context, each (N, C).
+        inputs: vitals, robot state, context and signals, each (N, C).
         step: (N,), the surgical step's class index; negative where there is no label.
         action: (N,) class indices likewise, or (N, actions) of 0, 1 and NaN for multi-label data.
         risk: (N,). Here and below, NaN marks a missing label.
@@ -64,7 +65,9 @@ class TrainingSet:
         waypoints: (N, 18): three horizons of a position in mm and a rotation vector in radians.
         moves: (N, 7 tools): the action a_t, which is the robot's movement up to the next sample.
         next_step: (N,) class indices, with one more class for the operation's end.
-        step_change, remaining: (N,), minutes.
+        soon: (N, 1 + anticipated), minutes until the step ends, and until each of those begins.
+            They are infinite beyond STEP_CHANGE_CAP.
+        remaining: (N,), minutes.
         counts: the number of labelled samples for each head.
         size: the number of samples that have any label.
     """
@@ -96,7 +99,10 @@ class TrainingSet:
         )
         self.times = concatenate([video.features.times for video in videos])
         gaps = [np.diff(video.features.times, prepend=-np.inf) for video in videos]
-        self._follows = are_adjacent(np.concatenate(gaps), vocabulary.sample_rate)
+        has_video = np.repeat(
+            [not isinstance(v.episode.source, NoVideo) for v in videos], self.lengths
+        )
+        self._follows = are_adjacent(np.concatenate(gaps), vocabulary.sample_rate) & has_video
         self.follows = concatenate([self._follows])
         signals = [signals_at(video.episode.signals, vocabulary, video.clock) for video in videos]
         self.inputs = [concatenate(list(arrays)) for arrays in zip(*signals, strict=True)]
@@ -119,7 +125,9 @@ class TrainingSet:
         self.next_step = concatenate(
             [next_step_indices(each.next_step, vocabulary.steps) for each in ahead]
         )
-        self.step_change = concatenate([each.step_change for each in ahead])
+        change = concatenate([each.step_change for each in ahead])[:, None]
+        until = concatenate([video.minutes_until(vocabulary) for video in videos])
+        self.soon = torch.cat([change.masked_fill(change >= STEP_CHANGE_CAP, torch.inf), until], 1)
         self.remaining = concatenate([each.remaining for each in ahead])
 
         # Without a robot, the world model learns from whichever samples the other heads draw.
@@ -164,7 +172,8 @@ class TrainingSet:
         rng = np.random.default_rng([config.seed, step])
         # Each sample draws a head first, so that a head with few labels gets its part of the batch.
         heads = rng.integers(len(self._rows_by_head), size=config.batch_size)
-        rows = np.array([rng.choice(self._rows_by_head[head]) for head in heads])
+        places = rng.integers(np.array(list(map(len, self._rows_by_head)))[heads])
+        rows = np.array([self._rows_by_head[h][n] for h, n in zip(heads, places, strict=True)])
         rows = rows[dist_ctx.local_slice(len(rows))]
         both_rows = np.stack([rows, np.where(self._follows[rows], rows - 1, rows)])
         needs_partners = self._has_world or not config.freeze
@@ -178,7 +187,7 @@ class TrainingSet:
         rows, partner_rows = self._to_device(both_rows)
         stored = {name: self._to_device(values) for name, values in arrays.items()}
         inputs = [
-            values[rows].masked_fill(rng.bernoulli(_INPUT_DROPOUT, len(rows), 1) > 0, torch.nan)
+            values[rows].masked_fill(rng.bernoulli(INPUT_DROPOUT, len(rows), 1) > 0, torch.nan)
             for values in self.inputs
         ]
         shifts = self._state_shift * rng.normal(len(rows), state_width)
@@ -187,7 +196,8 @@ class TrainingSet:
     def _stored_names(self, config: FinetuneConfig) -> list[str]:
         """The arrays that a batch reads from the feature cache."""
         if config.freeze:
-            return ["patches", "tokens"] if self._reads_every_patch else ["patches"]
+            is_read = {"patches": self._has_world, "tokens": self._reads_every_patch}
+            return [name for name in is_read if is_read[name]]
         return ["pixels", "salience"] if self._videos[0].features.has("salience") else ["pixels"]
 
     def stored(self, name: str, rows: np.ndarray) -> np.ndarray:

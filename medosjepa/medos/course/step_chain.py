@@ -2,28 +2,24 @@
 
 Each step is a run of stages in a Markov chain in continuous time, so its duration follows an Erlang
 distribution (Russell and Cook, ICASSP 1987). Filtering and smoothing are the forward and backward
-algorithms (Rabiner, Proceedings of the IEEE 1989), and rolling the chain out gives the forecasts.
+algorithms (Rabiner, Proceedings of the IEEE 1989).
 """
 
+import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from medosjepa.core.constants import STEP_CHANGE_CAP
 from medosjepa.medos.calibration import Calibration
-from medosjepa.medos.chain_dynamics import HORIZONS, dynamics_of
 
 _STAGES = 3  # in each step
 _MAX_STAGED_STEPS = 60  # with more classes, each is one stage, which keeps the chain small
 _PSEUDOCOUNT = 0.05  # of every change of step, so that one which training lacked stays possible
 _JUMPS = 0.1  # expected jumps to an arbitrary stage, over the training videos' total duration
 _TINY = 1e-30  # it keeps a belief from being all zeros
-Evidence = tuple[np.ndarray | float, int]  # the sum of a video's log-probabilities, and their count
-# It is called with one video's samples in order: the step head's log-probabilities (n, C), the gaps
-# (n,) in seconds since each one's predecessor, and the times (n,). It gives probabilities (n, C).
-StepFilter = Callable[[Tensor, np.ndarray, np.ndarray], Tensor]
 
 
 class StepChain(nn.Module):
@@ -99,9 +95,9 @@ class StepChain(nn.Module):
 
 
 class ChainInference:
-    """Inference in a `StepChain`. The work is small and sequential, so it is done in NumPy.
+    """Inference in a `StepChain`. The work is small and sequential, so it is done on the CPU.
 
-    A belief is (..., N), a distribution over the stages.
+    A belief is (..., N), a distribution over the stages. All tensors are float64.
 
     Args:
         memory: the exponent on the past belief. 1 is Bayes' rule, and 0 is no filter.
@@ -110,26 +106,29 @@ class ChainInference:
     def __init__(self, chain: StepChain, memory: float) -> None:
         self._stages = chain.stages
         self._memory = memory
-        rates, self._first, self._anywhere, self._prior = (
-            each.cpu().double().numpy()
-            for each in (chain.rates, chain.first, chain.anywhere, chain.prior)
+        self.rates, self._first, self._anywhere, self.prior = (
+            each.cpu().double() for each in (chain.rates, chain.first, chain.anywhere, chain.prior)
         )
-        self._dynamics = dynamics_of(rates.tobytes(), chain.stages)
-        self._transition = self._dynamics.transition
+        over = _transitions(self.rates.numpy().tobytes())
+        # For (n,) durations, the probabilities of going from the row's stage to the column's.
+        self.transitions: Callable[[Tensor], list[Tensor]] = lambda seconds: [
+            over(round(each, 3)) for each in seconds.tolist()
+        ]
 
-    def start(self, starts_at: float | None) -> np.ndarray:
-        """The belief before any picture, so many seconds into an operation, or at any moment."""
-        if starts_at is None:
-            return self._anywhere
-        return _normalised(self._first @ self._transition(starts_at) + _TINY * self._anywhere)
+    def start(self, seconds: Tensor) -> Tensor:
+        """The belief before any picture, so many seconds into an operation, or NaN for anywhere."""
+        (transition,) = self.transitions(seconds.nan_to_num()[None])
+        known = _normalised(self._first @ transition + _TINY * self._anywhere)
+        return torch.where(seconds.isnan(), self._anywhere, known)
 
     def likelihoods(
         self,
-        log_probs: np.ndarray,
-        gaps: np.ndarray,
-        evidence_seconds: np.ndarray | float,
-        past: Evidence = (0.0, 0),
-    ) -> np.ndarray:
+        log_probs: Tensor,
+        gaps: Tensor,
+        evidence_seconds: Tensor | float,
+        total: Tensor | float = 0.0,
+        count: Tensor | int = 0,
+    ) -> Tensor:
         """The evidence of n samples on each stage, (..., n, N).
 
         Neighbouring frames repeat each other's mistakes, so a sample counts for less the sooner it
@@ -137,114 +136,112 @@ class ChainInference:
         samples so far, so that one frame cannot decide a whole clip.
 
         Args:
-            log_probs: (n, C), from the step head.
+            log_probs: (..., n, C), from the step head.
             gaps: (n,), the seconds since the previous sample, and infinity for a video's first.
             evidence_seconds: a scalar or (..., 1): the time after which a sample counts as new.
-            past: of the video's earlier samples.
+            total, count: the sum of the video's earlier log-probabilities, and their number.
         """
-        total, count = past
-        sums = total + np.vstack([np.zeros_like(log_probs[:1]), log_probs]).cumsum(0, np.float64)
-        means = sums / np.arange(count, count + len(sums)).clip(min=1)[:, None]
-        weights = np.maximum(-np.expm1(-gaps / evidence_seconds), 1 - self._memory)[..., None]
+        sums = total + torch.cat([0 * log_probs[..., :1, :], log_probs], -2).cumsum(-2)
+        means = sums / (count + torch.arange(len(gaps) + 1)).clamp(min=1)[:, None]
+        weights = (1 - (-gaps / evidence_seconds).exp()).clamp(min=1 - self._memory)[..., None]
         # The head's probabilities already include the prior, so it is divided out here.
-        own = log_probs - np.log(self._prior)
-        logits = own * weights + np.diff(means, axis=0) * (1 - weights)
-        return np.exp(logits - logits.max(-1, keepdims=True)).repeat(self._stages, -1) + 1e-12
+        own = log_probs - self.prior.log()
+        logits = own * weights + (means[..., 1:, :] - means[..., :-1, :]) * (1 - weights)
+        return self._by_stage((logits - logits.amax(-1, keepdim=True)).exp()) + 1e-12
 
-    def filtered(self, belief: np.ndarray, likelihoods: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    def filtered(self, belief: Tensor, likelihoods: Tensor, gaps: Tensor) -> Tensor:
         """The beliefs (..., n, N) after each sample, given the belief before the first."""
-        beliefs = np.empty_like(likelihoods)
-        for row, gap in enumerate(gaps.round(3).tolist()):
-            if gap < np.inf:
-                belief = belief @ self._transition(gap) + _TINY * self._anywhere
-            if self._memory < 1:
-                prior = self._prior.repeat(self._stages)
-                belief = belief**self._memory * prior ** (1 - self._memory)
-            belief = beliefs[..., row, :] = _normalised(belief * likelihoods[..., row, :])
-        return beliefs
+        transitions = self.transitions(gaps.nan_to_num(posinf=0))
+        floor = _TINY * self._anywhere
+        if self._memory < 1:
+            likelihoods = likelihoods * self._by_stage(self.prior) ** (1 - self._memory)
+        beliefs = []
+        for transition, likelihood in zip(transitions, likelihoods.unbind(-2), strict=True):
+            belief = belief @ transition + floor
+            belief = _normalised(
+                (belief**self._memory if self._memory < 1 else belief) * likelihood
+            )
+            beliefs.append(belief)
+        return torch.stack(beliefs, -2)
 
-    def smoothed(
-        self, beliefs: np.ndarray, likelihoods: np.ndarray, gaps: np.ndarray
-    ) -> np.ndarray:
+    def smoothed(self, beliefs: Tensor, likelihoods: Tensor, gaps: Tensor) -> Tensor:
         """A whole video's `filtered` beliefs (n, N), each given the later samples too."""
-        future = np.ones_like(beliefs)
-        for row in range(len(gaps) - 1, 0, -1):
-            backward = self._transition(round(gaps[row], 3)) @ (future[row] * likelihoods[row])
-            future[row - 1] = _normalised((backward + _TINY) ** self._memory)
-        return _normalised(beliefs * future + _TINY * self._anywhere)
+        future = [torch.ones_like(beliefs[0])]
+        pairs = zip(self.transitions(gaps[1:]), likelihoods[1:], strict=True)
+        for transition, likelihood in reversed(list(pairs)):
+            future.append(
+                _normalised((transition @ (future[-1] * likelihood) + _TINY) ** self._memory)
+            )
+        return _normalised(beliefs * torch.stack(future[::-1]) + _TINY * self._anywhere)
 
-    def steps(self, beliefs: np.ndarray) -> np.ndarray:
+    def steps(self, beliefs: Tensor) -> Tensor:
         """The probability of each step, (..., C)."""
-        return beliefs.reshape(*beliefs.shape[:-1], -1, self._stages).sum(-1)
+        return beliefs.unflatten(-1, (-1, self._stages)).sum(-1)
 
-    def forecasts(self, beliefs: np.ndarray) -> dict[str, np.ndarray]:
-        """Roll beliefs (n, N) out.
-
-        Returns:
-            "next_step" (n, C + 1), the probability of each step and then of the operation's end,
-            and the median minutes (n,) until the "step_change" and "remaining" until that end.
-        """
-        next_steps, in_step, in_operation = self._dynamics.rollouts
-
-        def median_minutes(survival: np.ndarray) -> np.ndarray:
-            passed = (beliefs @ survival > 0.5).sum(1)
-            return HORIZONS[passed.clip(max=len(HORIZONS) - 1)] / 60
-
-        return {
-            "next_step": beliefs @ next_steps,
-            "step_change": median_minutes(in_step).clip(max=STEP_CHANGE_CAP),
-            "remaining": median_minutes(in_operation),
-        }
+    def _by_stage(self, values: Tensor) -> Tensor:
+        return values[..., None].expand(*values.shape, self._stages).flatten(-2)
 
 
 class ChainFilter:
-    """The `StepFilter` of a step chain, which also forecasts and smooths.
+    """The step filter of one video. `state` has all that it knows, and starts as zeros.
 
     Args:
-        starts_at: the seconds of the operation that have passed at the video's time 0, if known.
+        start: the seconds of the operation that have passed at the video's time 0, or NaN.
     """
 
-    def __init__(
-        self, chain: ChainInference, calibration: Calibration, starts_at: float | None
-    ) -> None:
-        self._chain = chain
-        self._calibration = calibration
-        self._starts_at = starts_at
-        self._beliefs = np.empty(0)  # (n, N), after each sample of the last call
-        self._evidence: Evidence = (0.0, 0)
+    def __init__(self, chain: ChainInference, calibration: Calibration, start: Tensor) -> None:
+        self.chain = chain
+        self._seconds = calibration["evidence_seconds"]
+        self._temperatures = calibration["temperature"], calibration["temperature_offline"]
+        self.start = start
+        self.state = {
+            "belief": 0 * chain.rates[0],
+            "total": 0 * chain.prior,
+            "count": torch.tensor(0),
+        }
 
-    def __call__(self, log_probs: Tensor, gaps: np.ndarray, times: np.ndarray) -> Tensor:
-        evidence = log_probs.cpu().numpy()
-        seconds = self._calibration["evidence_seconds"]
-        likelihoods = self._chain.likelihoods(evidence, gaps, seconds, self._evidence)
-        total, count = self._evidence
-        self._evidence = total + evidence.sum(0, np.float64), count + len(evidence)
-        before = self._beliefs[-1] if count else self._first_belief(times[0])
-        self._beliefs = self._chain.filtered(before, likelihoods, gaps)
-        steps = tempered(self._chain.steps(self._beliefs), self._calibration["temperature"])
-        return torch.from_numpy(steps).float()
+    def __call__(self, log_probs: Tensor, gaps: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
+        """The stages' beliefs (n, N) and the steps' probabilities (n, C), for the next samples.
 
-    def forecasts(self) -> dict[str, np.ndarray]:
-        """`ChainInference.forecasts` for the samples of the last call."""
-        return self._chain.forecasts(self._beliefs)
+        Args:
+            log_probs: (n, C), from the step head.
+            gaps: (n,), the seconds since each sample's predecessor, at (n,) `times`.
+        """
+        chain, state = self.chain, self.state
+        evidence = log_probs.cpu().double()
+        likelihoods = chain.likelihoods(
+            evidence, gaps, self._seconds, state["total"], state["count"]
+        )
+        is_first = state["count"] == 0
+        first = chain.start(torch.where(is_first, self.start + times[0], 0))
+        beliefs = chain.filtered(torch.where(is_first, first, state["belief"]), likelihoods, gaps)
+        state["belief"] = beliefs[-1]
+        state["total"] = state["total"] + evidence.sum(0)
+        state["count"] = state["count"] + len(evidence)
+        return beliefs.float(), tempered(chain.steps(beliefs), self._temperatures[0]).float()
 
-    def smoothed(self, times: np.ndarray, log_probs: np.ndarray) -> np.ndarray:
+    def smoothed(self, times: Tensor, log_probs: Tensor) -> Tensor:
         """The steps' probabilities (n, C) of a whole video, each given its past and its future."""
-        chain = self._chain
-        gaps = np.diff(times, prepend=-np.inf)
-        likelihoods = chain.likelihoods(log_probs, gaps, self._calibration["evidence_seconds"])
-        beliefs = chain.filtered(self._first_belief(times[0]), likelihoods, gaps)
+        chain = self.chain
+        gaps = times.diff(prepend=times[:1] - math.inf)
+        likelihoods = chain.likelihoods(log_probs.double(), gaps, self._seconds)
+        beliefs = chain.filtered(chain.start(self.start + times[0]), likelihoods, gaps)
         steps = chain.steps(chain.smoothed(beliefs, likelihoods, gaps))
-        return tempered(steps, self._calibration["temperature_offline"]).astype(np.float32)
-
-    def _first_belief(self, time: float) -> np.ndarray:
-        return self._chain.start(None if self._starts_at is None else self._starts_at + time)
+        return tempered(steps, self._temperatures[1]).float()
 
 
-def tempered(probs: np.ndarray, temperature: float) -> np.ndarray:
+def tempered(probs: Tensor, temperature: Tensor | float) -> Tensor:
     """Temperature scaling (Guo et al., ICML 2017) of probabilities (..., C)."""
     return _normalised(probs ** (1 / temperature))
 
 
-def _normalised(values: np.ndarray) -> np.ndarray:
-    return values / values.sum(-1, keepdims=True)
+def _normalised(values: Tensor) -> Tensor:
+    return values / values.sum(-1, keepdim=True)
+
+
+@lru_cache(4)
+def _transitions(rates: bytes) -> Callable[[float], Tensor]:
+    """A chain's transition over some seconds. All videos share them, by their rates' bytes."""
+    values = torch.tensor(np.frombuffer(rates))
+    matrix = values.view(math.isqrt(len(values)), -1)
+    return lru_cache(64)(lambda seconds: torch.linalg.matrix_exp(matrix * seconds).clamp(min=0))
