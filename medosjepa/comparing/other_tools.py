@@ -109,9 +109,7 @@ def _scored(name: str, truth: Table, parts: list[Part], warn: Callable[[str], No
             predictions[head] = np.eye(len(classes[head]))[class_indices(answers, classes[head])]
             is_given = answers != _NO_ANSWER
         if (share := is_given[is_known].mean()) < _MIN_COVERAGE:
-            warn(
-                f"{series.file} has a {head} for {share:.0%} of the labels. The rest are wrong."
-            )
+            warn(f"{series.file} has a {head} for {share:.0%} of the labels. The rest are wrong.")
     vocabulary = Vocabulary(steps=classes.get("step", ()), actions=classes.get("action", ()))
     nothing = np.full((len(times), 0), np.nan)
     known = Labels(labels["step"], labels["action"], risk, nothing, nothing, nothing)

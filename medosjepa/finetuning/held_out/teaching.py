@@ -25,14 +25,15 @@ from medosjepa.medos.course.system2 import MEMBERS, Member, System2
 from medosjepa.medos.model import MedOS
 
 _LSTM_STEPS = 300  # in a typical video, which sets the stride
-_STEPS_A_VIDEO = 10  # of training
+_STEPS_A_VIDEO = 9  # of training
 _MIN_STEPS = 100
 _BATCH = 12  # passes, half of them whole videos
 _ROWS = 96  # samples of each that are in the loss
 _JUDGED_ROWS = 500
 _LEARNING_RATE = 1e-2
-_WEIGHT_DECAY = 0.1
-_NOISE = 0.0
+# Without these two, tens of operations are soon learned by heart.
+_WEIGHT_DECAY = 1.5
+_NOISE = 0.5  # standard deviations, by which each input is shifted for a whole pass
 _WEIGHTS = {
     "step": 1.0,
     "action": 0.5,

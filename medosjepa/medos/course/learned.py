@@ -21,7 +21,6 @@ from medosjepa.medos.course.waits import LATER, SHAPES, SOON, Waits
 
 CLOCKS = 4  # among System 2's inputs
 _FLOOR = 0.01  # it is added to a class's probability, so that a correction can overrule it
-ESTIMATE = 0.5
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -181,15 +180,8 @@ class LearnedCourse:
     ) -> dict[str, Tensor]:
         vocabulary = self._vocabulary
         assert answers.switches is not None
-        soon, remaining = (
-            waits.quantiles(
-                found[name], torch.stack([waits.tail, 0 * waits.tail + level, 1 - waits.tail])
-            )
-            for name, waits, level in (
-                ("soon", ahead.soon, ESTIMATE),
-                ("remaining", ahead.remaining, 0.5),
-            )
-        )
+        soon = ahead.soon.estimates(found["soon"])
+        remaining = ahead.remaining.estimates(found["remaining"])
         forecasts = {"next_step": found["next_step"], "step_change": soon[:, 0, 1]}
         forecasts["remaining"] = remaining[:, 0, 1]
         forecasts = {name: forecasts[name] for name in vocabulary.forecasts if name != "until"}

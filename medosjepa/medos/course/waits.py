@@ -20,6 +20,7 @@ class Waits(nn.Module):
 
     happened: Tensor  # (N, E, bins), the share of a stage's samples whose event fell in a bin
     passed: Tensor  # the same, of those whose event came later
+    beyond: Tensor  # (E,), the weight in an estimate of a wait that passes the last bin
     tail: Tensor  # a scalar: the share of the distribution on each side of an interval
     edges: Tensor  # (bins + 1,), minutes
     shapes: Tensor  # (SHAPES, bins)
@@ -28,6 +29,7 @@ class Waits(nn.Module):
         super().__init__()
         self.register_buffer("happened", torch.ones(stages, events, bins))
         self.register_buffer("passed", torch.ones(stages, events, bins))
+        self.register_buffer("beyond", torch.ones(events))
         self.register_buffer("tail", torch.tensor(0.1))
         ends = STEP_CHANGE_CAP * 2 ** ((torch.arange(bins) + 1 - SOON) / 2)
         self.register_buffer("edges", torch.cat([torch.zeros(1), ends]), persistent=False)
@@ -54,9 +56,10 @@ class Waits(nn.Module):
         cells = cells[(stages[:, None] >= 0) & (minutes > 0)]
         counts = cells.bincount(minlength=count * events * (bins + 1)).view(count, events, -1)
         sizes = stages[stages >= 0].bincount(minlength=count)[:, None, None]
-        shares = counts / sizes.clamp(min=1) + _OVERALL / videos * counts.sum(
-            0
-        ) / sizes.sum().clamp(min=1)
+        totals = counts.sum(0)
+        overall = totals / sizes.sum().clamp(min=1)
+        shares = counts / sizes.clamp(min=1) + _OVERALL / videos * overall
+        self.beyond.copy_(((totals[:, :-1].sum(1) + 1) / (totals[:, -1] + 1)).clamp(max=1))
         self.happened.copy_(shares[..., :-1] + 1e-7)
         self.passed.copy_(shares.flip(2).cumsum(2).flip(2)[..., 1:] + 1e-5)
 
@@ -65,8 +68,23 @@ class Waits(nn.Module):
         happened, passed = (beliefs @ each.flatten(1) for each in (self.happened, self.passed))
         return (happened / (happened + passed)).unflatten(1, self.happened.shape[1:])
 
+    def estimates(self, hazards: Tensor) -> Tensor:
+        """The minutes (n, E, 3) until each event: an interval's low end, an estimate, its high end.
+
+        Most of the time a given event is far off, so a plain median would seldom announce it. This
+        is the median after training's waits inside and beyond the bins are made to weigh alike,
+        which is the estimate with the least wMAE (Rivoir et al., MICCAI 2020).
+        """
+        later = (1 - hazards).clamp(min=1e-9).log().sum(-1).exp()
+        middle = (1 - later + self.beyond * later) / 2
+        levels = torch.stack([0 * middle + self.tail, middle, 0 * middle + 1 - self.tail], -1)
+        return self.quantiles(hazards, levels[:, :, None])
+
     def quantiles(self, hazards: Tensor, levels: Tensor) -> Tensor:
-        """The minutes (n, E, L) by which each event has happened with (L,) probabilities."""
+        """The minutes (n, E, L) by which each event has happened with probabilities `levels`.
+
+        Those are (L,), or (n, E, 1, L).
+        """
         after = (1 - hazards).clamp(min=1e-9).log().cumsum(-1).exp()
         before = torch.cat([torch.ones_like(after[..., :1]), after[..., :-1]], -1)
         # The share of each bin that passes first. Within a bin, any time is as likely.
