@@ -1,9 +1,9 @@
 """Fine-tune MedOS on real and on generated surgery, and score it on held-out videos.
 
 The design was chosen by training on two of the four operations of phases/ and scoring the other
-two. Two rules were added after test scores were seen: that a clip's first frame hands its weight
-on, and that System 2's read-out needs four videos. The three test videos differ far more than the
-seeds do. JIGSAWS is tested on two trials by unseen surgeons, and the other six chose its settings.
+two. One rule was added after test scores were seen: that a clip's first frame hands its weight on.
+The three test videos differ far more than the seeds do. JIGSAWS is tested on two trials by unseen
+surgeons, and the other six chose its settings.
 """
 
 import argparse
@@ -32,7 +32,6 @@ ABLATIONS = {
     "whole": [],
     "without-flow": ["--set", "heads.motion=false"],
     "without-memory": ["--set", "heads.memory=false"],
-    "without-transformer": ["--set", "heads.transformer=false"],
     "without-step-filter": ["--set", "heads.step_memory=0"],
     "without-system-2": ["--set", "heads.system2=false"],
     "without-world-model": ["--set", "heads.world_model=false"],
@@ -63,7 +62,8 @@ def cholect50(options: argparse.Namespace) -> None:
 def jigsaws(options: argparse.Namespace) -> None:
     for name, hidden in (("robot", []), ("video", ["--without", "robot"])):
         flags = ["--test", JIGSAWS_TEST, "--seeds", options.seeds, *hidden]
-        finetune(options.out / f"jigsaws-{name}", data_folder() / "jigsaws", options.tiny, *flags)
+        out = options.out / f"jigsaws-{name}"
+        finetune(out, data_folder() / "jigsaws", options.adapted, *flags)
 
 
 def bleeds(options: argparse.Namespace) -> None:
@@ -102,7 +102,7 @@ def real_time(options: argparse.Namespace) -> None:
         started = time.perf_counter()
         is_sample = stream(frame, number / 25).is_sample
         seconds[is_sample].append(time.perf_counter() - started)
-    figures["system_1_ms"], figures["sample_ms"] = (
+    figures["between_samples_ms"], figures["sample_ms"] = (
         1e3 * np.median(each) for each in seconds.values()
     )
     report("real_time", figures)

@@ -19,6 +19,8 @@ def fit_statistics(medos: MedOS, data: TrainingSet) -> None:
     for name, values in zip(("vitals", "robot", "context", "signals"), data.inputs, strict=True):
         if values.shape[1]:
             medos.scale(name).fit(values)
+    if medos.clock:
+        medos.clock.fit(data.times[:, None])
     medos.waypoint_scale.fit(data.waypoints, centred=False)
     if medos.world:
         # The recognised actions are probabilities, which keep their scale.

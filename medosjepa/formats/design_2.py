@@ -38,7 +38,7 @@ def design_2_parts(config: MedOSConfig, fused: int = 1) -> Parts:
     """Its System 1 takes `fused` vectors of the fusion's width."""
     sizes, inputs = config.heads, input_widths(config)
     kind = LeakyMemory if sizes.system2 else _MeanOnlyMemory
-    parts = new_parts(config, sizes.slow_width if sizes.system2 else 0)
+    parts = new_parts(config, sizes.slow_width if sizes.system2 else 0, clocks=0)
     return replace(
         parts,
         memory=partial(kind, config.vocabulary.sample_rate, scales=_TIME_SCALES),

@@ -28,6 +28,7 @@ from medosjepa.medos.heads import (
     recognised_width,
     waypoint_readout,
 )
+from medosjepa.medos.layers import Standardise
 from medosjepa.medos.memory import LeakyMemory
 from medosjepa.medos.network import Network, Observation, Parts, input_widths, observed_width
 from medosjepa.medos.stream import Stream
@@ -145,11 +146,12 @@ def _with_channel(answer: Tensor | None) -> Tensor | None:
     return None if answer is None else answer[:, None]
 
 
-def new_parts(config: MedOSConfig, slow_width: int = 0) -> Parts:
+def new_parts(config: MedOSConfig, slow_width: int = 0, clocks: int = 1) -> Parts:
     """Untrained parts for the vocabulary's heads, less those that the settings ablate.
 
     Args:
         slow_width: further columns of the state that the deep read-outs take.
+        clocks: 1 if the risk's linear read-out takes the time, and else 0.
     """
     vocabulary = config.vocabulary
     heads: tuple[str, ...] = vocabulary.heads
@@ -172,7 +174,7 @@ def new_parts(config: MedOSConfig, slow_width: int = 0) -> Parts:
         shapes = {
             "step": (systems_width, direct_width, steps),
             "action": (systems_width, direct_width, actions),
-            "risk": (sizes.fast_width, direct_width, 1),
+            "risk": (sizes.fast_width, direct_width + clocks, 1),
         }
         made = {head: Readout(*shape) for head, shape in shapes.items() if head in heads}
         if "waypoints" in heads:
@@ -183,6 +185,7 @@ def new_parts(config: MedOSConfig, slow_width: int = 0) -> Parts:
         memory=partial(LeakyMemory, vocabulary.sample_rate),
         fusion=fusion(inputs["picture"], sizes),
         system1=System1(sizes.fast_width, inputs["vitals"], inputs["robot"], facts, sizes),
+        clock=Standardise(1) if clocks and "risk" in heads else None,
         readouts=readouts(),
         heatmap=HeatmapHead(width, systems_width) if "heatmap" in heads else None,
         belief=BeliefState(width, sizes.state_width) if has_world else None,

@@ -58,6 +58,7 @@ class Parts:
     fusion: nn.Module
     system1: System1
     system2: System2 | None
+    clock: Standardise | None  # of the time, for the risk's linear read-out
     readouts: dict[str, Readout]  # of "step", "action", "risk" and "waypoints"
     heatmap: HeatmapHead | None
     belief: BeliefState | None
@@ -150,6 +151,7 @@ class Network(nn.Module):
         self.belief = parts.belief
         self.world = parts.world
         self.anticipation = parts.anticipation
+        self.clock = parts.clock
         self.calibration = Calibration()
 
     @property
@@ -319,7 +321,10 @@ class Network(nn.Module):
         absolute_cls = self._cls_of(self._standardised("picture", observation.present.visual))
         absolute = torch.cat([absolute_cls, signals], 1)
         step = torch.cat([self._cls_of(visual[:, 0]), signals], 1)
-        return {"step": step, "action": absolute, "risk": absolute, "waypoints": inputs.robot}
+        # Adverse events are too few to teach System 2 when in an operation they happen.
+        clock = [self.clock(observation.time[:, None])] if self.clock else []
+        risk = torch.cat([absolute, *clock], 1)
+        return {"step": step, "action": absolute, "risk": risk, "waypoints": inputs.robot}
 
     def _world_action(self, observation: Observation, action_logits: Tensor | None) -> Tensor:
         """The action (B, actions) that led from the previous sample to the present."""

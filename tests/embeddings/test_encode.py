@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from medosjepa.medos.systems import System1
+from medosjepa.medos.system1 import System1
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 

@@ -300,8 +300,13 @@ def test_only_trained_heads_are_shown_and_class_names_stay_text(tune, copied, ru
     rows = read_rows(medosjepa.predict(copied / "op4.mp4", model=result.model).out)
     assert list(rows[0]) == [
         *("frame", "time", "step", "salience_x", "salience_y"),
-        *("next_step", "step_change_minutes", "remaining_minutes", "surprise"),
-        *("step:=SUM(A1)", "step:@x, y"),
+        *("next_step", "step_change_minutes", "remaining_minutes"),
+        *("remaining_minutes_low", "remaining_minutes_high", "surprise"),
+        *(
+            f"{kind}:{name}"
+            for kind in ("step", "until", "until_low", "until_high")
+            for name in ("=SUM(A1)", "@x, y")
+        ),
     ]
     assert {row["next_step"] for row in rows} <= {"'=SUM(A1)", "'@x, y", "(END)"}
     assert len(rows) == 16 and {row["step"] for row in rows} <= {"'=SUM(A1)", "'@x, y"}

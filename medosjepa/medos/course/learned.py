@@ -216,11 +216,14 @@ def consistent(answers: Answers, rate: float) -> Answers:
     is_now = F.one_hot(answers.step.argmax(1), count + 1) > 0
     following = F.normalize((following + 1e-9) * ~is_now, p=1)
     is_last = following.argmax(1) == count
+    until, low, high = answers.until, answers.until_low, answers.until_high
+    if until is not None:  # the present step ends, at the latest, when another is announced
+        others = torch.where(is_now[:, :count], STEP_CHANGE_CAP, until[:, :count])
+        change = torch.minimum(change, others.amin(1))
     if remaining is not None:
         before_the_end = torch.minimum(change, remaining - 1 / rate / 60)
         change = torch.where(is_last, remaining, before_the_end).clamp(0.0, STEP_CHANGE_CAP)
     answers = replace(answers, next_step=following, step_change=change)
-    until, low, high = answers.until, answers.until_low, answers.until_high
     if until is None or low is None or high is None:
         return answers
     padding = (0, until.shape[1] - count)
