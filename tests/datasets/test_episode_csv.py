@@ -81,7 +81,7 @@ def test_what_is_wrong_or_ambiguous_is_named(tmp_path, content, cause):
 def test_a_column_that_is_not_read_is_named(tmp_path):
     warnings = []
     read(tmp_path, "time,step,pulse\n0,a,70", warnings.append)
-    assert "pulse" in warnings[0] and "vital_" in warnings[0]
+    assert "pulse" in warnings[0] and "--signals" in warnings[0]
 
 
 def test_a_label_beyond_the_videos_end_is_named(tmp_path):

@@ -149,7 +149,7 @@ def test_the_written_table_keeps_the_patients_without_their_names(command):
 
 
 def test_inner_folds_and_probes_hold_out_whole_patients(run, monkeypatch):
-    from medosjepa.finetuning import inner_folds
+    from medosjepa.finetuning.held_out import inner_folds
 
     sheet()
     trained = []

@@ -47,8 +47,10 @@ def test_each_classes_scores_and_the_confusion_matrix_are_scikit_learns():
     for name, score in expected.items():
         by_class = dict(zip("abc", 100 * score(truth, predicted, average=None), strict=True))
         assert video.scores[MODEL][f"phase_{name}"] == pytest.approx(by_class)
-    matrix = metrics.confusion_matrix(truth, predicted)
-    assert confusions([video, video])["step"].counts == (2 * matrix).tolist()
+    in_order = sorted("abc", key=lambda name: np.flatnonzero(truth == name).mean())
+    matrix = metrics.confusion_matrix(truth, predicted, labels=in_order)
+    confusion = confusions([video, video])["step"]
+    assert (confusion.classes, confusion.counts) == (in_order, (2 * matrix).tolist())
 
 
 def test_ap_ranks_by_each_samples_share_of_votes_and_an_unknown_class_scores_chance():

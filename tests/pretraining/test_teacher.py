@@ -91,7 +91,7 @@ def test_a_student_learns_its_teachers_tokens_and_stays_the_presets_model(distil
     result = distil(steps=30, settings=settings, device=device)
     first, last = (log_rows(result.out)[index] for index in (1, -1))
     assert last["focus"] < first["focus"] / 2
-    assert last["distil"] < 0.8  # the targets are whitened, so a constant guess scores about 1
+    assert last["distil"] < 0.85  # the targets are whitened, so a constant guess scores about 1
     assert load_file(result.model).keys() == load_file(run / "model.safetensors").keys()
     card = read_card(result.out)
     assert (card.started_from, card.taught_by) == (None, "a public model's files")

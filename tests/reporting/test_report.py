@@ -57,7 +57,7 @@ def test_a_fine_tunes_report_has_ribbons_and_classes_stay_text(episodes, run, tm
     labelled, precision, recall = map(float, report.texts[last + 1 : last + 4])
     expected = [12, 100 * sum(right) / len(right), 100 * sum(right) / 12]
     assert [labelled, precision, recall] == pytest.approx(expected, abs=0.06)
-    assert NAME in report.texts and f"2. {NAME}" in report.texts  # in the confusion matrix too
+    assert NAME in report.texts and f"1. {NAME}" in report.texts  # in the confusion matrix too
     assert any(text.startswith(f"Backbone: {run.name} (") for text in report.texts)
 
 

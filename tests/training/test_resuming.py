@@ -37,7 +37,7 @@ def test_a_resumed_pretraining_keeps_its_intervals_until_others_are_given(prepar
 def test_a_resumed_fine_tune_keeps_the_schedule_that_it_derived(episodes, run, monkeypatch):
     monkeypatch.setattr("medosjepa.core.settings.finetuning._MAX_STEPS", 4000)
     monkeypatch.setattr("medosjepa.core.settings.finetuning._MIN_STEPS", 4000)
-    monkeypatch.setattr("medosjepa.finetuning.task.held_out_answers", lambda *_: [])  # slow
+    monkeypatch.setattr("medosjepa.finetuning.task.fit_on_inner_folds", lambda *_: False)  # slow
     options = {"model": run, "test": "op4", "out": "run", "device": "cpu"}
     options["settings"] = SMALL_HEADS | {"checkpoint_every": 1}
     schedules = []

@@ -23,6 +23,7 @@ def test_the_demo_leaves_flow_embeddings_and_predictions(command, tmp_path, devi
         "next_step",
         "step_change",
         "remaining",
+        "until",
         "surprise",
     ]
 
