@@ -145,7 +145,7 @@ def measure_encode(scratch: Path, seconds: float, rounds: int) -> None:
         clip, out=scratch / "run", preset="tiny", steps=1, device="cpu", observer=Silent()
     ).model
     network = medosjepa.load(model)
-    vit = network.encoder.vit.forward_features
+    vit = network.encoder.cls
     size = network.config.image_size
     clips = {"as published": clip}
     for name, b_frames in (("GOP 250", 3), ("GOP 250 without B-frames", 0)):

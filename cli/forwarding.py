@@ -1,6 +1,8 @@
 """Passing a command's flags on to the public function of the same name."""
 
+import gc
 import json
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import Any, TypeVar
@@ -17,6 +19,16 @@ from .launching import relaunch
 from .running import exit_with_error, exit_with_status, is_main_process
 
 Result = TypeVar("Result")
+
+
+def _imported(name: str) -> Callable[..., Any]:
+    """A public function. Importing torch makes objects that last, so none is looked at again."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        getattr(medosjepa, name)
+        gc.freeze()
+        gc.enable()
+    return getattr(medosjepa, name)
 
 
 def run_workflow(
@@ -42,7 +54,7 @@ def run_workflow(
                 relaunch(devices, arguments.get("device"))
             if "assignments" in arguments:
                 arguments["settings"] = parse_assignments(arguments.pop("assignments"))
-            result = getattr(medosjepa, name)(**arguments, observer=display)
+            result = _imported(name)(**arguments, observer=display)
     except UserError as error:
         exit_with_error(str(error), 2, as_json)
     except TrainingError as error:

@@ -35,6 +35,19 @@ MICRO = {
 }
 
 
+def in_timm(encoder):
+    """timm's own ViT, with the weights of a `MICRO` encoder of any depth."""
+    import timm
+
+    sizes = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "num_heads": 2, "num_classes": 0}
+    vit = timm.models.VisionTransformer(
+        depth=len(encoder.vit.blocks), dynamic_img_size=True, **sizes
+    )
+    assert list(vit.state_dict()) == list(encoder.vit.state_dict())  # stored hashes need this order
+    vit.load_state_dict(encoder.vit.state_dict())
+    return vit.to(encoder.mean.device)
+
+
 def scene_frames(seed, count, size=(96, 72), fps=20):
     scene = Scene(seed, size)
     return [scene.image(number / fps) for number in range(count)]

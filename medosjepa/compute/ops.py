@@ -6,15 +6,26 @@ each pixel of the first image is found in the second. Pixel centres have whole-n
 """
 
 from collections.abc import Sequence
-from functools import reduce
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from medosjepa.compute.cpu_threads import is_cpu_inference
 from medosjepa.compute.distributed import all_reduce_mean
 
 _TILE = 8  # side of the tiles in `cost_volume`, in feature-map pixels
+# On AMD's processors MKL, which torch uses for float32, leaves AVX-512 idle, and oneDNN does not.
+# Those that have it also have its bfloat16, and unlike Intel's they have no AMX.
+_PREFERS_ONEDNN = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+
+
+def linear(values: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """`F.linear`, by the quicker library."""
+    is_plain = is_cpu_inference(values) and not torch.is_autocast_enabled("cpu")
+    if _PREFERS_ONEDNN and is_plain and values.dtype == torch.float32:
+        return torch.ops.mkldnn._linear_pointwise(values, weight, bias, "none", [], "")
+    return F.linear(values, weight, bias)
 
 
 def pixel_grid(height: int, width: int, device: torch.device) -> Tensor:
@@ -22,6 +33,11 @@ def pixel_grid(height: int, width: int, device: torch.device) -> Tensor:
     xs = torch.arange(width, device=device, dtype=torch.float32)
     ys = torch.arange(height, device=device, dtype=torch.float32)
     return torch.stack(torch.meshgrid(xs, ys, indexing="xy"))[None]
+
+
+def per_axis(x: float, y: float, device: torch.device) -> Tensor:
+    """Two numbers as (2, 1, 1). They are made on the device, so nothing waits for a copy."""
+    return torch.linspace(x, y, 2, device=device).view(2, 1, 1)
 
 
 def sample_at(source: Tensor, positions: Tensor, mode: str = "bilinear") -> Tensor:
@@ -36,9 +52,12 @@ def sample_at(source: Tensor, positions: Tensor, mode: str = "bilinear") -> Tens
         (B, C, h, w), in the source's dtype.
     """
     height, width = source.shape[-2:]
-    x, y = positions.float().unbind(1)
-    grid = torch.stack([(x + 0.5) * (2 / width) - 1, (y + 0.5) * (2 / height) - 1], -1)
-    grid = grid.nan_to_num(0, 2, -2)  # grid_sample's backward pass crashes the process on a NaN
+    device = source.device
+    origin = per_axis(1 / width - 1, 1 / height - 1, device)
+    grid = torch.addcmul(origin, positions.float(), per_axis(2 / width, 2 / height, device))
+    if torch.is_grad_enabled() and (source.requires_grad or grid.requires_grad):
+        grid = grid.nan_to_num(0, 2, -2)  # grid_sample's backward pass crashes the process on a NaN
+    grid = grid.permute(0, 2, 3, 1)
     # Sampling is in float32, because bfloat16 cannot tell neighbouring positions apart.
     sampled = F.grid_sample(source.float(), grid, mode, padding_mode="border", align_corners=False)
     return sampled.to(source.dtype)
@@ -78,8 +97,8 @@ def inside_image(positions: Tensor, height: int, width: int) -> Tensor:
     Returns:
         (B, 1, h, w), 1 inside and 0 outside.
     """
-    x, y = positions.split(1, 1)
-    return ((x >= -0.5) & (x <= width - 0.5) & (y >= -0.5) & (y <= height - 0.5)).float()
+    last = per_axis(width - 0.5, height - 0.5, positions.device)
+    return ((positions >= -0.5) & (positions <= last)).all(1, keepdim=True).float()
 
 
 def in_bounds_mask(flow: Tensor) -> Tensor:
@@ -121,8 +140,8 @@ def resize_flow(flow: Tensor, size: Sequence[int]) -> Tensor:
     Returns:
         (B, 2, h, w), in the new grid's pixels.
     """
-    dx, dy = resize(flow, size).unbind(1)
-    return torch.stack([dx * (size[1] / flow.shape[-1]), dy * (size[0] / flow.shape[-2])], 1)
+    height, width = flow.shape[-2:]
+    return resize(flow, size) * per_axis(size[1] / width, size[0] / height, flow.device)
 
 
 def magnitude(vectors: Tensor, softness: float = 0.0) -> Tensor:
@@ -135,7 +154,8 @@ def magnitude(vectors: Tensor, softness: float = 0.0) -> Tensor:
     Returns:
         (B, 1, H, W).
     """
-    return (vectors.square().sum(1, keepdim=True) + softness**2).sqrt()
+    squares = vectors.square().sum(1, keepdim=True)
+    return (squares + softness**2 if softness else squares).sqrt()
 
 
 def shifted(values: Tensor, offsets: Sequence[tuple[int, int]]) -> list[Tensor]:
@@ -157,26 +177,34 @@ def shifted(values: Tensor, offsets: Sequence[tuple[int, int]]) -> list[Tensor]:
     ]
 
 
+def windows(values: Tensor) -> Tensor:
+    """Each pixel's 3x3 window, with replicate padding. Unlike `shifted`, it is quick to train.
+
+    Args:
+        values: (B, C, H, W).
+
+    Returns:
+        A (B, C, 3, 3, H, W) view, whose new axes are dy and dx.
+    """
+    height, width = values.shape[-2:]
+    return F.pad(values, [1] * 4, mode="replicate").unfold(2, height, 1).unfold(3, width, 1)
+
+
 def box_blur(values: Tensor, size: int) -> Tensor:
     """Box filter, with replicate padding.
 
     Args:
         values: (B, C, H, W).
-        size: The side of the square window, in pixels. An odd one is centred.
+        size: The side of the square window, an odd number of pixels.
 
     Returns:
         (B, C, H, W), float32.
     """
     height, width = values.shape[-2:]
     padded = F.pad(values.float(), [size // 2] * 4, mode="replicate")
-    # Sums of slices are several times faster than avg_pool2d on a CPU.
-    rows = _sum([padded[..., i : i + height, :] for i in range(size)])
-    return _sum([rows[..., i : i + width] for i in range(size)]) / size**2
-
-
-def _sum(terms: list[Tensor]) -> Tensor:
-    """Add tensors into one new tensor. On large images, allocating costs as much as adding."""
-    return reduce(Tensor.add_, terms[2:], terms[0] + terms[1]) if terms[1:] else terms[0]
+    # On a CPU these two sums are several times faster than avg_pool2d.
+    rows = padded.unfold(2, height, 1).movedim(4, 3).mean(2)
+    return rows.unfold(3, width, 1).mean(3)
 
 
 def cost_volume(first: Tensor, second: Tensor, radius: int) -> Tensor:

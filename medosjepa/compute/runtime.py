@@ -1,7 +1,9 @@
 """Inference: the one loop that sends items through a model in batches."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
@@ -23,7 +25,8 @@ def run_in_batches(
 ) -> Iterator[Answer]:
     """`model`'s answer to each batch of up to `size` items, without gradients.
 
-    Items are read only as their batch is asked for, so a video never has to fit in memory.
+    The model works in a thread of its own, on one batch after the other. Meanwhile the next batch
+    is read, and the caller uses the last answer. So a video never has to fit in memory.
 
     Args:
         device: Where `model` computes.
@@ -31,7 +34,25 @@ def run_in_batches(
     """
     remaining = iter(items)
     bfloat16 = uses_bfloat16(device, precision)
-    while batch := list(itertools.islice(remaining, size)):
+
+    def answer(batch: list[Item]) -> Answer:
         with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, enabled=bfloat16):
-            answer = model(batch)
-        yield answer  # outside the block, so that the caller keeps its own gradients and precision
+            return model(batch)
+
+    worker = ThreadPoolExecutor(1)
+    pending: deque[Future[Answer]] = deque()
+    try:
+        while True:
+            try:
+                batch = list(itertools.islice(remaining, size))
+            except Exception:  # what was read before the fault is still answered
+                yield from (each.result() for each in pending)
+                raise
+            if not batch:
+                break
+            pending.append(worker.submit(answer, batch))
+            if len(pending) > 1:
+                yield pending.popleft().result()
+        yield from (each.result() for each in pending)
+    finally:
+        worker.shutdown(cancel_futures=True)

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from functools import lru_cache
 
 HEADING_UNIT = re.compile(r"[(\[](.{0,100})[)\]]$")  # the brackets in a heading such as "Time (s)"
@@ -17,6 +18,12 @@ def class_key(name: str) -> str:
 def listed_keys(key: str) -> set[str]:
     """The classes in a key such as "grasper | hook"."""
     return set(filter(None, map(str.strip, re.split("[|;]", key))))
+
+
+def category_flags(key: str, categories: Sequence[str]) -> list[bool]:
+    """Which of a signal's categories a key lists. The last is on if no other is."""
+    flags = [each in listed_keys(key) for each in categories[:-1]]
+    return [*flags, not any(flags)]
 
 
 def column_name(heading: str) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 
 from medosjepa.core.constants import TOOL_STATE
 from medosjepa.core.errors import UserError
-from medosjepa.core.keys import class_key, listed_keys
+from medosjepa.core.keys import category_flags, class_key, listed_keys
 from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.datasets.episode import NO_CLASS, Signals, TimeSeries, Warn, class_indices, row_error
 
@@ -52,14 +52,17 @@ def categories_of(column: list[TimeSeries]) -> tuple[str, ...]:
 
 
 def signal_categories(name: str, column: list[TimeSeries]) -> tuple[str, ...]:
-    """The same for a signal, of whose categories a cell may list several."""
+    """The same for a signal, of whose categories a cell may list several.
+
+    The last is NO_CLASS. Without a column of its own, a pause would look like an absent signal.
+    """
     categories = {each for key in categories_of(column) for each in listed_keys(key)} - {NO_CLASS}
     if len(categories) > _MAX_CATEGORIES:
         raise UserError(
             f"The signal {name} has text, and over {_MAX_CATEGORIES} different values. If it is a "
             "quantity, write only numbers."
         )
-    return tuple(sorted(categories))
+    return (*sorted(categories), NO_CLASS) if categories else ()
 
 
 def warn_of_unmatched_inputs(
@@ -156,8 +159,8 @@ def _signal_columns(
         return np.full((len(clock), len(categories) or 1), np.nan)
     if categories:
         keys, rows = np.unique(_category_keys(series), return_inverse=True)
-        is_on = np.array([[each in listed_keys(key) for each in categories] for key in keys])
-        return replace(series, values=is_on[rows]).at(clock, False)
+        is_on = np.array([category_flags(key, categories) for key in (*keys, NO_CLASS)])
+        return is_on[replace(series, values=rows).at(clock, len(keys))]
     if series.values.dtype == object:
         raise UserError(f"{name} in {series.file} must be a number, as it was in training.")
     return series.at(clock, 0 if name in vocabulary.switches else np.nan)[:, None]

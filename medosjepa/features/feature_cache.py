@@ -32,8 +32,9 @@ from medosjepa.mcjepa.backbone import weights_hash
 from medosjepa.mcjepa.frame_features import FrameFeatures
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.video.fingerprint import fingerprint
-from medosjepa.video.frames import NoVideo
+from medosjepa.video.frames import Frame, NoVideo
 from medosjepa.video.images import ImageSequence
+from medosjepa.video.reader import VideoFile
 from medosjepa.video.source_reading import unchanged
 
 # This is part of every key. Raise it when the same input would give other features.
@@ -224,7 +225,8 @@ class FeatureCache:
         progress: Callable[[float], None],
     ) -> None:
         """Decode the video once, and append each array to a raw file that the index describes."""
-        expected_frames = episode.source.expected_frames()
+        source = episode.source
+        expected_frames = source.expected_frames()
         index: dict = {"arrays": {}, "warnings": []}
         with ExitStack() as stack:
             files: dict[str, IO[bytes]] = {}
@@ -240,14 +242,24 @@ class FeatureCache:
                     warning = warning.replace(path, mark)
                 index["warnings"].append(warning)
 
-            def every_frame() -> Iterator:
-                for count, frame in enumerate(episode.source.frames(keep_warning)):
-                    index["last"] = [frame.number, frame.time]
+            def decoded() -> Iterator[Frame]:
+                # Of a video, only the samples are decoded, unless a lone label may replace one.
+                is_sparse = isinstance(source, VideoFile) and not lone_labels(episode).size
+                fps = source.frame_rate()
+                for count, frame in enumerate(
+                    source.sampled(rate if is_sparse else None, keep_warning)
+                ):
+                    unseen = 0  # frames that may follow this one, if it is the last to be decoded
+                    if is_sparse:
+                        count = frame.number
+                        declared = (expected_frames or math.inf) - 1 - frame.number
+                        unseen = int(max(min(declared, math.ceil(fps / rate) - 1), 0))
+                    index["last"] = [frame.number + unseen, frame.time + unseen / fps]
                     progress(min(count / expected_frames, 1) if expected_frames else 0)
                     yield frame
 
             def samples() -> Iterator[Sample]:
-                for frame in episode_samples(every_frame(), episode, rate):
+                for frame in episode_samples(decoded(), episode, rate):
                     # Fine-tuning must see frames resized exactly as a stream will resize them.
                     pixels = frame.model_input(self._size, in_rgb=self._backbone is not None)
                     append("frames", np.array([frame.number], np.int64))

@@ -23,6 +23,7 @@ from medosjepa.medos.layers import Standardise
 _WIDTH = 64
 _LENGTH = 500  # steps in a typical video, which sets the stride
 _STEPS = 400  # of training
+_LEARNING_RATE = 3e-3
 _BATCH = 8  # videos
 _CPU = torch.device("cpu")
 
@@ -58,11 +59,7 @@ class _TCN(nn.Module):
         return hidden.mT
 
 
-# Each one's network and its peak learning rate.
-RIVALS: dict[str, tuple[Callable[[], nn.Module], float]] = {
-    "gru": (_GRU, 1e-2),
-    "tcn": (_TCN, 3e-3),
-}
+RIVALS: dict[str, Callable[[], nn.Module]] = {"gru": _GRU, "tcn": _TCN}
 
 
 class Rival:
@@ -90,14 +87,13 @@ class Rival:
         self._minutes = torch.cat([each.remaining for each in sets]).nanmean().nan_to_num(1)
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(seed)
-            middle, rate = RIVALS[name]
             dropout = nn.Dropout(0 if "picture" in vocabulary.without else 0.5)
             ends = (
                 nn.Linear(inputs[0].shape[1], _WIDTH),
                 nn.Linear(_WIDTH, sum(self._sizes.values())),
             )
-            self._network = nn.Sequential(dropout, ends[0], middle(), ends[1])
-            self._train([*map(self._scale, inputs)], sets, rate, progress)
+            self._network = nn.Sequential(dropout, ends[0], RIVALS[name](), ends[1])
+            self._train([*map(self._scale, inputs)], sets, progress)
 
     @torch.no_grad()
     def __call__(self, video: LabelledVideo) -> Predictions:
@@ -135,12 +131,11 @@ class Rival:
         self,
         inputs: list[Tensor],
         sets: list[TrainingSet],
-        rate: float,
         progress: Callable[[float], None],
     ) -> None:
         network = self._network
         optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.05)
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, _STEPS)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, _LEARNING_RATE, _STEPS)
         for step in range(_STEPS):
             batch = torch.randperm(len(sets))[:_BATCH].tolist()
             raw = network(nn.utils.rnn.pad_sequence([inputs[n] for n in batch], batch_first=True))

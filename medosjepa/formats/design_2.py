@@ -17,6 +17,7 @@ from medosjepa.formats.chain_rollouts import rollouts_of
 from medosjepa.medos.answers import Answers
 from medosjepa.medos.calibration import DIRECT_SHARES, Calibration
 from medosjepa.medos.course.learned import Course
+from medosjepa.medos.course.step_chain import ChainInference
 from medosjepa.medos.layers import first_output, transformer, zero_linear
 from medosjepa.medos.memory import LeakyMemory, Recall
 from medosjepa.medos.model import MedOS, new_parts
@@ -48,7 +49,16 @@ def design_2_parts(config: MedOSConfig, fused: int = 1) -> Parts:
     )
 
 
+class _FadingStages(ChainInference):
+    """Its filter forgets how far a step has come, along with which step it is."""
+
+    def _faded(self, belief: Tensor) -> Tensor:
+        return belief**self._memory
+
+
 class Design2(MedOS):
+    inference = _FadingStages
+
     def __init__(self, config: MedOSConfig, layers: int, parts: Parts | None = None) -> None:
         """`layers` are those of System 2's transformer."""
         super().__init__(config, parts=parts or design_2_parts(config))

@@ -2,18 +2,21 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import torch
-from timm.layers import resample_abs_pos_embed
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from medosjepa.compute.compilation import compile_region
+from medosjepa.compute.cpu_threads import in_pieces
 from medosjepa.core.constants import TAPS
 from medosjepa.core.settings.config import ModelConfig
 from medosjepa.mcjepa.rotary import RotaryPositions
-from medosjepa.mcjepa.vit import build_vit
+from medosjepa.mcjepa.vit import ViT
+
+_CACHED_VALUES = 400_000  # of tokens, whose blocks a CPU core runs within its cache
 
 
 def tap_depths(depth: int) -> list[int]:
@@ -22,22 +25,6 @@ def tap_depths(depth: int) -> list[int]:
     In a ViT of fewer than four blocks, some taps coincide.
     """
     return [math.ceil((tap + 1) * depth / TAPS) for tap in range(TAPS)]
-
-
-def _block_output(
-    block: Any, tokens: Tensor, rotation: Tensor | None, scales: Tensor | None, cls_only: bool
-) -> Tensor:
-    """A timm block's output. With `cls_only` its MLP, the main cost, skips the other tokens."""
-
-    def add(tokens: Tensor, branch: Tensor, index: int) -> Tensor:
-        return tokens + (branch if scales is None else branch * scales[:, index, None, None])
-
-    normed = block.norm1(tokens)
-    attended = block.attn(normed) if rotation is None else block.attn(normed, rotation)
-    if cls_only:
-        tokens, attended = tokens[:, :1], attended[:, :1]
-    tokens = add(tokens, block.ls1(attended), 0)
-    return add(tokens, block.ls2(block.mlp(block.norm2(tokens))), 1)
 
 
 @compile_region
@@ -49,10 +36,10 @@ def _run_block(
     recompute: bool,
     cls_only: bool,
 ) -> Tensor:
-    arguments = (block, tokens, rotation, scales, cls_only)
+    arguments = (tokens, rotation, scales, cls_only)
     if recompute:
-        return checkpoint(_block_output, *arguments, use_reentrant=False, preserve_rng_state=False)
-    return _block_output(*arguments)
+        return checkpoint(block, *arguments, use_reentrant=False, preserve_rng_state=False)
+    return block(*arguments)
 
 
 @dataclass(frozen=True)
@@ -79,7 +66,7 @@ class Tokens(NamedTuple):
 
 
 class SharedEncoder(nn.Module):
-    """A timm ViT (Dosovitskiy et al., ICLR 2021) that normalises its input and has four taps."""
+    """A ViT that normalises its input and has four taps."""
 
     mean: Tensor
     std: Tensor
@@ -90,7 +77,7 @@ class SharedEncoder(nn.Module):
         self.recompute = False  # whether each block uses activation checkpointing
         self.antialias_positions = config.antialias_positions
         self.tap_depths = tap_depths(config.depth)
-        self.vit = build_vit(config)
+        self.vit = ViT(config)
         self.rotary = None
         if config.rotary_base:
             self.rotary = RotaryPositions(config.width // config.heads, config.rotary_base)
@@ -144,19 +131,21 @@ class SharedEncoder(nn.Module):
                 stochastic depth (Huang et al., ECCV 2016).
             cls_only: Whether the last of these blocks gives the CLS token alone.
         """
-        tokens = hidden.tokens
         rotation = None if self.rotary is None else self.rotary(*hidden.grid)
         recompute = self.recompute and torch.is_grad_enabled()
-        # On a CPU the fused attention's backward pass is ten times slower than the plain one.
-        prefer_fused = tokens.is_cuda or not torch.is_grad_enabled()
-        for index in range(hidden.depth, depth):
-            block = self.vit.blocks[index]
-            attention = cast(Any, block.attn)
-            attention.fused_attn = prefer_fused or not attention.qkv.weight.requires_grad
-            scales = None if drop_path is None else drop_path[:, index]
-            is_last = index == depth - 1
-            tokens = _run_block(block, tokens, rotation, scales, recompute, cls_only and is_last)
-        return Hidden(tokens, hidden.grid, depth)
+
+        def through_blocks(rows: slice) -> Tensor:
+            tokens = hidden.tokens[rows]
+            for index in range(hidden.depth, depth):
+                scales = None if drop_path is None else drop_path[rows, index]
+                is_last = index == depth - 1
+                block = self.vit.blocks[index]
+                tokens = _run_block(
+                    block, tokens, rotation, scales, recompute, cls_only and is_last
+                )
+            return tokens
+
+        return Hidden(in_pieces(through_blocks, hidden.tokens, _CACHED_VALUES), hidden.grid, depth)
 
     def finish(self, hidden: Hidden, drop_path: Tensor | None = None) -> Tokens:
         """Run the remaining blocks and the final norm."""
@@ -178,14 +167,15 @@ class SharedEncoder(nn.Module):
             (1, 1 + rows * columns, width), the CLS token's first. In a model with registers the
             CLS token has none, and the shape is (1, rows * columns, width).
         """
-        assert self.vit.pos_embed is not None
-        return resample_abs_pos_embed(
-            self.vit.pos_embed,
-            new_size=[rows, columns],
-            old_size=list(self.vit.patch_embed.grid_size),
-            num_prefix_tokens=0 if self.vit.no_embed_class else 1,
-            antialias=self.antialias_positions,
-        )
+        stored, side = self.vit.pos_embed, self.vit.grid
+        assert stored is not None
+        if rows == columns == side:
+            return stored
+        prefix, patches = stored.tensor_split([stored.shape[1] - side**2], 1)
+        grid = patches.unflatten(1, (side, side)).permute(0, 3, 1, 2)
+        antialias = self.antialias_positions
+        grid = F.interpolate(grid, (rows, columns), mode="bicubic", antialias=antialias)
+        return torch.cat([prefix, grid.flatten(2).mT], 1)
 
     def _with_positions(self, patches: Tensor) -> Tensor:
         """The first block's input: CLS, any registers, and the patches, with learned positions."""

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from medosjepa.compute.cpu_threads import in_pieces
 from medosjepa.compute.ops import magnitude, pixel_grid, resize
 from medosjepa.mcjepa.encoder import Encoding
 from medosjepa.mcjepa.flow.own_motion import fit_camera
@@ -17,6 +18,7 @@ MOTION_FEATURES = 3 * _MOTION_GRID**2  # dx, dy and magnitude in each cell
 OWN_MOTION = 6  # dx, dy and magnitude of the instruments, in the left half and in the right
 _POOLED_GRID = 5  # without salience, patch tokens are pooled to this many cells a side
 KEPT_PATCHES = _POOLED_GRID**2
+_CACHED_VALUES = 600_000  # of images, whose flow a CPU core finds within its cache
 
 
 @dataclass(frozen=True)
@@ -96,9 +98,17 @@ def frame_features(
     motion = torch.zeros(len(images), MOTION_FEATURES, device=images.device)
     own_motion = torch.zeros(len(images), OWN_MOTION, device=images.device)
     if follows is not None and backbone.config.flow_width and len(images) > lag:
-        target_index = torch.arange(lag, len(images), device=images.device)
+        taps = encoding.taps
+
+        def flow_of(pairs: slice) -> Tensor:
+            first, end, _ = pairs.indices(len(images) - lag)
+            rows = slice(first, end + lag)
+            target_index = torch.arange(lag, end + lag - first, device=images.device)
+            own_taps = [tap[rows] for tap in taps]
+            return backbone.motion(images[rows], target_index, 2, taps=own_taps).refined_flows[-1]
+
         with torch.no_grad():
-            flow = backbone.motion(images, target_index, 2, taps=encoding.taps).refined_flows[-1]
+            flow = in_pieces(flow_of, images[lag:], max(_CACHED_VALUES, images[:lag].numel()))
             percent = 100 * flow / flow.shape[-1]  # of the image's width
             pooled = F.adaptive_avg_pool2d(_with_magnitude(percent), _MOTION_GRID)
             own = _instruments_motion(percent, None if salience is None else salience[:-lag])

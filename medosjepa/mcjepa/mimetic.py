@@ -8,14 +8,15 @@ import math
 from typing import Any
 
 import torch
-from timm.models.vision_transformer import VisionTransformer
 from torch import nn
+
+from medosjepa.mcjepa.vit import ViT
 
 
 @torch.no_grad()
-def mimetic_init(vit: VisionTransformer) -> None:
+def mimetic_init(vit: ViT) -> None:
     """Redraw the attention's weights, from torch's global generator."""
-    width = vit.embed_dim
+    width = len(vit.norm.weight)
     for block in vit.blocks:
         attention: Any = block.attn
         queries, key_noise, output_noise = torch.randn(3, width, width) / math.sqrt(width)

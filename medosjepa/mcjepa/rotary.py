@@ -5,10 +5,8 @@ pairs of a patch's query and key channels instead, by angles that follow its row
 """
 
 import math
-from typing import Any
 
 import torch
-from timm.models.eva import EvaAttention
 from torch import Tensor, nn
 
 
@@ -40,32 +38,13 @@ class RotaryPositions(nn.Module):
         return (torch.arange(count, device=self.periods.device) + 0.5) / count * 2 - 1
 
 
-class RotaryAttention(EvaAttention):
-    """DINOv3's attention: queries and values have a bias, and keys mostly have none."""
+def rotated(heads: Tensor, rotation: Tensor) -> Tensor:
+    """Queries or keys, (B, heads, tokens, head width), turned by `RotaryPositions`' rotation.
 
-    def __init__(self, plain: Any, num_prefix_tokens: int, key_bias: bool) -> None:
-        """Take the shape and initial weights of `plain`, the attention of a timm ViT's block.
-
-        Args:
-            num_prefix_tokens: The CLS and register tokens, which have no place and are not turned.
-        """
-        super().__init__(
-            plain.qkv.in_features,
-            plain.num_heads,
-            num_prefix_tokens=num_prefix_tokens,
-            scale_norm=False,
-            rotate_half=True,
-        )
-        assert self.qkv is not None
-        self.qkv.weight = plain.qkv.weight
-        self.proj = plain.proj
-        if key_bias:  # timm keeps zeros in its place
-            del self.k_bias
-            self.register_parameter("k_bias", nn.Parameter(torch.zeros(plain.qkv.in_features)))
-
-    def forward(self, tokens: Tensor, rotation: Tensor) -> Tensor:  # type: ignore[override]
-        """Attend among `tokens`, (B, tokens, width), with a `rotation` from `RotaryPositions`.
-
-        It is required, so that timm's own forward pass fails rather than run without positions.
-        """
-        return super().forward(tokens, rope=rotation)
+    The CLS and register tokens come first. They have no place, and are not turned.
+    """
+    prefix, patches = heads.tensor_split([heads.shape[2] - len(rotation)], 2)
+    sine, cosine = rotation.chunk(2, 1)
+    first, second = patches.chunk(2, 3)
+    turned = patches * cosine + torch.cat([-second, first], 3) * sine
+    return torch.cat([prefix, turned.to(heads.dtype)], 2)

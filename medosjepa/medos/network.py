@@ -127,6 +127,7 @@ class Network(nn.Module):
     """A backbone and MedOS's parts. It keeps no state of a video: `Operation` does."""
 
     instruments: Tensor | None
+    inference = ChainInference
     tells_stills_apart = True  # whether a single picture's fused features depend on that picture
 
     def __init__(self, config: MedOSConfig, backbone: MCJEPA, parts: Parts) -> None:
@@ -197,7 +198,7 @@ class Network(nn.Module):
         assert self.step_chain is not None
         heads = self.config.heads
         fixed = heads.step_memory if heads.system2 else 0.0
-        return ChainInference(self.step_chain, step_memory if fixed is None else fixed)
+        return self.inference(self.step_chain, step_memory if fixed is None else fixed)
 
     def absent_inputs(self, count: int) -> Inputs:
         widths = input_widths(self.config) | {"moves": self.config.vocabulary.tools * MOVEMENT}
@@ -322,7 +323,7 @@ class Network(nn.Module):
         absolute = torch.cat([absolute_cls, signals], 1)
         step = torch.cat([self._cls_of(visual[:, 0]), signals], 1)
         # Adverse events are too few to teach System 2 when in an operation they happen.
-        clock = [self.clock(observation.time[:, None])] if self.clock else []
+        clock = [EMPHASIS * self.clock(observation.time[:, None])] if self.clock else []
         risk = torch.cat([absolute, *clock], 1)
         return {"step": step, "action": absolute, "risk": risk, "waypoints": inputs.robot}
 

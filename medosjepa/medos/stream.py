@@ -12,7 +12,7 @@ from torch import Tensor
 from medosjepa.compute.devices import without_tf32
 from medosjepa.core.constants import MAX_OPERATION_SECONDS, TAPS
 from medosjepa.core.errors import UserError
-from medosjepa.core.keys import class_key, column_name, listed_keys
+from medosjepa.core.keys import category_flags, class_key, column_name
 from medosjepa.mcjepa.encoder import Encoding
 from medosjepa.mcjepa.frame_features import frame_features
 from medosjepa.mcjepa.pictures import checked_pictures
@@ -165,7 +165,7 @@ class Stream:
             if (value := given.get(name)) is None:
                 row += [math.nan] * (len(categories) or 1)
             elif categories:
-                row += [each in listed_keys(class_key(str(value))) for each in categories]
+                row += category_flags(class_key(str(value)), categories)
             elif isinstance(value, str):
                 raise UserError(f"The signal {name} must be a number, as it was in training.")
             else:

@@ -25,7 +25,6 @@ _KEY_INTERVAL = 0.15  # seconds
 _MAX_ERROR = 12  # of 255, in a pixel's colour after warping, for the flow to be trusted there
 _MAX_UNEXPLAINED = 0.02  # of the picture, in a frame that is not a key frame
 _MEMORY = 0.5  # the carried probabilities' share at a key frame
-_CPU_BATCH = 4  # frames; the ViT is quickest on a CPU while its values fit in the cache
 
 
 class Still(NamedTuple):
@@ -80,8 +79,7 @@ def steady_chances(segmenter: Segmenter, stills: Iterable[Still]) -> Iterator[Ju
         nonlocal carried
         images = to_tensor([each.still.pixels for each in batch], device)
         keys = images[[index for index, each in enumerate(batch) if each.is_key]]
-        parts = keys.split(_CPU_BATCH if device.type == "cpu" else len(batch)) if len(keys) else ()
-        judged = (each for part in parts for each in segmenter.chances(part).split(1))
+        judged = iter(segmenter.chances(keys).split(1) if len(keys) else ())
         answers = []
         for (still, link, is_key), image in zip(batch, images.split(1), strict=True):
             if link is None:

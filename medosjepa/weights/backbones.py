@@ -1,12 +1,9 @@
 """Loading the backbone that `--model` or `--init` names: a run, a weights file or a public ViT."""
 
-import difflib
 import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import timm
 
 from medosjepa.core.errors import UserError
 from medosjepa.core.model_card import START_FILE, WEIGHTS_FILE, ModelCard
@@ -25,7 +22,7 @@ from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.model import MedOS
 from medosjepa.training.saving import is_our_file
 from medosjepa.weights import hub, store
-from medosjepa.weights.importing import from_timm, from_transformers, surgical
+from medosjepa.weights.importing import from_transformers, surgical
 from medosjepa.weights.importing.from_checkpoint import from_checkpoint
 from medosjepa.weights.store import STARTER_FILES, model_path, read_card
 
@@ -59,7 +56,9 @@ def _open(model: StrPath, observer: Observer) -> tuple[MCJEPA | MedOS, ModelCard
     name = str(model)
     path, hub_name = locate(model)
     if hub_name:
-        if timm.is_model(name):  # it can then be refused without the network
+        if is_one_word(name):  # a timm model, which can be refused without the network
+            from medosjepa.weights.importing import from_timm
+
             from_timm.reference_model({"architecture": name.partition(".")[0]}, name)
         path = download(hub_name, observer)
     is_weights = path.is_file() and path.suffix.lower() in WEIGHTS_SUFFIXES
@@ -100,12 +99,14 @@ def _hub_name(name: str) -> str | None:
     """The hub repository that `name` means, or None if `name` looks like a path."""
     if not is_one_word(name):
         return hub_repository(name)
+    from medosjepa.weights.importing import from_timm
+
     if repository := from_timm.hub_name(name):
         return repository
-    close = difflib.get_close_matches(name, timm.list_models(), 1)
+    close = from_timm.close_name(name)
     raise UserError(
         f"The model {name} does not exist on this disk, and timm has none of that name. "
-        + (f"Did you mean {close[0]}? " if close else "")
+        + (f"Did you mean {close}? " if close else "")
         + "Give a run folder, a weights file, or a name such as facebook/dinov2-small."
     )
 
@@ -119,6 +120,8 @@ def download(name: str, observer: Observer) -> Path:
     config_file = hub.fetch(name, hub.CONFIG_FILE)
     config = hub.read_json(config_file)
     if _is_timm(config):
+        from medosjepa.weights.importing import from_timm
+
         from_timm.reference_model(config, name)
     else:
         from_transformers.family_of(config, name)
@@ -143,6 +146,8 @@ def _load_public(
         tensors, arguments = hub.read_checkpoint(path)
         known = surgical.recognise(path, arguments)
         if _is_timm(config):
+            from medosjepa.weights.importing import from_timm
+
             known = replace(known, sets=config.get(hub.PUBLIC_SETS_KEY, known.sets))
             return from_timm.from_config(config, tensors, name), known
         if "model_type" in config:

@@ -6,8 +6,7 @@ from medosjepa.mcjepa.backbone import Backbone
 from medosjepa.mcjepa.frozen import FrozenEncoder, FrozenViT
 from medosjepa.weights import hub
 from medosjepa.weights.backbones import locate, open_backbone
-from medosjepa.weights.importing.from_timm import BaselineOnly
-from medosjepa.weights.timm_baseline import load_baseline
+from medosjepa.weights.importing.layout import BaselineOnly
 
 
 def open_encoder(model: StrPath, observer: Observer) -> tuple[FrozenEncoder, Backbone | None]:
@@ -18,6 +17,8 @@ def open_encoder(model: StrPath, observer: Observer) -> tuple[FrozenEncoder, Bac
         pass  # it is loaded outside this block, so that the refused model's weights are freed first
     else:
         return FrozenViT(backbone.network), backbone
+    from medosjepa.weights.timm_baseline import load_baseline  # timm is slow to import
+
     path, hub_name = locate(model)
     if hub_name:
         hub.fetch(hub_name, hub.CONFIG_FILE)

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import numpy as np
 import safetensors.torch
-import timm
 import torch
 from torch import Tensor, nn
 
@@ -19,7 +18,7 @@ from medosjepa.core.storage.files import filling
 from medosjepa.core.storage.outputs import write_editable
 from medosjepa.mcjepa.backbone import Backbone
 from medosjepa.mcjepa.model import MCJEPA
-from medosjepa.mcjepa.vit import timm_mlp_ratio
+from medosjepa.mcjepa.vit import mlp_ratio_for
 from medosjepa.segmenter.model import Segmenter
 from medosjepa.synthetic.scenes import Scene
 from medosjepa.video.frames import resize_pixels
@@ -133,6 +132,8 @@ def _to_timm(
 
     Its config names the `public_sets` of the model's card, so that a leak is still found.
     """
+    import timm  # it is slow to import
+
     config = network.config
     # timm's config cannot set LayerNorm's epsilon, and Google's 1e-12 would move tokens by 1e-3.
     # Scaling the residual stream up is equivalent to a smaller epsilon.
@@ -220,7 +221,8 @@ def _timm_config(config: ModelConfig) -> dict[str, Any]:
 
 def _timm_architecture(config: ModelConfig) -> tuple[str, dict[str, Any]]:
     """A timm model with this kind of positions and MLP, and the arguments that are its own."""
-    ratio = timm_mlp_ratio(config)
+    # In whole channels, so that twice the ratio gives twice as many.
+    ratio = mlp_ratio_for(int(config.width * config.mlp_ratio), config.width)
     if config.rotary_base:
         return "vit_base_patch16_dinov3_qkvb", {
             "mlp_ratio": ratio,

@@ -1,10 +1,12 @@
 """Opening our models: a safetensors file with a JSON model card in its header."""
 
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from medosjepa.core.errors import UserError
 from medosjepa.core.model_card import FORMAT_VERSION, WEIGHTS_FILE, ModelCard
@@ -81,6 +83,17 @@ def fill(
     network.load_state_dict(tensors, assign=assign)
 
 
+class without_init(TorchFunctionMode):
+    """Inside, new modules draw no random weights, which takes longer than loading stored ones."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in (nn.init.kaiming_uniform_, nn.init.normal_, nn.init.uniform_):
+            return kwargs["tensor"]
+        return function(*args, **kwargs or {})
+
+
 def load(path: StrPath) -> MCJEPA | MedOS:
     """The model in a run folder or a weights file, on the CPU and in evaluation mode.
 
@@ -89,11 +102,12 @@ def load(path: StrPath) -> MCJEPA | MedOS:
     card = _finished_card(path)
     file = weights_path(path)
     model: MCJEPA | MedOS
-    if card.vocabulary is None:
-        model = MCJEPA(card.model)
-    else:
-        config = MedOSConfig(backbone=card.model, heads=card.heads, vocabulary=card.vocabulary)
-        model = medos_for(read_header(file), config)
+    with without_init():
+        if card.vocabulary is None:
+            model = MCJEPA(card.model)
+        else:
+            config = MedOSConfig(backbone=card.model, heads=card.heads, vocabulary=card.vocabulary)
+            model = medos_for(read_header(file), config)
     tensors = safetensors.torch.load_file(file)
     fill(model, {name: each for name, each in tensors.items() if _module(name) != DECODER}, path)
     return model.eval()
@@ -113,7 +127,8 @@ def load_segmenter(path: StrPath) -> Segmenter:
             f"{remedy}` on video of 4 fps or more. With masks, run `medosjepa finetune DATASET "
             f"--model {path}`."
         )
-    segmenter = Segmenter(card.model, SharedEncoder(card.model), card.masks)
+    with without_init():
+        segmenter = Segmenter(card.model, SharedEncoder(card.model), card.masks)
     tensors = safetensors.torch.load_file(weights_path(path))
     own = dict(segmenter.named_children())
     fill(segmenter, {name: each for name, each in tensors.items() if _module(name) in own}, path)

@@ -51,9 +51,13 @@ def test_a_tier_is_a_signal_and_unmarked_events_are_unknown():
     data, vocabulary, labels, signals = read(files, "step", [0, 29, 30, 100, 119, 120, 250])
     assert [each.source.seconds for each in data.episodes] == [400] * 3
     assert vocabulary.steps == ("first", "second") and vocabulary.signals == {
-        "step": ("cut", "sew")
+        "step": ("cut", "sew", "none")
     }
-    assert signals[0].T.tolist() == [[0, 1, 1, 0, 0, 0, 0], [0, 0, 0, 0, 0, 0, 1]]
+    assert signals[0].T.tolist() == [
+        [0, 1, 1, 0, 0, 0, 0],
+        [0, 0, 0, 0, 0, 0, 1],
+        [1, 0, 0, 1, 1, 1, 0],
+    ]
     assert labels[0].risk.tolist() == [0, 0, 1, 1, 1, 0, 0]
     assert np.isnan(labels[1].risk).all() and not labels[2].risk.any()
 

@@ -6,15 +6,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from medosjepa.medos.system1 import System1
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import medosjepa
 from medosjepa.core.observer import Silent
+from medosjepa.medos.system1 import System1
 from medosjepa.weights.store import STARTER_FILE
 
-from ..samples import as_tensor, save_image, texture
+from ..samples import as_tensor, in_timm, save_image, texture
 
 pytestmark = pytest.mark.usefixtures("shared_features")
 
@@ -62,7 +62,7 @@ def test_the_command_gives_the_loaded_models_cls_token(run, tmp_path, device):
 def test_patch_mean_is_the_mean_of_the_vits_own_patch_tokens(run, tmp_path):
     image = save_image(tmp_path / "a.png", pixels := texture(32, 32))
     encoded = medosjepa.encode(image, model=run, features="patch-mean", device="cpu").embedding
-    tokens = medosjepa.load(run).encoder.vit.forward_features(as_tensor(pixels, "cpu") * 4 - 2)
+    tokens = in_timm(medosjepa.load(run).encoder).forward_features(as_tensor(pixels, "cpu") * 4 - 2)
     np.testing.assert_allclose(encoded, tokens[:, 1:].mean(1).detach(), atol=1e-4)
 
 

@@ -89,7 +89,7 @@ def test_predict_a_stream_and_onnx_agree_over_a_whole_operation(tuned, command):
     for row, time, hook, mode in zip(
         predicted, rows["time"], rows["Hook"], rows["Mode"], strict=True
     ):
-        signals = np.float32([hook, *(mode == each for each in ("high", "idle", "low"))])
+        signals = np.float32([hook, *(mode == each for each in ("high", "idle", "low")), 0])
         times = {"time": np.array(time, float), "starts_at": np.array(0.0)}
         outputs = session.run(None, {"signals": signals, "state": state, **times})
         theirs = {

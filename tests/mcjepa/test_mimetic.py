@@ -3,12 +3,12 @@ import torch.nn.functional as F
 
 from medosjepa.core.settings.config import ModelConfig
 from medosjepa.mcjepa.mimetic import mimetic_init
-from medosjepa.mcjepa.vit import build_vit
+from medosjepa.mcjepa.vit import ViT
 
 
 @torch.no_grad()
 def test_the_first_blocks_take_away_what_sets_a_token_apart_and_the_last_adds_the_mean():
-    vit = build_vit(ModelConfig())
+    vit = ViT(ModelConfig())
     mimetic_init(vit)
     tokens = F.layer_norm(torch.randn(1, 64, 192) + torch.randn(192), [192])
     *first, last = (block.attn(tokens) for block in vit.blocks)

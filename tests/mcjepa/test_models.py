@@ -12,7 +12,7 @@ from medosjepa.pretraining.recipe import recipe_config
 from medosjepa.training.optimiser import Optimiser
 from medosjepa.training.schedule import LRSchedule
 
-from ..samples import MICRO, as_tensor, texture
+from ..samples import MICRO, as_tensor, in_timm, texture
 
 
 def micro_model(device, **changes):
@@ -29,7 +29,7 @@ def test_taps_scale_with_depth_and_end_at_the_last_block(device, depth, taps):
     images = torch.rand(2, 3, 32, 48, device=device)
     encoding = encoder(images)
     assert [tap.shape for tap in encoding.taps] == [(2, 4, 6, 32)] * 4
-    after_block = encoder.vit.forward_intermediates((images - 0.5) / 0.25, intermediates_only=True)
+    after_block = in_timm(encoder).forward_intermediates(images * 4 - 2, intermediates_only=True)
     expected = [after_block[blocks - 1].permute(0, 2, 3, 1) for blocks in taps]
     torch.testing.assert_close(encoding.taps, expected, atol=1e-4, rtol=1e-4)
 
@@ -38,7 +38,7 @@ def test_taps_scale_with_depth_and_end_at_the_last_block(device, depth, taps):
 def test_the_encoder_equals_timm_at_any_size(device, size):
     encoder = SharedEncoder(ModelConfig(**MICRO["model"])).to(device)
     images = torch.rand(2, 3, *size, device=device)
-    expected = encoder.vit((images - 0.5) / 0.25)
+    expected = in_timm(encoder)(images * 4 - 2)
     torch.testing.assert_close(encoder(images).cls, expected, atol=1e-5, rtol=1e-4)
 
 

@@ -68,7 +68,7 @@ class TrainingSet:
         soon: (N, 1 + anticipated), minutes until the step ends, and until each of those begins.
             They are infinite beyond STEP_CHANGE_CAP.
         remaining: (N,), minutes.
-        counts: the number of labelled samples for each head.
+        counts: the number of labelled samples for each head, and of events for the risk.
         size: the number of samples that have any label.
     """
 
@@ -136,6 +136,8 @@ class TrainingSet:
             head: np.concatenate([each.known(head) for each in labels]) for head in heads
         }
         self.counts = {head: int(mask.sum()) for head, mask in is_labelled.items()}
+        if self.counts.get("risk"):  # all the samples before one event tell no more than one does
+            self.counts["risk"] = max(int((self.risk.nan_to_num().diff() > 0).sum()), 1)
         self._rows_by_head = [np.flatnonzero(mask) for mask in is_labelled.values()]
         self.size = int(np.any(list(is_labelled.values()), 0).sum())
 

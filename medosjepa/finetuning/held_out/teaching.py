@@ -5,6 +5,7 @@ mistakes of a new patient (stacking: Wolpert, Neural Networks 1992). Each of its
 leaves some patients out, and those decide its share of each answer.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from medosjepa.medos.course.learned import (
     Anticipation,
     LearnedCourse,
     Prior,
+    blended,
     corrected,
     is_one_of_many,
 )
@@ -27,13 +29,13 @@ from medosjepa.medos.model import MedOS
 _LSTM_STEPS = 300  # in a typical video, which sets the stride
 _STEPS_A_VIDEO = 9  # of training
 _MIN_STEPS = 100
-_BATCH = 12  # passes, half of them whole videos
-_ROWS = 96  # samples of each that are in the loss
+_BATCH = (8, 4)  # whole videos, and stretches
+_ROWS = 64  # samples of each that are in the loss
 _JUDGED_ROWS = 500
 _LEARNING_RATE = 1e-2
 # Without these two, tens of operations are soon learned by heart.
-_WEIGHT_DECAY = 1.5
-_NOISE = 0.5  # standard deviations, by which each input is shifted for a whole pass
+_WEIGHT_DECAY = 0.5
+_NOISE = 0.8  # standard deviations, by which each input is shifted for a whole pass
 _WEIGHTS = {
     "step": 1.0,
     "action": 0.5,
@@ -43,6 +45,7 @@ _WEIGHTS = {
     "remaining": 0.3,
 }
 _TRUSTS = (0.0, 0.25, 0.5, 0.75, 1.0)
+_STRETCH_WEIGHT = 0.05  # in choosing a share. Stretches are many, and have far more errors
 _COVERAGE = 0.8  # of an interval
 _TAILS = torch.tensor([0.3, 0.25, 0.2, 0.17, 0.14, 0.12, 0.1, 0.08, 0.06, 0.04, 0.02, 0.01, 0.003])
 
@@ -58,9 +61,8 @@ class _Lesson:
     targets: dict[str, Tensor]  # class indices, yes or no, or minutes. Unknown is < 0 or NaN
     means: Tensor | None = None  # (steps, inputs), of each `stride` samples
 
-    def priors(self, rows: Tensor) -> dict[str, Tensor]:
-        answers = {name: values[rows] for name, values in self.prior.answers.items()}
-        return answers | (self.ahead.priors(self.prior.beliefs[rows]) if self.ahead else {})
+    def answers(self, rows: Tensor) -> dict[str, Tensor]:
+        return {name: values[rows] for name, values in self.prior.answers.items()}
 
 
 class Teacher:
@@ -72,6 +74,7 @@ class Teacher:
         self._rng = np.random.default_rng(seed)
         self._lessons = [_lesson(patient, each) for patient, each in passes]
         self._ahead = self._lessons[0].ahead  # for its bins, which all share
+        self._aheads = list(dict.fromkeys(each.ahead for each in self._lessons))
         patients = sorted({each.patient for each in self._lessons})
         self._folds = min(MEMBERS, len(patients))
         self._fold_of = {patient: index % self._folds for index, patient in enumerate(patients)}
@@ -80,7 +83,15 @@ class Teacher:
         """Train System 2, set its shares, and then the widths of the intervals."""
         model, system = self._model, self._model.system2
         judged = [(each, _spread(len(each.prior.inputs))) for each in self._lessons]
-        answers = [lesson.priors(rows) for lesson, rows in judged]
+        learned: list[dict[str, Tensor]] = [{} for _ in judged]
+        trusts = dict.fromkeys(system.outputs, 0.0) if system else {}
+
+        def blends() -> list[dict[str, Tensor]]:
+            return [
+                blended(lesson.answers(rows), own, trusts, lesson.ahead)
+                for (lesson, rows), own in zip(judged, learned, strict=True)
+            ]
+
         if system is not None and self._folds > 1:
             self._train(system.cpu().requires_grad_(), progress)
             system.requires_grad_(False)
@@ -89,11 +100,10 @@ class Teacher:
                 for lesson, rows in judged
             ]
             system.to(model.device)
-            for name in system.outputs:
-                pairs = [(own[name], new[name]) for own, new in zip(answers, learned, strict=True)]
-                trust = model.calibration[f"trust_{name}"] = self._trust(name, judged, pairs)
-                for own, pair in zip(answers, pairs, strict=True):
-                    own[name] = torch.lerp(*pair, trust)
+            for name in trusts:  # the step is first, since the forecasts follow from it
+                pairs = [(own[name], new[name]) for own, new in zip(blends(), learned, strict=True)]
+                trusts[name] = model.calibration[f"trust_{name}"] = self._trust(name, judged, pairs)
+        answers = blends()
         for name in ("soon", "remaining") if model.anticipation else ():
             hazards = torch.cat([each[name] for each in answers])
             minutes = torch.cat([lesson.targets[name][rows] for lesson, rows in judged])
@@ -123,17 +133,21 @@ class Teacher:
             for step in range(steps):
                 batch = [
                     kind[n]
-                    for kind in kinds
-                    for n in self._rng.integers(len(kind), size=_BATCH // 2)
+                    for kind, size in zip(kinds, _BATCH, strict=True)
+                    for n in self._rng.integers(len(kind), size=size)
                 ]
+                batch.sort(key=lambda each: self._aheads.index(each.ahead))
                 lengths = np.array([[len(each.prior.inputs)] for each in batch])
                 rows = torch.from_numpy(self._rng.integers(lengths, size=(len(batch), _ROWS)))
                 losses = []
-                for name, probs in self._answers(system, number, batch, rows, _NOISE).items():
+                answers = self._answers(system, number, batch, rows, _NOISE)
+                for name in system.outputs:
                     targets = [
                         each.targets[name][own] for each, own in zip(batch, rows, strict=True)
                     ]
-                    losses.append(_WEIGHTS[name] * self._surprisal(name, probs, torch.cat(targets)))
+                    losses.append(
+                        _WEIGHTS[name] * self._surprisal(name, answers[name], torch.cat(targets))
+                    )
                 optimiser.zero_grad()
                 torch.stack(losses).sum().backward()
                 nn.utils.clip_grad_norm_(member.parameters(), 1)
@@ -155,14 +169,19 @@ class Teacher:
             means, present = means + shift, present + shift
         remembered = nn.functional.pad(member.lstm(means)[0], (0, 0, 1, 0))
         remembered = remembered.take_along_dim(rows[..., None] // system.stride, 1)
-        corrections = system.by_answer(member.corrections(remembered, present).flatten(0, 1))
-        priors = [lesson.priors(own) for lesson, own in pairs]
-        return {
-            name: corrected(
-                name, torch.cat([p[name] for p in priors]), each, self._vocabulary, self._ahead
+        corrections = member.corrections(remembered, present)
+        # Passes of one inner fold share their counts, and so are corrected together.
+        parts = [
+            corrected(
+                _joined([batch[n].answers(rows[n]) for n in own]),
+                system.by_answer(corrections[own].flatten(0, 1)),
+                self._vocabulary,
+                batch[own[0]].ahead,
             )
-            for name, each in corrections.items()
-        }
+            for _, run in itertools.groupby(range(len(batch)), lambda n: batch[n].ahead)
+            if (own := list(run))
+        ]
+        return _joined(parts)
 
     def _surprisal(self, name: str, probs: Tensor, targets: Tensor) -> Tensor:
         """The mean negative log-likelihood of the known targets, and 0 if there are none."""
@@ -175,23 +194,24 @@ class Teacher:
             count, targets = (targets > 0).sum(), getattr(self._ahead, name).outcomes(targets)
         known = targets.isfinite().float()
         errors = nn.functional.binary_cross_entropy(
-            probs, targets.nan_to_num(), known, reduction="sum"
+            probs.clamp(1e-6, 1 - 1e-6), targets.nan_to_num(), known, reduction="sum"
         )
         return errors / count.clamp(min=1)
 
     def _trust(
         self, name: str, judged: list[tuple[_Lesson, Tensor]], pairs: list[tuple[Tensor, Tensor]]
     ) -> float:
-        """The least share whose loss is within a standard error of the best, over the patients."""
+        """The share with the least loss, if it gains a standard error over the patients. Else 0."""
         by_patient: dict[int, list[list[float]]] = {}
         for (lesson, rows), pair in zip(judged, pairs, strict=True):
             targets = lesson.targets[name][rows]
             losses = [self._error(name, torch.lerp(*pair, trust), targets) for trust in _TRUSTS]
-            weight = 1 if lesson.is_whole else 0.2
+            weight = 1 if lesson.is_whole else _STRETCH_WEIGHT
             by_patient.setdefault(lesson.patient, []).append([weight * each for each in losses])
         table = np.array([np.sum(each, 0) for each in by_patient.values()])
-        excess = table - table[:, [table.mean(0).argmin()]]
-        return _TRUSTS[np.argmax(excess.mean(0) <= excess.std(0, ddof=1) / len(table) ** 0.5)]
+        best = table.mean(0).argmin()
+        gains = table[:, 0] - table[:, best]
+        return _TRUSTS[best] if gains.mean() > gains.std(ddof=1) / len(table) ** 0.5 else 0.0
 
     def _error(self, name: str, probs: Tensor, targets: Tensor) -> float:
         if not is_one_of_many(name, self._vocabulary):
@@ -233,6 +253,10 @@ def _lesson(patient: int, held_out: HeldOut) -> _Lesson:
     }
     targets = {name: values[held_out.rows].cpu() for name, values in targets.items()}
     return _Lesson(patient, held_out.is_whole, course.ahead, prior, targets)
+
+
+def _joined(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: torch.cat([each[name] for each in parts]) for name in parts[0]}
 
 
 def _spread(count: int) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from medosjepa.compute.ops import resize
+from medosjepa.compute.ops import per_axis, resize
 from medosjepa.core.indices import row_strips
 
 
@@ -25,7 +25,5 @@ def resized(images: Tensor, size: Sequence[int]) -> Tensor:
 
 def flow_at_size(flow: Tensor, size: Sequence[int]) -> Tensor:
     """`resize_flow` of a (B, 2, h, w) flow, without any temporary tensor of that size."""
-    result = resize(flow.clone(), size)
-    result[:, 0] *= size[1] / flow.shape[-1]
-    result[:, 1] *= size[0] / flow.shape[-2]
-    return result
+    height, width = flow.shape[-2:]
+    return resize(flow * per_axis(size[1] / width, size[0] / height, flow.device), size)

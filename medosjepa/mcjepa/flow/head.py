@@ -7,14 +7,14 @@ so the flow is not upsampled between levels.
 import torch
 from torch import Tensor, nn
 
-from medosjepa.compute.ops import box_blur, cost_volume, pixel_grid, shifted, warp
+from medosjepa.compute.ops import box_blur, cost_volume, pixel_grid, warp, windows
 from medosjepa.core.constants import TAPS
 from medosjepa.mcjepa.flow.decoder import Decoder
 from medosjepa.mcjepa.flow.matching import Guide
 
 RADIUS = 4  # search radius of the cost volume, in patches: the paper's D
 _SPAN = 2 * RADIUS + 1  # side of the search window, in patches
-_WINDOW = [(dx, dy) for dy in (-1, 0, 1) for dx in (-1, 0, 1)]
+_WINDOW = 9  # patches whose flows are candidates
 # In the choice among neighbours' flows: the weight of the tokens' support for a flow, and the most
 # that the decoder can add. So a patch takes only a flow that it matches nearly as well as its own.
 _SUPPORT_WEIGHT = 40
@@ -24,6 +24,9 @@ _MAX_LOGIT = 4
 class FlowLevel(nn.Module):
     """One level's update: f = f + Decoder(features, cost volume of the warped features, f)."""
 
+    offsets: Tensor  # (2, shifts, 1, 1), those of the cost volume, in patches
+    nearness: Tensor  # (shifts, 1, 1), the logits that favour short ones
+
     def __init__(self, encoder_width: int, width: int, guided: bool) -> None:
         """With `guided`, the decoder chooses among neighbours' flows, and adds none.
 
@@ -32,8 +35,11 @@ class FlowLevel(nn.Module):
         super().__init__()
         self.project = nn.Sequential(nn.LayerNorm(encoder_width), nn.Linear(encoder_width, width))
         self.log_sharpness = nn.Parameter(torch.tensor(2.5))  # log of the inverse temperature
+        offsets = (pixel_grid(_SPAN, _SPAN, torch.device("cpu")) - RADIUS).view(2, -1, 1, 1)
+        self.register_buffer("offsets", offsets, persistent=False)
+        self.register_buffer("nearness", -0.05 * offsets.square().sum(0), persistent=False)
         # The 8 channels are the flow's roughness (2), and two offsets with their confidence (3).
-        outputs = 2 + (len(_WINDOW) if guided else 2)
+        outputs = 2 + (_WINDOW if guided else 2)
         self.decoder = Decoder(_SPAN**2 + width + 8, width, outputs, dilations=(1, 2))
 
     def features(self, tap: Tensor) -> Tensor:
@@ -51,32 +57,29 @@ class FlowLevel(nn.Module):
         volume = cost_volume(first, warped, RADIUS).float().contiguous()
         # A decoder is slow to discover what the volume's channels mean. Handing it the expected
         # offsets, for a narrow and a wide window, lets the ViT get a useful gradient at once.
-        narrow, narrow_confidence = self._soft_argmax(box_blur(volume, 3))
-        wide, wide_confidence = self._soft_argmax(box_blur(volume, 7))
+        offsets, confidences = self._soft_argmax(
+            torch.stack([box_blur(volume, 3), box_blur(volume, 7)], 1)
+        )
         roughness = flow - box_blur(flow, 3)
         if guide:
             roughness = roughness.asinh()  # a stray match can be a whole image away
 
-        decoded = self.decoder(
-            volume, first, roughness, narrow, narrow_confidence, wide, wide_confidence
-        )
-        change, narrow_gate, wide_gate = decoded.tensor_split([-2, -1], 1)
-        step = (narrow_gate - 2).sigmoid() * narrow + (wide_gate - 2).sigmoid() * wide
+        expected = torch.cat([offsets, confidences], 2).flatten(1, 2)
+        change, gates = self.decoder(volume, first, roughness, expected).tensor_split([-2], 1)
+        step = ((gates - 2).sigmoid()[:, :, None] * offsets).sum(1)
         if guide is None:
             return flow + step + 0.25 * change
-        candidates = torch.stack(shifted(flow + step, _WINDOW), 1)
+        candidates = windows(flow + step).flatten(2, 3).transpose(1, 2)
         with torch.no_grad():
             prior = _SUPPORT_WEIGHT * guide.support(candidates)
         kernels = (prior + _MAX_LOGIT * change.tanh()).softmax(1)
         return (kernels[:, :, None] * candidates).sum(1)
 
-    def _soft_argmax(self, volume: Tensor) -> tuple[Tensor, Tensor]:
-        """The expected offset, (N, 2, h, w), and the highest probability, (N, 1, h, w)."""
-        offsets = (pixel_grid(_SPAN, _SPAN, volume.device) - RADIUS).view(1, 2, -1, 1, 1)
-        distance_penalty = 0.05 * offsets.square().sum(1)
-        probs = (volume * self.log_sharpness.exp() - distance_penalty).softmax(1)
-        expected_offset = (probs[:, None] * offsets).sum(2)
-        return expected_offset, probs.amax(1, keepdim=True)
+    def _soft_argmax(self, volumes: Tensor) -> tuple[Tensor, Tensor]:
+        """Of V volumes: expected offsets, (N, V, 2, h, w), and top probabilities, with 1 for 2."""
+        logits = torch.addcmul(self.nearness, volumes, self.log_sharpness.exp())
+        probs = logits.softmax(2)
+        return (probs[:, :, None] * self.offsets).sum(3), probs.amax(2, keepdim=True)
 
 
 class PyramidalFlowHead(nn.Module):

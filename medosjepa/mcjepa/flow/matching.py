@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from medosjepa.compute.ops import pixel_grid, sample_at
+from medosjepa.compute.ops import per_axis, pixel_grid, sample_at
 
 _SHARPNESS = 20  # the softmax's inverse temperature, on cosines
 _MIN_TAP_DEPTH = 4  # tokens after fewer blocks change with the light, much as pixels do
@@ -84,11 +84,12 @@ def read_maps(maps: Tensor, patches: Tensor, flows: Tensor) -> Tensor:
         (N, K, H, W), interpolated bilinearly. A place beyond the image reads its edge.
     """
     rows, columns = maps.shape[2:]
-    x, y = (patches + flows).unbind(2)
+    positions = (patches + flows).transpose(1, 2).contiguous()
     # The maps are stacked into one tall image, so that one call samples them all.
-    top = (patches[:, 1] * columns + patches[:, 0]) * rows
-    positions = torch.stack([x, top + y.clamp(0, rows - 1)], 1).flatten(2, 3)
-    return sample_at(maps.flatten(1, 2)[:, None], positions).view(x.shape)
+    index = patches[:, 0].add(patches[:, 1], alpha=columns)
+    positions[:, 1].clamp_(0, rows - 1).add_(index, alpha=rows)
+    values = sample_at(maps.flatten(1, 2)[:, None], positions.flatten(2, 3))
+    return values.view(positions[:, 0].shape)
 
 
 class Guide(NamedTuple):
@@ -128,8 +129,7 @@ class Guide(NamedTuple):
     def on_level(self, size: Sequence[int]) -> "Guide":
         """This guide of the patch grid, on a finer grid of `size`."""
         rows, columns = self.flow.shape[2:]
-        scale = self.flow.new_full((2, 1, 1), columns / size[1])
-        scale[1].fill_(rows / size[0])
+        scale = per_axis(columns / size[1], rows / size[0], self.flow.device)
         context = enlarged(self.context, size).clone()
         context[:, 2].fill_(min(math.log2(size[0] / rows), 3) / 2 - 1)
         flow = enlarged(self.flow, size) / scale

@@ -19,6 +19,7 @@ from medosjepa.compute.ops import (
     resize_flow,
     sample_at,
     shifted,
+    windows,
 )
 from medosjepa.core.indices import row_strips
 from medosjepa.mcjepa.flow.decoder import Decoder
@@ -31,8 +32,8 @@ from medosjepa.mcjepa.flow.structure_tensor import structure_tensor
 _COLOUR_CHANNELS = 3
 _FIXED_CHANNELS = 6
 _LEARNED_CHANNELS = 5
-# Offsets (dx, dy) in pixels: the corrector's 3x3 window, and the pixels whose flows are candidates.
-_WINDOW = [(dx, dy) for dy in (-1, 0, 1) for dx in (-1, 0, 1)]
+_WINDOW = 9  # pixels in the corrector's window
+# Offsets (dx, dy) of the pixels whose flows are candidates.
 _NEIGHBOURS = [(0, 0), (2, 0), (-2, 0), (0, 2), (0, -2), (5, 5), (-5, 5), (5, -5), (-5, -5)]
 _NUM_CUES = 5  # terms of a candidate's score whose weights the chooser predicts, without a guide
 _SUPPORT_WEIGHT = 20  # of the tokens' support in a candidate's score, before any training
@@ -53,7 +54,7 @@ def normalise_contrast(images: Tensor) -> Tensor:
 
 
 def lucas_kanade_step(
-    first: Tensor, warped: Tensor, flow: Tensor, in_bounds: Tensor
+    first: Tensor, warped: Tensor, flow: Tensor, mean_flow: Tensor, in_bounds: Tensor
 ) -> tuple[Tensor, Tensor]:
     """One damped Lucas-Kanade step in 5x5 windows (Lucas and Kanade, IJCAI 1981).
 
@@ -61,92 +62,60 @@ def lucas_kanade_step(
         first: (B, C, H, W), features of the first image.
         warped: (B, C, H, W), features of the second image, warped by `flow`.
         flow: (B, 2, H, W), in pixels.
+        mean_flow: (B, 2, H, W), its mean in each window.
         in_bounds: (B, 1, H, W), 1 where the flow ends inside the image.
 
     Returns:
         The update to `flow`, (B, 2, H, W), of at most 2 pixels along each axis, and its
         confidence, (B, 1, H, W), which is the scaled log determinant of the window's system.
     """
-    # These are central differences of the two images' mean, hence the division by 4.
-    left, right, up, down = shifted(first + warped, [(-1, 0), (1, 0), (0, -1), (0, 1)])
-    gx = (right - left) / 4
-    gy = (down - up) / 4
-    gt = warped - first
-    xx, xy, yy, xt, yt = structure_tensor(gx, gy, gt)
-
+    squares, tt, xy, changes = structure_tensor(first, warped).split([2, 1, 1, 2], 1)
     # Each pixel was warped by its own flow, so solve for the whole flow, not for a change.
-    u, v = flow.split(1, 1)
-    bx = xx * u + xy * v - xt
-    by = xy * u + yy * v - yt
-    moments = torch.cat([xx, xy, yy, bx, by], 1)
+    right_side = torch.addcmul(squares * flow, xy, flow.flip(1)) - changes
     # Pixels that match badly or leave the image count less.
-    with torch.no_grad():
-        weights = in_bounds * (0.05 + gt.square().mean(1, keepdim=True)).rsqrt()
-    xx, xy, yy, bx, by = box_blur(weights * moments, 5).split(1, 1)
+    weights = in_bounds * (0.05 + tt.detach()).rsqrt()
+    moments = box_blur(weights * torch.cat([squares, xy, right_side], 1), 5)
+    squares, xy, right_side = moments.split([2, 1, 2], 1)
 
     # Where a window has no texture, the damping makes its mean flow the solution.
-    mean_u, mean_v = box_blur(flow, 5).split(1, 1)
-    xx = xx + _DAMPING
-    yy = yy + _DAMPING
-    bx = bx + _DAMPING * mean_u
-    by = by + _DAMPING * mean_v
+    squares = squares + _DAMPING
+    right_side = right_side.add(mean_flow, alpha=_DAMPING)
 
-    # Solve [[xx, xy], [xy, yy]] (u, v) = (bx, by) by Cramer's rule.
-    determinant = (xx * yy - xy * xy).clamp_min(_DAMPING**2)
-    solution = torch.cat([yy * bx - xy * by, xx * by - xy * bx], 1) / determinant
-    step = (solution - flow).clamp(-2, 2)
+    # Solve [[xx, xy], [xy, yy]] (u, v) = right_side by Cramer's rule.
+    xx, yy = squares.split(1, 1)
+    determinant = torch.addcmul(xx * yy, xy, xy, value=-1).clamp_min(_DAMPING**2)
+    solution = torch.addcmul(squares.flip(1) * right_side, xy, right_side.flip(1), value=-1)
+    step = (solution / determinant - flow).clamp(-2, 2)
     confidence = determinant.log() / 4
     return step, confidence
 
 
-def _matching_costs(first: Tensor, second: Tensor, grid: Tensor, candidates: Tensor) -> Tensor:
-    """Mean absolute difference, (B, K, H, W), after warping by each of K flows, (B, K, 2, H, W)."""
+def _matching_costs(first: Tensor, second: Tensor, positions: Tensor) -> Tensor:
+    """Mean absolute difference, (B, K, H, W), from `second` at K positions, (B, K, 2, H, W)."""
     # One flow at a time stays in a CPU's cache. A GPU prefers few, large steps.
-    chunk_size = candidates.shape[1] if candidates.is_cuda else 1
+    chunk_size = positions.shape[1] if positions.is_cuda else 1
 
-    def chunk_costs(flows: Tensor) -> Tensor:
-        positions = (grid + flows).transpose(1, 2)
-        warped = sample_at(second, positions.flatten(2, 3)).unflatten(2, positions.shape[2:4])
-        return warped.sub_(first[:, :, None]).abs_().mean(1)
+    def chunk_costs(chunk: Tensor) -> Tensor:
+        warped = sample_at(second, chunk.transpose(1, 2).flatten(2, 3))
+        return warped.unflatten(2, (chunk.shape[1], -1)).sub_(first[:, :, None]).abs_().mean(1)
 
-    return torch.cat([chunk_costs(flows) for flows in candidates.split(chunk_size, 1)], 1)
-
-
-def _neighbourhood_cues(
-    colour: Tensor, cost: Tensor, changes: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Evidence on K candidate flows for pixels that have no match, such as occluded ones.
-
-    Args:
-        colour: (B, 3, H, W), the first image.
-        cost: (B, 1, H, W), the matching cost of the current flow.
-        changes: (B, K, 2, H, W), each candidate minus the current flow, in pixels.
-
-    Returns:
-        Three maps, each (B, K, H, W), about the neighbour that a candidate comes from: how much
-        its colour differs, its own matching cost, and how fast it moves away from this pixel
-        (negative if it approaches).
-    """
-    # Zero flow and the guide's count as the pixel's own candidates.
-    sources = _NEIGHBOURS + [(0, 0)] * (changes.shape[1] - len(_NEIGHBOURS))
-    colour_distances = torch.stack(
-        [(neighbour - colour).abs_().mean(1) for neighbour in shifted(colour, sources)], 1
-    )
-    divergences = [
-        (dx * change[:, 0] + dy * change[:, 1]) / max(2 * math.hypot(dx, dy), 1)
-        for (dx, dy), change in zip(sources, changes.unbind(1), strict=True)
-    ]
-    neighbour_costs = torch.cat(shifted(cost, sources), 1)
-    return colour_distances.log1p_(), neighbour_costs, torch.stack(divergences, 1).tanh_()
+    return torch.cat([chunk_costs(chunk) for chunk in positions.split(chunk_size, 1)], 1)
 
 
 class RefinementUnit(nn.Module):
     """One iteration of the refiner: choose among candidate flows, then correct the choice."""
 
+    directions: Tensor  # (K, 2, 1, 1), towards each candidate's source, and half a pixel long
+
     def __init__(self, width: int, guided: bool) -> None:
         """With `guided`, the unit also weighs what the ViT's tokens say of each flow."""
         super().__init__()
         num_candidates = len(_NEIGHBOURS) + 1 + guided  # with zero flow, and the guide's
+        # Whose flow each candidate is. Zero flow and the guide's count as the pixel's own.
+        self._sources = _NEIGHBOURS + [(0, 0)] * (1 + guided)
+        offsets = torch.tensor(self._sources, dtype=torch.float32)
+        directions = offsets / (2 * offsets.norm(dim=1, keepdim=True)).clamp(min=1)
+        self.register_buffer("directions", directions[..., None, None], persistent=False)
         self.describe = nn.Sequential(
             nn.Conv2d(_FIXED_CHANNELS, 16, 3, padding=1),
             nn.LeakyReLU(0.1),
@@ -164,9 +133,9 @@ class RefinementUnit(nn.Module):
             # The window's costs and the texture; then colour (3), the step (2), its confidence,
             # the roughness (2), the in-bounds mask and the step's length. A guide adds its support
             # and its context.
-            inputs=len(_WINDOW) + 3 + _LEARNED_CHANNELS + 10 + guided * 4,
+            inputs=_WINDOW + 3 + _LEARNED_CHANNELS + 10 + guided * 4,
             width=width,
-            outputs=3 + len(_WINDOW),
+            outputs=3 + _WINDOW,
             dilations=(1, 2, 4),
         )
 
@@ -222,17 +191,21 @@ class RefinementUnit(nn.Module):
         """
         others = [torch.zeros_like(flow), *([guide.flow] if guide else [])]
         candidates = torch.stack([*shifted(flow, _NEIGHBOURS), *others], 1)
-        pixel_costs = _matching_costs(first_fixed, second_fixed, grid, candidates)
+        positions = grid + candidates
+        pixel_costs = _matching_costs(first_fixed, second_fixed, positions)
         changes = candidates - flow[:, None]
         costs = box_blur(pixel_costs, 3)
-        distances = changes.square().sum(2).sqrt().log1p()
+        distances = changes.square().sum(2).sqrt_().log1p_()
         current_cost = costs[:, :1]
         colour = first_fixed[:, :_COLOUR_CHANNELS]
-        in_bounds = inside_image(grid + flow, *second_fixed.shape[-2:])
+        in_bounds = inside_image(positions[:, 0], *second_fixed.shape[-2:])
         cost_reductions = current_cost - costs
-        colour_distances, neighbour_costs, divergences = _neighbourhood_cues(
-            colour, current_cost, changes
-        )
+        # An occluded pixel has no match. Its evidence is the neighbour that a candidate comes from:
+        # how its colour differs, how well it matches, and how fast it moves away.
+        colours = torch.stack(shifted(colour, self._sources), 1)
+        colour_distances = colours.sub_(colour[:, None]).abs_().mean(2).log1p_()
+        neighbour_costs = torch.cat(shifted(current_cost, self._sources), 1)
+        divergences = (changes * self.directions).sum(2).tanh_()
         best_cost = costs.amin(1, keepdim=True)
         cues = [cost_reductions, pixel_costs, colour_distances, neighbour_costs, distances]
         guidance = []
@@ -255,9 +228,9 @@ class RefinementUnit(nn.Module):
         )
         scores, *cue_weights = decoded.split([candidates.shape[1]] + [1] * len(cues), 1)
         # The fixed terms let an untrained unit prefer good matches that lie near the current flow.
-        scores = 4 * scores + 20 * cost_reductions * in_bounds - distances
+        scores = torch.addcmul(scores.mul(4) - distances, cost_reductions, in_bounds, value=20)
         if guide:
-            scores = scores + _SUPPORT_WEIGHT * support
+            scores = scores.add(support, alpha=_SUPPORT_WEIGHT)
         # A cue's weight serves all candidates, so it is learned much sooner than their scores.
         for weight, cue in zip(cue_weights, cues, strict=True):
             scores = torch.addcmul(scores, weight, cue, value=8)
@@ -277,16 +250,17 @@ class RefinementUnit(nn.Module):
         positions = grid + initial_flow
         warped = sample_at(second_texture, positions)
         in_bounds = inside_image(positions, *second_texture.shape[-2:])
-        step, confidence = lucas_kanade_step(first_texture, warped, initial_flow, in_bounds)
+        mean_flow = box_blur(initial_flow, 5)
+        step, confidence = lucas_kanade_step(
+            first_texture, warped, initial_flow, mean_flow, in_bounds
+        )
         with torch.no_grad():
-            costs = [
-                (first_texture - neighbour).abs().mean(1) for neighbour in shifted(warped, _WINDOW)
-            ]
-            roughness = (initial_flow - box_blur(initial_flow, 5)).clamp(-4, 4)
+            costs = (windows(warped) - first_texture[:, :, None, None]).abs_().mean(1).flatten(1, 2)
+            roughness = (initial_flow - mean_flow).clamp(-4, 4)
             guidance = [4 * guide.support(initial_flow[:, None]), guide.context] if guide else []
 
         decoded = self.corrector(
-            torch.stack(costs, 1),
+            costs,
             first_texture,
             colour,
             step,
@@ -296,13 +270,12 @@ class RefinementUnit(nn.Module):
             magnitude(step.detach()),
             *guidance,
         )
-        residual, gate, kernel_logits = decoded.split([2, 1, len(_WINDOW)], 1)
-        flow = flow + (gate + 1.5).sigmoid() * step + 0.3 * residual
+        residual, gate, kernel_logits = decoded.split([2, 1, _WINDOW], 1)
+        flow = torch.addcmul(flow, (gate + 1.5).sigmoid(), step).add(residual, alpha=0.3)
 
         # Each pixel has its own kernel, so the smoothing can follow the image's edges.
-        window_flows = torch.stack(shifted(flow, _WINDOW), 1)
-        kernels = (2 * kernel_logits).softmax(1)
-        return (kernels[:, :, None] * window_flows).sum(1)
+        kernels = (2 * kernel_logits).softmax(1).unflatten(1, (1, 3, 3))
+        return (kernels * windows(flow)).sum((2, 3))
 
 
 def _image_pyramid(images: Tensor, finest_stride: float, coarsest_side: float) -> list[Tensor]:

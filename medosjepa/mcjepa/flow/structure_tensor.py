@@ -1,21 +1,31 @@
 """The structure tensor, which the Lucas-Kanade step and the variational refinement share."""
 
+import torch
 from torch import Tensor
 
+from medosjepa.compute.ops import shifted
 
-def structure_tensor(gx: Tensor, gy: Tensor, gt: Tensor) -> list[Tensor]:
+
+def structure_tensor(first: Tensor, warped: Tensor, scale: Tensor | None = None) -> Tensor:
     """The spatio-temporal structure tensor at each pixel, before any weighting or window.
 
     The flow update (du, dv) that best keeps the brightness constant solves
     [[xx, xy], [xy, yy]] (du, dv) = -(xt, yt).
 
     Args:
-        gx: (B, C, H, W), the image's derivative along x, per pixel.
-        gy: (B, C, H, W), its derivative along y.
-        gt: (B, C, H, W), the warped second image minus the first.
+        first: (B, C, H, W), the first image.
+        warped: (B, C, H, W), the second image, warped onto the first.
+        scale: (B, 1, H, W), a factor on both.
 
     Returns:
-        The products xx, xy, yy, xt and yt, each averaged over the channels to (B, 1, H, W).
+        (B, 6, H, W): xx, yy, tt, xy, xt and yt, the channels' mean products of the derivatives.
     """
-    factors = [(gx, gx), (gx, gy), (gy, gy), (gx, gt), (gy, gt)]
-    return [(a * b).mean(1, keepdim=True) for a, b in factors]
+    # The spatial ones are central differences of the two images' mean, hence the division by 4.
+    summed, change = (first + warped) / 4, warped - first
+    if scale is not None:
+        summed, change = summed * scale, change * scale
+    left, right, up, down = shifted(summed, [(-1, 0), (1, 0), (0, -1), (0, 1)])
+    derivatives = torch.stack([right - left, down - up, change], 1)
+    x, y, t = derivatives.split(1, 1)
+    products = [derivatives * derivatives, x * y, derivatives[:, :2] * t]
+    return torch.cat([each.mean(2) for each in products], 1)

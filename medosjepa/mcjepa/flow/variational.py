@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from medosjepa.compute.ops import box_blur, destinations, in_bounds_mask, sample_at, shifted
+from medosjepa.compute.ops import box_blur, destinations, inside_image, sample_at, shifted
 from medosjepa.mcjepa.flow.structure_tensor import structure_tensor
 
 _SMOOTHNESS = 3.0  # weight of the smoothness term, where the photometric term has 1
@@ -33,48 +33,40 @@ def variational_refine(first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
     Returns:
         (B, 2, H, W), the refined flow.
     """
-    xx, xy, yy, xt, yt = _photometric_term(first, second, flow)
-    data_diagonal = torch.cat([xx, yy], 1) + _DAMPING
-    vertical = _smoothness_weights(flow, axis=2)
-    horizontal = _smoothness_weights(flow, axis=3)
+    squares, _, xy, changes = _photometric_term(first, second, flow).split([2, 1, 1, 2], 1)
+    # The weights that tie a pixel to its neighbours above and below, and on the left and right.
+    vertical = F.pad(_smoothness_weights(flow, axis=2), [0, 0, 1, 1])
+    horizontal = F.pad(_smoothness_weights(flow, axis=3), [1, 1])
+    ties = vertical[:, :, :-1], vertical[:, :, 1:], horizontal[..., :-1], horizontal[..., 1:]
+    all_ties = ties[0] + ties[1] + ties[2] + ties[3]
+    diagonal = squares + all_ties + _DAMPING
 
-    def laplacian(field: Tensor) -> Tensor:
-        """The weighted sum of (neighbour - pixel) over each pixel's four neighbours."""
-        along_y = F.pad(vertical * field.diff(dim=2), [0, 0, 1, 1]).diff(dim=2)
-        along_x = F.pad(horizontal * field.diff(dim=3), [1, 1]).diff(dim=3)
-        return along_y + along_x
+    def less_neighbours(values: Tensor, field: Tensor) -> Tensor:
+        """`values`, less the weighted sum of each pixel's four neighbours in `field`."""
+        neighbours = shifted(field, [(0, -1), (0, 1), (-1, 0), (1, 0)])
+        for tie, neighbour in zip(ties, neighbours, strict=True):
+            values = torch.addcmul(values, tie, neighbour, value=-1)
+        return values
 
     def apply_matrix(update: Tensor) -> Tensor:
         # The flip swaps dx and dy, which the structure tensor's off-diagonal entry couples.
-        return data_diagonal * update + xy * update.flip(1) - laplacian(update)
+        return less_neighbours(torch.addcmul(diagonal * update, xy, update.flip(1)), update)
 
-    # The matrix's diagonal also holds the weights that tie a pixel to its four neighbours.
-    padded_vertical = F.pad(vertical, [0, 0, 1, 1])
-    padded_horizontal = F.pad(horizontal, [1, 1])
-    diagonal = data_diagonal + padded_vertical[:, :, 1:] + padded_vertical[:, :, :-1]
-    diagonal = diagonal + padded_horizontal[..., 1:] + padded_horizontal[..., :-1]
-    right_side = laplacian(flow) - torch.cat([xt, yt], 1)
+    right_side = -less_neighbours(torch.addcmul(changes, all_ties, flow), flow)
     return flow + _conjugate_gradients(apply_matrix, diagonal, right_side)
 
 
-def _photometric_term(first: Tensor, second: Tensor, flow: Tensor) -> list[Tensor]:
+def _photometric_term(first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
     """The structure tensor of the contrast-normalised pair, with poor matches weighted down."""
     first = first - box_blur(first, 5)
     second = second - box_blur(second, 5)
     scale = (box_blur(first.square().mean(1, keepdim=True), 5) + _VARIANCE_FLOOR).rsqrt()
+    positions = destinations(flow)
     # Bilinear sampling would bias the flow towards whole pixels.
-    warped = sample_at(second, destinations(flow), "bicubic")
-
-    # These are central differences of the two images' mean, hence the division by 4.
-    summed = (first + warped) * scale / 4
-    left, right, up, down = shifted(summed, [(-1, 0), (1, 0), (0, -1), (0, 1)])
-    gx = right - left
-    gy = down - up
-    gt = (warped - first) * scale
-
-    squared_residual = box_blur(gt.square().mean(1, keepdim=True), 3)
-    weights = in_bounds_mask(flow) / (1 + squared_residual / _RESIDUAL_SCALE**2)
-    return [weights * product for product in structure_tensor(gx, gy, gt)]
+    products = structure_tensor(first, sample_at(second, positions, "bicubic"), scale)
+    squared_residual = box_blur(products[:, 2:3], 3)
+    in_bounds = inside_image(positions, *flow.shape[2:])
+    return products * (in_bounds / (1 + squared_residual / _RESIDUAL_SCALE**2))
 
 
 def _smoothness_weights(flow: Tensor, axis: int) -> Tensor:
@@ -98,10 +90,10 @@ def _conjugate_gradients(
     for _ in range(_SOLVER_ITERATIONS):
         product = apply_matrix(direction)
         step_size = squared_norm / dot(direction, product)
-        solution = solution + step_size * direction
-        residual = residual - step_size * product
+        solution = torch.addcmul(solution, step_size, direction)
+        residual = torch.addcmul(residual, step_size, product, value=-1)
         preconditioned = residual / diagonal
         previous_squared_norm = squared_norm
         squared_norm = dot(residual, preconditioned)
-        direction = preconditioned + squared_norm / previous_squared_norm * direction
+        direction = torch.addcmul(preconditioned, squared_norm / previous_squared_norm, direction)
     return solution

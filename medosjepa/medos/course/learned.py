@@ -15,12 +15,13 @@ from medosjepa.core.constants import STEP_CHANGE_CAP
 from medosjepa.core.settings.medos import Vocabulary
 from medosjepa.medos.answers import Answers
 from medosjepa.medos.calibration import Calibration
-from medosjepa.medos.course.step_chain import ChainFilter
+from medosjepa.medos.course.step_chain import ChainFilter, stages_in_each
 from medosjepa.medos.course.system2 import Remembering, System2
 from medosjepa.medos.course.waits import LATER, SHAPES, SOON, Waits
 
 CLOCKS = 4  # among System 2's inputs
 _FLOOR = 0.01  # it is added to a class's probability, so that a correction can overrule it
+_EVIDENCE_WEIGHT = 0.5  # of a sample's own log-probabilities, in System 2's belief
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -49,10 +50,16 @@ class Anticipation(nn.Module):
 
 def corrected_widths(vocabulary: Vocabulary) -> dict[str, int]:
     """The answers that System 2 corrects, with the number of its outputs for each."""
-    sizes = {"step": len(vocabulary.steps), "action": len(vocabulary.actions), "risk": 1}
+    steps = len(vocabulary.steps)
+    # A step has one output of its own, and one for each of its stages.
+    sizes = {
+        "step": steps * (1 + stages_in_each(steps)),
+        "action": len(vocabulary.actions),
+        "risk": 1,
+    }
     widths = {head: size for head, size in sizes.items() if head in vocabulary.heads}
     if "next_step" in vocabulary.forecasts:
-        widths["next_step"] = sizes["step"] + 1
+        widths["next_step"] = steps + 1
     if vocabulary.forecasts:
         widths["soon"] = SHAPES * (1 + len(vocabulary.anticipated))
     if "remaining" in vocabulary.forecasts:
@@ -66,14 +73,49 @@ def is_one_of_many(name: str, vocabulary: Vocabulary) -> bool:
 
 
 def corrected(
-    name: str, prior: Tensor, correction: Tensor, vocabulary: Vocabulary, ahead: Anticipation | None
-) -> Tensor:
-    """An answer's probabilities after a correction, which may have a leading axis of members."""
-    if is_one_of_many(name, vocabulary):
-        return ((prior + _FLOOR / prior.shape[-1]).log() + correction).softmax(-1)
-    if ahead and name in ("soon", "remaining"):
-        correction = correction.unflatten(-1, (-1, SHAPES)) @ getattr(ahead, name).shapes
-    return (prior.logit(1e-5) + correction).sigmoid()
+    answers: dict[str, Tensor],
+    corrections: dict[str, Tensor],
+    vocabulary: Vocabulary,
+    ahead: Anticipation | None,
+) -> dict[str, Tensor]:
+    """System 2's own probabilities, from `Prior.answers` and its (..., n, outputs) corrections.
+
+    Its "beliefs" in the stages start from each sample's evidence, and not from the step chain's. A
+    memory that may lean on the chain learns to, and then follows it where it has run ahead.
+    """
+    first = next(iter(corrections.values()))
+    found = {"beliefs": torch.ones_like(first[..., :1])}
+    if "step" in corrections:
+        by_step = corrections["step"].unflatten(-1, (len(vocabulary.steps), -1))
+        evidence = _EVIDENCE_WEIGHT * (answers["evidence"][..., None] + _FLOOR).log()
+        logits = evidence + by_step[..., :1] + by_step[..., 1:]
+        found["beliefs"] = logits.flatten(-2).softmax(-1)
+        found["step"] = found["beliefs"].view_as(logits).sum(-1)
+    priors = answers | (ahead.priors(found["beliefs"]) if ahead else {})
+    for name in (name for name in corrections if name != "step"):
+        prior, correction = priors[name], corrections[name]
+        if ahead and name in ("soon", "remaining"):
+            correction = correction.unflatten(-1, (-1, SHAPES)) @ getattr(ahead, name).shapes
+        if is_one_of_many(name, vocabulary):
+            found[name] = ((prior + _FLOOR / prior.shape[-1]).log() + correction).softmax(-1)
+        else:
+            found[name] = (prior.logit(1e-5) + correction).sigmoid()
+    return found
+
+
+def blended(
+    answers: dict[str, Tensor],
+    learned: dict[str, Tensor],
+    trusts: dict[str, float],
+    ahead: Anticipation | None,
+) -> dict[str, Tensor]:
+    """`Prior.answers` and the forecasts, each with its share of what System 2 has `learned`."""
+    beliefs = answers["beliefs"]
+    if "step" in learned:
+        beliefs = torch.lerp(beliefs, learned["beliefs"], trusts["step"])
+    found = answers | (ahead.priors(beliefs) if ahead else {})
+    shares = {name: trust for name, trust in trusts.items() if name in learned}
+    return found | {name: torch.lerp(found[name], learned[name], shares[name]) for name in shares}
 
 
 def seen_widths(vocabulary: Vocabulary) -> tuple[int, int]:
@@ -82,8 +124,8 @@ def seen_widths(vocabulary: Vocabulary) -> tuple[int, int]:
     actions = (
         len(vocabulary.instruments or vocabulary.actions) if "action" in vocabulary.heads else 0
     )
-    timed = steps + actions + len(vocabulary.switches)
-    return 2 * steps + actions + ("risk" in vocabulary.heads), timed
+    timed = steps + actions
+    return timed + ("risk" in vocabulary.heads), timed + len(vocabulary.switches)
 
 
 class Course(Protocol):
@@ -96,8 +138,9 @@ class Course(Protocol):
 class Prior(NamedTuple):
     """What is known of n samples before System 2."""
 
-    answers: dict[str, Tensor]  # the probabilities (n, k) of the step, the actions and the risk
-    beliefs: Tensor  # (n, N), over the step chain's stages. Without steps there is one
+    # Probabilities (n, k): of the step, the actions and the risk, the step head's "evidence", and
+    # the step chain's "beliefs" in its stages, of which there is one without steps.
+    answers: dict[str, Tensor]
     inputs: Tensor  # (n, inputs), System 2's
 
 
@@ -133,10 +176,11 @@ class LearnedCourse:
     def __call__(self, answers: Answers, gaps: Tensor, times: Tensor) -> Answers:
         vocabulary, ahead = self._vocabulary, self.ahead
         prior = self.prior(answers, gaps, times)
-        found = prior.answers | (ahead.priors(prior.beliefs) if ahead else {})
-        for name, correction in (self.memory(prior.inputs) if self.memory else {}).items():
-            learned = corrected(name, found[name], correction, vocabulary, ahead).mean(0)
-            found[name] = torch.lerp(found[name], learned, self._trusts[name])
+        learned = {}
+        if self.memory:
+            members = corrected(prior.answers, self.memory(prior.inputs), vocabulary, ahead)
+            learned = {name: each.mean(0) for name, each in members.items()}
+        found = blended(prior.answers, learned, self._trusts, ahead)
         changes = {name: found[name] for name in ("step", "action") if name in found}
         if "step" in found:
             changes["step_prior"] = prior.answers["step"]
@@ -149,12 +193,11 @@ class LearnedCourse:
     def prior(self, answers: Answers, gaps: Tensor, times: Tensor) -> Prior:
         """The first half of a call."""
         assert answers.observed is not None and answers.switches is not None
-        found, timed, seen = {}, [], []
-        beliefs = torch.ones(len(times), 1)
+        found, timed, seen = {"beliefs": torch.ones(len(times), 1)}, [], []
         if self.step_filter and answers.step_evidence is not None:
-            beliefs, found["step"] = self.step_filter(answers.step_evidence, gaps, times)
-            timed.append(found["step"])
-            seen.append(answers.step_evidence.cpu().exp())
+            found["beliefs"], found["step"] = self.step_filter(answers.step_evidence, gaps, times)
+            found["evidence"] = answers.step_evidence.cpu().exp()
+            timed.append(found["evidence"])
         if answers.action is not None:
             found["action"] = answers.action.cpu()
             timed.append(self._instruments(found["action"]))
@@ -167,7 +210,7 @@ class LearnedCourse:
         clock = (times + self.start)[:, None]
         clocks = torch.cat([clock, (clock + 1).log(), clock.isnan().double()], 1)
         inputs = [*timed, *seen, answers.observed.cpu(), (tallies / 10 + 1).log(), clocks]
-        return Prior(found, beliefs, torch.cat([each.float() for each in inputs], 1))
+        return Prior(found, torch.cat([each.float() for each in inputs], 1))
 
     def _instruments(self, actions: Tensor) -> Tensor:
         """Each instrument's probability, from its triplets'. Other actions stay as they are."""

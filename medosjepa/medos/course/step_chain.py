@@ -11,6 +11,7 @@ from functools import lru_cache
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from medosjepa.medos.calibration import Calibration
@@ -20,6 +21,10 @@ _MAX_STAGED_STEPS = 60  # with more classes, each is one stage, which keeps the 
 _PSEUDOCOUNT = 0.05  # of every change of step, so that one which training lacked stays possible
 _JUMPS = 0.1  # expected jumps to an arbitrary stage, over the training videos' total duration
 _TINY = 1e-30  # it keeps a belief from being all zeros
+
+
+def stages_in_each(steps: int) -> int:
+    return _STAGES if steps <= _MAX_STAGED_STEPS else 1
 
 
 class StepChain(nn.Module):
@@ -35,7 +40,7 @@ class StepChain(nn.Module):
 
     def __init__(self, steps: int) -> None:
         super().__init__()
-        self.stages = _STAGES if steps <= _MAX_STAGED_STEPS else 1
+        self.stages = stages_in_each(steps)
         states = steps * self.stages
         self.register_buffer("rates", torch.zeros(states, states))
         self.register_buffer("first", torch.full((states,), 1 / states))
@@ -158,9 +163,7 @@ class ChainInference:
         beliefs = []
         for transition, likelihood in zip(transitions, likelihoods.unbind(-2), strict=True):
             belief = belief @ transition + floor
-            belief = _normalised(
-                (belief**self._memory if self._memory < 1 else belief) * likelihood
-            )
+            belief = _normalised((self._faded(belief) if self._memory < 1 else belief) * likelihood)
             beliefs.append(belief)
         return torch.stack(beliefs, -2)
 
@@ -177,6 +180,16 @@ class ChainInference:
     def steps(self, beliefs: Tensor) -> Tensor:
         """The probability of each step, (..., C)."""
         return beliefs.unflatten(-1, (-1, self._stages)).sum(-1)
+
+    def _faded(self, belief: Tensor) -> Tensor:
+        """The belief with less certainty of the step, but as much of how far that step has come.
+
+        What the other steps gain goes to their first stages, since they would only now begin.
+        """
+        steps = self.steps(belief)
+        likeliest = steps.amax(-1, keepdim=True)
+        gains = (steps / likeliest) ** self._memory - steps / likeliest
+        return belief / likeliest + F.pad(gains[..., None], (0, self._stages - 1)).flatten(-2)
 
     def _by_stage(self, values: Tensor) -> Tensor:
         return values[..., None].expand(*values.shape, self._stages).flatten(-2)

@@ -64,9 +64,9 @@ class Waits(nn.Module):
         self.passed.copy_(shares.flip(2).cumsum(2).flip(2)[..., 1:] + 1e-5)
 
     def hazards(self, beliefs: Tensor) -> Tensor:
-        """(n, E, bins), given the stages' probabilities (n, N)."""
+        """(..., E, bins), given the stages' probabilities (..., N)."""
         happened, passed = (beliefs @ each.flatten(1) for each in (self.happened, self.passed))
-        return (happened / (happened + passed)).unflatten(1, self.happened.shape[1:])
+        return (happened / (happened + passed)).unflatten(-1, self.happened.shape[1:])
 
     def estimates(self, hazards: Tensor) -> Tensor:
         """The minutes (n, E, 3) until each event: an interval's low end, an estimate, its high end.

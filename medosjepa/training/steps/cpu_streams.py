@@ -5,13 +5,13 @@ fast as one. Running whole branches of the step at the same time scales better.
 """
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Generic
 
 import torch
 from torch import Tensor, nn
 
+from medosjepa.compute.cpu_threads import new_workers
 from medosjepa.training.steps.step import Batch, Terms, TrainStep
 
 
@@ -43,10 +43,8 @@ class TwoStreamStep(Generic[Batch]):
         self._model = model
         self._branches = branches
         threads = torch.get_num_threads()
-        self._main_stream = _new_stream(threads - threads // 2)
-        self._side_stream = _new_stream(threads // 2)
-        # Without this, threads that start later would inherit a stream's thread count.
-        torch.set_num_threads(threads)
+        self._main_stream = new_workers(1, threads - threads // 2)
+        self._side_stream = new_workers(1, threads // 2)
 
     def __call__(self, batch: Batch, progress: float) -> Terms:
         """Replace the model's gradients with this batch's, and return the detached loss terms."""
@@ -77,12 +75,3 @@ class TwoStreamStep(Generic[Batch]):
         if terms["loss"].requires_grad:  # all that this branch trains may be frozen for now
             terms["loss"].backward()
         return terms
-
-
-def _new_stream(threads: int) -> ThreadPoolExecutor:
-    """One worker whose torch operations use `threads` threads. It ends when it is dropped."""
-    stream = ThreadPoolExecutor(1)
-    # A thread's first use of torch resets its thread count, so that use must come first.
-    stream.submit(torch.get_num_threads)
-    stream.submit(torch.set_num_threads, threads).result()
-    return stream

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from medosjepa.core.errors import UserError
 from medosjepa.mcjepa.model import MCJEPA
-from medosjepa.weights.importing.from_timm import KNOWN_WEIGHT, from_tensors
+from medosjepa.weights.importing.layout import KNOWN_WEIGHT, from_tensors
 from medosjepa.weights.importing.surgical import PublicWeights
 
 _PATCHES = "patch_embed.proj.weight"

@@ -1,7 +1,9 @@
-"""Import of ViTs in timm's layout, from a folder with a config.json."""
+"""Import of timm's ViTs, from a folder with a config.json.
 
-import math
-import re
+timm takes longer to import than torch, so this module is imported only where it is needed.
+"""
+
+import difflib
 from typing import Any
 
 import timm
@@ -12,32 +14,12 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from medosjepa.core.errors import UserError
-from medosjepa.core.settings.config import ModelConfig
 from medosjepa.mcjepa.model import MCJEPA
-from medosjepa.mcjepa.vit import mlp_ratio_for
-from medosjepa.weights.importing.layout import in_our_layout
+from medosjepa.weights.importing.layout import KNOWN_WEIGHT, BaselineOnly, from_tensors
 from medosjepa.weights.store import fill
 
 _UNUSED = ("head.", "mask_token")  # prefixes of the weights that our encoder has no place for
-_USUAL_HEAD_WIDTH = 64  # channels of an attention head, assumed when no config gives the heads
-# DINOv2 stores positions for 518 px, and was trained mostly at 224, which is ten times cheaper.
-_WORKING_SIZES = {518: 224}
 _TOLERANCE = 1e-3  # relative and absolute, between our CLS token and timm's
-# timm's names for all the weights that our encoder can hold.
-KNOWN_WEIGHT = re.compile(
-    r"cls_token|reg_token|pos_embed|patch_embed\.proj\.|norm\.|blocks\.\d+\."
-    r"(norm[12]\.|ls[12]\.|gamma_[12]|attn\.(qkv\.|proj\.|[qv]_bias)|mlp\.fc)"
-)
-
-
-class BaselineOnly(UserError):
-    """A timm model that our encoder cannot hold. `probe` and `encode` let timm run it."""
-
-    def __init__(self, cause: str) -> None:
-        super().__init__(
-            f"{cause}, so it serves only as a baseline for probe and encode. Here, use a plain "
-            "ViT, DeiT III, DINOv2 or DINOv3, such as facebook/dinov2-small."
-        )
 
 
 def hub_name(name: str) -> str | None:
@@ -52,6 +34,11 @@ def hub_name(name: str) -> str | None:
         others = timm.list_pretrained(f"{name.partition('.')[0]}.*")[:3] or ["another name"]
         raise UserError(f"timm has no published weights for {name}. Use {' or '.join(others)}.")
     return published.hf_hub_id
+
+
+def close_name(name: str) -> str | None:
+    """The name of the timm model that `name` may be a misspelling of."""
+    return next(iter(difflib.get_close_matches(name, timm.list_models(), 1)), None)
 
 
 def reference_model(published: dict[str, Any], name: str) -> VisionTransformer | Eva:
@@ -150,36 +137,3 @@ def _make_buffers(reference: Any, published: dict[str, Any]) -> None:
     reference.rope = one_block.rope
     for block in reference.blocks:
         block.attn.k_bias = one_block.blocks[0].attn.k_bias
-
-
-def from_tensors(tensors: dict[str, Tensor], name: str, **settings: Any) -> MCJEPA:
-    """An MC-JEPA sized by the weights' shapes. `settings` gives the fields that they don't show."""
-    rotary = "rotary_base" in settings
-    needed = ["patch_embed.proj.weight", "cls_token", "blocks.0.mlp.fc2.weight"]
-    for weight in needed if rotary else [*needed, "pos_embed"]:
-        if weight not in tensors:
-            raise UserError(
-                f"{name} has no weight called {weight}, so it is not a medosjepa model or a ViT "
-                "in timm's layout. Give a run folder, or a public model's whole folder."
-            )
-    tensors = in_our_layout(tensors, rotary)
-    width, _, patch, _ = tensors["patch_embed.proj.weight"].shape
-    hidden_width = tensors["blocks.0.mlp.fc2.weight"].shape[1]
-    if not rotary:
-        grid = math.isqrt(tensors["pos_embed"].shape[1])
-        side = _WORKING_SIZES.get(grid * patch, grid * patch)
-        settings |= {"position_grid": grid, "image_size": side}
-    config = ModelConfig(
-        patch_size=patch,
-        width=width,
-        depth=len({key.split(".")[1] for key in tensors if key.startswith("blocks.")}),
-        layer_scale="blocks.0.ls1.gamma" in tensors,
-        registers=tensors["reg_token"].shape[1] if "reg_token" in tensors else 0,
-        mlp_ratio=mlp_ratio_for(hidden_width, width),
-        swiglu=len(tensors.get("blocks.0.mlp.fc1.weight", ())) == 2 * hidden_width,
-        key_bias="blocks.0.attn.k_bias" in tensors,
-        **{"heads": max(width // _USUAL_HEAD_WIDTH, 1), **settings},
-    ).without_heads()
-    model = MCJEPA(config)
-    fill(model.encoder.vit, tensors, name)
-    return model.eval()

@@ -11,7 +11,7 @@ from medosjepa.core.settings.config import ModelConfig
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.mcjepa.vit import mlp_ratio_for
 from medosjepa.weights.importing.layout import in_our_layout, joined
-from medosjepa.weights.store import fill
+from medosjepa.weights.store import fill, without_init
 
 # Each family's LayerNorm epsilon, where its config gives none.
 _NORM_EPS = {"vit": 1e-12, "dinov2": 1e-6, "dinov2_with_registers": 1e-6, "dinov3_vit": 1e-5}
@@ -56,7 +56,8 @@ def from_config(
         name: What error messages call the model.
     """
     config = _our_config(published, preprocessing, family_of(published, name))
-    model = MCJEPA(config)
+    with without_init():
+        model = MCJEPA(config)
     fill(model.encoder.vit, _our_weights(tensors, config), name)
     return model.eval()
 

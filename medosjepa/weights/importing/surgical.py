@@ -4,8 +4,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
-
 # The file to fetch, for hub repositories that are in neither timm's layout nor transformers'.
 HUB_FILES = {"egeozsoy/endovit": "pytorch_model.bin"}
 # Names that training code gives any model's file, such as MAE's checkpoint-14.pth.
@@ -19,8 +17,8 @@ class PublicWeights:
     name: str = ""
     pattern: str = ""  # finds them in a name, in any letter case
     sets: tuple[str, ...] = ()  # the public datasets that they were trained on
-    mean: tuple[float, float, float] = IMAGENET_DEFAULT_MEAN
-    std: tuple[float, float, float] = IMAGENET_DEFAULT_STD
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)  # this and the next are ImageNet's
+    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
     rotary_image_size: int = 256  # pixels. Learned positions show the size, and rotary ones do not
 
 
