@@ -57,3 +57,10 @@ def test_box_blur_equals_average_pooling(device):
     values = torch.rand(2, 3, 9, 11, device=device)
     pooled = F.avg_pool2d(F.pad(values, [2] * 4, mode="replicate"), 5, 1)
     torch.testing.assert_close(ops.box_blur(values, 5), pooled)
+
+
+def test_windows_hold_each_pixels_neighbours_row_by_row(device):
+    values = torch.rand(2, 3, 4, 5, device=device)
+    offsets = [(dx, dy) for dy in (-1, 0, 1) for dx in (-1, 0, 1)]
+    expected = torch.stack(ops.shifted(values, offsets), 2)
+    assert torch.equal(ops.windows(values).flatten(2, 3), expected)

@@ -39,6 +39,15 @@ def test_no_forecast_contradicts_another():
     assert (agreed["until_low"] <= until).all() and (until <= agreed["until_high"]).all()
 
 
+def test_a_rare_start_is_announced_once_it_is_likelier_than_usual():
+    waits = Waits(2, 1, SOON)
+    # In the second stage, a tenth of the samples, the event comes in two minutes four times in ten.
+    minutes = torch.full((1000, 1), torch.inf).index_fill(0, torch.arange(960, 1000), 2)
+    waits.fit((torch.arange(1000) >= 900).long(), minutes, videos=50)
+    calm, warned = waits.estimates(waits.hazards(torch.eye(2)))[:, 0, 1].tolist()
+    assert calm == pytest.approx(5) and warned == pytest.approx(2, abs=0.4)
+
+
 @pytest.mark.parametrize(("bins", "longest"), [(SOON, 4.0), (LATER, 90.0)])
 def test_counted_waits_give_the_quantiles_of_each_stage(bins, longest):
     waits = Waits(2, 1, bins)

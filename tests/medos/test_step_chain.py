@@ -91,3 +91,10 @@ def test_the_calibration_error_compares_confidence_with_accuracy_in_each_bin():
     confidence = np.array([0.75] * 4 + [1.0] * 4)
     is_right = np.array([1, 1, 1, 0, 1, 1, 0, 0], bool)
     assert calibration_error(confidence, is_right) == pytest.approx(0.25)
+
+
+def test_a_filter_that_forgets_still_knows_how_far_a_step_has_come():
+    fitted = StepChain(3)
+    fitted.fit([(np.arange(420.0), STEPS, True)] * 20, period=1)
+    beliefs, _ = follow(ChainInference(fitted, memory=0.4), STEPS, 0)
+    assert beliefs[[65, 295]].argmax(1).tolist() == [3, 5]  # the middle step's first and last stage

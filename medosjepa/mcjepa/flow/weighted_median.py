@@ -21,7 +21,7 @@ _COLOUR_SCALE = 0.02  # colour difference that divides a neighbour's weight by e
 _WINDOW_SIDE = 9  # neighbours along each side of the window
 _WINDOW_DILATION = 3  # pixels between those neighbours
 _MEDIAN_ITERATIONS = 4  # of Weiszfeld's algorithm
-_CHUNK_PIXELS = 2048  # pixels that are filtered at a time
+_CHUNK_PIXELS = 2048  # that a CPU filters at a time, within its cache
 
 
 def weighted_median_filter(
@@ -77,7 +77,7 @@ def _filter_one(image: Tensor, flow: Tensor, confidence: Tensor) -> Tensor:
     dx, dy = (window - _WINDOW_SIDE // 2) * _WINDOW_DILATION
 
     filtered = vectors.clone()
-    for centres in indices[:, None].split(_CHUNK_PIXELS):
+    for centres in indices[:, None].split(max(max_filtered, 1) if flow.is_cuda else _CHUNK_PIXELS):
         rows = (centres // width + dy).clamp(0, height - 1)
         columns = (centres % width + dx).clamp(0, width - 1)
         neighbours = rows * width + columns
