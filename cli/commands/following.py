@@ -112,7 +112,7 @@ def _show_instruments(result: "InstrumentsResult", console: Console) -> None:
         console.print("Paths are in heights of the picture, and speeds in those a second.")
     assert result.out
     frames = counted(sum(each.frames for each in result.videos), "frame")
-    console.print(f"Tips in {frames}, such as: {result.videos[0].tracks}")
+    console.print(f"Looked at {frames}. Tips, such as: {result.videos[0].tracks}")
     console.print(f"Measures: {result.out / 'metrics.csv'}, and by hand in hands.csv.")
     if result.skipped:
         console.print(f"{len(result.skipped)} skipped. The warnings say why.")

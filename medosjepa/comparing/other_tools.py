@@ -14,7 +14,7 @@ from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.core.text import first_few, printable
 from medosjepa.datasets.episode import class_indices
 from medosjepa.datasets.labels import Labels
-from medosjepa.datasets.readers.pairing import find_label_files
+from medosjepa.datasets.readers.pairing import VideoIndex, find_label_files, names_no_video
 from medosjepa.datasets.readers.parts import Part, PartReader
 from medosjepa.datasets.tables.csv_table import read_columns
 from medosjepa.datasets.tables.layout import Layout
@@ -45,7 +45,16 @@ def scores_of_files(
     sources = [NoVideo(f"{name}.csv", [table.path]) for name, table in truths.items()]
     reading = reading.model_copy(update={"labels": str(place)})
     reader = PartReader([*sources], list(truths), reading, Layout())
-    reader.read_files({}, find_label_files(place, str(place)))
+    # Beside a single test video, another one's `case2/segments.csv` would be taken for its own.
+    index = VideoIndex([*sources], list(truths))
+    files = [
+        file
+        for file in find_label_files(place, str(place))
+        if place in (file, file.parent)
+        or not names_no_video(file)
+        or index.find(str(file), file) is not None
+    ]
+    reader.read_files({}, files)
     if missing := [name for number, name in enumerate(truths) if number not in reader.parts]:
         reasons = " ".join(list(reader.left_out.values())[:2])
         raise UserError(

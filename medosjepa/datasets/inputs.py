@@ -8,6 +8,7 @@ from medosjepa.core.constants import TOOL_STATE
 from medosjepa.core.errors import UserError
 from medosjepa.core.keys import category_flags, class_key, listed_keys
 from medosjepa.core.settings.medos import Vocabulary
+from medosjepa.core.text import first_few
 from medosjepa.datasets.episode import NO_CLASS, Signals, TimeSeries, Warn, class_indices, row_error
 
 _MAX_CATEGORIES = 200
@@ -75,6 +76,10 @@ def warn_of_unmatched_inputs(
     missing = _missing_inputs(signals, vocabulary)
     if missing:
         warn(f"The model was trained with {', '.join(missing)}, and goes without. {remedy}.")
+    for name in vocabulary.switches:
+        own = signals.columns.get(name)
+        if own and own.values.dtype != object and not np.isin(own.values, (0, 1)).all():
+            warn(f"{name} was 0 or 1 in training, and {own.file} has other values. Check its unit.")
     columns = [(name, signals.columns.get(name), each) for name, each in vocabulary.signals.items()]
     for name, categories in () if "context" in vocabulary.without else vocabulary.context.items():
         columns.append((f"context_{name}", signals.context.get(name), categories))
@@ -90,7 +95,7 @@ def warn_of_unmatched_inputs(
             index = unknown[0]
             problem = (
                 f"no training video has the {name} '{keys[index]}', so it counts as "
-                f"absent. They have: {', '.join(categories[:10])}."
+                f"absent. They have: {first_few(categories)}."
             )
             warn(str(row_error(series.file, series.rows[index], problem)))
 

@@ -124,9 +124,12 @@ def make_vocabulary(
     if "picture" in config.without:  # these two heads read the image's patch tokens directly
         heads = [head for head in heads if head not in ("heatmap", "world")]
     if not heads:
+        remedy = "sample more often with --set sample_rate=N"
+        if config.reading.signals:
+            remedy = "leave a label out of --signals, which makes it an input"
         raise UserError(
             "The training videos have no label at any sampled frame. Check the label files, or "
-            "sample more often with --set sample_rate=N."
+            f"{remedy}."
         )
     context: dict[str, list[TimeSeries]] = {}
     signals: dict[str, list[TimeSeries]] = {}

@@ -12,6 +12,7 @@ from medosjepa.core.settings.reading import ReadingConfig
 from medosjepa.core.text import first_few
 from medosjepa.datasets.episode import Episode, Warn, read_label_cells, row_error
 from medosjepa.datasets.readers.detect import read_dataset
+from medosjepa.datasets.readers.parts import OTHER_VIDEOS_ROWS
 from medosjepa.prediction.cases import PREDICTIONS_FILE
 from medosjepa.video.frames import Source
 
@@ -87,7 +88,13 @@ def _episodes(
     # A dataset's own folder is read whole, since its layout may pair the videos and the labels.
     if all(root.resolve().is_relative_to(labels) for root in roots):
         roots = [labels]
-    episodes = [each for root in roots for each in read_dataset(root, warn, reading).episodes]
+
+    def warn_of_ours(message: str) -> None:
+        """Each root is read alone, and a sheet may well label the others' videos too."""
+        if not message.startswith(OTHER_VIDEOS_ROWS):
+            warn(message)
+
+    episodes = [e for root in roots for e in read_dataset(root, warn_of_ours, reading).episodes]
     by_place = {Path(each.source.name).resolve(): each for each in episodes}
     places = {name: Path(source.name).resolve() for name, source in sources.items()}
     return {name: by_place[place] for name, place in places.items() if place in by_place}

@@ -1,6 +1,7 @@
 """MedOS in real time: one frame in, one answer out."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from medosjepa.compute.devices import without_tf32
 from medosjepa.core.constants import MAX_OPERATION_SECONDS, TAPS
 from medosjepa.core.errors import UserError
-from medosjepa.core.keys import category_flags, class_key, column_name
+from medosjepa.core.keys import category_flags, class_key, column_name, listed_keys
 from medosjepa.mcjepa.encoder import Encoding
 from medosjepa.mcjepa.frame_features import frame_features
 from medosjepa.mcjepa.pictures import checked_pictures
@@ -122,12 +123,14 @@ class Stream:
         model = self._model
         if "picture" in model.config.vocabulary.without:
             frame = None
-        elif frame is None and not signals:
+        elif frame is None and (signals is None or not len(signals)):
             raise UserError("Give a frame or, for an operation without video, its signals.")
         elif self._has_frames == (frame is None):
             raise UserError("Give a frame at every call of one stream, or at none.")
         image = None if frame is None else self._image(frame)
-        inputs = model.absent_inputs(1)._replace(signals=self._signals(signals or {}))
+        inputs = model.absent_inputs(1)._replace(
+            signals=self._signals({} if signals is None else signals)
+        )
         if vitals is not None:
             inputs = inputs._replace(vitals=self._vitals(vitals))
         self._time, self._has_frames = time, frame is not None
@@ -155,6 +158,8 @@ class Stream:
 
     def _signals(self, signals: Mapping[str, float | str | None]) -> Tensor:
         known = self._model.config.vocabulary.signals
+        if not isinstance(signals, Mapping):
+            raise UserError(f"Give the signals as a dict, with the keys {', '.join(known)}.")
         given = {column_name(name): value for name, value in signals.items()}
         if unknown := given.keys() - known.keys():
             raise UserError(
@@ -165,7 +170,10 @@ class Stream:
             if (value := given.get(name)) is None:
                 row += [math.nan] * (len(categories) or 1)
             elif categories:
-                row += category_flags(class_key(str(value)), categories)
+                key = class_key(str(value))
+                if not listed_keys(key) <= {*categories}:
+                    warnings.warn(f"No training operation had the {name} '{key}'.", stacklevel=3)
+                row += category_flags(key, categories)
             elif isinstance(value, str):
                 raise UserError(f"The signal {name} must be a number, as it was in training.")
             else:

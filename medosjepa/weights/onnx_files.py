@@ -27,7 +27,8 @@ def write_onnx(
     if 4 * sum(parameter.numel() for parameter in module.parameters()) > _MAX_BYTES:
         raise UserError("This model is over the 2 GB that an ONNX file holds. Use --format timm.")
     # The exporter reports on packages and operators that a ViT does not use.
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for name in ("torch.onnx", "onnxscript"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         program = torch.onnx.export(
             module.eval(),

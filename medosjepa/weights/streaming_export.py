@@ -104,7 +104,9 @@ def export_stream(
     usage = _usage(streaming)
     if model.config.vocabulary.tools and "robot" not in model.config.vocabulary.without:
         recorder.warn("Like a stream, the exported model takes no robot state, and goes without.")
-    with torch.backends.mkldnn.flags(enabled=False):  # its LSTM is no operator of ONNX
+    recorder.note("Writing the graph, which can take a minute or two.")
+    # oneDNN's LSTM is no operator of ONNX.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         write_onnx(out, streaming, streaming.inputs, {}, streaming.outputs, usage)
     difference = _largest_difference(streaming, out)
     if not difference <= _TOLERANCE:
@@ -153,7 +155,9 @@ def _usage(streaming: StreamingModel) -> str:
     outputs = ", ".join(map(repr, streaming.outputs))
     return (
         f"Call it {config.vocabulary.sample_rate:g} time(s) a second. {'; '.join(inputs)}. "
-        f"It gives {outputs}."
+        f"It gives {outputs}. A category has a column for each value, of 1 or 0. Classes have "
+        "probabilities, as has 'risk', and waits are in minutes, with 5 for later or never in "
+        "'until' and 'step_change'."
     )
 
 

@@ -87,6 +87,20 @@ def test_a_log_joins_its_labels_and_a_listed_instrument_leaves_the_actions():
     }
 
 
+@pytest.mark.parametrize("flag", [None, "a", "Signal_A"])
+def test_our_own_heading_needs_no_flag_and_without_video_a_time_wins_over_a_frame(flag):
+    text = "frame,time,step,signal_a\n0,0,x,7\n50,2,y,9\n"
+    _, vocabulary, labels, signals = read({"case.csv": text}, flag, [1, 2])
+    assert list(vocabulary.signals) == ["a"] and signals[0].tolist() == [[7], [9]]
+    assert labels[0].step.tolist() == ["x", "y"]
+
+
+@pytest.mark.parametrize("word", ["No event", "no complications", "n/a", "-", "uneventful"])
+def test_a_word_for_no_event_is_none(word):
+    text = f"time,step,a,complication\n0,x,1,{word}\n100,x,0,nodal bleed\n200,y,1,{word}\n"
+    assert read({"case.csv": text}, "a", [0, 50, 150])[2][0].risk.tolist() == [0, 1, 0]
+
+
 @pytest.mark.parametrize(
     ("text", "flags", "cause"),
     [
@@ -95,6 +109,8 @@ def test_a_log_joins_its_labels_and_a_listed_instrument_leaves_the_actions():
         ("time,step,a\n0,x,1\n", {"signals": None}, "with --signals"),
         ("frame,step,a\n0,x,1\n", {"signals": "a"}, "--label-fps"),
         ("time,step,a\n1700000000,x,1\n", {"signals": "a"}, "the limit is 48"),
+        ("time,step,a\n9:00:00,x,1\n9:03:00,y,0\n", {"signals": "a"}, "the time of day"),
+        ("time,step,Hook\n0,x,1\n", {"signals": "Hok"}, "What was read: time, step"),
         ("time,risk,iae,a\n0,0.5,cut,1\n", {"signals": "a"}, "both a risk and adverse events"),
     ],
 )

@@ -116,6 +116,12 @@ def test_a_folder_of_tables_is_predicted_and_what_does_not_fit_is_refused(tuned,
     for signals, cause in (({"hok": 1}, "not among"), ({"hook": "on"}, "must be a number")):
         with pytest.raises(medosjepa.UserError, match=cause):
             stream(signals=signals)
+    with pytest.raises(medosjepa.UserError, match="as a dict"):
+        stream(signals=[1, 0])
+    with pytest.warns(UserWarning, match="the mode 'hihg'"):
+        stream(signals={"mode": "hihg"})
+    Path("percent.csv").write_text("time,hook,mode\n0,100,low\n20,0,low\n")
+    assert "was 0 or 1" in command.json("predict", "percent.csv", *flags)["warnings"][0]
 
 
 def test_a_table_has_the_baselines_and_another_tools_files(tuned, command):
@@ -140,6 +146,19 @@ def test_a_table_has_the_baselines_and_another_tools_files(tuned, command):
     assert "Use their names" in command.refusal("table", tuned.out, *flags)
     Path("theirs/case12-phase.txt").unlink()
     assert "test video(s) case12" in command.refusal("table", tuned.out, *flags)
+
+
+def test_one_test_video_is_scored_on_its_own_predictions_alone(tuned, command):
+    logs = tuned.out.parent / "logs"
+    options = OPTIONS | {"test": "case1", "steps": 2, "settings": {"sample_rate": 0.1}}
+    run = medosjepa.finetune(logs, **options)
+    own = command.json("table", run.out, "--predictions", run.out / "predictions")["rows"][1]
+    assert own["metrics"]["step_accuracy"] == pytest.approx(run.metrics["step_accuracy"])
+    Path("theirs/case2").mkdir(parents=True)
+    Path("theirs/case2/segments.csv").write_text("start,end,step\n0,900,open\n")
+    assert "test video(s) case1" in command.refusal("table", run.out, "--predictions", "theirs")
+    Path("theirs/case2").rename("theirs/case1")
+    assert len(command.json("table", run.out, "--predictions", "theirs")["rows"]) == 2
 
 
 def test_episodes_with_and_without_video_train_one_model_that_exports(run, command):

@@ -94,12 +94,15 @@ def test_phases_come_from_the_folder_that_predict_wrote(clip):
     Path("predicted/=one").mkdir(parents=True)
     rows = (f"{10 * n},{n},{'a' if n < 2 else 'b'},0.5,0.5\n" for n in range(4))
     Path("predicted/=one/predictions.csv").write_text(
-        "frame,time,step,step:a,step:b\n" + "".join(rows)
+        "frame,time,step,step:a,step:b,until:a\n" + "".join(f"{row.strip()},0\n" for row in rows)
     )
     for labels in ("predicted", "predicted/=one", "predicted/=one/predictions.csv"):
-        hands = follow(clip, labels=labels, overlay=False).hands
-        seconds = {row["phase"]: row["time_in_view_s"] for row in hands}
+        result = follow(clip, labels=labels, overlay=False)
+        seconds = {row["phase"]: row["time_in_view_s"] for row in result.hands}
         assert seconds == pytest.approx({"all": 4, "a": 2, "b": 2}, abs=0.1)
+        assert not result.warnings
+    Path("sheet.csv").write_text("video,start,end,step\n=one,0,4,a\nother,0,4,b\n")
+    assert not follow(clip, labels="sheet.csv", overlay=False).warnings
 
 
 def test_sparse_frames_and_pictures_get_tips_and_no_links(clip, reaches, tmp_path):

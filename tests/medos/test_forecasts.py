@@ -35,6 +35,7 @@ def test_no_forecast_contradicts_another():
     assert (change[~is_last] < remaining[~is_last]).all() and (change >= 0).all()
     is_now = now[:, None] == range(3)
     assert not until[:, :3][is_now].any() and (until[:, :3] >= change[:, None])[~is_now].all()
+    np.testing.assert_array_equal(until[~is_last, following[~is_last]], change[~is_last])
     assert ((until == 5) | (until <= remaining[:, None])).all()
     assert (agreed["until_low"] <= until).all() and (until <= agreed["until_high"]).all()
 

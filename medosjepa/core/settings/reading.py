@@ -1,5 +1,6 @@
 """The settings that say how a dataset's labels are read."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -24,4 +25,5 @@ class ReadingConfig(Settings):
 
     @property
     def signal_headings(self) -> list[str]:
-        return [each.strip() for each in (self.signals or "").split(",") if each.strip()]
+        headings = (each.strip() for each in (self.signals or "").split(","))
+        return [re.sub("(?i)^signal_", "", each) for each in headings if each]

@@ -18,7 +18,7 @@ from medosjepa.datasets.readers.overlaps import (
     single_steps,
     without_overlaps,
 )
-from medosjepa.datasets.readers.signals import risk_of_events, signal_series
+from medosjepa.datasets.readers.signals import check_start, risk_of_events, signal_series
 from medosjepa.datasets.spans import Span
 from medosjepa.datasets.tables.columns import LabelTable
 from medosjepa.datasets.tables.table import Table
@@ -85,7 +85,9 @@ def read_signals(source: Source, path: Path, warn: Warn, reading: ReadingConfig)
     labels = open_label_file(path, warn, reading)[0].labels
     if any(len(labels.table.values(name)) > 1 for name in labels.video_columns):
         raise UserError(f"{path} has the rows of several operations. Give each a file of its own.")
-    return _signals(labels.table, Timeline(labels, source, warn))
+    signals = _signals(labels.table, Timeline(labels, source, warn))
+    check_start(source, signals)
+    return signals
 
 
 def _signals(table: Table, timeline: Timeline) -> Signals:

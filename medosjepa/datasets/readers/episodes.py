@@ -21,6 +21,7 @@ from medosjepa.datasets.readers.pairing import (
 )
 from medosjepa.datasets.readers.parts import GENERAL_SUFFIXES, Part, PartReader
 from medosjepa.datasets.readers.patients import join_patients, name_marks
+from medosjepa.datasets.readers.signals import check_start
 from medosjepa.datasets.sources import find_sources
 from medosjepa.datasets.spans import first_time
 from medosjepa.datasets.tables.layout import Layout, parse_columns, warn_of_fixed_format
@@ -73,7 +74,7 @@ def read_episodes(
     reader = PartReader(sources, names, reading, public.layout if public else Layout())
     reader.read_files(beside, files)
     if not reader.parts:
-        raise _nothing_found(root, sources, reader.left_out)
+        raise _nothing_found(root, bool(sources or reading.signals), reader.left_out)
     # With --columns patient=, the user says that nothing else shows the patients.
     finds_patients = "patient" not in parse_columns(reading.columns)
     labelling = {part.file for parts in reader.parts.values() for part in parts}
@@ -142,7 +143,7 @@ def _csvs_beside(sources: list[Source], files: list[Path]) -> dict[int, Path]:
     return {video: path for video, path in enumerate(paths) if path.is_file()}
 
 
-def _nothing_found(root: Path, sources: list[Source], left_out: dict[Path, str]) -> UserError:
+def _nothing_found(root: Path, has_inputs: bool, left_out: dict[Path, str]) -> UserError:
     if not left_out:
         return UserError(
             f"No labels were found in {root}. Give the top folder of a public dataset, or of "
@@ -154,7 +155,7 @@ def _nothing_found(root: Path, sources: list[Source], left_out: dict[Path, str])
         left_out, key=lambda path: ("readme" in path.name.lower(), path.suffix != ".csv")
     )
     more = f" and {len(paths) - 5} more" if len(paths) > 5 else ""
-    cause = left_out[paths[0]] if sources else _NO_VIDEO
+    cause = left_out[paths[0]] if has_inputs else _NO_VIDEO
     seen = ", ".join(path.name for path in paths[:5]) + more
     return UserError(f"No labels were found in {root}, among {seen}. {cause} {_HOW_TO_CONVERT}")
 
@@ -230,6 +231,7 @@ def _merged(name: str, parts: list[Part], warn: Warn) -> Episode:
                 first_time(episode.source) if rates[field] and not episode.signals.frame_rate else 0
             )
             episode.signals.columns[name] = part.episode.signals.columns[name].later(delay)
+    check_start(episode.source, episode.signals)
     return episode
 
 

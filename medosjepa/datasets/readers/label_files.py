@@ -19,6 +19,7 @@ from medosjepa.datasets.tables.tiers import tier_table
 from medosjepa.datasets.tables.workbook import read_sheets
 
 WORKBOOKS = (".xlsx", ".xlsm")
+_PREDICTED = ("frame", "time", "step", "action", "risk")
 _FILE_TYPES = {suffix: tool.file_type for tool in TOOL_FILES for suffix in tool.file_type.suffixes}
 LABEL_SUFFIXES = (*WORKBOOKS, *_FILE_TYPES)
 # What a parser or a reader raises on a file that lacks a key, or has a value of the wrong kind.
@@ -113,9 +114,17 @@ def _parse(path: Path, text: str, layout: Layout) -> Table:
     return table
 
 
+def _is_our_predictions(table: Table) -> bool:
+    first, others = [*table.columns][:2], [*table.headings.values()]
+    return first == ["frame", "time"] and any(re.match("(step|action):", each) for each in others)
+
+
 def _sheet(table: Table, layout: Layout, warn: Warn) -> Sheet:
     """Interprets a table, which its headings may show to be a tool's export."""
     layout.prepare(table)
+    if _is_our_predictions(table) and not layout.columns:
+        # These are `predict`'s, whose other answers would pass for classes or for unread columns.
+        table.columns = {name: c for name, c in table.columns.items() if name in _PREDICTED}
     tool = next((each for each in TOOL_TABLES if each.matches(table)), None)
     if tool is None:
         return Sheet(interpret(table, layout, warn), EPISODES)

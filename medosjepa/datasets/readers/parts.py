@@ -23,6 +23,7 @@ from medosjepa.video.frames import NoVideo, Source
 
 # A README or a recorder's own file has one of these. If it cannot be read, that is no fault.
 GENERAL_SUFFIXES = (".txt", ".xml", ".json")
+OTHER_VIDEOS_ROWS = "Left out the rows of"  # how that warning begins
 
 
 @dataclass(frozen=True)
@@ -177,7 +178,9 @@ class PartReader:
             ]
             labels = replace(labels, video_columns=columns)
         cells, videos = self._video_column(labels)
-        if self._reading.signals and named is None and len(videos) > 1:
+        has_own = any(name.startswith("signal_") for name in labels.table.columns)
+        needs_no_video = self._reading.signals or (has_own and not self._video_count)
+        if needs_no_video and named is None and len(videos) > 1:
             videos = {c: self._table_only(path, c) if v is None else v for c, v in videos.items()}
         matched = set(videos.values()) - {None}
         if matched and (named is None or len(videos) > 1):
@@ -191,7 +194,7 @@ class PartReader:
         is_only_pair = self._video_count == 1 and len(videos) < 2
         if video is None and is_only_pair and (is_asked or (names_no_video(path) and not videos)):
             video = 0
-        if video is None and self._reading.signals:
+        if video is None and needs_no_video:
             is_sheet = sheet.title and not re.fullmatch("(?i)sheet ?1", sheet.title)
             yield (
                 self._table_only(path, next(iter(videos), sheet.title if is_sheet else "")),
@@ -240,9 +243,7 @@ def _by_video(
     """The rows of each video, given the video column's `cells` and the video that each names."""
     table = labels.table
     if lost := [cell for cell, video in videos.items() if video is None]:
-        warn(
-            f"Left out the rows of {table.path} for {', '.join(lost[:10])}: no such video is here."
-        )
+        warn(f"{OTHER_VIDEOS_ROWS} {table.path} for {', '.join(lost[:10])}: no such video is here.")
     rows: dict[int | None, list[int]] = defaultdict(list)
     name = ""
     for index, cell in enumerate(cells):

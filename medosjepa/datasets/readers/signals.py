@@ -1,5 +1,7 @@
 """The columns that `--signals` makes inputs, and adverse events as the risk's target."""
 
+import difflib
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,13 +11,29 @@ from medosjepa.core.constants import RISK_SECONDS
 from medosjepa.core.errors import UserError
 from medosjepa.core.keys import class_key, column_name
 from medosjepa.core.settings.medos import Vocabulary
-from medosjepa.core.text import first_few
-from medosjepa.datasets.episode import NO_CLASS, Dataset, TimeSeries, Warn
+from medosjepa.core.text import clock_text, first_few
+from medosjepa.datasets.episode import Dataset, Signals, TimeSeries, Warn
 from medosjepa.datasets.readers.overlaps import joined_names, without_overlaps
 from medosjepa.datasets.tables.headings import label_headings
 from medosjepa.datasets.tables.reshaping import is_one_class, presence
 from medosjepa.datasets.tables.table import Table
 from medosjepa.datasets.tables.timeline import Timeline
+from medosjepa.video.frames import NoVideo, Source
+
+_NO_EVENT = re.compile(r"|-+|0|none|nil|false|n/?a|ok|normal|uneventful|(no|without)([ _-].*)?")
+_LATEST_START = 3600  # seconds. A short log that begins later is taken to give the time of day
+
+
+def check_start(source: Source, signals: Signals) -> None:
+    """Refuses a table without video whose rows begin hours in, as they do by the wall clock."""
+    if not isinstance(source, NoVideo) or not signals.columns:
+        return
+    first = min(series.start[0] for series in signals.columns.values())
+    if first > max(_LATEST_START, source.seconds - first):
+        raise UserError(
+            f"The signals of {source.name} begin at {clock_text(first)}, which looks like the time "
+            "of day. Count the times from the operation's start."
+        )
 
 
 def signal_series(table: Table, column: str, timeline: Timeline) -> TimeSeries | None:
@@ -45,7 +63,7 @@ def risk_of_events(table: Table, column: str, timeline: Timeline) -> TimeSeries 
     if is_flag := is_one_class(table, column):
         is_event = presence(table, column) == 1
     else:
-        is_event = np.array([class_key(cell) not in ("", NO_CLASS, "no", "0") for cell in cells])
+        is_event = np.array([not _NO_EVENT.fullmatch(class_key(cell)) for cell in cells])
     starts = timeline.starts_of(is_event, are_states=is_flag)
     edges = np.unique(np.concatenate([[0], starts, (starts - RISK_SECONDS).clip(0)]))
     following = np.append(starts, np.inf)[np.searchsorted(starts, edges, "right")]
@@ -96,12 +114,13 @@ def _from_labels(dataset: Dataset, heading: str) -> Dataset:
             if episode.step:
                 episode.signals.columns[name], episode.step = episode.step, None
     if not any(name in episode.signals.columns for episode in dataset.episodes):
-        known = [each for names in dataset.columns.values() for each in names] + _instruments(
-            dataset
-        )
+        read = (each for names in dataset.columns.values() for each in names)
+        known = list(dict.fromkeys([*read, *_instruments(dataset)]))
+        close = difflib.get_close_matches(heading, known, 1)
         raise UserError(
-            f"--signals names {heading}, and no episode has values under it. Check the heading. "
-            f"What was read: {', '.join(known) or 'the steps'}."
+            f"--signals names {heading}, and no episode has values under it. "
+            + (f"Did you mean {close[0]}? " if close else "Check the heading. ")
+            + f"What was read: {', '.join(known) or 'the steps'}."
         )
     return dataset
 

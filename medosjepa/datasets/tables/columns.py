@@ -130,6 +130,8 @@ class _Roles:
                 continue
             parts = asked.split("+") if role in HEADS and not table.find(asked) else [asked]
             found = {part: table.find(part.strip()) for part in parts if part}
+            if role.startswith("signal_") and role in table.columns:  # it has our own heading
+                found = {asked: role}
             for part in (part for part, name in found.items() if not name):
                 problem = f"{table.path} has no column {part} for {role}. {table.listed()}"
                 if role in TIME_ROLES:

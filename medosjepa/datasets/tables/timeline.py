@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 from itertools import pairwise
 from typing import get_args
 
@@ -18,6 +19,7 @@ from medosjepa.datasets.tables.columns import LabelTable
 from medosjepa.datasets.tables.headings import EDGES, is_own
 from medosjepa.datasets.tables.layout import HEADS
 from medosjepa.datasets.tables.table import CLOCK
+from medosjepa.datasets.tables.time_columns import TimeColumn, unit_of
 from medosjepa.video.frames import NoVideo, Source
 from medosjepa.video.images import ImageSequence
 
@@ -42,14 +44,20 @@ class Timeline:
     """
 
     def __init__(self, labels: LabelTable, source: Source, warn: Warn) -> None:
+        table = labels.table
+        has_rate = labels.layout.fps or not isinstance(source, NoVideo)
+        by_frame = [each.name for each in labels.times.values()] == ["frame"]
+        if by_frame and not has_rate and any(table.columns.get("time", ())):
+            seconds = TimeColumn("time", unit_of(table, "time", None))
+            labels = replace(labels, times={"start": seconds})
         self._labels = labels
-        self._table = labels.table
+        self._table = table
         self._source = source
         self._units = {role: self._unit(role) for role in labels.times}
         self._rate = None
         self.frame_rate = None
         if "frames" in self._units.values():
-            if isinstance(source, NoVideo) and not labels.layout.fps:
+            if not has_rate:
                 raise UserError(
                     f"{self._table.path} counts frames, and has no video. Give their rate with "
                     "--label-fps."

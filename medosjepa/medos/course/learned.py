@@ -246,8 +246,8 @@ def consistent(answers: Answers, rate: float) -> Answers:
     """The answers, with forecasts that agree with each other and with the likeliest step.
 
     What comes next is not the present step. The last step ends with the operation, and any other
-    leaves at least a sample for the one after it. No step begins before the present one ends, and
-    nothing after the operation has. Each interval holds its estimate.
+    leaves at least a sample for the one after it. That one begins when the present one ends, and
+    no step before. Nothing begins after the operation's end. Each interval holds its estimate.
 
     Args:
         rate: Samples a second.
@@ -272,6 +272,8 @@ def consistent(answers: Answers, rate: float) -> Answers:
     padding = (0, until.shape[1] - count)
     is_step = torch.arange(until.shape[1]) < count
     until = torch.where(is_step, torch.maximum(until, change[:, None]), until)
+    is_next = F.pad(F.one_hot(following.argmax(1), count + 1)[:, :count], padding) > 0
+    until = torch.where(is_next, change[:, None], until)
     if remaining is not None:  # the cap also stands for never
         until = torch.where(
             until < STEP_CHANGE_CAP - 1e-3, torch.minimum(until, remaining[:, None]), until
