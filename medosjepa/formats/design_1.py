@@ -11,13 +11,18 @@ from torch import Tensor, nn
 
 from medosjepa.core.errors import UserError
 from medosjepa.core.settings.medos import MedOSConfig
-from medosjepa.formats.design_2 import TIME_FEATURES, Design2, design_2_parts, time_features
+from medosjepa.formats.design_2 import (
+    TIME_FEATURES,
+    Design2,
+    design_2_parts,
+    time_features,
+    with_wider_readouts,
+)
 from medosjepa.mcjepa.frame_features import FrameFeatures, appearance_of
 from medosjepa.medos.answers import Answers
 from medosjepa.medos.course.learned import Course
-from medosjepa.medos.heads import Readout
 from medosjepa.medos.memory import Recall
-from medosjepa.medos.network import EMPHASIS, Observation, Parts
+from medosjepa.medos.network import EMPHASIS, Observation
 
 _LAGS = (0, 1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64)  # of the memory's slots, in samples
 _MOTION_SLOTS = (slice(0, 6), slice(6, 10))  # 0 to 5 samples back, and 6 to 16
@@ -63,16 +68,6 @@ class Design1(Design2):
     def _trust_in_mean(self, recall: Recall) -> Tensor:
         """The video's whole mean is taken off, from its first sample on."""
         return torch.ones_like(recall.mean_age[:, None])
-
-
-def with_wider_readouts(parts: Parts, heads: list[str], columns: int) -> Parts:
-    """The parts, with so many more inputs to the linear read-outs of those `heads` that exist."""
-    wider = {
-        head: Readout(each.deep.in_features, each.direct.in_features + columns, len(each.deep.bias))
-        for head, each in parts.readouts.items()
-        if head in heads
-    }
-    return replace(parts, readouts=parts.readouts | wider)
 
 
 class LaggedMemory:

@@ -18,6 +18,7 @@ from medosjepa.medos.answers import Answers
 from medosjepa.medos.calibration import DIRECT_SHARES, Calibration
 from medosjepa.medos.course.learned import Course
 from medosjepa.medos.course.step_chain import ChainInference
+from medosjepa.medos.heads import Readout
 from medosjepa.medos.layers import first_output, transformer, zero_linear
 from medosjepa.medos.memory import LeakyMemory, Recall
 from medosjepa.medos.model import MedOS, new_parts
@@ -39,14 +40,27 @@ def design_2_parts(config: MedOSConfig, fused: int = 1) -> Parts:
     """Its System 1 takes `fused` vectors of the fusion's width."""
     sizes, inputs = config.heads, input_widths(config)
     kind = LeakyMemory if sizes.system2 else _MeanOnlyMemory
-    parts = new_parts(config, sizes.slow_width if sizes.system2 else 0, clocks=0)
+    parts = new_parts(config, sizes.slow_width if sizes.system2 else 0)
+    parts = with_wider_readouts(parts, ["action"], -config.backbone.width)
+    parts = with_wider_readouts(parts, ["risk"], -1)
     return replace(
         parts,
         memory=partial(kind, config.vocabulary.sample_rate, scales=_TIME_SCALES),
         system1=System1(fused * sizes.fast_width, inputs["vitals"], inputs["robot"], 0, sizes),
+        clock=None,
         anticipation=None,
         system2=None,
     )
+
+
+def with_wider_readouts(parts: Parts, heads: list[str], columns: int) -> Parts:
+    """The parts, with so many more inputs to the linear read-outs of those `heads` that exist."""
+    wider = {
+        head: Readout(each.deep.in_features, each.direct.in_features + columns, len(each.deep.bias))
+        for head, each in parts.readouts.items()
+        if head in heads
+    }
+    return replace(parts, readouts=parts.readouts | wider)
 
 
 class _FadingStages(ChainInference):
@@ -102,6 +116,9 @@ class Design2(MedOS):
             systems = torch.cat([systems, outputs.state, change], 1)
         # No System 2 of today reads `observed`, so it carries the forecast head's outputs.
         return replace(outputs, observed=self.forecast["with_world"](systems))
+
+    def _own_direct_inputs(self, observation: Observation) -> dict[str, list[Tensor]]:
+        return {}
 
     def _systems(self, visual: Tensor, observation: Observation) -> Tensor:
         fused = self.fusion(visual if self.system2 else visual[:, :1])

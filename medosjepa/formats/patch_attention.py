@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from medosjepa.core.settings.medos import MedOSConfig
-from medosjepa.formats.design_1 import with_wider_readouts
-from medosjepa.formats.design_2 import Design2, design_2_parts
+from medosjepa.formats.design_2 import Design2, design_2_parts, with_wider_readouts
 from medosjepa.mcjepa.frame_features import FrameFeatures, split_patches
 from medosjepa.medos.layers import Standardise
 from medosjepa.medos.memory import Memory, Recall

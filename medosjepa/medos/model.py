@@ -146,12 +146,11 @@ def _with_channel(answer: Tensor | None) -> Tensor | None:
     return None if answer is None else answer[:, None]
 
 
-def new_parts(config: MedOSConfig, slow_width: int = 0, clocks: int = 1) -> Parts:
+def new_parts(config: MedOSConfig, slow_width: int = 0) -> Parts:
     """Untrained parts for the vocabulary's heads, less those that the settings ablate.
 
     Args:
         slow_width: further columns of the state that the deep read-outs take.
-        clocks: 1 if the risk's linear read-out takes the time, and else 0.
     """
     vocabulary = config.vocabulary
     heads: tuple[str, ...] = vocabulary.heads
@@ -173,8 +172,8 @@ def new_parts(config: MedOSConfig, slow_width: int = 0, clocks: int = 1) -> Part
     def readouts() -> dict[str, Readout]:
         shapes = {
             "step": (systems_width, direct_width, steps),
-            "action": (systems_width, direct_width, actions),
-            "risk": (sizes.fast_width, direct_width + clocks, 1),
+            "action": (systems_width, direct_width + width, actions),
+            "risk": (sizes.fast_width, direct_width + 1, 1),
         }
         made = {head: Readout(*shape) for head, shape in shapes.items() if head in heads}
         if "waypoints" in heads:
@@ -185,7 +184,7 @@ def new_parts(config: MedOSConfig, slow_width: int = 0, clocks: int = 1) -> Part
         memory=partial(LeakyMemory, vocabulary.sample_rate),
         fusion=fusion(inputs["picture"], sizes),
         system1=System1(sizes.fast_width, inputs["vitals"], inputs["robot"], facts, sizes),
-        clock=Standardise(1) if clocks and "risk" in heads else None,
+        clock=Standardise(1) if "risk" in heads else None,
         readouts=readouts(),
         heatmap=HeatmapHead(width, systems_width) if "heatmap" in heads else None,
         belief=BeliefState(width, sizes.state_width) if has_world else None,

@@ -322,10 +322,17 @@ class Network(nn.Module):
         absolute_cls = self._cls_of(self._standardised("picture", observation.present.visual))
         absolute = torch.cat([absolute_cls, signals], 1)
         step = torch.cat([self._cls_of(visual[:, 0]), signals], 1)
+        own = self._own_direct_inputs(observation)
+        found = {head: torch.cat([absolute, *own.get(head, ())], 1) for head in ("action", "risk")}
+        return found | {"step": step, "waypoints": inputs.robot}
+
+    def _own_direct_inputs(self, observation: Observation) -> dict[str, list[Tensor]]:
+        """What only one head's linear read-out takes."""
+        # An instrument that one frame hides or blurs is seen in the last few.
+        recent = self._cls_of(self._standardised("picture", observation.recall.visual[:, 1]))
         # Adverse events are too few to teach System 2 when in an operation they happen.
         clock = [EMPHASIS * self.clock(observation.time[:, None])] if self.clock else []
-        risk = torch.cat([absolute, *clock], 1)
-        return {"step": step, "action": absolute, "risk": risk, "waypoints": inputs.robot}
+        return {"action": [recent], "risk": clock}
 
     def _world_action(self, observation: Observation, action_logits: Tensor | None) -> Tensor:
         """The action (B, actions) that led from the previous sample to the present."""
