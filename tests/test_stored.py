@@ -67,7 +67,7 @@ def test_a_stored_copy_is_found_again_from_its_source():
     assert medosjepa.prepare("episodes/case0.mp4", out="prepared").videos[0].cached
 
 
-@since_format_2
+@only_format_2
 def test_a_finished_pretraining_is_reported_by_its_command_or_its_config_but_not_extended():
     before = files_of("pretrained")
     scores = record_of("pretrained")["standing"]["scores"]

@@ -37,7 +37,6 @@ def tuned(tmp_path_factory):
         (root / f"logs/case{seed}.csv").write_bytes(csv_bytes(operation(seed)))
     settings = {"sample_rate": 0.1, "heads": {"fast_width": 16, "slow_width": 16}}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("medosjepa.finetuning.held_out.teaching._MIN_STEPS", 80)
         patch.setattr("medosjepa.finetuning.rivals._STEPS", 60)
         options = {"test": TEST, "steps": 100, "settings": settings, "baselines": "gru,tcn"}
         return medosjepa.finetune(root / "logs", out=root / "run", **options, **OPTIONS)

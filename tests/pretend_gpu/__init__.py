@@ -15,9 +15,9 @@ It cannot imitate:
 - Memory beyond that of tensors: the context, workspaces, and gaps between cached blocks.
 - Inference mode, which becomes `no_grad`.
 - `torch.save` of a device: the tensor loads on the CPU.
-- `torch.tensor(..., device="cuda")` in another thread, which fails. `.to` works there.
 """
 
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -85,7 +85,14 @@ def pretend_gpu(
 
 def _replacements() -> dict[str, object]:
     foreach_types = [*_foreach_utils._foreach_supported_types, GpuTensor]
+    run = threading.Thread.run
+
+    def run_lifting_on_the_cpu(thread: threading.Thread) -> None:
+        torch._C._set_only_lift_cpu_tensors(True)  # each thread has its own switch
+        run(thread)
+
     return {
+        "threading.Thread.run": run_lifting_on_the_cpu,
         "torch.Generator": Generator,
         "torch.Tensor.pin_memory": lambda tensor: tensor,
         "torch.autograd._engine_run_backward": run_backward,

@@ -27,8 +27,8 @@ from medosjepa.medos.course.system2 import MEMBERS, Member, System2
 from medosjepa.medos.model import MedOS
 
 _LSTM_STEPS = 300  # in a typical video, which sets the stride
-_STEPS_A_VIDEO = 9  # of training
-_MIN_STEPS = 100
+_MIN_STEPS = 100  # of training
+_STEPS_A_VIDEO = 7  # more
 _BATCH = (8, 4)  # whole videos, and stretches
 _ROWS = 64  # samples of each that are in the loss
 _JUDGED_ROWS = 500
@@ -122,7 +122,7 @@ class Teacher:
             inputs = lesson.prior.inputs.copy_(system.scale(lesson.prior.inputs))
             padded = nn.functional.pad(inputs, (0, 0, 0, -len(inputs) % stride))
             lesson.means = padded.unflatten(0, (-1, stride)).mean(1)
-        steps = max(_STEPS_A_VIDEO * len(wholes) // 2, _MIN_STEPS)
+        steps = _MIN_STEPS + _STEPS_A_VIDEO * len(wholes) // 2  # each video has two whole passes
         for number, member in enumerate(system.members):
             own = [e for e in self._lessons if self._fold_of[e.patient] != number % self._folds]
             kinds = [[each for each in own if each.is_whole == kind] for kind in (True, False)]
