@@ -24,6 +24,8 @@ def write_onnx(
     description: str,
 ) -> None:
     """Write the graph that `module` runs on `inputs`. Their `free_axes` may have any size."""
+    from onnxscript import optimizer
+
     if 4 * sum(parameter.numel() for parameter in module.parameters()) > _MAX_BYTES:
         raise UserError("This model is over the 2 GB that an ONNX file holds. Use --format timm.")
     # The exporter reports on packages and operators that a ViT does not use.
@@ -39,8 +41,12 @@ def write_onnx(
             opset_version=18,
             dynamo=True,
             verbose=False,
+            optimize=False,
         )
     assert program is not None
+    # The exporter's own optimiser also rewrites patterns, which is slow, and which runtimes do too.
+    optimizer.fold_constants(program.model, onnx_shape_inference=True)
+    optimizer.remove_unused_nodes(program.model)
     for node in program.model.graph:
         node.metadata_props.clear()  # they hold stack traces, which reveal the user's paths
     program.model.doc_string = description
