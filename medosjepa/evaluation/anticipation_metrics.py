@@ -20,9 +20,9 @@ _RISK_RESOLUTION = 50  # levels in one unit of the log-odds
 _RECALL = 0.5  # of the events, at which false alarms are counted
 
 
-def wait_counts(predicted: np.ndarray, truth: np.ndarray, names: Sequence[str]) -> Counter[str]:
+def wait_counts(predicted: np.ndarray, truth: np.ndarray, names: Sequence[str]) -> dict[str, float]:
     """From (N, E) minutes until each of `names` begins. The truth is NaN where it is unknown."""
-    counts: Counter[str] = Counter()
+    counts: dict[str, float] = {}
     for horizon in HORIZONS:
         errors = abs(predicted.clip(max=horizon) - truth.clip(max=horizon))
         parts = {
@@ -35,7 +35,7 @@ def wait_counts(predicted: np.ndarray, truth: np.ndarray, names: Sequence[str]) 
             for name, samples, total in sums:
                 counts[f"{horizon} {part} samples {name}"] = int(samples)
                 counts[f"{horizon} {part} error {name}"] = round(float(total), 4)
-    return +counts
+    return {key: count for key, count in counts.items() if count > 0}
 
 
 def wait_scores(prefix: str, counts: Mapping[str, float]) -> dict[str, Pooled]:
@@ -87,7 +87,7 @@ def risk_counts(risks: np.ndarray, truth: np.ndarray, times: np.ndarray | None) 
 
 
 def risk_scores(counts: Mapping[str, float]) -> dict[str, Pooled]:
-    formulas = {
+    formulas: dict[str, Callable[[Counter[str]], float]] = {
         "risk_auroc": partial(_ranking, roc_auc_score),
         "risk_ap": partial(_ranking, average_precision_score),
         "risk_ece": _risk_calibration,

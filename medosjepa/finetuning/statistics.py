@@ -41,7 +41,7 @@ def _count_waits(ahead: Anticipation, data: TrainingSet, stages: int) -> None:
     """Each run of a step is cut into its `stages` evenly. Without steps, all is one stage."""
     steps = data.step.cpu().numpy()
     stage = np.full(len(steps), -1 if stages else 0)
-    rows = np.flatnonzero(steps >= 0) if stages else []
+    rows = np.flatnonzero(steps >= 0) if stages else np.empty(0, int)
     if len(rows):
         runs = data.first_rows.cpu().numpy()[rows] * (steps.max() + 1) + steps[rows]
         for start, end in zip(*run_bounds(runs), strict=True):

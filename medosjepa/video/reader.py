@@ -194,7 +194,10 @@ class VideoDecoder:
 def _is_mirrored(frame: av.VideoFrame) -> bool:
     """Whether the display matrix holds a reflection, which `frame.rotation` does not report."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
-    return matrix is not None and np.linalg.det(np.frombuffer(matrix, np.int32).reshape(3, 3)) < 0
+    return (
+        matrix is not None
+        and np.linalg.det(np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)) < 0
+    )
 
 
 def _may_be_retimed(track: Demuxer) -> bool:

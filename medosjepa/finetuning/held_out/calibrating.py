@@ -38,7 +38,9 @@ def calibrate(calibration: Calibration, videos: Sequence[HeldOut]) -> None:
     ]
     if with_steps:
         before = np.cumsum([0, *(each.labels.lengths[0] for each in with_steps)])
-        _calibrate_steps(calibration, [*map(_Steps, with_steps[: np.sum(before < _MAX_SAMPLES)])])
+        _calibrate_steps(
+            calibration, [*map(_Steps, with_steps[: int(np.sum(before < _MAX_SAMPLES))])]
+        )
 
 
 def describe_blend(model: MedOS) -> str:
@@ -60,7 +62,8 @@ def describe_blend(model: MedOS) -> str:
 
 def _loss(video: HeldOut, head: str, share: float) -> float:
     """A head's training loss, for one blend of its two paths."""
-    blend = torch.lerp(*video.outputs.readouts[head], share).expand(2, -1, -1)
+    deep, direct = video.outputs.readouts[head]
+    blend = torch.lerp(deep, direct, share).expand(2, -1, -1)
     rows = torch.arange(blend.shape[1], device=blend.device)
     with single_process():
         (loss,) = label_terms(video.model, {head: blend}, video.labels, rows).values()
@@ -105,14 +108,15 @@ def _calibrate_steps(calibration: Calibration, videos: list[_Steps]) -> None:
     fixed_share = videos[0].video.model.config.heads.direct_share
     directs = torch.tensor(_SHARES if fixed_share is None else [fixed_share]).double()
     typical_seconds = float(np.median([video.typical_seconds for video in videos]))
-    scores = {}
+    scores: dict[tuple[float, ...], float] = {}
     for memory, fractions in _FILTERS.items():
         shares, seconds = torch.cartesian_prod(
             directs, torch.tensor(fractions).double() * typical_seconds
         ).T
         table = np.mean([v.briers(v.filtered(shares, memory, seconds)[0]) for v in videos], 0)
         for (row, column), score in np.ndenumerate(table):
-            scores[memory, float(shares[row]), float(seconds[row]), _TEMPERATURES[column]] = score
+            choice = (shares[row], seconds[row], _TEMPERATURES[column])
+            scores[memory, *map(float, choice)] = score
     best = min(scores, key=scores.__getitem__)
     names = ("step_memory", "direct_share_step", "evidence_seconds", "temperature")
     for name, value in zip(names, best, strict=True):

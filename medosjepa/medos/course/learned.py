@@ -57,7 +57,9 @@ def corrected_widths(vocabulary: Vocabulary) -> dict[str, int]:
         "action": len(vocabulary.actions),
         "risk": 1,
     }
-    widths = {head: size for head, size in sizes.items() if head in vocabulary.heads}
+    widths: dict[str, int] = {
+        head: size for head, size in sizes.items() if head in vocabulary.heads
+    }
     if "next_step" in vocabulary.forecasts:
         widths["next_step"] = steps + 1
     if vocabulary.forecasts:
@@ -181,7 +183,9 @@ class LearnedCourse:
             members = corrected(prior.answers, self.memory(prior.inputs), vocabulary, ahead)
             learned = {name: each.mean(0) for name, each in members.items()}
         found = blended(prior.answers, learned, self._trusts, ahead)
-        changes = {name: found[name] for name in ("step", "action") if name in found}
+        changes: dict[str, Tensor] = {
+            name: found[name] for name in ("step", "action") if name in found
+        }
         if "step" in found:
             changes["step_prior"] = prior.answers["step"]
         if "risk" in found:

@@ -24,7 +24,9 @@ class Member(nn.Module):
         )
         with torch.no_grad():  # forget gates that start at time scales from 2 to 500 steps
             scales = torch.logspace(1, 9, width, base=2)
-            self.lstm.bias_hh_l0[: 2 * width] = torch.cat([-scales.log() / 2, scales.log()])
+            self.lstm.get_parameter("bias_hh_l0")[: 2 * width] = torch.cat(
+                [-scales.log() / 2, scales.log()]
+            )
 
     def corrections(self, remembered: Tensor, present: Tensor) -> Tensor:
         """(..., outputs), from the LSTM's states (..., width) and the samples (..., inputs)."""

@@ -47,7 +47,7 @@ class Demuxer:
         # AVI stores no pts, so with B-frames its timestamps leave the decoder out of order.
         self.has_shuffled_pts = self.format == "avi" and stream.codec_context.has_b_frames
         # MPEG's streams, for one, may be recordings joined together, each with its own clock.
-        self.may_jump = bool(container.format.flags & av.format.Flags.ts_discont.value)  # type: ignore[operator]
+        self.may_jump = bool(container.format.flags & av.format.Flags.ts_discont.value)
         self._seconds_with_sound: set[int] = set()  # of the packets so far, if the clock may jump
         self._aspect_by_size = {
             (stream.width, stream.height): float(stream.sample_aspect_ratio or 1)
@@ -175,7 +175,7 @@ class Demuxer:
 
     def _demux_noting_sound(self) -> Iterator[av.Packet | None]:
         for packet in self._demux(self.stream, *self.container.streams.audio):
-            if packet is None or packet.stream.index == self.stream.index:
+            if packet is None or packet.stream_index == self.stream.index:
                 yield packet
             elif packet.pts is not None:
                 self._seconds_with_sound.add(round(packet.pts * float(packet.time_base or 0)))
@@ -191,7 +191,7 @@ class Demuxer:
         for packet in self._demux():
             if packet is None:
                 yield None
-            elif packet.stream.index != self.stream.index:
+            elif packet.stream_index != self.stream.index:
                 if max_next_position:
                     max_next_position += packet.size + _MATROSKA_OVERHEAD_BYTES
             else:

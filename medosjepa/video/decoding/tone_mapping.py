@@ -17,6 +17,7 @@ from medosjepa.video.frames import Pixels
 
 if TYPE_CHECKING:
     import av
+    import av.filter
 
 HDR_TRANSFERS = {16: "pq", 18: "hlg"}  # by FFmpeg's AVColorTransferCharacteristic
 _WHITE_NITS = 203  # HDR's reference white (ITU-R BT.2408), which stands for 1 in linear light
@@ -75,7 +76,7 @@ class ToneMapper:
 
 
 def _filter_graph(frame: av.VideoFrame) -> av.filter.Graph:
-    import av
+    import av.filter
 
     graph = av.filter.Graph()
     source = f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1/25"
