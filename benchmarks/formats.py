@@ -45,7 +45,8 @@ def shown_index(pixels: np.ndarray) -> int | None:
 def has_square_pixels(pixels: np.ndarray, path: Path) -> bool:
     with av.open(str(path)) as container:
         stream = container.streams.video[0]
-        stated = stream.width / stream.height * float(stream.sample_aspect_ratio or 1)
+        codec = stream.codec_context
+        stated = codec.width / codec.height * float(stream.sample_aspect_ratio or 1)
     return abs(pixels.shape[1] / pixels.shape[0] / max(stated, 1 / stated) - 1) < 0.015
 
 

@@ -24,8 +24,8 @@ def _blank_video(seconds, fps, suffix):
         path = Path(folder, f"blank{suffix}")
         with av.open(str(path), "w") as container:
             stream = container.add_stream("mpeg4", rate=fps)
-            stream.width = 32
-            stream.height = 16
+            stream.codec_context.width = 32
+            stream.codec_context.height = 16
             frame = av.VideoFrame.from_ndarray(np.zeros((24, 32), np.uint8), format="yuv420p")
             for number in range(int(seconds * fps)):
                 frame.pts = number

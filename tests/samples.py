@@ -117,9 +117,9 @@ def save_numbered_video(path, count, codec="libx264", options=None, stamps=None,
 
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, rate=25, options=options or {})
-        stream.width = 128
-        stream.height = 64
-        stream.pix_fmt = "yuv420p"
+        stream.codec_context.width = 128
+        stream.codec_context.height = 64
+        stream.codec_context.pix_fmt = "yuv420p"
         if aspect:
             stream.codec_context.sample_aspect_ratio = aspect
         for number in range(count):

@@ -50,9 +50,8 @@ class Recording:
                 yield from replace(source, files=files, numbers=numbers).frames(warn)
             return
         with VideoDecoder(source.files[0], threads, self.edits.tone) as decoder:
-            stream = decoder.track.stream
-            codec = stream.codec_context
-            if codec.name == "h264" and min(stream.width, stream.height) >= 4 * self._short_side:
+            codec = decoder.track.stream.codec_context
+            if codec.name == "h264" and min(codec.width, codec.height) >= 4 * self._short_side:
                 # Scaling down by four averages block edges away, so deblocking is saved on the
                 # frames that no other is predicted from.
                 codec.options = codec.options | {"skip_loop_filter": "noref"}

@@ -81,11 +81,11 @@ class VideoDecoder:
             if not streams or streams[self.track_number].codec_context is None:
                 raise UnreadableSource(path, "it has no video track that can be decoded", _REMEDY)
             stream = streams[self.track_number]
-            refuse_oversize(path, stream.width, stream.height)
+            codec = stream.codec_context
+            refuse_oversize(path, codec.width, codec.height)
         except UnreadableSource:
             self.container.close()
             raise
-        codec = stream.codec_context
         # PyAV's default is slice threading. It gains nothing on most files, which have one slice a
         # frame, and it hides damage in H.264.
         codec.thread_type = "FRAME"

@@ -114,7 +114,7 @@ def save_hdr(path, frames, transfer, marked=True):
 
     with av.open(path, "w") as container:
         stream = container.add_stream("libx264", 25, {"crf": "8"}, width=128, height=96)
-        stream.pix_fmt = "yuv420p10le"
+        stream.codec_context.pix_fmt = "yuv420p10le"
         stream.codec_context.colorspace = 9
         if marked:
             stream.codec_context.color_primaries = 9

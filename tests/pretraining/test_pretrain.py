@@ -17,7 +17,18 @@ from medosjepa.pretraining.loss import pretraining_losses
 from medosjepa.pretraining.validation import diagnose
 from medosjepa.weights.store import read_card
 
-from ..samples import MICRO, AtStep, Killed, kill, log_rows, panning, same_weights, save_image
+from ..samples import (
+    MICRO,
+    AtStep,
+    Killed,
+    kill,
+    log_rows,
+    panning,
+    same_weights,
+    save_image,
+    save_video,
+    scene_frames,
+)
 
 
 @pytest.fixture
@@ -31,10 +42,16 @@ def train(prepared, micro_preset):
 
 
 @pytest.mark.whole_run
-def test_a_short_run_learns_motion_in_the_vit_and_content(train, device):
+def test_a_short_run_learns_motion_in_the_vit_and_content(train, device, tmp_path):
+    # A few scenes span only a few directions, which would pass for a collapse.
+    (tmp_path / "scenes").mkdir()
+    for seed in range(12):
+        save_video(tmp_path / f"scenes/case{seed}.mp4", scene_frames(seed, 40))
     settings = {"data.content_frames_per_pair": 8, "data.max_jump": 0.35, "learning_rate": 2e-3}
     settings["data.reads_per_pair"] = 0.25
-    result = train(steps=160, batch_size=8, settings=settings, device=device)
+    result = train(
+        videos=tmp_path / "scenes", steps=160, batch_size=8, settings=settings, device=device
+    )
     learned = result.metrics
     untrained = result.baselines["untrained"]
     assert learned["epe_patch_grid"] < 0.6 * result.baselines["zero_flow"]["epe"]

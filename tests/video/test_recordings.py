@@ -35,7 +35,7 @@ def record(path, images, codec, options, aspect=None):
     muxer = {"movflags": "faststart"} if path.suffix == ".mp4" else {}
     with av.open(str(path), "w", options=muxer) as container:
         stream = container.add_stream(codec, rate=25, options={"crf": "15"} | options)
-        stream.height, stream.width = images[0].shape[:2]
+        stream.codec_context.height, stream.codec_context.width = images[0].shape[:2]
         if aspect:
             stream.codec_context.sample_aspect_ratio = aspect
         for number, pixels in enumerate(images):

@@ -18,6 +18,7 @@ def opened(model):
 
 @torch.no_grad()
 def largest_difference(ours, theirs, device):
+    """As a share of the largest feature, since float32's rounding grows with it."""
     config = ours.config
     images = torch.rand(2, 3, config.image_size, config.image_size, device=device)
     mean, std = (torch.tensor(v, device=device).view(3, 1, 1) for v in (config.mean, config.std))
@@ -25,7 +26,7 @@ def largest_difference(ours, theirs, device):
     encoding = ours.to(device).encoder(images)
     patches = ours.encoder.vit.norm(encoding.taps[-1]).flatten(1, 2)
     differences = [encoding.cls - expected[:, 0], patches - expected[:, -patches.shape[1] :]]
-    return max(difference.abs().max().item() for difference in differences)
+    return max((each.abs().max() / expected.abs().max()).item() for each in differences)
 
 
 @pytest.mark.parametrize("family", ["vit", "dinov2", "dinov2_with_registers"])
@@ -34,7 +35,7 @@ def test_a_local_folder_gives_the_publishers_features(family, tmp_path, device):
     ours = opened(tmp_path)
     config = ours.config
     assert (list(config.mean), list(config.std), config.image_size) == (MEAN, STD, 56)
-    assert largest_difference(ours, theirs, device) < 1e-4
+    assert largest_difference(ours, theirs, device) < 2e-5
 
 
 def test_a_weight_that_does_not_fit_and_a_model_that_is_no_vit_are_named(tmp_path):
@@ -100,7 +101,7 @@ def test_a_hub_model_gives_the_publishers_features_also_when_exported(name, real
             raise
         pytest.skip("the hub cannot be reached")
     theirs = transformers.AutoModel.from_pretrained(name).eval()
-    assert largest_difference(ours, theirs, device) < 1e-4
+    assert largest_difference(ours, theirs, device) < 2e-5
     assert medosjepa.export(name).largest_difference < 1e-4
 
 

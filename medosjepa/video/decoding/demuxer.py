@@ -49,9 +49,8 @@ class Demuxer:
         # MPEG's streams, for one, may be recordings joined together, each with its own clock.
         self.may_jump = bool(container.format.flags & av.format.Flags.ts_discont.value)
         self._seconds_with_sound: set[int] = set()  # of the packets so far, if the clock may jump
-        self._aspect_by_size = {
-            (stream.width, stream.height): float(stream.sample_aspect_ratio or 1)
-        }
+        self.stated_size = stream.codec_context.width, stream.codec_context.height
+        self._aspect_by_size = {self.stated_size: float(stream.sample_aspect_ratio or 1)}
 
     def record_pixel_aspect(self) -> None:
         """Remember the decoder's sample aspect ratio for its current frame size.

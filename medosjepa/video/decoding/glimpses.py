@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -36,7 +37,7 @@ def video_glimpses(decoder: VideoDecoder) -> Iterator[Pixels]:
     track = decoder.track
     start = track.stream.start_time
     origin = (start or 0) * track.time_base - track.picture_delay(start)
-    ahead = max(_PIXELS_AHEAD // max(track.stream.width * track.stream.height, 1), _FRAMES_AHEAD)
+    ahead = max(_PIXELS_AHEAD // max(math.prod(track.stated_size), 1), _FRAMES_AHEAD)
     seen: set[float] = set()
     for place in PLACES:
         seconds = place * (track.declared_seconds() or 0)

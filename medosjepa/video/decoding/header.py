@@ -42,7 +42,7 @@ def read_header(source: Source) -> Header:
         file_bytes = source.files[0].stat().st_size
         seconds = stated or file_bytes / _USUAL_BYTES_A_SECOND
         return Header(
-            size=(track.stream.width, track.stream.height),
+            size=track.stated_size,
             fps=track.fps,
             seconds=seconds,
             frames=max(min(round(seconds * track.fps), file_bytes // _MIN_BYTES_A_FRAME), 1),
