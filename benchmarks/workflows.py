@@ -5,7 +5,7 @@ phases  Cholec80's phases from the instruments in view: trained on 4, 8, 16 and 
 risk    MultiBypass140's adverse events from the step: Bern's first 35, tested on its other 15.
 scale   The time and memory of a fine-tune on 56 operations, and on copies of them up to 504.
 
-Settings were chosen by cross-validation within the training operations.
+The test operations of both sets were scored while the design was chosen, so they flatter it.
 """
 
 import argparse

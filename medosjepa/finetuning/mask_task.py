@@ -25,7 +25,7 @@ from medosjepa.evaluation.leakage import marked_videos
 from medosjepa.evaluation.scoring import ScoredVideo
 from medosjepa.finetuning import score_sections
 from medosjepa.finetuning.mask_testing import MaskTester
-from medosjepa.finetuning.task import fit_or_resume, learning_rate_of
+from medosjepa.finetuning.task import fit_or_resume, is_new_best, learning_rate_of
 from medosjepa.mcjepa.backbone import Backbone, hash_with_weights
 from medosjepa.reporting import sections
 from medosjepa.reporting.page import Page
@@ -116,9 +116,7 @@ class MaskTask:
 
         def validate(train_state: TrainState) -> dict[str, float]:
             miou = self._tester.miou(model, self._fold.val)
-            # The weights of step 0 are only a placeholder, which any trained ones replace.
-            if miou >= best_score or not (folder.path / WEIGHTS_FILE).exists():
-                best_score.fill_(miou if train_state.step else -math.inf)
+            if is_new_best(miou, train_state.step, best_score, folder):
                 save(train_state)
             return {"miou": miou}
 

@@ -191,11 +191,7 @@ class FinetuneTask:
                 calibrate(model.calibration, held_out)
             videos = [self._score(model, video) for video in self._val]
             selection = selection_score(scores_of(MODEL, videos), scores_of("hold_still", videos))
-            # The weights of step 0 are only a placeholder, which any trained ones replace.
-            if not train_state.step or math.isnan(selection):
-                selection = -math.inf
-            if selection >= module.best_score or not _has_trained_weights(folder):
-                module.best_score.fill_(selection)
+            if is_new_best(selection, train_state.step, module.best_score, folder):
                 save(train_state)
             scores = scores_of(MODEL, self._as_reported(videos))
             return {key: float(np.mean(score)) for key, score in scores.items()}
@@ -323,9 +319,16 @@ def _log_test(folder: RunFolder, step: int, tested: list[ScoredVideo]) -> None:
         tensorboard.add({"step": step, **scores}, plots)
 
 
-def _has_trained_weights(folder: RunFolder) -> bool:
+def is_new_best(score: float, step: int, best_score: torch.Tensor, folder: RunFolder) -> bool:
+    """Whether weights of this validation score replace the run's. If so, `best_score` takes it."""
+    # The weights of step 0 are only a placeholder, which any trained ones replace.
+    if not step or math.isnan(score):
+        score = -math.inf
     path = folder.path / WEIGHTS_FILE
-    return is_our_file(path) and read_header(path)["steps"] > 0
+    if score < best_score and is_our_file(path) and read_header(path)["steps"] > 0:
+        return False
+    best_score.fill_(score)
+    return True
 
 
 def _with_label_fraction(video: LabelledVideo, config: FinetuneConfig) -> LabelledVideo:
