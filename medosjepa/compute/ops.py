@@ -15,6 +15,7 @@ from medosjepa.compute.cpu_threads import is_cpu_inference
 from medosjepa.compute.distributed import all_reduce_mean
 
 _TILE = 8  # side of the tiles in `cost_volume`, in feature-map pixels
+_CACHED_SCORES = 500_000  # attention weights that a core works on at a time
 # On AMD's processors MKL, which torch uses for float32, leaves AVX-512 idle, and oneDNN does not.
 # Those that have it also have its bfloat16, and unlike Intel's they have no AMX.
 _PREFERS_ONEDNN = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
@@ -26,6 +27,19 @@ def linear(values: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     if _PREFERS_ONEDNN and is_plain and values.dtype == torch.float32:
         return torch.ops.mkldnn._linear_pointwise(values, weight, bias, "none", [], "")
     return F.linear(values, weight, bias)
+
+
+def attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """`F.scaled_dot_product_attention` of (B, heads, tokens, width), in the quicker way."""
+    # On a CPU the fused kernel multiplies with MKL, and its backward pass is slow.
+    is_slow = values.requires_grad or (_PREFERS_ONEDNN and values.dtype == torch.bfloat16)
+    if not (values.is_cpu and is_slow):
+        return F.scaled_dot_product_attention(queries, keys, values)
+    heads = max(_CACHED_SCORES // (queries.shape[2] * keys.shape[2]), 1)
+    scaled = queries * keys.shape[3] ** -0.5
+    pieces = zip(*(each.flatten(0, 1).split(heads) for each in (scaled, keys, values)), strict=True)
+    found = torch.cat([(query @ key.mT).softmax(2) @ value for query, key, value in pieces])
+    return found.unflatten(0, queries.shape[:2])
 
 
 def pixel_grid(height: int, width: int, device: torch.device) -> Tensor:

@@ -9,7 +9,6 @@ from functools import partial
 
 import numpy as np
 from scipy.special import expit, logit
-from sklearn.metrics import average_precision_score, roc_auc_score
 
 from medosjepa.core.constants import RISK_SECONDS
 from medosjepa.core.indices import run_bounds
@@ -87,6 +86,11 @@ def risk_counts(risks: np.ndarray, truth: np.ndarray, times: np.ndarray | None) 
 
 
 def risk_scores(counts: Mapping[str, float]) -> dict[str, Pooled]:
+    from sklearn.metrics import (  # here, as it is slow to import
+        average_precision_score,
+        roc_auc_score,
+    )
+
     formulas: dict[str, Callable[[Counter[str]], float]] = {
         "risk_auroc": partial(_ranking, roc_auc_score),
         "risk_ap": partial(_ranking, average_precision_score),

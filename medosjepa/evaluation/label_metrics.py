@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from sklearn.metrics import average_precision_score
 
 from medosjepa.evaluation.pooled import Pooled
 
@@ -31,6 +30,8 @@ def grouped_average_precision(
         (groups,) percent, in the order of the groups' numbers. A group that never occurs is NaN:
         counted as 0, it would hold a perfect predictor far below 100.
     """
+    from sklearn.metrics import average_precision_score  # here, as it is slow to import
+
     precisions = []
     for group in np.unique(groups):
         members = np.equal(groups, group)

@@ -11,7 +11,6 @@ both phases, and forgives by Cholec80's phase numbers, up to two apart.
 from collections.abc import Sequence
 
 import numpy as np
-from sklearn.metrics import average_precision_score
 
 from medosjepa.core.indices import run_bounds
 from medosjepa.datasets.kinematics import TIME_TOLERANCE
@@ -46,6 +45,8 @@ def class_average_precisions(votes: np.ndarray, keys: Sequence[str], truth: np.n
         votes: (N, classes), probabilities or counts.
         keys: The class of each column. A class that has none gets a constant answer's AP.
     """
+    from sklearn.metrics import average_precision_score  # here, as it is slow to import
+
     columns = dict(zip(keys, (votes / votes.sum(1, keepdims=True)).T, strict=True))
     constant = np.zeros(len(truth))
     return {

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from medosjepa.compute.ops import linear
+from medosjepa.compute.ops import attention, linear
 from medosjepa.core.settings.config import ModelConfig
 from medosjepa.mcjepa.rotary import rotated
 
@@ -41,10 +41,7 @@ class Attention(nn.Module):
             queries, keys = rotated(queries, rotation), rotated(keys, rotation)
         if cls_only:
             queries = queries[:, :, :1]
-        if tokens.is_cuda or not (torch.is_grad_enabled() and self.qkv.weight.requires_grad):
-            found = F.scaled_dot_product_attention(queries, keys, values)
-        else:  # on a CPU the fused attention's backward pass is ten times slower
-            found = (queries * keys.shape[3] ** -0.5 @ keys.mT).softmax(3) @ values
+        found = attention(queries, keys, values)
         return linear(found.transpose(1, 2).flatten(2), self.proj.weight, self.proj.bias)
 
     def _bias(self) -> Tensor:

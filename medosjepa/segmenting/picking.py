@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Iterable
 
 import numpy as np
-from sklearn.cluster import KMeans
 
 from medosjepa.compute.runtime import run_in_batches
 from medosjepa.segmenter.model import Segmenter
@@ -18,6 +17,8 @@ from medosjepa.video.tensors import to_array, to_tensor
 
 def most_worth_labelling(segmenter: Segmenter, frames: Iterable[Pixels], count: int) -> list[int]:
     """The indices of up to `count` frames, each (H, W, 3) at the segmenter's size, in order."""
+    from sklearn.cluster import KMeans  # here, as it is slow to import
+
     device = segmenter.device
     decoder = segmenter.mask_decoder
 

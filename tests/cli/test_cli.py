@@ -129,12 +129,12 @@ def test_sigterm_stops_a_command_that_saves_nothing_as_ctrl_c_does():
     assert done.returncode == 130 and json.loads(done.stdout) == {"error": "Stopped."}
 
 
-def test_our_own_models_need_neither_timm_nor_the_compiler(tmp_path):
+def test_our_own_models_load_no_slow_library_that_they_do_not_need(tmp_path):
     picture = str(save_image(tmp_path / "a.png", texture(32, 32)))
     script = (
         f"import sys, medosjepa as m; m.flow({picture!r}, {picture!r}, device='cpu');"
-        f"m.encode({picture!r}, device='cpu'); m.predict, m.segment, m.track;"
-        "sys.exit(' '.join({'timm', 'torch._dynamo'} & {*sys.modules}) or 0)"
+        f"m.encode({picture!r}, device='cpu'); m.predict, m.segment, m.track, m.instruments;"
+        "sys.exit(' '.join({'timm', 'torch._dynamo', 'sklearn'} & {*sys.modules}) or 0)"
     )
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr

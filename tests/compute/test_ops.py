@@ -13,6 +13,19 @@ def plain_cost_volume(first, second, radius):
     return torch.stack([(first * shift).mean(1) for shift in shifts], 1)
 
 
+@pytest.mark.parametrize("queries", [1, 20])
+def test_attention_in_pieces_equals_the_fused_one_with_gradients(queries, monkeypatch):
+    monkeypatch.setattr(ops, "_CACHED_SCORES", 4 * queries * 20)  # pieces of 4 heads and of 2
+    monkeypatch.setattr(ops, "_PREFERS_ONEDNN", True)
+    inputs = [torch.randn(2, 3, tokens, 8, requires_grad=True) for tokens in (queries, 20, 20)]
+    ours, fused = ops.attention(*inputs), F.scaled_dot_product_attention(*inputs)
+    torch.testing.assert_close(ours, fused)
+    gradients = [torch.autograd.grad(each.square().sum(), inputs) for each in (ours, fused)]
+    torch.testing.assert_close(*gradients)
+    rounded = ops.attention(*(each.detach().bfloat16() for each in inputs))
+    torch.testing.assert_close(rounded.float(), fused, atol=0.05, rtol=0)
+
+
 @pytest.mark.parametrize("size", [(8, 8), (14, 14), (5, 19), (1, 1)])
 def test_tiled_cost_volume_equals_the_plain_one_with_gradients(device, size):
     first, second = (torch.randn(2, 6, *size, device=device, requires_grad=True) for _ in range(2))
