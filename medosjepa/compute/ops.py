@@ -37,6 +37,8 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         return F.scaled_dot_product_attention(queries, keys, values)
     heads = max(_CACHED_SCORES // (queries.shape[2] * keys.shape[2]), 1)
     scaled = queries * keys.shape[3] ** -0.5
+    # What all keys share changes no weight, but would use up bfloat16's few digits.
+    keys = keys - keys.mean(2, keepdim=True)
     pieces = zip(*(each.flatten(0, 1).split(heads) for each in (scaled, keys, values)), strict=True)
     found = torch.cat([(query @ key.mT).softmax(2) @ value for query, key, value in pieces])
     return found.unflatten(0, queries.shape[:2])

@@ -16,14 +16,19 @@ def plain_cost_volume(first, second, radius):
 @pytest.mark.parametrize("queries", [1, 20])
 def test_attention_in_pieces_equals_the_fused_one_with_gradients(queries, monkeypatch):
     monkeypatch.setattr(ops, "_CACHED_SCORES", 4 * queries * 20)  # pieces of 4 heads and of 2
-    monkeypatch.setattr(ops, "_PREFERS_ONEDNN", True)
     inputs = [torch.randn(2, 3, tokens, 8, requires_grad=True) for tokens in (queries, 20, 20)]
     ours, fused = ops.attention(*inputs), F.scaled_dot_product_attention(*inputs)
     torch.testing.assert_close(ours, fused)
     gradients = [torch.autograd.grad(each.square().sum(), inputs) for each in (ours, fused)]
     torch.testing.assert_close(*gradients)
-    rounded = ops.attention(*(each.detach().bfloat16() for each in inputs))
-    torch.testing.assert_close(rounded.float(), fused, atol=0.05, rtol=0)
+
+
+def test_attention_in_bfloat16_is_as_exact_when_the_keys_share_a_large_part(monkeypatch):
+    monkeypatch.setattr(ops, "_PREFERS_ONEDNN", True)
+    queries, keys, values = torch.randn(3, 2, 3, 20, 16).bfloat16()
+    inputs = queries, keys + 100, values
+    exact = F.scaled_dot_product_attention(*(each.double() for each in inputs))
+    assert (ops.attention(*inputs) - exact).norm() < 0.01 * exact.norm()
 
 
 @pytest.mark.parametrize("size", [(8, 8), (14, 14), (5, 19), (1, 1)])
