@@ -22,7 +22,11 @@ def demo(
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
-    """Generate surgical-like video, and take it through every stage. Needs no data."""
+    """Generate surgical-like video, and take it through every stage. Needs no data.
+
+    It generates 24 episodes with every kind of label, trains mini on 20, and
+    scores the other four.
+    """
     run_workflow("demo", locals(), _show)
 
 

@@ -37,7 +37,17 @@ def encode(
 ) -> None:
     """Write an embedding for each frame, with its source, frame number and time.
 
-    The same command resumes after a kill, and later encodes only new videos.
+    The same command resumes after a kill, and later encodes only new or changed
+    videos, unless the model, --fps or --features differs.
+
+    A video that is only out of reach, as behind a broken link or an empty mount
+    point, keeps its rows. Of identical videos the first is kept, and duplicates
+    in the JSON names the rest.
+
+    patch-mean is the mean of the final patch tokens. salience is near 0 on
+    still tissue and higher on instruments, and is not a probability. fused
+    defaults to the model's own sample rate. patches takes 0.4 MB a frame with
+    DINOv2-S. Writing any file needs twice its size of disk.
     """
     run_workflow("encode", locals(), _show_embeddings)
 
@@ -71,7 +81,21 @@ def search(
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
-    """Find the moments in an archive that look most like a picture, or like another moment."""
+    """Find the moments in an archive that look most like a picture, or like another moment.
+
+    Crop a picture to the video's frame. A moment within half a second of a
+    stored row uses that row, and needs neither the model nor the video. Files
+    of cls and patch-mean features take any query, those of fused features only
+    stored rows, and the others none. A file without a record needs --model.
+
+    Every row is compared, with no index. --top may be up to 10,000, and the
+    contact sheet shows 99. A match whose video is gone or changed gets an empty
+    tile.
+
+    Similarity is the cosine after each dimension is standardised over the
+    archive. So unrelated frames are near 0, and values change a little as
+    videos are added.
+    """
     run_workflow("search", locals(), _show_matches)
 
 

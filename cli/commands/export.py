@@ -22,7 +22,16 @@ def export(
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write an encoder, a segmenter or a streaming MedOS for other tools, and check it there."""
+    """Write an encoder, a segmenter or a streaming MedOS for other tools, and check it there.
+
+    It warns if the export differs from our model by over 1e-4, or by over 0.002
+    in a probability of a MedOS. An ONNX file holds up to 2 GB. A model with a
+    key bias, such as SurgeNetDINO v3, can only go to ONNX.
+
+    A pretrained model's segmenter is written beside its encoder, as
+    segmenter.onnx or NAME-segmenter.onnx, unless that file exists. A MedOS of
+    format 1 or 2 needs --encoder-only.
+    """
     run_workflow("export", locals(), _show)
 
 

@@ -70,7 +70,25 @@ def finetune(
     devices: options.Devices = 1,
     as_json: options.Json = False,
 ) -> None:
-    """Train MedOS on labelled videos, or a segmenter on masks. Run it again to resume."""
+    """Train MedOS on labelled videos, or a segmenter on masks. Run it again to resume.
+
+    --freeze caches features in runs/features/. With DINOv2-S they take 25 kB a
+    sample, and 200 kB more with boxes or robot poses. --no-freeze trains the
+    ViT on each sample and the one before it. Earlier frames keep the features
+    from when they were last drawn.
+
+    --train-videos draws whole patients, so it may take a few more videos. The
+    draw follows the seed and not the backbone, and a larger N includes a
+    smaller one's videos. --label-fraction instead thins the labels within every
+    video, or on masks keeps that share of all training pictures. Both flags
+    apply to the baselines too.
+
+    --seeds may be up to 100, and a larger number later adds to the run.
+    --without hides its input in training and afterwards.
+
+    On a GPU, features follow the precision setting. predict and encode always
+    use float32, so they can differ a little from a run's own test predictions.
+    """
     run_workflow("finetune", locals(), show)
 
 

@@ -46,7 +46,23 @@ def flow(
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
-    """Draw the optical flow between two pictures, or along a video."""
+    """Draw the optical flow between two pictures, or along a video.
+
+    In the drawing, still is white, right is red, down yellow, left light blue
+    and up violet. A video is drawn on one colour scale.
+
+    --quality fast, standard and best let the ViT see up to 120, 700 and 1,000
+    patches, and refine up to 12,000, 120,000 and 2.4 million pixels. Models
+    without global matching, such as starter-1, keep slower steps of their own.
+
+    --views takes twice as long. It writes colours.png, arrows.png, warped.png
+    (the second picture pulled back along the flow) and occlusion.png (white
+    where the two directions disagree).
+
+    The flow is enlarged to the picture's size, so choose best for fine detail
+    in HD. A stronger encoder follows more of the instruments that jump, and a
+    ViT without a flow head gets the starter's refiner.
+    """
     run_workflow("flow", locals(), show)
 
 

@@ -45,7 +45,16 @@ def track(
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
-    """Follow points on instruments or tissue through a video."""
+    """Follow points on instruments or tissue through a video.
+
+    It follows up to 10,000 points forwards from their first rows, or else a
+    grid of about 150. It works at the area of 640x360. --fps keeps the frames
+    in which points start. A model with a segmenter also doubts a point that has
+    slipped off its instrument.
+
+    In the overlay, a visible point is a dot with a trail, and a hidden one is a
+    ring. For a folder of videos, --points and --truth are folders of NAME.csv.
+    """
     run_workflow("track", locals(), show)
 
 
@@ -89,7 +98,12 @@ def instruments(
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
-    """Follow each instrument's tip, and measure how far, how fast and how smoothly it moves."""
+    """Follow each instrument's tip, and measure how far, how fast and how smoothly it moves.
+
+    It finds up to six instruments a frame, and resumes a video by 3,000 frames.
+    Frames over 0.25 s apart, and unrelated pictures, get tips, but no
+    identities and no measures.
+    """
     run_workflow("instruments", locals(), _show_instruments)
 
 

@@ -29,7 +29,16 @@ def labels(
     folder_fps: options.PictureFps = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show the labels as training would read them: their format, coverage and classes."""
+    """Show the labels as training would read them: their format, coverage and classes.
+
+    It loads no model, and without --out reads only the videos' headers.
+
+    An interval includes its last frame or whole second if the rows run on like
+    0:00,0:29 and 0:30,1:09. A single frame's label also holds between frames up
+    to a second apart, and a box between frames up to a quarter second apart. In
+    a log of changes, which has five rows or more at a median gap of up to 2 s,
+    the last row holds for only one more gap.
+    """
     run_workflow("labels", locals(), _show)
 
 

@@ -56,7 +56,19 @@ def predict(
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write a MedOS's steps, forecasts, actions, risk and waypoints. A folder resumes."""
+    """Write a MedOS's steps, forecasts, actions, risk and waypoints. A folder resumes.
+
+    For one video, --out x.csv names the other files x-segments.csv,
+    x-timeline.png and x.eaf. For a folder, a/case1.mp4 takes a/case1.csv from
+    the folder of --episode, and a video that fails is listed under skipped.
+
+    The overlay outlines the heatmap, or else salience, above a panel with the
+    predictions. Its font has no Chinese.
+
+    The video is sampled at the rate that the model was trained at. The test
+    predictions of finetune are those of --starts-at 0. A model of format 1
+    always starts at 0, and refuses --offline.
+    """
     run_workflow("predict", locals(), show)
 
 

@@ -36,7 +36,18 @@ def prepare(
     workers: Annotated[int | None, Option(min=1, help="Cores to use. By default all.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """List what the videos are, and make the training copies. pretrain does this by itself."""
+    """List what the videos are, and make the training copies. pretrain does this by itself.
+
+    It first estimates the copies' time and size, and refuses if the disk cannot
+    hold them. It cannot see a quota. The review page goes to OUT-review/, or to
+    runs/review-NAME/. An exclude file there is never replaced: exclude-2.csv is
+    written beside it.
+
+    The --exclude table is a CSV or .xlsx, and may have headings such as
+    Duration, Start (ms) and start_frame. A name that matches no video or
+    several is an error, as is a stretch that holds no frame. Up to 100 masks
+    may be given.
+    """
     run_workflow("prepare", locals(), _show)
 
 

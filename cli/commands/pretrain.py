@@ -53,7 +53,23 @@ def pretrain(
     devices: options.Devices = 1,
     as_json: options.Json = False,
 ) -> None:
-    """Learn motion and content from unlabelled video. Run it again to resume."""
+    """Learn motion and content from unlabelled video. Run it again to resume.
+
+    --probe only logs its scores: it does not choose the model, and takes no
+    masks.
+
+    A loss or gradient that is not finite skips its step, and five in a row stop
+    the run. A collapsed embedding or a diverging flow gives a warning. If the
+    disk or /dev/shm is full, or a loader dies or hangs, the run stops with the
+    cause and can resume. With --workers 0, you must kill a run whose decoder
+    hangs.
+
+    A killed run resumes from its last checkpoint, or from the one before if
+    that is damaged. A second command in the same folder is refused.
+
+    To add a segmenter to an earlier model that has salience, whose encoder then
+    stays as it is, give --init MODEL --steps 0 --set segmenter_steps=1200.
+    """
     run_workflow("pretrain", locals(), show)
 
 

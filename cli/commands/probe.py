@@ -23,7 +23,7 @@ def probe(
     ],
     split: Annotated[
         str | None,
-        Option(help="As for finetune. By default loo up to ten videos, and crossval for more."),
+        Option(help="As for finetune. By default loo up to ten patients, and crossval for more."),
     ] = None,
     test: options.Test = None,
     max_frames: Annotated[int, Option(help="Sample at most about this many frames a video.")] = 500,
@@ -38,7 +38,12 @@ def probe(
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compare frozen features on labelled videos or masks: did pretraining help?"""
+    """Compare frozen features on labelled videos or masks: did pretraining help?
+
+    On labelled video it scores the CLS tokens, and on masks the patch tokens. A
+    timm baseline gives its pooled feature, or its last feature map, whose
+    coarseness is a handicap on masks. Nothing is saved without --out.
+    """
     run_workflow("probe", locals(), _show)
 
 

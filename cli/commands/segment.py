@@ -44,7 +44,7 @@ def segment(
         int | None, Option(metavar="N", help="Write only the N frames most worth labelling.")
     ] = None,
     truth: Annotated[
-        Path | None, Option(help="Score pictures against this dataset, or this folder of masks.")
+        Path | None, Option(help="Score against a dataset, a tool's file or a folder of masks.")
     ] = None,
     instruments: Annotated[
         list[str] | None,
@@ -58,7 +58,23 @@ def segment(
     device: options.Device = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write masks: of instruments, of a fine-tuned model's classes, or of what you have drawn."""
+    """Write masks: of instruments, of a fine-tuned model's classes, or of what you have drawn.
+
+    Running again does only what is new, and resumes a video by the thousand
+    frames. Another model or --fps replaces the masks. A mask that you have
+    edited, or that is another input's, is kept, and its input is skipped.
+
+    --format coco and cvat write an object for each connected region, and every
+    frame that has a mask, so use --fps or --pick with long videos. --pick N
+    looks at 40 N frames, and 1,000 at least, shared alike among the inputs.
+
+    Masks in a folder of --truth are named like their pictures, and classes are
+    matched by name or number. For a pretrained model and several true classes,
+    --instruments says which count. Otherwise those that the model mostly finds
+    count, with a warning.
+
+    --from does not resume. Any model serves, and an adapted one is better.
+    """
     run_workflow("segment", locals(), _show)
 
 

@@ -36,7 +36,16 @@ def table(
     label_fps: options.LabelFps = None,
     as_json: options.Json = False,
 ) -> None:
-    """Set fine-tuning runs side by side, as CSV, Markdown and LaTeX, and plot label efficiency."""
+    """Set fine-tuning runs side by side, as CSV, Markdown and LaTeX, and plot label efficiency.
+
+    Each row is named by its backbone, and by the settings or stored format in
+    which the runs differ. If they differ in their number of training videos,
+    label-efficiency.png and .pdf plot the scores against it.
+
+    --predictions takes one file for each test video, with steps, single actions
+    or risk. A sample without an answer counts as wrong, and scores that need
+    each class's probability are left out.
+    """
     run_workflow("table", locals(), _show)
 
 

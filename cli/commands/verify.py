@@ -24,7 +24,12 @@ def verify(
     ] = 1,
     as_json: options.Json = False,
 ) -> None:
-    """Check this installation on a device: a training step, its speed, then the test suite."""
+    """Check this installation on a device: a training step, its speed, then the test suite.
+
+    On a GPU it also compares the loss and gradients with the CPU's, and checks
+    and times the default step of pretrain. With --devices, a shared step must
+    equal one process's. On a GPU in exclusive-process mode, add --quick.
+    """
     result = run_workflow("verify", locals(), _show)
     # Another rank's failure status would make torchrun end rank 0 before it has printed.
     if not result.ok and is_main_process():
