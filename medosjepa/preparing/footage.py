@@ -1,4 +1,9 @@
-"""What `prepare` and `pretrain` share: from the user's paths and flags to the training copies."""
+"""What `prepare` and `pretrain` share: from the user's paths and flags to the training copies.
+
+Training reads copies because seeking in long recordings is too slow, and decord gives wrong frames
+in some containers. The scope's surround and still overlays stay out of the motion losses, and no
+pair of frames crosses a cut. Moving overlays and slow dissolves are not found.
+"""
 
 import shutil
 from collections import Counter

@@ -1,4 +1,7 @@
-"""Reading and writing image files, alone or as the numbered frames of a video."""
+"""Reading and writing image files, alone or as the numbered frames of a video.
+
+An image may have 40 million pixels and 500 MB, with 8 or 16 bits a channel.
+"""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence

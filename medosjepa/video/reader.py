@@ -2,6 +2,9 @@
 
 decord is not used here, because it returns wrong frames on transport streams, open GOPs and edit
 lists. PyAV is imported inside the functions, so that training from copies works without it.
+
+Of several video tracks, the default one is read. A file that states no colour matrix is taken as
+BT.601. Models see only the top field of interlaced video.
 """
 
 from __future__ import annotations

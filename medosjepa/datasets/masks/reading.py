@@ -1,4 +1,8 @@
-"""Reading a segmentation dataset, in whichever format of the table its folder has."""
+"""Reading a segmentation dataset, in whichever format of the table its folder has.
+
+A mask must be lossless, opaque and of its image's size. The limits are 100 classes, and 10,000
+shapes a picture.
+"""
 
 import os
 import warnings

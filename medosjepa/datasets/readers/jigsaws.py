@@ -1,6 +1,8 @@
 """The reader for JIGSAWS (Gao et al., MICCAI M2CAI workshop 2014).
 
 It has bench-top trials with gestures and the robot's kinematics, both at 30 Hz.
+
+We take the left camera, and the waypoints of the right patient-side tool.
 """
 
 import re

@@ -1,4 +1,8 @@
-"""Opening a label file of any format as tables whose columns have roles."""
+"""Opening a label file of any format as tables whose columns have roles.
+
+Text must be UTF-8, of up to 200 MB and 2 million lines. XML may have 100 MB and a workbook 50 MB,
+whose hidden sheets are not read. A column may have 1,000 classes.
+"""
 
 import re
 from dataclasses import dataclass, replace

@@ -2,6 +2,9 @@
 
 A compiler can crash on our step, give NaN, or give wrong gradients without a sign. None of these
 may end or spoil a run, so each fast way must first repeat the eager step on one batch.
+
+The check is repeated when the ViT thaws and when the occlusion masks start. The flow's network and
+losses are never compiled, because the losses crash torch 2.11's compiler.
 """
 
 import copy

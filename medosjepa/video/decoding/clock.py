@@ -1,4 +1,8 @@
-"""From a stream's timestamps to the times that a player shows for its frames."""
+"""From a stream's timestamps to the times that a player shows for its frames.
+
+Time goes on across a jump of the clock, as in joined .ts files. A gap of up to 10 s, or one with
+sound, counts as a pause.
+"""
 
 from collections.abc import Iterator
 

@@ -3,6 +3,10 @@
 A decoder conceals errors, and the frames that are predicted from a concealed one inherit them until
 the next keyframe. Such frames look like footage but show the wrong moment, so they are dropped.
 Their numbers stay unused, and later frames keep the numbers that they have in an undamaged file.
+
+Damage is found only where the decoder notices it, which it often does not in WMV, VP9 and Motion
+JPEG. In WMV, and in AVI without an index, lost frames shift the later numbers. An MP4 that lost its
+index is refused.
 """
 
 from __future__ import annotations
