@@ -7,7 +7,7 @@ from medosjepa.core.indices import run_bounds
 from medosjepa.finetuning.data.training_set import TrainingSet
 from medosjepa.finetuning.loss import with_instruments
 from medosjepa.medos.course.learned import Anticipation
-from medosjepa.medos.course.step_chain import StepChain
+from medosjepa.medos.course.step_chain import USUAL_EVIDENCE, StepChain
 from medosjepa.medos.heads import Readout
 from medosjepa.medos.model import MedOS
 
@@ -30,8 +30,8 @@ def fit_statistics(medos: MedOS, data: TrainingSet) -> None:
         medos.world.scale.fit(data.moves if medos.config.vocabulary.tools else own, centred=False)
     if medos.step_chain:
         _fit_step_chain(medos.step_chain, data, 1 / medos.config.vocabulary.sample_rate)
-        # This is the usual choice of calibration, and stays if nothing can be held out.
-        medos.calibration["evidence_seconds"] = float(medos.step_chain.typical_seconds) / 8
+        typical_seconds = float(medos.step_chain.typical_seconds)
+        medos.calibration["evidence_seconds"] = USUAL_EVIDENCE * typical_seconds
     _start_at_class_priors(medos, data)
     if medos.anticipation:
         _count_waits(medos.anticipation, data, medos.step_chain.stages if medos.step_chain else 0)

@@ -11,6 +11,10 @@ from medosjepa.medos.layers import zero_linear
 # Values of `Readout.emphasis` in the waypoints' direct path.
 _OWN_PAST_EMPHASIS = 5.0  # on the past movement of the coordinate that is predicted
 _OTHER_EMPHASIS = 0.3  # on the rest of the robot's state
+_SHARPNESS = 2.0  # the kernel is exp(_SHARPNESS * (cosine - 1))
+_FREQUENCIES = 1024
+_KERNEL_LENGTH = 35.0  # of its feature vector. The longer, the less the penalty holds it back
+KERNEL_FEATURES = 2 * _FREQUENCIES
 
 
 class Readout(nn.Module):
@@ -54,6 +58,27 @@ class Readout(nn.Module):
         """Set both biases to `output` (outputs,), which an untrained read-out then gives."""
         self.deep.bias.copy_(output)
         self.direct.bias.copy_(output)
+
+
+class KernelFeatures(nn.Module):
+    """Random Fourier features (Rahimi and Recht, NeurIPS 2007) of a token's direction.
+
+    A linear read-out of them is a Gaussian kernel machine: it names a frame by the training frames
+    that resemble it, and says little of one that resembles none. A line through the token itself
+    grows surer the stranger a frame is. No training frame is kept in the model.
+    """
+
+    frequencies: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("frequencies", _SHARPNESS**0.5 * torch.randn(width, _FREQUENCIES))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """(B, KERNEL_FEATURES), from standardised tokens (B, width)."""
+        with torch.autocast(tokens.device.type, enabled=False):
+            phases = F.normalize(tokens.float()) @ self.frequencies
+        return _KERNEL_LENGTH / _FREQUENCIES**0.5 * torch.cat([phases.cos(), phases.sin()], 1)
 
 
 def waypoint_readout(state: int, tools: int) -> Readout:

@@ -22,7 +22,9 @@ from medosjepa.medos.course.learned import CLOCKS, Anticipation, corrected_width
 from medosjepa.medos.course.step_chain import StepChain
 from medosjepa.medos.course.system2 import System2
 from medosjepa.medos.heads import (
+    KERNEL_FEATURES,
     HeatmapHead,
+    KernelFeatures,
     Readout,
     instrument_count,
     recognised_width,
@@ -146,11 +148,12 @@ def _with_channel(answer: Tensor | None) -> Tensor | None:
     return None if answer is None else answer[:, None]
 
 
-def new_parts(config: MedOSConfig, slow_width: int = 0) -> Parts:
+def new_parts(config: MedOSConfig, slow_width: int = 0, has_kernel: bool = True) -> Parts:
     """Untrained parts for the vocabulary's heads, less those that the settings ablate.
 
     Args:
         slow_width: further columns of the state that the deep read-outs take.
+        has_kernel: if false, the step's linear read-out takes the CLS token as it is.
     """
     vocabulary = config.vocabulary
     heads: tuple[str, ...] = vocabulary.heads
@@ -166,12 +169,14 @@ def new_parts(config: MedOSConfig, slow_width: int = 0) -> Parts:
     direct_width = width + 3 * MOTION_FEATURES + inputs["vitals"] + inputs["robot"] + facts
     world_actions = vocabulary.tools * MOVEMENT or OWN_MOTION + recognised_width(vocabulary)
     chain = StepChain(steps) if "step" in heads else None
+    has_kernel &= "step" in heads and "picture" not in vocabulary.without
+    step_width = direct_width + (KERNEL_FEATURES - width if has_kernel else 0)
     corrected = corrected_widths(vocabulary) if sizes.system2 and sizes.memory else {}
     seen = sum(seen_widths(vocabulary)) + observed_width(config) + CLOCKS
 
     def readouts() -> dict[str, Readout]:
         shapes = {
-            "step": (systems_width, direct_width, steps),
+            "step": (systems_width, step_width, steps),
             "action": (systems_width, direct_width + width, actions),
             "risk": (sizes.fast_width, direct_width + 1, 1),
         }
@@ -185,6 +190,7 @@ def new_parts(config: MedOSConfig, slow_width: int = 0) -> Parts:
         fusion=fusion(inputs["picture"], sizes),
         system1=System1(sizes.fast_width, inputs["vitals"], inputs["robot"], facts, sizes),
         clock=Standardise(1) if "risk" in heads else None,
+        kernel=KernelFeatures(width) if has_kernel else None,
         readouts=readouts(),
         heatmap=HeatmapHead(width, systems_width) if "heatmap" in heads else None,
         belief=BeliefState(width, sizes.state_width) if has_world else None,

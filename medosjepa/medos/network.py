@@ -32,6 +32,7 @@ from medosjepa.medos.course.step_chain import ChainFilter, ChainInference, StepC
 from medosjepa.medos.course.system2 import System2
 from medosjepa.medos.heads import (
     HeatmapHead,
+    KernelFeatures,
     Readout,
     heatmap_peaks,
     instrument_of,
@@ -59,6 +60,7 @@ class Parts:
     system1: System1
     system2: System2 | None
     clock: Standardise | None  # of the time, for the risk's linear read-out
+    kernel: KernelFeatures | None  # of the CLS token, for the step's linear read-out
     readouts: dict[str, Readout]  # of "step", "action", "risk" and "waypoints"
     heatmap: HeatmapHead | None
     belief: BeliefState | None
@@ -153,6 +155,7 @@ class Network(nn.Module):
         self.world = parts.world
         self.anticipation = parts.anticipation
         self.clock = parts.clock
+        self.kernel = parts.kernel
         self.calibration = Calibration()
 
     @property
@@ -321,7 +324,8 @@ class Network(nn.Module):
         signals = torch.cat([motion[:, 0], *earlier, *others], 1)
         absolute_cls = self._cls_of(self._standardised("picture", observation.present.visual))
         absolute = torch.cat([absolute_cls, signals], 1)
-        step = torch.cat([self._cls_of(visual[:, 0]), signals], 1)
+        cls = self._cls_of(visual[:, 0])
+        step = torch.cat([self.kernel(cls) if self.kernel else cls, signals], 1)
         own = self._own_direct_inputs(observation)
         found = {head: torch.cat([absolute, *own.get(head, ())], 1) for head in ("action", "risk")}
         return found | {"step": step, "waypoints": inputs.robot}

@@ -161,6 +161,7 @@ def test_inner_folds_and_probes_hold_out_whole_patients(run, monkeypatch):
 
     monkeypatch.setattr(inner_folds, "TrainingSet", recording)
     monkeypatch.setattr(inner_folds, "_MIN_STEPS", 1)
+    monkeypatch.setattr("medosjepa.finetuning.held_out.teaching._MIN_STEPS", 2)
     quiet = medosjepa.Observer()
     quiet.warn = lambda message: None
     medosjepa.finetune("set", model=run, steps=2, batch_size=4, observer=quiet)

@@ -170,6 +170,7 @@ def test_sparse_frames_set_the_rate_and_each_part_can_be_left_out(run, part):
 
 def test_a_trial_run_is_calibrated_once_when_it_is_extended(run, monkeypatch):
     monkeypatch.setattr("medosjepa.finetuning.held_out.inner_folds._MIN_STEPS", 3)
+    monkeypatch.setattr("medosjepa.finetuning.held_out.teaching._MIN_STEPS", 2)
     for seed in range(3):
         save_frames(Path(f"data/op{seed}"), Plain(seed), range(4))
         Path(f"data/op{seed}.csv").write_text("time,step\n0,early\n2,late\n")

@@ -161,6 +161,7 @@ def test_a_killed_run_resumes_exactly_and_only_unfreezing_moves_the_backbone(
     tune, run, freeze, monkeypatch
 ):
     monkeypatch.setattr("medosjepa.finetuning.held_out.inner_folds._MIN_STEPS", 1)
+    monkeypatch.setattr("medosjepa.finetuning.held_out.teaching._MIN_STEPS", 2)
     heads = SMALL["heads"] | {"relative_appearance": True}
     options = {"freeze": freeze, "settings": {"checkpoint_every": 2, "heads": heads}}
     unbroken = tune("unbroken", **options)

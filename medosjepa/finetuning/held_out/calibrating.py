@@ -8,17 +8,22 @@ import torch
 from torch import Tensor
 
 from medosjepa.compute.distributed import single_process
+from medosjepa.finetuning.held_out.choosing import clearly_best
 from medosjepa.finetuning.held_out.passes import HeldOut
 from medosjepa.finetuning.loss import label_terms
 from medosjepa.medos.calibration import DIRECT_SHARES, Calibration
-from medosjepa.medos.course.step_chain import tempered
+from medosjepa.medos.course.step_chain import USUAL_EVIDENCE, tempered
 from medosjepa.medos.course.system2 import System2
 from medosjepa.medos.model import MedOS
 
 _SHARES = np.array([0, 0.25, 0.5, 0.75, 1])
-# For each `step_memory`, the `evidence_seconds` to try, as fractions of a typical step's duration.
-# Steps in a strict order gain from a whole memory, and gestures from one that forgets.
-_FILTERS = {1.0: (1 / 32, 1 / 16, 1 / 8, 1 / 4), 0.4: (1e-4,)}
+# The `evidence_seconds` to try, as fractions of a typical step's duration.
+_EVIDENCE = (1 / 32, 1 / 16, USUAL_EVIDENCE, 1 / 4)
+# Steps in a strict order gain from a whole `step_memory`, and gestures from one that forgets.
+_FORGETFUL = (0.4, 1e-4)  # that memory, and its fraction
+# That a choice beats the usual one. A few patients may share a camera, so the deep path can win on
+# all of them, and then lose 50 points on the next.
+_CONFIDENCE = 0.975
 _TEMPERATURES = np.geomspace(0.5, 16, 21)
 _MAX_SAMPLES = 100_000  # in all passes, on which the step filter is chosen
 _SCORED_SAMPLES = 300  # of each pass
@@ -26,7 +31,7 @@ _SCORED_SAMPLES = 300  # of each pass
 
 @torch.no_grad()
 def calibrate(calibration: Calibration, videos: Sequence[HeldOut]) -> None:
-    """Choose each number by its mean loss over the videos. Without labels for it, it is kept."""
+    """Choose each number by its loss on `hold_out`'s passes. Without labels for it, it is kept."""
     calibration["is_fitted"] = 1.0
     for head in ("action", "risk", "waypoints"):
         if labelled := [video for video in videos if video.labels.counts.get(head)]:
@@ -85,17 +90,17 @@ class _Steps:
         self._rows = rows[:: math.ceil(len(rows) / _SCORED_SAMPLES)]
         self._truth = torch.eye(len(video.model.step_chain.prior))[truth[self._rows]]
 
-    def filtered(self, shares: Tensor, memory: float, seconds: Tensor) -> tuple[Tensor, Tensor]:
-        """The beliefs and likelihoods (..., N, stages), for the direct path's (...) `shares`."""
+    def filtered(self, share: float, memory: float, seconds: float) -> tuple[Tensor, Tensor]:
+        """The beliefs and likelihoods (N, stages), with this `share` for the direct path."""
         deep, direct = self.video.outputs.readouts["step"].cpu().double()
-        log_probs = (deep + shares[..., None, None] * (direct - deep)).log_softmax(-1)
         chain = self.chain(memory)
-        likelihoods = chain.likelihoods(log_probs, self.gaps, seconds[..., None])
+        log_probs = deep.lerp(direct, share).log_softmax(-1)
+        likelihoods = chain.likelihoods(log_probs, self.gaps, seconds)
         start = chain.start(self._times[0] + self.video.start)
         return chain.filtered(start, likelihoods, self.gaps), likelihoods
 
     def briers(self, beliefs: Tensor) -> np.ndarray:
-        """The Brier scores (..., temperatures) of (..., N, stages).
+        """The Brier scores (temperatures,) of (N, stages).
 
         It is bounded, so unlike the log loss it is not dominated by one bad video.
         """
@@ -105,26 +110,36 @@ class _Steps:
 
 
 def _calibrate_steps(calibration: Calibration, videos: list[_Steps]) -> None:
-    fixed_share = videos[0].video.model.config.heads.direct_share
-    directs = torch.tensor(_SHARES if fixed_share is None else [fixed_share]).double()
     typical_seconds = float(np.median([video.typical_seconds for video in videos]))
-    scores: dict[tuple[float, ...], float] = {}
-    for memory, fractions in _FILTERS.items():
-        shares, seconds = torch.cartesian_prod(
-            directs, torch.tensor(fractions).double() * typical_seconds
-        ).T
-        table = np.mean([v.briers(v.filtered(shares, memory, seconds)[0]) for v in videos], 0)
-        for (row, column), score in np.ndenumerate(table):
-            choice = (shares[row], seconds[row], _TEMPERATURES[column])
-            scores[memory, *map(float, choice)] = score
-    best = min(scores, key=scores.__getitem__)
-    names = ("step_memory", "direct_share_step", "evidence_seconds", "temperature")
-    for name, value in zip(names, best, strict=True):
-        calibration[name] = value
+    fixed_share = videos[0].video.model.config.heads.direct_share
+    shares = _SHARES.tolist() if fixed_share is None else [fixed_share]
+
+    def briers(share: float, memory: float, fraction: float) -> np.ndarray:
+        """(passes, temperatures)"""
+        seconds = fraction * typical_seconds
+        return np.array([each.briers(each.filtered(share, memory, seconds)[0]) for each in videos])
+
+    def by_video(tables: list[np.ndarray]) -> np.ndarray:
+        """(videos, candidates), each at its best temperature. A video has two passes in a row."""
+        losses = np.stack([table[:, table.mean(0).argmin()] for table in tables], 1)
+        return np.add.reduceat(losses, range(0, len(losses), 2))
+
+    filters = [*((1.0, fraction) for fraction in _EVIDENCE), _FORGETFUL]
+    losses = by_video([briers(shares[-1], *each) for each in filters])
+    forgets = losses.mean(0).argmin() == filters.index(_FORGETFUL)
+    usual = filters.index(_FORGETFUL if forgets else (1.0, USUAL_EVIDENCE))
+    memory, fraction = filters[clearly_best(losses, usual, _CONFIDENCE)]
+    tables = [briers(share, memory, fraction) for share in shares]
+    chosen = clearly_best(by_video(tables), len(shares) - 1, _CONFIDENCE)
+    share, seconds = shares[chosen], fraction * typical_seconds
+    calibration["step_memory"] = memory
+    calibration["direct_share_step"] = share
+    calibration["evidence_seconds"] = seconds
+    calibration["temperature"] = _best(_TEMPERATURES, tables[chosen].tolist())
     offline = []
     for video in videos:
-        filtered = video.filtered(torch.tensor(best[1]), best[0], torch.tensor(best[2]))
-        offline.append(video.briers(video.chain(best[0]).smoothed(*filtered, video.gaps)).tolist())
+        smoothed = video.chain(memory).smoothed(*video.filtered(share, memory, seconds), video.gaps)
+        offline.append(video.briers(smoothed).tolist())
     calibration["temperature_offline"] = _best(_TEMPERATURES, offline)
 
 

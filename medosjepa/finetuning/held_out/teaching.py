@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from medosjepa.finetuning.held_out.choosing import clearly_best
 from medosjepa.finetuning.held_out.passes import HeldOut
 from medosjepa.medos.course.learned import (
     Anticipation,
@@ -33,18 +34,20 @@ _BATCH = (8, 4)  # whole videos, and stretches
 _ROWS = 64  # samples of each that are in the loss
 _JUDGED_ROWS = 500
 _LEARNING_RATE = 1e-2
-# Without these two, tens of operations are soon learned by heart.
-_WEIGHT_DECAY = 0.5
+# Without these three, tens of operations are soon learned by heart.
+_WEIGHT_DECAY = 1.5
+_DROPOUT = 0.3  # before the read-out
 _NOISE = 0.8  # standard deviations, by which each input is shifted for a whole pass
 _WEIGHTS = {
     "step": 1.0,
     "action": 0.5,
     "risk": 3.0,
     "next_step": 0.3,
-    "soon": 1.0,
+    "soon": 3.0,
     "remaining": 0.3,
 }
 _TRUSTS = (0.0, 0.25, 0.5, 0.75, 1.0)
+_CONFIDENCE = 0.85  # that a share gains, or it stays 0. This is about one standard error
 _STRETCH_WEIGHT = 0.05  # in choosing a share. Stretches are many, and have far more errors
 _COVERAGE = 0.8  # of an interval
 _TAILS = torch.tensor([0.3, 0.25, 0.2, 0.17, 0.14, 0.12, 0.1, 0.08, 0.06, 0.04, 0.02, 0.01, 0.003])
@@ -169,6 +172,9 @@ class Teacher:
             means, present = means + shift, present + shift
         remembered = nn.functional.pad(member.lstm(means)[0], (0, 0, 1, 0))
         remembered = remembered.take_along_dim(rows[..., None] // system.stride, 1)
+        if noise:
+            remembered = nn.functional.dropout(remembered, _DROPOUT)
+            present = nn.functional.dropout(present, _DROPOUT)
         corrections = member.corrections(remembered, present)
         # Passes of one inner fold share their counts, and so are corrected together.
         parts = [
@@ -201,7 +207,7 @@ class Teacher:
     def _trust(
         self, name: str, judged: list[tuple[_Lesson, Tensor]], pairs: list[tuple[Tensor, Tensor]]
     ) -> float:
-        """The share with the least loss, if it gains a standard error over the patients. Else 0."""
+        """The share with the least loss, if it is clearly better than none."""
         by_patient: dict[int, list[list[float]]] = {}
         for (lesson, rows), pair in zip(judged, pairs, strict=True):
             targets = lesson.targets[name][rows]
@@ -209,9 +215,7 @@ class Teacher:
             weight = 1 if lesson.is_whole else _STRETCH_WEIGHT
             by_patient.setdefault(lesson.patient, []).append([weight * each for each in losses])
         table = np.array([np.sum(each, 0) for each in by_patient.values()])
-        best = table.mean(0).argmin()
-        gains = table[:, 0] - table[:, best]
-        return _TRUSTS[best] if gains.mean() > gains.std(ddof=1) / len(table) ** 0.5 else 0.0
+        return _TRUSTS[clearly_best(table, 0, _CONFIDENCE)]
 
     def _error(self, name: str, probs: Tensor, targets: Tensor) -> float:
         if not is_one_of_many(name, self._vocabulary):

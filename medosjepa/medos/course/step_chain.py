@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from medosjepa.medos.calibration import Calibration
 
+USUAL_EVIDENCE = 1 / 8  # of a typical step's duration, after which a sample counts as new
 _STAGES = 3  # in each step
 _MAX_STAGED_STEPS = 60  # with more classes, each is one stage, which keeps the chain small
 _PSEUDOCOUNT = 0.05  # of every change of step, so that one which training lacked stays possible
@@ -130,7 +131,7 @@ class ChainInference:
         self,
         log_probs: Tensor,
         gaps: Tensor,
-        evidence_seconds: Tensor | float,
+        evidence_seconds: float,
         total: Tensor | float = 0.0,
         count: Tensor | int = 0,
     ) -> Tensor:
@@ -143,7 +144,7 @@ class ChainInference:
         Args:
             log_probs: (..., n, C), from the step head.
             gaps: (n,), the seconds since the previous sample, and infinity for a video's first.
-            evidence_seconds: a scalar or (..., 1): the time after which a sample counts as new.
+            evidence_seconds: the time after which a sample counts as new.
             total, count: the sum of the video's earlier log-probabilities, and their number.
         """
         sums = total + torch.cat([0 * log_probs[..., :1, :], log_probs], -2).cumsum(-2)
