@@ -24,7 +24,6 @@ _FORMAT_1_RECIPE: dict[str, Any] = {
     "loss.chained_motion": 0.0,
     "loss.occluded": 1.0,
     "loss.jumping": 1.0,
-    "loss.patch_grid_unsupervised": 0.0,
     "loss.matching": 0.0,
     "loss.salience": 0.0,
     "loss.focus": 0.0,

@@ -80,7 +80,7 @@ class Trial:
             self._model, self._teacher, config, self._device, 1, fast_ways, report
         )
         step_seconds = _seconds_per_step(steps, self._device, seconds)
-        return config.batch_size / step_seconds, self._peak_so_far()
+        return config.samples_per_step / step_seconds, self._peak_so_far()
 
     def _take_steps(self, config: PretrainConfig, world_size: int) -> None:
         steps = _steps_on_noise(self._model, self._teacher, config, self._device, world_size)

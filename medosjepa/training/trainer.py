@@ -72,7 +72,7 @@ class Trainer(Generic[Batch]):
         self._device = next(task.model.parameters()).device
         self._dist_ctx = current_dist_context()
         self._optimiser = Optimiser(task.model, config, task.schedule_of)
-        self._meter = LossMeter(self._device, config.batch_size)
+        self._meter = LossMeter(self._device, config.samples_per_step)
         self._tensorboard = TensorBoardLog(run.path)
         self._train_state = TrainState()
         self._loss_and_speed = ""  # for the progress bar, from the last row of the log

@@ -16,9 +16,12 @@ loss:
   progress: 2
   jepa: 5
   dense: 1
+  feature_prediction: 0 # `jepa` and `dense` teach the patches
+  feature_spread: 0
 data:
   jitter: 0.4
   reframing: 0.3
   shuffled_clips: 384
   reads_per_pair: 0.75
+  flow_share: 0.5 # the refiner is trained already, and the ViT's tokens already match
   content_frames_per_pair: 3

@@ -126,3 +126,17 @@ def test_a_generated_scenes_flow_is_exact(device):
     error = typical_error(first, second, flow, known)
     for wrong in (0 * flow, flow + 0.7, flow - 0.7):
         assert error < 0.8 * typical_error(first, second, wrong, known)
+
+
+@pytest.mark.parametrize("batch_size", [2, 3, 8, 16, 64])
+def test_fewer_flow_pairs_leave_the_content_and_the_shards_as_they_are(batch_size):
+    whole, half = (
+        build_config(PretrainConfig, MICRO, {"batch_size": batch_size, "data.flow_share": share})
+        for share in (1, 0.5)
+    )
+    assert whole.samples_per_step == batch_size
+    assert (half.content_frames, half.num_shards) == (whole.content_frames, whole.num_shards)
+    for kind in ("real_pairs", "known_pairs"):
+        pairs = getattr(half, kind)
+        assert pairs % half.num_shards == 0
+        assert 0 < pairs <= max(getattr(whole, kind) / 2, half.num_shards)

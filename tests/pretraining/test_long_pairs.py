@@ -43,15 +43,13 @@ def test_long_pairs_span_half_a_clip_or_more_of_fast_footage_alone(device, full_
     assert (spans.is_long == full_rate).all()
 
 
-@pytest.mark.parametrize("weight", ["photometric", "smoothness", "backward", "matching"])
-def test_each_of_the_papers_terms_and_matching_reach_the_vit_alone(weight, device):
+@pytest.mark.parametrize("weight", ["photometric", "feature_prediction", "matching"])
+def test_each_term_on_the_patch_grid_reaches_the_vit_alone(weight, device):
     others = "photometric smoothness backward matching known_motion chained_motion"
     others += " feature_prediction feature_spread content salience"
     off = {f"loss.{name}": 0 for name in others.split()}
     config = build_config(PretrainConfig, MICRO, off, {f"loss.{weight}": 1})
     model = MCJEPA(config.model).to(device)
     terms = pretraining_losses(model, random_batch(config, device), config, 0)
-    losses = [terms["loss"], *([terms["census_patch_grid"]] if weight == "photometric" else [])]
-    for loss in losses:
-        patches = model.encoder.vit.patch_embed.proj.weight
-        assert torch.autograd.grad(loss, patches, retain_graph=True)[0].abs().sum() > 0
+    patches = model.encoder.vit.patch_embed.proj.weight
+    assert torch.autograd.grad(terms["loss"], patches)[0].abs().sum() > 0

@@ -125,6 +125,11 @@ class TrainingConfig(Settings):
     evaluate_every: Count = 200
 
     @property
+    def samples_per_step(self) -> int:
+        """What a run's speed counts."""
+        return self.batch_size
+
+    @property
     def num_shards(self) -> int:
         """The largest number of equal shards in a batch. The world size must divide it."""
         return self.batch_size

@@ -17,6 +17,7 @@ REMOVED_SETTINGS = {
     "heads.design": "Remove it. Only one design is trained, and older models still load.",
     "heads.queries": "Remove it. Patch attention is not trained, and older models still load.",
     "heads.slow_layers": "Remove it. System 2 is one LSTM layer, and older models still load.",
+    "loss.patch_grid_unsupervised": "Remove it. Its terms changed no score, and are gone.",
     "reading.infer": (
         "Remove it: labels are always read as with true. Check them with `medosjepa labels`, and "
         "correct them with --columns or --time-unit."

@@ -29,8 +29,6 @@ class LossConfig(Settings):
     occluded: Weight = 0.1
     jumping: Weight = 6.0
     patch_grid: Weight = 1.0  # the terms on the ViT's own flow, before the refiner
-    # A factor on the census, smoothness and backward terms among those.
-    patch_grid_unsupervised: Weight = 1.0
     matching: Weight = 0.5  # the cross-entropy of global matching, where the flow is known
     feature_prediction: Weight = 0.2  # error between a frame's features and the other's, warped
     feature_spread: Weight = 0.2  # variance and covariance terms on those features
@@ -49,12 +47,7 @@ def _on_patch_grid(w: LossConfig) -> float:
     return w.flow * w.patch_grid
 
 
-def _unsupervised_on_patch_grid(w: LossConfig) -> float:
-    return w.flow * w.patch_grid * w.patch_grid_unsupervised
-
-
 _REAL = "Real pairs"
-_PATCH_GRID = "Real pairs, on the patch grid"
 _KNOWN = "Known and chained motion"
 _TEACHER = "Salience and the teacher"
 TERMS: dict[str, Term] = {
@@ -62,14 +55,7 @@ TERMS: dict[str, Term] = {
     "smoothness": Term(_REAL, lambda w: w.flow * w.smoothness),
     "backward": Term(_REAL, lambda w: w.flow * w.backward),
     # Terms on the patch grid are on the flow head's own flow, so they reach the ViT.
-    "photometric_patch_grid": Term(_PATCH_GRID, lambda w: _on_patch_grid(w) * w.photometric),
-    "census_patch_grid": Term(
-        _PATCH_GRID, lambda w: _unsupervised_on_patch_grid(w) * w.photometric
-    ),
-    "smoothness_patch_grid": Term(
-        _PATCH_GRID, lambda w: _unsupervised_on_patch_grid(w) * w.smoothness
-    ),
-    "backward_patch_grid": Term(_PATCH_GRID, lambda w: _unsupervised_on_patch_grid(w) * w.backward),
+    "photometric_patch_grid": Term(_REAL, lambda w: _on_patch_grid(w) * w.photometric),
     "known_motion": Term(_KNOWN, lambda w: w.flow * w.known_motion),
     "chained_motion": Term(_KNOWN, lambda w: w.flow * w.chained_motion),
     "known_motion_patch_grid": Term(_KNOWN, lambda w: _on_patch_grid(w) * w.known_motion),

@@ -25,6 +25,8 @@ class DataConfig(Settings):
     crop_size: Side | None = None  # side of the flow pairs, in pixels; None is model.image_size
     # The fraction of pairs that are made by a known warp. The others are real pairs of frames.
     known_share: Annotated[float, Field(gt=0, lt=1)] = 0.75
+    # The fraction of the batch's pairs that flow gets. The content batch keeps its size.
+    flow_share: Annotated[float, Field(gt=0, le=1)] = 1.0
     # The largest camera jump in a known warp, as a fraction of the crop's side.
     max_jump: Annotated[float, Field(ge=0, le=0.5)] = 0.27
     # The fraction of known pairs in which instruments jump, turn and change, as over a second.
@@ -193,12 +195,25 @@ class PretrainConfig(TrainingConfig):
     @property
     def known_pairs(self) -> int:
         """Pairs with known flow in a global batch, which always has both kinds of pair."""
-        return min(max(1, round(self.batch_size * self.data.known_share)), self.batch_size - 1)
+        return self._for_flow(self._known_of_batch)
 
     @property
     def real_pairs(self) -> int:
         """Pairs of real frames in a global batch."""
-        return self.batch_size - self.known_pairs
+        return self._for_flow(self.batch_size - self._known_of_batch)
+
+    @property
+    def samples_per_step(self) -> int:
+        """The flow pairs in a global batch."""
+        return self.real_pairs + self.known_pairs
+
+    @property
+    def _known_of_batch(self) -> int:
+        return min(max(1, round(self.batch_size * self.data.known_share)), self.batch_size - 1)
+
+    def _for_flow(self, pairs: int) -> int:
+        """Flow's share of so many pairs. Every shard keeps one at least."""
+        return self.num_shards * max(int(self.data.flow_share * pairs / self.num_shards), 1)
 
     @property
     def content_frames(self) -> int:
@@ -213,4 +228,4 @@ class PretrainConfig(TrainingConfig):
     @property
     def num_shards(self) -> int:
         """Every shard has the same numbers of real pairs, known pairs and clips."""
-        return math.gcd(self.real_pairs, self.known_pairs, self.clips_per_read)
+        return math.gcd(self.batch_size, self._known_of_batch, self.clips_per_read)

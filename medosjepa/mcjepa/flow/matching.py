@@ -95,7 +95,7 @@ def read_maps(maps: Tensor, patches: Tensor, flows: Tensor) -> Tensor:
 class Guide(NamedTuple):
     """What the ViT tells the refiner, on a grid of H x W pixels."""
 
-    shortfalls: Tensor  # (N, h * w, h, w): each similarity less the best one of its patch
+    shortfalls: Tensor | None  # (N, h * w, h, w): each similarity less the best one of its patch
     patches: Tensor  # (1, 2, H, W): the column and the row of each pixel's patch
     patches_per_pixel: Tensor  # (2, 1, 1), along x and y
     flow: Tensor  # (N, 2, H, W): the match of each pixel's patch, in the grid's pixels
@@ -123,8 +123,10 @@ class Guide(NamedTuple):
     def without_tokens(cls, flow: Tensor) -> "Guide":
         """A guide that proposes `flow`, (N, 2, h, w), and supports every flow equally."""
         count, _, rows, columns = flow.shape
-        similarity = flow.new_full((count, rows * columns, rows, columns), _PLAIN_SIMILARITY)
-        return cls.of(similarity)._replace(flow=flow)
+        context = flow.new_zeros(count, 3, rows, columns)
+        context[:, 0].fill_(4 * _PLAIN_SIMILARITY - 2)
+        patches = pixel_grid(rows, columns, flow.device)
+        return cls(None, patches, flow.new_ones(2, 1, 1), flow, context)
 
     def on_level(self, size: Sequence[int]) -> "Guide":
         """This guide of the patch grid, on a finer grid of `size`."""
@@ -144,6 +146,8 @@ class Guide(NamedTuple):
 
     def support(self, flows: Tensor) -> Tensor:
         """How well the tokens agree with K flows, (N, K, 2, H, W): (N, K, H, W), and 0 at best."""
+        if self.shortfalls is None:
+            return torch.zeros_like(flows[:, :, 0])
         return read_maps(self.shortfalls, self.patches, flows * self.patches_per_pixel)
 
 

@@ -121,7 +121,7 @@ def _generated_motion_batch(
 ) -> MotionBatch:
     """Generated scenes. Some stand in for real pairs, so the self-supervised terms train too."""
     world_size = batch_rng.dist_ctx.world_size
-    count = config.batch_size // world_size
+    count = config.samples_per_step // world_size
     scenes = scene_pairs(
         batch_rng,
         lambda: buffer.frames(batch_rng, count).images,

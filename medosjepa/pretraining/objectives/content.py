@@ -79,15 +79,17 @@ def _salience(
 ) -> tuple[Tensor, Tensor]:
     """The salience term, and the attention, (N, h, w), of the teacher or else of the student."""
     grid_side = config.model.image_size // config.model.patch_size
-    target = salience_target(model, frames.pairs, frames.masks, grid_side)
     own = model.salience_head(student.patches)
     if frames.taught is None or heads.teachers_salience is None:
+        target = salience_target(model, frames.pairs, frames.masks, grid_side)
         return salience_loss(model.salience_head, own, target), salience_attention(own)
-    # The teacher's head learns from motion. The student's learns its cleaner map, which slow
-    # footage has too.
+    # The teacher's head learns from motion. It is linear, so every other frame is enough. The
+    # student's learns its cleaner map, which slow footage has too.
+    pairs = frames.pairs.unflatten(0, (2, -1))[:, ::2].flatten(0, 1)
+    target = salience_target(model, pairs, frames.masks[::2], grid_side)
     taught = heads.teachers_salience(frames.taught.patches)
-    cleaner = SalienceTarget(taught.detach(), torch.ones_like(target.weights))
-    loss = salience_loss(heads.teachers_salience, taught, target)
+    cleaner = SalienceTarget(taught.detach(), torch.ones_like(taught[:, :1, :1]))
+    loss = salience_loss(heads.teachers_salience, taught[::2], target)
     return loss + salience_loss(model.salience_head, own, cleaner), salience_attention(taught)
 
 

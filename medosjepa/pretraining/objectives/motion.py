@@ -14,7 +14,6 @@ from torch import Tensor
 from medosjepa.compute.ops import in_bounds_mask, resize, resize_flow, warp
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.flow.losses import (
-    census_loss,
     charbonnier_loss,
     consistency_loss,
     end_point_loss,
@@ -64,10 +63,10 @@ def motion_terms(
     terms = _real_pair_terms(
         motion.refined_flows[-1], motion.patch_flows[-1], batch, mask_occlusion
     )
-    if config.loss.patch_grid_unsupervised:
-        terms |= _patch_grid_terms(motion.patch_flows[-1], batch, mask_occlusion)
     terms |= _supervised_terms(model, motion, batch, config)
-    return terms | _feature_terms(motion, batch)
+    if config.loss.feature_prediction or config.loss.feature_spread:
+        terms |= _feature_terms(motion, batch)
+    return terms
 
 
 def _real_pair_terms(
@@ -97,27 +96,6 @@ def _real_pair_terms(
         "smoothness": smoothness_loss(first, flow, scene_mask),
         # The paper calls forward-backward consistency its backward loss.
         "backward": consistency_loss(flow, reverse_flow, mask),
-    }
-
-
-def _patch_grid_terms(
-    patch_flow: Tensor, batch: MotionBatch, mask_occlusion: bool
-) -> dict[str, Tensor]:
-    """The paper's terms on the flow head's own flow, at quarter size. These reach the ViT."""
-    count = len(batch.real)
-    small = [side // 4 for side in batch.real.shape[-2:]]
-    first = resize(batch.real, small)
-    flow = resize_flow(patch_flow[:count], small)
-    reverse_flow = flow.roll(count // 2, 0)
-    scene_mask = resize(batch.masks[:count], small)
-    with torch.no_grad():
-        mask = scene_mask * in_bounds_mask(flow)
-        if mask_occlusion:
-            mask = mask * non_occluded_mask(flow, reverse_flow)
-    return {
-        "census_patch_grid": census_loss(first, warp(first.roll(count // 2, 0), flow), mask),
-        "smoothness_patch_grid": smoothness_loss(first, flow, scene_mask),
-        "backward_patch_grid": consistency_loss(flow, reverse_flow, mask),
     }
 
 

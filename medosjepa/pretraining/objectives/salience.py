@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from medosjepa.compute.cpu_threads import in_pieces
 from medosjepa.compute.ops import resize
 from medosjepa.mcjepa.flow.own_motion import own_motion
 from medosjepa.mcjepa.model import MCJEPA
@@ -19,6 +20,7 @@ from medosjepa.mcjepa.salience import SalienceHead
 _STILL_FRACTION = 0.003
 # The ridge penalty on the head. Instruments often rest, so a freer map learns the flow's noise.
 _RIDGE = 0.1
+_CACHED_PIXELS = 25_000  # whose flow a CPU core finds within its cache
 
 
 class SalienceTarget(NamedTuple):
@@ -39,10 +41,15 @@ def salience_target(model: MCJEPA, pairs: Tensor, masks: Tensor, grid_side: int)
         pairs: (2 N, 3, s, s), N frames and then the frames that follow them.
         masks: (N, 1, s, s), 1 where the flow means something.
     """
-    count = len(masks)
-    target_index = torch.arange(count, 2 * count, device=pairs.device)
-    zero_flow = pairs.new_zeros(count, 2, grid_side, grid_side)
-    flow = model.refiner(pairs, target_index, zero_flow, 1, lambda _: 1)[-1]
+
+    def flow_of(rows: slice) -> Tensor:
+        own = pairs.unflatten(0, (2, -1))[:, rows]
+        count = own.shape[1]
+        target_index = torch.arange(count, 2 * count, device=pairs.device)
+        zero_flow = pairs.new_zeros(count, 2, grid_side, grid_side)
+        return model.refiner(own.flatten(0, 1), target_index, zero_flow, 1, lambda _: 1)[-1]
+
+    flow = in_pieces(flow_of, masks, _CACHED_PIXELS)
     motion = F.adaptive_avg_pool2d(own_motion(flow, masks), grid_side)[:, 0] / pairs.shape[-1]
     squares = motion.square()
     peak = squares.amax((1, 2), keepdim=True)
