@@ -41,7 +41,7 @@ def design_2_parts(config: MedOSConfig, fused: int = 1) -> Parts:
     sizes, inputs = config.heads, input_widths(config)
     kind = LeakyMemory if sizes.system2 else _MeanOnlyMemory
     parts = new_parts(config, sizes.slow_width if sizes.system2 else 0, has_kernel=False)
-    parts = with_wider_readouts(parts, ["action"], -config.backbone.width)
+    parts = with_wider_readouts(parts, ["action"], -2 * config.backbone.width)
     parts = with_wider_readouts(parts, ["risk"], -1)
     return replace(
         parts,

@@ -177,7 +177,7 @@ def new_parts(config: MedOSConfig, slow_width: int = 0, has_kernel: bool = True)
     def readouts() -> dict[str, Readout]:
         shapes = {
             "step": (systems_width, step_width, steps),
-            "action": (systems_width, direct_width + width, actions),
+            "action": (systems_width, direct_width + 2 * width, actions),
             "risk": (sizes.fast_width, direct_width + 1, 1),
         }
         made = {head: Readout(*shape) for head, shape in shapes.items() if head in heads}

@@ -333,10 +333,11 @@ class Network(nn.Module):
     def _own_direct_inputs(self, observation: Observation) -> dict[str, list[Tensor]]:
         """What only one head's linear read-out takes."""
         # An instrument that one frame hides or blurs is seen in the last few.
-        recent = self._cls_of(self._standardised("picture", observation.recall.visual[:, 1]))
+        means = self._standardised("picture", observation.recall.visual[:, 1:3])
+        recent = [self._cls_of(mean) for mean in means.unbind(1)]
         # Adverse events are too few to teach System 2 when in an operation they happen.
         clock = [EMPHASIS * self.clock(observation.time[:, None])] if self.clock else []
-        return {"action": [recent], "risk": clock}
+        return {"action": recent, "risk": clock}
 
     def _world_action(self, observation: Observation, action_logits: Tensor | None) -> Tensor:
         """The action (B, actions) that led from the previous sample to the present."""
