@@ -1,4 +1,28 @@
-"""Adapt a public ViT to surgical video, and distil the result into `tiny`."""
+"""Adapt a public ViT to surgical video, and distil the result into `tiny`.
+
+`--without NAME` ablates the recipe. These runs have 150 steps, two flow pairs a step,
+`loss.progress=3` and one seed, so gaps under 2 points may be noise. Their probes are quicker ones:
+on every second frame, and on three folds of the first 30 patients of Endoscapes.
+
+                                          Instrument mAP  Phase  Salience AP  miou
+    DINOv2-S                                        54.2   32.8               38.2
+    The recipe                                      81.4   58.4         88.5  40.5
+    Without whole operations                        80.4   49.2         90.2  40.9
+    Without `order`                                 81.0   54.9         89.1  41.4
+    Without `progress`                              83.2   55.5         89.2  40.5
+    Without `dense`                                 78.8   60.2         88.4  39.9
+    Without `jepa`                                  81.6   59.2         89.1  40.5
+    The patches' values held, in place of `gram`    83.1   55.7         89.1  40.1
+    A later frame's crop, paired by the flow        80.2   58.9         88.6  40.7
+
+So `jepa` shows no gain at this length. The last two rows are not settings.
+
+With the full probes and all flow pairs, 540 steps give a phase accuracy of 55.7, or 50.9 without
+whole operations, and 1,620 steps give 59.3. Their instrument mAPs are 86.1, 85.4 and 87.0.
+
+`order` and `progress` take a taught `tiny`'s phase accuracy from 21.2 to 29.6 in 200 steps. From
+random weights they take it from 22.8 to 18.9, so that recipe is without them.
+"""
 
 import argparse
 import os

@@ -1,6 +1,18 @@
 """Ablate the flow's loss terms in groups, on a `tiny` that learns motion alone from random weights.
 
-The scores are end-point errors in pixels, of the final flow and on the ViT's patch grid.
+The scores are end-point errors in pixels, of the final flow and on the ViT's patch grid. With
+one seed, the final error is 0.19 on `near` and 0.21 on `far` whichever group is left out. On the
+patch grid it is:
+
+    Without         near   far
+    nothing         3.20  5.63
+    features        3.26  5.57
+    regularisers    3.19  5.49
+    photometric     3.78  6.15
+
+So only `photometric` shows an effect. The other two groups are kept because they are MC-JEPA's own.
+These runs also had the census, smoothness and backward terms on the patch grid. Without those, as
+today, the errors are 3.06 and 5.34.
 """
 
 import argparse

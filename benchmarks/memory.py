@@ -2,6 +2,9 @@
 
 Its tensors have shapes but no data. So the count is that of an uncompiled step's tensors, without
 the CUDA context, cuDNN's workspaces or gaps between the allocator's blocks.
+
+In bfloat16, random weights take 10.6 GB with `small` and 28.1 GB with `base`. A real card needs
+more.
 """
 
 import itertools

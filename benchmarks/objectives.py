@@ -1,4 +1,14 @@
-"""The paper's claim: motion and content learned together, against each by itself."""
+"""The paper's claim: motion and content learned together, against each by itself.
+
+These ranges cover three seeds, without averaged weights or drawing by patient. Salience is scored
+on the first 30 patients of Endoscapes. `adapting.py --distil` trains the last row.
+
+                           Instrument mAP  Phase accuracy   Salience AP
+    Untrained                        28.1            20.9
+    Content alone            32.3 to 34.1    16.6 to 17.9
+    Motion and content       41.8 to 45.0    20.9 to 23.7  59.2 to 62.0
+    Taught for 20 minutes    42.2 to 47.5    23.5 to 27.2  62.5 to 67.0
+"""
 
 import argparse
 import os

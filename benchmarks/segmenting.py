@@ -2,6 +2,21 @@
 
 Settings were chosen on the patients of Endoscapes up to 120. Every score here is on the other ten,
 or on the colorectal operations. IoU is pooled over pixels, at the pictures' size.
+
+The ablations are on 115 pictures of the first 30 patients, with one seed:
+
+- The clustered patches alone have an IoU of 75, and 81 after the guided filter.
+- A decoder of 600 steps has 82.7. Without drawn instruments it has 82.1, and without the filter at
+  its output 81.2.
+- A second round of labels and drawn smoke gain nothing. Nor does leaving doubtful patches unknown,
+  or adding each frame's own motion, though both find more of one hook in smoke.
+- Weighting rare classes adds 0.9 to `miou`.
+- With a linear classifier over 24 splits, eight frames of `--pick` beat random ones by 1.1 ± 0.4
+  in `miou`, and 2.2 ± 0.5 on instruments. Twenty do so by 0.0 and 0.9. Its rule was chosen there.
+
+After 40 more steps on `jigsaws/` and the robotic clips, both of JIGSAWS's tools are found and its
+bench is not, but a black shaft is lost against black. The robotic clips' masks look right, but for
+SurgToolLoc's at 1 fps, where held tissue and interface text count as instruments.
 """
 
 import argparse

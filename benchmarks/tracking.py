@@ -5,6 +5,9 @@ follow a square of 48 px around each point, and CSRT and KCF need opencv-contrib
 settings were chosen on endovis15_1, surgpt_1 and the generated clips of seeds 0 to 3.
 
 `lost_but_visible` is the percent called visible, of the estimates over 16 px off at 256 x 256.
+
+Of the estimates that are over 16 px off, `standard` calls 4.8% and 0% visible on the other two
+clips, and 20% and 10% on the generated ones.
 """
 
 import argparse

@@ -2,6 +2,7 @@
 
 phases  Cholec80's phases from the instruments in view: trained on 4, 8, 16 and all of operations
         1 to 40, and tested on 41 to 60, beside a GRU, a TCN and the step chain without System 2.
+folds   The same on all 56 operations, in five folds, which depends less on one draw of them.
 risk    MultiBypass140's adverse events from the step: Bern's first 35, tested on its other 15.
 scale   The time and memory of a fine-tune on 56 operations, and on copies of them up to 504.
 
@@ -45,6 +46,20 @@ def phases(out: Path) -> None:
         finetune(out / f"chain-{count}", tables, *flags, *share, "--set", "heads.memory=false")
 
 
+def folds(out: Path) -> None:
+    tables = sorted(data_folder().glob("workflows/cholec80/*.csv"))
+    finetune(
+        out / "folds",
+        tables,
+        "--signals",
+        INSTRUMENTS,
+        "--split",
+        "crossval",
+        "--baselines",
+        "gru,tcn",
+    )
+
+
 def risk(out: Path) -> None:
     tables = sorted(data_folder().glob("workflows/bypass/BBP*.csv"))
     flags = ["--signals", "step", "--baselines", "gru,tcn", *tested_after(35, tables)]
@@ -63,7 +78,7 @@ def scale(out: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (phases, risk, scale)}
+    parts = {part.__name__: part for part in (phases, folds, risk, scale)}
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark-workflows"))

@@ -98,13 +98,15 @@ def embed(encoder: FrozenEncoder, features: str, images: Sequence[Pixels]) -> np
         assert isinstance(encoder, FrozenViT)
         return encoder.network.salience(batch).cpu().numpy()
     if features == "cls":
-        return encoder.embed(batch).cpu().numpy()
-    tokens = encoder.patch_tokens(batch)
+        return encoder.embed(batch).float().cpu().numpy()
+    tokens = encoder.patch_tokens(batch).float()
     return (tokens if features == "patches" else tokens.mean((1, 2))).cpu().numpy()
 
 
 def embed_in_batches(
     encoder: FrozenEncoder, features: str, images: Iterable[Pixels]
 ) -> Iterator[np.ndarray]:
-    """`embed` of any number of images, a batch at a time, in float32."""
-    return run_in_batches(partial(embed, encoder, features), images, encoder.device)
+    """`embed` of any number of images, a batch at a time. Only scores come of these features, so
+    they are computed in the quickest precision.
+    """
+    return run_in_batches(partial(embed, encoder, features), images, encoder.device, "auto")
