@@ -70,7 +70,7 @@ def test_only_the_last_blocks_train_if_asked(adapt, public):
 
 def test_the_start_holds_the_patch_tokens_near_it(adapt):
     def drift(weight):
-        settings = {"loss.gram": weight, "learning_rate": 3e-3}
+        settings = {"loss.gram": weight, "learning_rate": 1e-3}
         return log_rows(adapt(str(weight), steps=10, settings=settings).out)[-1]["gram"]
 
     assert 0 < drift(1e3) < 0.6 * drift(1e-6)
