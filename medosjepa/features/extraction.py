@@ -106,7 +106,8 @@ def embed(encoder: FrozenEncoder, features: str, images: Sequence[Pixels]) -> np
 def embed_in_batches(
     encoder: FrozenEncoder, features: str, images: Iterable[Pixels]
 ) -> Iterator[np.ndarray]:
-    """`embed` of any number of images, a batch at a time. Only scores come of these features, so
-    they are computed in the quickest precision.
+    """`embed` of any number of images, a batch at a time.
+
+    Only scores come of these features, so they are computed in the quickest precision.
     """
     return run_in_batches(partial(embed, encoder, features), images, encoder.device, "auto")

@@ -90,17 +90,22 @@ class _Steps:
         self._rows = rows[:: math.ceil(len(rows) / _SCORED_SAMPLES)]
         self._truth = torch.eye(len(video.model.step_chain.prior))[truth[self._rows]]
 
-    def filtered(self, share: float, memory: float, seconds: float) -> tuple[Tensor, Tensor]:
-        """The beliefs and likelihoods (N, stages), with this `share` for the direct path."""
+    def filtered(
+        self, shares: Sequence[float], memory: float, seconds: Sequence[float]
+    ) -> tuple[Tensor, Tensor]:
+        """The beliefs and likelihoods (K, N, stages) of K candidates, in one loop over the samples.
+
+        Either the direct path's `shares` or the evidence's `seconds` has K values, the other one.
+        """
         deep, direct = self.video.outputs.readouts["step"].cpu().double()
         chain = self.chain(memory)
-        log_probs = deep.lerp(direct, share).log_softmax(-1)
-        likelihoods = chain.likelihoods(log_probs, self.gaps, seconds)
+        log_probs = deep.lerp(direct, deep.new_tensor(shares)[:, None, None]).log_softmax(-1)
+        likelihoods = chain.likelihoods(log_probs, self.gaps, deep.new_tensor(seconds)[:, None])
         start = chain.start(self._times[0] + self.video.start)
         return chain.filtered(start, likelihoods, self.gaps), likelihoods
 
     def briers(self, beliefs: Tensor) -> np.ndarray:
-        """The Brier scores (temperatures,) of (N, stages).
+        """The Brier scores (..., temperatures) of (..., N, stages).
 
         It is bounded, so unlike the log loss it is not dominated by one bad video.
         """
@@ -114,31 +119,32 @@ def _calibrate_steps(calibration: Calibration, videos: list[_Steps]) -> None:
     fixed_share = videos[0].video.model.config.heads.direct_share
     shares = _SHARES.tolist() if fixed_share is None else [fixed_share]
 
-    def briers(share: float, memory: float, fraction: float) -> np.ndarray:
-        """(passes, temperatures)"""
-        seconds = fraction * typical_seconds
-        return np.array([each.briers(each.filtered(share, memory, seconds)[0]) for each in videos])
+    def briers(shares: list[float], memory: float, fractions: Sequence[float]) -> np.ndarray:
+        """(passes, candidates, temperatures)"""
+        seconds = [fraction * typical_seconds for fraction in fractions]
+        return np.array([each.briers(each.filtered(shares, memory, seconds)[0]) for each in videos])
 
-    def by_video(tables: list[np.ndarray]) -> np.ndarray:
+    def by_video(table: np.ndarray) -> np.ndarray:
         """(videos, candidates), each at its best temperature. A video has two passes in a row."""
-        losses = np.stack([table[:, table.mean(0).argmin()] for table in tables], 1)
+        losses = table[:, range(table.shape[1]), table.mean(0).argmin(1)]
         return np.add.reduceat(losses, range(0, len(losses), 2))
 
-    filters = [*((1.0, fraction) for fraction in _EVIDENCE), _FORGETFUL]
-    losses = by_video([briers(shares[-1], *each) for each in filters])
-    forgets = losses.mean(0).argmin() == filters.index(_FORGETFUL)
-    usual = filters.index(_FORGETFUL if forgets else (1.0, USUAL_EVIDENCE))
-    memory, fraction = filters[clearly_best(losses, usual, _CONFIDENCE)]
-    tables = [briers(share, memory, fraction) for share in shares]
-    chosen = clearly_best(by_video(tables), len(shares) - 1, _CONFIDENCE)
+    memory, fraction = _FORGETFUL
+    whole = by_video(briers(shares[-1:], 1.0, _EVIDENCE))
+    if whole.mean(0).min() <= by_video(briers(shares[-1:], memory, [fraction])).mean():
+        usual = _EVIDENCE.index(USUAL_EVIDENCE)
+        memory, fraction = 1.0, _EVIDENCE[clearly_best(whole, usual, _CONFIDENCE)]
+    table = briers(shares, memory, [fraction])
+    chosen = clearly_best(by_video(table), len(shares) - 1, _CONFIDENCE)
     share, seconds = shares[chosen], fraction * typical_seconds
     calibration["step_memory"] = memory
     calibration["direct_share_step"] = share
     calibration["evidence_seconds"] = seconds
-    calibration["temperature"] = _best(_TEMPERATURES, tables[chosen].tolist())
+    calibration["temperature"] = _best(_TEMPERATURES, table[:, chosen].tolist())
     offline = []
     for video in videos:
-        smoothed = video.chain(memory).smoothed(*video.filtered(share, memory, seconds), video.gaps)
+        (beliefs,), (likelihoods,) = video.filtered([share], memory, [seconds])
+        smoothed = video.chain(memory).smoothed(beliefs, likelihoods, video.gaps)
         offline.append(video.briers(smoothed).tolist())
     calibration["temperature_offline"] = _best(_TEMPERATURES, offline)
 

@@ -131,7 +131,7 @@ class ChainInference:
         self,
         log_probs: Tensor,
         gaps: Tensor,
-        evidence_seconds: float,
+        evidence_seconds: Tensor | float,
         total: Tensor | float = 0.0,
         count: Tensor | int = 0,
     ) -> Tensor:
@@ -144,7 +144,7 @@ class ChainInference:
         Args:
             log_probs: (..., n, C), from the step head.
             gaps: (n,), the seconds since the previous sample, and infinity for a video's first.
-            evidence_seconds: the time after which a sample counts as new.
+            evidence_seconds: a scalar or (..., 1): the time after which a sample counts as new.
             total, count: the sum of the video's earlier log-probabilities, and their number.
         """
         sums = total + torch.cat([0 * log_probs[..., :1, :], log_probs], -2).cumsum(-2)
