@@ -73,14 +73,14 @@ def methods(model: str) -> dict[str, Method]:
     new_heads = copy.deepcopy(untrained)
     new_heads.encoder = network.encoder
 
-    def ours(quality: Quality, part: str = "final", of: medosjepa.MCJEPA = network) -> Method:
-        return lambda *pair: getattr(
-            of.estimate_flow(*to_tensor(pair, CPU).split(1), quality), part
-        )
+    def ours(quality: Quality, of: medosjepa.MCJEPA = network) -> Method:
+        return lambda *pair: of.flow(*to_tensor(pair, CPU).split(1), quality)
 
     return {
         **{quality: ours(quality) for quality in QUALITIES},
-        "patch-grid": ours("standard", "patch_grid"),
+        "patch-grid": lambda *pair: (
+            network.estimate_flow(*to_tensor(pair, CPU).split(1)).patch_grid
+        ),
         "untrained-heads": ours("standard", of=new_heads),
         "untrained": ours("standard", of=untrained),
         "zero": lambda first, _: torch.zeros(1, 2, *first.shape[:2]),

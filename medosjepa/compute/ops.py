@@ -23,8 +23,7 @@ _PREFERS_ONEDNN = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_am
 
 def linear(values: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """`F.linear`, by the quicker library."""
-    is_plain = is_cpu_inference(values) and not torch.is_autocast_enabled("cpu")
-    if _PREFERS_ONEDNN and is_plain and values.dtype == torch.float32:
+    if _PREFERS_ONEDNN and is_cpu_inference(values) and values.dtype == torch.float32:
         return torch.ops.mkldnn._linear_pointwise(values, weight, bias, "none", [], "")
     return F.linear(values, weight, bias)
 
@@ -218,6 +217,8 @@ def box_blur(values: Tensor, size: int) -> Tensor:
     """
     height, width = values.shape[-2:]
     padded = F.pad(values.float(), [size // 2] * 4, mode="replicate")
+    if values.is_cuda:
+        return F.avg_pool2d(padded, size, stride=1)
     # On a CPU these two sums are several times faster than avg_pool2d.
     rows = padded.unfold(2, height, 1).movedim(4, 3).mean(2)
     return rows.unfold(3, width, 1).mean(3)

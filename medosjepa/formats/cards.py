@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
+from torch import nn
 
 from medosjepa.core.constants import RUN_MARKER
 from medosjepa.core.model_card import FORMAT_VERSION, WEIGHTS_FILE
@@ -12,9 +13,14 @@ from medosjepa.core.settings.medos import MedOSConfig
 from medosjepa.formats.design_1 import Design1
 from medosjepa.formats.design_2 import Design2
 from medosjepa.formats.patch_attention import WithPatchAttention
+from medosjepa.mcjepa.flow.quality import QUALITY_PRESETS, QualityPreset
+from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.model import MedOS
 
 FIRST_STARTER = "starter-1"  # the starter of format 1, from which stored runs and embeddings came
+_STANDARD_FLOW_2 = QualityPreset(
+    max_patches=700, max_pixels=120_000, iteration_budget=62_000, max_iterations=4, max_rounds=1
+)
 
 
 class _RemovedHeadSettings(BaseModel):
@@ -54,6 +60,14 @@ def medos_for(header: dict[str, Any], config: MedOSConfig) -> MedOS:
     if removed.queries and "picture" not in config.vocabulary.without:
         return WithPatchAttention(config, removed.slow_layers, removed.queries)
     return Design2(config, removed.slow_layers)
+
+
+def keep_flow_budgets(model: nn.Module, header: dict[str, Any]) -> None:
+    """Give a model with this header the `standard` flow of its own release."""
+    if header["format_version"] == 2:
+        for part in model.modules():
+            if isinstance(part, MCJEPA):
+                part.guided_presets = QUALITY_PRESETS | {"standard": _STANDARD_FLOW_2}
 
 
 def _record_shows_a_kill(folder: Path) -> bool:

@@ -1,6 +1,7 @@
 """The shared encoder (paper, section 2.1): one ViT for both motion and content."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from medosjepa.compute.compilation import compile_region
 from medosjepa.compute.cpu_threads import in_pieces
+from medosjepa.compute.precision import working_copy
 from medosjepa.core.constants import TAPS
 from medosjepa.core.settings.config import ModelConfig
 from medosjepa.mcjepa.rotary import RotaryPositions
@@ -97,13 +99,13 @@ class SharedEncoder(nn.Module):
         taps = []
         for depth in self.tap_depths:
             hidden = self.advance(hidden, depth)
-            taps.append(self._patches(hidden))
-        return Encoding(self.vit.norm(hidden.tokens[:, 0]), taps)
+            taps.append(self._patches(hidden).float())
+        return Encoding(self.vit.norm(hidden.tokens[:, 0].float()), taps)
 
     def cls(self, images: Tensor, drop_path: Tensor | None = None) -> Tensor:
         """The CLS tokens alone, (B, width), for less work than `forward` on the same images."""
         hidden = self.advance(self.embed(images), len(self.vit.blocks), drop_path, cls_only=True)
-        return self.vit.norm(hidden.tokens[:, 0])
+        return self.vit.norm(hidden.tokens[:, 0].float())
 
     def embed(self, images: Tensor, hidden: Tensor | None = None) -> Hidden:
         """The first block's input, for (B, 3, H, W) images.
@@ -133,24 +135,34 @@ class SharedEncoder(nn.Module):
         """
         rotation = None if self.rotary is None else self.rotary(*hidden.grid)
         recompute = self.recompute and torch.is_grad_enabled()
+        indices = range(hidden.depth, depth)
+        if not indices:
+            return hidden
+        blocks = [working_copy(self.vit.blocks[index], hidden.tokens) for index in indices]
+        # Autocast would keep the residual stream and the norms in float32, which doubles the
+        # traffic to memory. DINOv3 is trained without that too.
+        dtype = next(blocks[0].parameters()).dtype
+        inputs = hidden.tokens.to(dtype)
+        factors = None if drop_path is None else drop_path.to(dtype)
 
         def through_blocks(rows: slice) -> Tensor:
-            tokens = hidden.tokens[rows]
-            for index in range(hidden.depth, depth):
-                scales = None if drop_path is None else drop_path[rows, index]
+            tokens = inputs[rows]
+            for index, block in zip(indices, blocks, strict=True):
+                scales = None if factors is None else factors[rows, index]
                 is_last = index == depth - 1
-                block = self.vit.blocks[index]
                 tokens = _run_block(
                     block, tokens, rotation, scales, recompute, cls_only and is_last
                 )
             return tokens
 
-        return Hidden(in_pieces(through_blocks, hidden.tokens, _CACHED_VALUES), hidden.grid, depth)
+        is_autocast = torch.is_autocast_enabled(inputs.device.type)
+        with torch.autocast(inputs.device.type, enabled=False) if is_autocast else nullcontext():
+            return Hidden(in_pieces(through_blocks, inputs, _CACHED_VALUES), hidden.grid, depth)
 
     def finish(self, hidden: Hidden, drop_path: Tensor | None = None) -> Tokens:
         """Run the remaining blocks and the final norm."""
         hidden = self.advance(hidden, len(self.vit.blocks), drop_path)
-        hidden = hidden._replace(tokens=self.vit.norm(hidden.tokens).float())
+        hidden = hidden._replace(tokens=self.vit.norm(hidden.tokens.float()))
         return Tokens(hidden.tokens[:, 0], self._patches(hidden))
 
     def _patches(self, hidden: Hidden) -> Tensor:
@@ -158,7 +170,7 @@ class SharedEncoder(nn.Module):
 
     def patch_tokens(self, encoding: Encoding) -> Tensor:
         """The patch tokens after the ViT's final norm, (B, h, w, width), in float32."""
-        return self.vit.norm(encoding.taps[-1]).float()
+        return self.vit.norm(encoding.taps[-1])
 
     def positions(self, rows: int, columns: int) -> Tensor:
         """The learned position embeddings, resampled to a grid of this many patches.

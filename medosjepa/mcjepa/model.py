@@ -4,20 +4,23 @@ The method is by Bardes, Ponce and LeCun (arXiv:2307.12698, 2023).
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from medosjepa.compute.devices import without_tf32
+from medosjepa.compute.cuda_graphs import Replayer
+from medosjepa.compute.devices import uses_bfloat16, without_tf32
 from medosjepa.core.settings.config import ModelConfig, Quality
 from medosjepa.mcjepa.encoder import SharedEncoder
-from medosjepa.mcjepa.flow.full_size import flow_at_size, resized
+from medosjepa.mcjepa.flow.full_size import finest_size, flow_at_size, resized
 from medosjepa.mcjepa.flow.head import PyramidalFlowHead
 from medosjepa.mcjepa.flow.local_search import blend_by_matching_cost
-from medosjepa.mcjepa.flow.matching import matched_flow, token_similarity
-from medosjepa.mcjepa.flow.quality import QUALITY_PRESETS, UNGUIDED_PRESETS
+from medosjepa.mcjepa.flow.matching import Guide, token_similarity
+from medosjepa.mcjepa.flow.quality import QUALITY_PRESETS, UNGUIDED_PRESETS, QualityPreset
 from medosjepa.mcjepa.flow.refiner import Refiner
 from medosjepa.mcjepa.flow.variational import variational_refine
 from medosjepa.mcjepa.flow.weighted_median import weighted_median_filter
@@ -59,6 +62,8 @@ class MCJEPA(nn.Module):
         super().__init__()
         config = config or ModelConfig()
         self.config = config
+        self.guided_presets = QUALITY_PRESETS  # a stored model may have its own
+        self._replayer = Replayer()
         self.encoder = SharedEncoder(config)
         if config.flow_width:
             self.flow_head = PyramidalFlowHead(
@@ -125,54 +130,70 @@ class MCJEPA(nn.Module):
         Returns:
             (B, 2, H, W), as (dx, dy) in pixels.
         """
-        return self.estimate_flow(first, second, quality).final
+        return self.flow_of_pixels(*_checked_pair(first, second), quality)
 
-    @without_tf32()
     def estimate_flow(
         self, first: Tensor, second: Tensor, quality: Quality = "standard"
     ) -> FlowEstimate:
         """The result of `flow` for the same arguments, and the ViT's flow before the refiner."""
-        first, second = checked_pictures(first), checked_pictures(second)
-        if first.shape != second.shape:
-            raise ValueError(f"the shapes differ: {tuple(first.shape)} and {tuple(second.shape)}")
-        return self.flow_of_pixels(first, second, quality)
+        first, second = _checked_pair(first, second)
+        taps = self.flow_taps(torch.cat([first, second]), quality)
+        final = self.flow_of_pixels(first, second, quality, taps)
+        return FlowEstimate(final, self.patch_grid_flow(first, second, taps))
 
+    @without_tf32()
     def flow_of_pixels(
-        self, first: Tensor, second: Tensor, quality: Quality, taps: list[Tensor] | None = None
-    ) -> FlowEstimate:
-        """`estimate_flow` without its checks. Images may be uint8, which takes far less memory.
+        self, first: Tensor, second: Tensor, quality: Quality, taps: Sequence[Tensor] = ()
+    ) -> Tensor:
+        """`flow` without its checks. Images may be uint8, which takes far less memory.
 
         Args:
             taps: `flow_taps` of the first images and then the second, if the caller has them.
         """
-        preset = (QUALITY_PRESETS if self.config.global_matching else UNGUIDED_PRESETS)[quality]
-        size = first.shape[-2:]
-        stride = max(math.sqrt(size.numel() / preset.max_pixels), 1)
+        solve = partial(self._solve, quality)
+        if first.is_cuda:
+            settings = (self._preset(quality), *(each.data_ptr() for each in self.parameters()))
+            flow = self._replayer(solve, [first, second, *taps], settings)
+        else:
+            flow = solve(first, second, *taps)
+        return _flow_between(first, second, flow)
 
-        # Both frames go through the network as one batch.
-        target_index = torch.arange(len(first), 2 * len(first), device=first.device)
-        images = torch.cat([first, second])
-        taps = taps or self.flow_taps(images, quality)
-        motion = self.motion(images, target_index, stride, preset.iterations, taps)
-        flow = motion.refined_flows[-1]
-        first_resized, second_resized = resized(images, flow.shape[-2:]).chunk(2)
-        if size.numel() <= preset.max_flipped_pixels:
+    @without_tf32()
+    def patch_grid_flow(self, first: Tensor, second: Tensor, taps: list[Tensor]) -> Tensor:
+        """`FlowEstimate.patch_grid`, for the arguments of `flow_of_pixels`."""
+        target_index = _second_half(first)
+        _, guide = self._matches(taps, target_index)
+        return _flow_between(first, second, self._patch_flows(taps, target_index, guide)[0][-1])
+
+    def _solve(self, quality: Quality, first: Tensor, second: Tensor, *taps: Tensor) -> Tensor:
+        """The post-processed flow on the refiner's finest level, in that level's pixels."""
+        preset = self._preset(quality)
+        pixels = first.shape[-2:].numel()
+        iterations = partial(preset.iterations, image_pixels=pixels)
+        images = torch.cat([first, second])  # both frames go through the network as one batch
+        size = finest_size(images, max(math.sqrt(pixels / preset.max_pixels), 1))
+        finest = resized(images, size)
+
+        def refined(finest: Tensor, taps: list[Tensor]) -> Tensor:
+            with _precision(preset, finest):
+                motion = self.motion(finest, _second_half(first), 1, iterations, taps, preset)
+            return motion.refined_flows[-1]
+
+        flow = refined(finest, list(taps) or self.flow_taps(images, quality))
+        first, second = finest.chunk(2)
+        if pixels <= preset.max_flipped_pixels:
             # The network makes other mistakes on the pair upside down, so a blend mends some.
-            flipped = self.motion(images.flip(2, 3), target_index, stride, preset.iterations)
-            unflipped_flow = -flipped.refined_flows[-1].flip(2, 3)
-            flow = blend_by_matching_cost(first_resized, second_resized, flow, unflipped_flow)
-        for _ in range(preset.rounds(size.numel())):
-            flow = weighted_median_filter(first_resized, second_resized, flow, preset.always_filter)
-            flow = variational_refine(first_resized, second_resized, flow)
+            flipped = refined(finest.flip(2, 3), self.flow_taps(images.flip(2, 3), quality))
+            flow = blend_by_matching_cost(first, second, flow, -flipped.flip(2, 3))
+        for _ in range(preset.rounds(pixels)):
+            flow = weighted_median_filter(first, second, flow, preset.always_filter)
+            flow = variational_refine(first, second, flow, preset.solver_iterations)
+        return flow
 
-        del images  # before the flows are enlarged
-        # Identical frames have no motion, but the network cannot tell so in their flat regions.
-        frames_differ = (first != second).any((1, 2, 3), keepdim=True)
-        return FlowEstimate(
-            final=flow_at_size(flow * frames_differ, size),
-            patch_grid=flow_at_size(motion.patch_flows[-1] * frames_differ, size),
-        )
+    def _preset(self, quality: Quality) -> QualityPreset:
+        return (self.guided_presets if self.config.global_matching else UNGUIDED_PRESETS)[quality]
 
+    @without_tf32()
     def flow_taps(self, images: Tensor, quality: Quality = "standard") -> list[Tensor]:
         """The encoder's taps of (B, 3, H, W) images, at the size at which flow needs them.
 
@@ -180,13 +201,15 @@ class MCJEPA(nn.Module):
         """
         height, width = images.shape[-2:]
         patch = self.config.patch_size
+        preset = self._preset(quality)
         if self.config.global_matching:
-            scale = patch * math.sqrt(QUALITY_PRESETS[quality].max_patches / (height * width))
+            scale = patch * math.sqrt(preset.max_patches / (height * width))
         else:
             short_side = max(_VIT_MAX_SHORT_SIDE, self.config.image_size)
             scale = min(short_side / min(height, width), _VIT_MAX_LONG_SIDE / max(height, width))
         size = [max(2, round(side * min(scale, 1) / patch)) * patch for side in (height, width)]
-        return self.encoder(resized(images, size)).taps
+        with _precision(preset, images):
+            return self.encoder(resized(images, size)).taps
 
     def motion(
         self,
@@ -195,6 +218,7 @@ class MCJEPA(nn.Module):
         finest_stride: float,
         iterations: Callable[[int], int] = lambda _: 1,
         taps: list[Tensor] | None = None,
+        preset: QualityPreset | None = None,
     ) -> Motion:
         """The flow network's forward pass, without post-processing, for N pairs among B images.
 
@@ -204,6 +228,7 @@ class MCJEPA(nn.Module):
             finest_stride: Image pixels across one pixel of the refiner's finest level.
             iterations: Gives the refiner's iterations for a level of so many pixels.
             taps: The encoder's taps for these images, if the caller has them already.
+            preset: In inference, it says whether the head and the refiner's search run.
 
         Returns:
             The flow after each level of the flow head and each iteration of the refiner.
@@ -211,15 +236,54 @@ class MCJEPA(nn.Module):
         if not hasattr(self, "refiner"):
             raise ValueError("this model has no flow head")
         taps = taps or self.flow_taps(images)
-        similarity = None
-        if self.config.global_matching:
-            similarity = token_similarity(taps, self.encoder.tap_depths, target_index)
-        if self.config.flow_width:
-            patch_flows, features = self.flow_head(taps, target_index, similarity)
-        else:
-            assert similarity is not None
-            patch_flows, features = [matched_flow(similarity)], []
+        similarity, guide = self._matches(taps, target_index)
+        uses_head = preset is None or preset.uses_head
+        patch_flows, features = self._patch_flows(taps, target_index, guide, uses_head)
+        searching = preset.searching_iterations if preset else math.inf
         refined = self.refiner(
-            images, target_index, patch_flows[-1], finest_stride, iterations, similarity
+            images, target_index, patch_flows[-1], finest_stride, iterations, guide, searching
         )
         return Motion(patch_flows, refined, features, similarity)
+
+    def _matches(
+        self, taps: list[Tensor], target_index: Tensor
+    ) -> tuple[Tensor, Guide] | tuple[None, None]:
+        if not self.config.global_matching:
+            return None, None
+        similarity = token_similarity(taps, self.encoder.tap_depths, target_index)
+        return similarity, Guide.of(similarity)
+
+    def _patch_flows(
+        self, taps: list[Tensor], target_index: Tensor, guide: Guide | None, uses_head: bool = True
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The flow head's answer. Without one, the matches are the flow."""
+        if uses_head and self.config.flow_width:
+            return self.flow_head(taps, target_index, guide)
+        assert guide is not None
+        return [guide.flow], []
+
+
+def _checked_pair(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    first, second = checked_pictures(first), checked_pictures(second)
+    if first.shape != second.shape:
+        raise ValueError(f"the shapes differ: {tuple(first.shape)} and {tuple(second.shape)}")
+    return first, second
+
+
+def _second_half(first: Tensor) -> Tensor:
+    """The `target_index` of a batch that has the images of `first` and then their partners."""
+    return torch.arange(len(first), 2 * len(first), device=first.device)
+
+
+def _flow_between(first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
+    """A flow on any grid, at the images' size."""
+    # Identical frames have no motion, but the network cannot tell so in their flat regions.
+    frames_differ = (first != second).any((1, 2, 3), keepdim=True)
+    return flow_at_size(flow * frames_differ, first.shape[-2:])
+
+
+def _precision(preset: QualityPreset, images: Tensor) -> AbstractContextManager[object]:
+    """On a GPU, flow's time goes to launches, to which bfloat16 would add."""
+    if preset.bfloat16 and images.is_cpu and uses_bfloat16(images.device, "auto"):
+        return torch.autocast("cpu", torch.bfloat16)
+    return nullcontext()

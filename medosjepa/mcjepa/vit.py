@@ -5,6 +5,8 @@ longer to import than torch, and so is left to those two jobs.
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -17,8 +19,19 @@ from medosjepa.mcjepa.rotary import rotated
 _INITIAL_DEVIATION = 0.02  # of the weights and the positions
 
 
+def _output(values: Tensor, layer: nn.Linear, gamma: Tensor | None) -> Tensor:
+    """A branch's last layer, with each output channel times `gamma`."""
+    if gamma is None:
+        return linear(values, layer.weight, layer.bias)
+    return linear(values, gamma[:, None] * layer.weight, gamma * layer.bias)
+
+
 class Attention(nn.Module):
     """Self-attention. As in DINOv3, a rotary model has its biases apart, and mostly no key's."""
+
+    q_bias: Tensor
+    k_bias: Tensor
+    v_bias: Tensor
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -32,24 +45,29 @@ class Attention(nn.Module):
         self.proj = nn.Linear(width, width)
 
     def forward(
-        self, tokens: Tensor, rotation: Tensor | None = None, cls_only: bool = False
+        self,
+        tokens: Tensor,
+        rotation: Tensor | None = None,
+        cls_only: bool = False,
+        gamma: Tensor | None = None,
     ) -> Tensor:
         """What each of `tokens`, (B, tokens, width), finds, or with `cls_only` the first alone."""
         projected = linear(tokens, self.qkv.weight, self._bias())
-        queries, keys, values = projected.unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        queries, keys, values = (
+            each.transpose(1, 2) for each in projected.unflatten(2, (3, self.heads, -1)).unbind(2)
+        )
         if rotation is not None:
             queries, keys = rotated(queries, rotation), rotated(keys, rotation)
         if cls_only:
             queries = queries[:, :, :1]
         found = attention(queries, keys, values)
-        return linear(found.transpose(1, 2).flatten(2), self.proj.weight, self.proj.bias)
+        return _output(found.transpose(1, 2).flatten(2), self.proj, gamma)
 
     def _bias(self) -> Tensor:
         if self.qkv.bias is not None:
             return self.qkv.bias
-        query, value = self.get_parameter("q_bias"), self.get_parameter("v_bias")
-        key = self.get_parameter("k_bias") if self.key_bias else torch.zeros_like(query)
-        return torch.cat([query, key, value])
+        key = self.k_bias if self.key_bias else torch.zeros_like(self.q_bias)
+        return torch.cat([self.q_bias, key, self.v_bias])
 
 
 class Mlp(nn.Module):
@@ -62,14 +80,14 @@ class Mlp(nn.Module):
         self.fc1 = nn.Linear(config.width, 2 * hidden if self.swiglu else hidden)
         self.fc2 = nn.Linear(hidden, config.width)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, gamma: Tensor | None = None) -> Tensor:
         hidden = linear(tokens, self.fc1.weight, self.fc1.bias)
         if self.swiglu:
             gates, hidden = hidden.chunk(2, -1)
             hidden = F.silu(gates) * hidden
         else:
             hidden = F.gelu(hidden)
-        return linear(hidden, self.fc2.weight, self.fc2.bias)
+        return _output(hidden, self.fc2, gamma)
 
 
 class Residual(nn.Module):
@@ -79,11 +97,17 @@ class Residual(nn.Module):
         super().__init__()
         self.gamma = nn.Parameter(torch.ones(config.width)) if config.layer_scale else None
 
-    def forward(self, tokens: Tensor, branch: Tensor, scale: Tensor | None) -> Tensor:
-        """`scale`, (B, 1, 1), is a further factor on each image's branch."""
-        if self.gamma is not None:
+    def forward(
+        self, tokens: Tensor, branch: Callable[[Tensor | None], Tensor], scale: Tensor | None
+    ) -> Tensor:
+        """`branch` takes a factor on its channels. `scale`, (B, 1, 1), is one on each image."""
+        # In training, scaling the branch's weights saves three passes over its tokens.
+        if self.gamma is None or torch.is_grad_enabled():
+            found = branch(self.gamma)
+        else:
+            found = branch(None)
             scale = self.gamma if scale is None else scale * self.gamma
-        return tokens + branch if scale is None else torch.addcmul(tokens, branch, scale)
+        return tokens + found if scale is None else torch.addcmul(tokens, found, scale)
 
 
 class Block(nn.Module):
@@ -105,9 +129,9 @@ class Block(nn.Module):
             scales: (B, 2), factors on the attention's branch and the MLP's.
         """
         first, second = (None, None) if scales is None else scales.T[..., None, None]
-        found = self.attn(self.norm1(tokens), rotation, cls_only)
-        tokens = self.ls1(tokens[:, :1] if cls_only else tokens, found, first)
-        return self.ls2(tokens, self.mlp(self.norm2(tokens)), second)
+        attend = partial(self.attn, self.norm1(tokens), rotation, cls_only)
+        tokens = self.ls1(tokens[:, :1] if cls_only else tokens, attend, first)
+        return self.ls2(tokens, partial(self.mlp, self.norm2(tokens)), second)
 
 
 class PatchEmbedding(nn.Module):

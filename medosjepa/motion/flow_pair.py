@@ -59,17 +59,15 @@ def pair_flow(
         )
     true_flow = _read_truth(truth, first) if truth else None
     source, target = (FlowFrame.of(network, pixels) for pixels in (first, second))
-    estimate = source.flow_to(target, quality)
+    forward = source.flow_to(target, quality)
     metrics = {}
     baselines = {}
     if true_flow is not None:
-        flows = {"epe": estimate.final, "epe_patch_grid": estimate.patch_grid}
+        flows = {"epe": forward, "epe_patch_grid": source.patch_grid_flow_to(target, quality)}
         metrics = {key: _mean_error(each, true_flow) for key, each in flows.items()}
         zero_flow = torch.zeros(1).expand(true_flow.shape)
         baselines = {"zero_flow": dict.fromkeys(metrics, _mean_error(zero_flow, true_flow))}
-        del flows, true_flow
-    forward = estimate.final.cpu()
-    del estimate  # at 8K, each flow takes 265 MB
+        del flows, true_flow  # at 8K, each flow takes 265 MB
     final = to_array(forward)[0]
     forward = _as_tensor(final)
     height, width = final.shape[:2]
@@ -78,7 +76,7 @@ def pair_flow(
     if save:
         write_flow(save, final)
     if views:
-        backward = target.flow_to(source, quality).final.cpu()
+        backward = target.flow_to(source, quality).cpu()
         drawn = draw_views(first, second, forward, backward)
         for path, pixels in zip(FlowViews.paths(views), drawn, strict=True):
             write_image(path, pixels, drawn=True)

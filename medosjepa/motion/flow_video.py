@@ -92,7 +92,7 @@ class VideoFlow:
         with csv_file(table, "ascii") as add_rows:  # it holds only numbers
             for before, (next_number, next_time, _, second) in itertools.pairwise(loaded()):
                 number, time, pixels, first = before
-                flow = first.flow_to(second, self.quality).final
+                flow = first.flow_to(second, self.quality)
                 seconds = next_time - time
                 clock: dict[str, Iterable] = {
                     "frame": [number],
@@ -134,6 +134,6 @@ class VideoFlow:
             scales = []
             for index in evenly_spaced(count - gap, _SCALE_SAMPLES):
                 with suppress(UnreadableSource):  # a pair with a damaged frame is skipped
-                    flow = frame_at(index).flow_to(frame_at(index + gap), "fast").final
+                    flow = frame_at(index).flow_to(frame_at(index + gap), "fast")
                     scales.append(colour_scale(to_array(flow)[0]))
         return float(np.percentile(scales or [1], 80))

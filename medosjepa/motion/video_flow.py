@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from medosjepa.core.settings.config import Quality
-from medosjepa.mcjepa.model import MCJEPA, FlowEstimate
+from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.video.frames import Pixels
 
 # Blacks out what the user has masked of a frame, given its pixels, its seconds and its number.
@@ -35,11 +35,20 @@ class FlowFrame:
         return self.pixels.contiguous() / 255
 
     @torch.no_grad()
-    def flow_to(self, other: "FlowFrame", quality: Quality) -> FlowEstimate:
-        """The flow from this frame to `other`, which has the same size."""
-        both = zip(self._taps_for(quality), other._taps_for(quality), strict=True)
-        taps = [torch.cat(pair) for pair in both]
+    def flow_to(self, other: "FlowFrame", quality: Quality) -> Tensor:
+        """The flow, (1, 2, H, W), from this frame to `other`, which has the same size."""
+        taps = self._taps_with(other, quality)
         return self.model.flow_of_pixels(self.pixels, other.pixels, quality, taps)
+
+    @torch.no_grad()
+    def patch_grid_flow_to(self, other: "FlowFrame", quality: Quality) -> Tensor:
+        """The same from the ViT alone, without the refiner."""
+        taps = self._taps_with(other, quality)
+        return self.model.patch_grid_flow(self.pixels, other.pixels, taps)
+
+    def _taps_with(self, other: "FlowFrame", quality: Quality) -> list[Tensor]:
+        both = zip(self._taps_for(quality), other._taps_for(quality), strict=True)
+        return [torch.cat(pair) for pair in both]
 
     def _taps_for(self, quality: Quality) -> list[Tensor]:
         if quality not in self._taps:

@@ -13,7 +13,7 @@ from medosjepa.core.model_card import FORMAT_VERSION, WEIGHTS_FILE, ModelCard
 from medosjepa.core.settings.medos import MedOSConfig
 from medosjepa.core.settings.model_names import UNFINISHED_PREFIX, hub_repository, missing_model
 from medosjepa.core.storage.files import StrPath, check_format_version
-from medosjepa.formats.cards import FIRST_STARTER, medos_for, migrated_card
+from medosjepa.formats.cards import FIRST_STARTER, keep_flow_budgets, medos_for, migrated_card
 from medosjepa.mcjepa.encoder import SharedEncoder
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.model import MedOS
@@ -110,6 +110,8 @@ def load(path: StrPath) -> MCJEPA | MedOS:
             model = medos_for(read_header(file), config)
     tensors = safetensors.torch.load_file(file)
     fill(model, {name: each for name, each in tensors.items() if _module(name) != DECODER}, path)
+    if file != STARTER_FILE:  # the starter is this release's, in whichever format it was packed
+        keep_flow_budgets(model, read_header(file))
     return model.eval()
 
 

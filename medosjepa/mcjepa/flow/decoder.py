@@ -34,9 +34,15 @@ class Decoder(nn.Module):
             (B, outputs, H, W), in float32.
         """
         joined = torch.cat([features.float() for features in feature_maps], 1)
-        hidden = self.mix(joined.contiguous(memory_format=torch.channels_last))
-        hidden = F.leaky_relu_(hidden, 0.1)
+        size = joined.shape[2:]
+        # Convolutions are quickest with the channels last. As matrix products, the two 1x1 layers
+        # change to that layout and back without a copy.
+        weights = self.mix.weight.flatten(1).T.expand(joined.shape[0], -1, -1)
+        hidden = F.leaky_relu_(torch.baddbmm(self.mix.bias, joined.flatten(2).mT, weights), 0.1)
+        hidden = hidden.unflatten(1, size).permute(0, 3, 1, 2)
         for convolution in self.context:
             update = F.leaky_relu_(convolution(hidden), 0.1)
             hidden = hidden + update if update.requires_grad else update.add_(hidden)
-        return self.out(hidden).contiguous().float()
+        weights = self.out.weight.flatten(1).expand(joined.shape[0], -1, -1)
+        decoded = torch.baddbmm(self.out.bias[:, None], weights, hidden.flatten(2))
+        return decoded.unflatten(2, size).float()

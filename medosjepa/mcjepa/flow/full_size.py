@@ -1,5 +1,6 @@
 """The two steps of flow inference that touch every pixel, done in little memory."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,6 +9,11 @@ from torch import Tensor
 
 from medosjepa.compute.ops import per_axis, resize
 from medosjepa.core.indices import row_strips
+
+
+def finest_size(images: Tensor, stride: float) -> list[int]:
+    """The size of a pyramid's finest level, one of whose pixels is `stride` of the images' across."""
+    return [math.ceil(side / stride) for side in images.shape[-2:]]
 
 
 def resized(images: Tensor, size: Sequence[int]) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from medosjepa.compute.ops import box_blur, cost_volume, pixel_grid, warp, windows
+from medosjepa.compute.precision import working_copy
 from medosjepa.core.constants import TAPS
 from medosjepa.mcjepa.flow.decoder import Decoder
 from medosjepa.mcjepa.flow.matching import Guide
@@ -65,7 +66,8 @@ class FlowLevel(nn.Module):
             roughness = roughness.asinh()  # a stray match can be a whole image away
 
         expected = torch.cat([offsets, confidences], 2).flatten(1, 2)
-        change, gates = self.decoder(volume, first, roughness, expected).tensor_split([-2], 1)
+        decoder = working_copy(self.decoder, flow)
+        change, gates = decoder(volume, first, roughness, expected).tensor_split([-2], 1)
         step = ((gates - 2).sigmoid()[:, :, None] * offsets).sum(1)
         if guide is None:
             return flow + step + 0.25 * change
@@ -90,25 +92,21 @@ class PyramidalFlowHead(nn.Module):
         self.levels = nn.ModuleList(FlowLevel(encoder_width, width, guided) for _ in range(TAPS))
 
     def forward(
-        self, taps: list[Tensor], target_index: Tensor, similarity: Tensor | None = None
+        self, taps: list[Tensor], target_index: Tensor, guide: Guide | None = None
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Flow on the patch grid for N pairs among B images.
 
         Args:
             taps: The encoder's taps, shallowest first, each (B, h, w, encoder_width).
             target_index: (N,). Pair i runs from image i to image `target_index[i]`.
-            similarity: `token_similarity`, whose matches start the flow. With None it starts at 0.
+            guide: Its matches start the flow. With None that starts at 0.
 
         Returns:
             Each level's flow, (N, 2, h, w) in patches, and each level's features of all images,
             (B, width, h, w). Both lists start at the deepest tap, so the last flow is the best.
         """
         num_pairs = len(target_index)
-        flow = torch.zeros(num_pairs, 2, *taps[0].shape[1:3], device=target_index.device)
-        guide = None
-        if similarity is not None:
-            guide = Guide.of(similarity)
-            flow = flow + guide.flow
+        flow = guide.flow if guide else taps[0].new_zeros(num_pairs, 2, *taps[0].shape[1:3])
         flows = []
         level_features = []
         for level, tap in zip(self.levels, reversed(taps), strict=True):

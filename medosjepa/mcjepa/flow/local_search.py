@@ -1,4 +1,4 @@
-"""Block matching around a flow, and blending two flows, for models without global matching."""
+"""Block matching around a flow, and blending two flows."""
 
 import torch
 from torch import Tensor

@@ -32,16 +32,18 @@ def token_similarity(taps: Sequence[Tensor], depths: Sequence[int], target_index
     """
     min_depth = min(_MIN_TAP_DEPTH, depths[-1])
     deep = {depth: tap for depth, tap in zip(depths, taps, strict=True) if depth >= min_depth}
-    cosines = []
-    for tap in deep.values():
-        tokens = F.layer_norm(tap.float(), tap.shape[-1:]).flatten(1, 2)
-        pairs = torch.cat([tokens[: len(target_index)], tokens.index_select(0, target_index)], 1)
-        # What the whole pair shares, such as the patient and the lamp, tells no patches apart.
-        pairs = pairs - pairs.mean(1, keepdim=True)
-        pairs = pairs * (pairs.square().mean(1, keepdim=True) + 1e-6).rsqrt()
-        first, second = F.normalize(pairs, dim=2).chunk(2, 1)
-        cosines.append((first @ second.mT).float())
-    return torch.stack(cosines).mean(0).unflatten(2, taps[0].shape[1:3])
+    count = len(target_index)
+    rows = torch.stack([torch.arange(count, device=target_index.device), target_index], 1)
+    tokens = torch.stack(list(deep.values()), 1).float()
+    tokens = F.layer_norm(tokens, tokens.shape[-1:]).flatten(2, 3)
+    # (N, taps, width, 2, patches), for the two images of each pair
+    pairs = tokens.index_select(0, rows.flatten()).unflatten(0, (count, 2)).permute(0, 2, 4, 1, 3)
+    # What the whole pair shares, such as the patient and the lamp, tells no patches apart.
+    pairs = F.layer_norm(pairs, pairs.shape[-2:], eps=1e-6)
+    # F.normalize's backward pass would go over the tokens nearly twice as often.
+    unit = pairs * ((pairs * pairs).sum(2, keepdim=True) + 1e-24).rsqrt()
+    first, second = unit.flatten(1, 2).unbind(2)
+    return ((first.mT @ second).float() / len(deep)).unflatten(2, taps[0].shape[1:3])
 
 
 def match_log_probabilities(similarity: Tensor) -> Tensor:
@@ -72,24 +74,24 @@ def matched_flow(similarity: Tensor) -> Tensor:
     return places.unflatten(2, (rows, columns)) - grid
 
 
-def read_maps(maps: Tensor, patches: Tensor, flows: Tensor) -> Tensor:
+def read_maps(maps: Tensor, patches: Tensor, flows: Tensor, scale: Tensor | None = None) -> Tensor:
     """Read the maps of some patches at the places to which flows would carry those patches.
 
     Args:
         maps: (N, h * w, h, w), in the layout of `token_similarity`.
         patches: (1, 2, H, W), the column and the row of a patch of the first image.
-        flows: (N, K, 2, H, W), in patches.
+        flows: (N, K, 2, H, W), in patches, or else in units of `scale`, (2, 1, 1), patches.
 
     Returns:
         (N, K, H, W), interpolated bilinearly. A place beyond the image reads its edge.
     """
     rows, columns = maps.shape[2:]
-    positions = (patches + flows).transpose(1, 2).contiguous()
+    places = patches + flows if scale is None else torch.addcmul(patches, flows, scale)
     # The maps are stacked into one tall image, so that one call samples them all.
     index = patches[:, 0].add(patches[:, 1], alpha=columns)
-    positions[:, 1].clamp_(0, rows - 1).add_(index, alpha=rows)
-    values = sample_at(maps.flatten(1, 2)[:, None], positions.flatten(2, 3))
-    return values.view(positions[:, 0].shape)
+    places[:, :, 1].clamp_(0, rows - 1).add_(index, alpha=rows)
+    values = sample_at(maps.flatten(1, 2)[:, None], places.flatten(3).transpose(1, 2))
+    return values.view(places[:, :, 0].shape)
 
 
 class Guide(NamedTuple):
@@ -106,13 +108,14 @@ class Guide(NamedTuple):
     def of(cls, similarity: Tensor) -> "Guide":
         """The guide on the patch grid itself, from `token_similarity`."""
         rows, columns = similarity.shape[2:]
-        scores = similarity.flatten(2)
+        fixed = similarity.detach()  # only the flow has a gradient
+        scores = fixed.flatten(2)
         best, match = scores.max(2)
         # Hidden tissue can only match other patches' places. A moved instrument has its own.
         outbid = scores.amax(1).gather(1, match) - best
         context = torch.stack([4 * best - 2, 8 * outbid, torch.zeros_like(best)], 1)
         return cls(
-            shortfalls=similarity - best[..., None, None],
+            shortfalls=fixed - best[..., None, None],
             patches=pixel_grid(rows, columns, similarity.device),
             patches_per_pixel=similarity.new_ones(2, 1, 1),
             flow=matched_flow(similarity),
@@ -148,7 +151,7 @@ class Guide(NamedTuple):
         """How well the tokens agree with K flows, (N, K, 2, H, W): (N, K, H, W), and 0 at best."""
         if self.shortfalls is None:
             return torch.zeros_like(flows[:, :, 0])
-        return read_maps(self.shortfalls, self.patches, flows * self.patches_per_pixel)
+        return read_maps(self.shortfalls, self.patches, flows, self.patches_per_pixel)
 
 
 def enlarged(values: Tensor, size: Sequence[int]) -> Tensor:

@@ -22,13 +22,21 @@ class QualityPreset:
     round_budget: int = sys.maxsize  # the image's pixels times those rounds
     always_filter: bool = False  # whether the median also runs where what moves matches badly
     max_flipped_pixels: float = 0  # up to which the pair is also solved upside down
+    # Whether the finest level's pixels come out of the iteration budget, so that small pictures
+    # get more iterations than the coarse levels of large ones.
+    shares_budget: bool = False
+    searching_iterations: float = math.inf  # from which a level also gets a `local_search`
+    solver_iterations: int = 10  # of each variational refinement
+    uses_head: bool = True  # if not, the refiner starts from the global matches
+    bfloat16: bool = False  # for the ViT and the decoders, on a CPU that has it
 
-    def iterations(self, pixels: int) -> int:
-        """The refiner's iterations on a pyramid level of this many pixels.
+    def iterations(self, pixels: int, image_pixels: int) -> int:
+        """The refiner's iterations on a pyramid level of this many `pixels`.
 
         Coarse levels get the most, since iterations there cost little and gain the most.
         """
-        return min(max(self.iteration_budget // pixels, 1), self.max_iterations)
+        spent = min(image_pixels, self.max_pixels) if self.shares_budget else 0
+        return min(max((self.iteration_budget - spent) // pixels, 1), self.max_iterations)
 
     def rounds(self, pixels: int) -> int:
         """The rounds of post-processing for an image of this many pixels."""
@@ -39,8 +47,18 @@ QUALITY_PRESETS: dict[Quality, QualityPreset] = {
     "fast": QualityPreset(
         max_patches=120, max_pixels=12_000, iteration_budget=2_000, max_iterations=2, max_rounds=0
     ),
+    # The flow head's gradient teaches the ViT. Its answer changed no score of the final flow.
     "standard": QualityPreset(
-        max_patches=700, max_pixels=120_000, iteration_budget=62_000, max_iterations=4, max_rounds=1
+        max_patches=700,
+        max_pixels=120_000,
+        iteration_budget=145_000,
+        max_iterations=4,
+        max_rounds=1,
+        shares_budget=True,
+        searching_iterations=4,
+        solver_iterations=6,
+        uses_head=False,
+        bfloat16=True,
     ),
     "best": QualityPreset(
         max_patches=1000,
@@ -52,20 +70,15 @@ QUALITY_PRESETS: dict[Quality, QualityPreset] = {
 }
 # Without global matching the refiner must find long motion by itself, so it runs for longer.
 # Models of format 1 use these, and must keep giving the same flow, so they never change.
+_SEARCHING = replace(QUALITY_PRESETS["best"], always_filter=True, searching_iterations=3)
 UNGUIDED_PRESETS: dict[Quality, QualityPreset] = {
     "fast": replace(QUALITY_PRESETS["fast"], max_pixels=30_000, iteration_budget=8_000),
     "standard": replace(
-        QUALITY_PRESETS["best"],
+        _SEARCHING,
         iteration_budget=90_000,
         max_rounds=2,
         round_budget=700_000,
-        always_filter=True,
         max_flipped_pixels=250_000,
     ),
-    "best": replace(
-        QUALITY_PRESETS["best"],
-        iteration_budget=900_000,
-        max_flipped_pixels=math.inf,
-        always_filter=True,
-    ),
+    "best": replace(_SEARCHING, iteration_budget=900_000, max_flipped_pixels=math.inf),
 }

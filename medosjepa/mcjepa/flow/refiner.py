@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from medosjepa.compute.cpu_threads import is_cpu_inference, side_by_side
 from medosjepa.compute.ops import (
     box_blur,
     inside_image,
@@ -21,9 +22,10 @@ from medosjepa.compute.ops import (
     shifted,
     windows,
 )
+from medosjepa.compute.precision import working_copy
 from medosjepa.core.indices import row_strips
 from medosjepa.mcjepa.flow.decoder import Decoder
-from medosjepa.mcjepa.flow.full_size import resized
+from medosjepa.mcjepa.flow.full_size import finest_size, resized
 from medosjepa.mcjepa.flow.local_search import local_search
 from medosjepa.mcjepa.flow.matching import Guide, enlarged
 from medosjepa.mcjepa.flow.structure_tensor import structure_tensor
@@ -40,7 +42,10 @@ _SUPPORT_WEIGHT = 20  # of the tokens' support in a candidate's score, before an
 # On a guided pyramid's coarsest level, an instrument is a few pixels that iterations wear away.
 _MAX_FIRST_ITERATIONS = 2
 _DAMPING = 0.02  # weight of ||flow - local mean flow||^2 in the Lucas-Kanade step
-_REACH = 18  # pixels from which one iteration draws: 7 in choosing, and then 11 in correcting
+# The pixels from which each half of an iteration draws.
+_CHOOSING_REACH = 7
+_CORRECTING_REACH = 11
+_MIN_SHARED_PIXELS = 25_000  # of a level, from which a CPU's cores each take a strip
 
 
 def normalise_contrast(images: Tensor) -> Tensor:
@@ -92,14 +97,50 @@ def lucas_kanade_step(
 
 def _matching_costs(first: Tensor, second: Tensor, positions: Tensor) -> Tensor:
     """Mean absolute difference, (B, K, H, W), from `second` at K positions, (B, K, 2, H, W)."""
-    # One flow at a time stays in a CPU's cache. A GPU prefers few, large steps.
-    chunk_size = positions.shape[1] if positions.is_cuda else 1
 
-    def chunk_costs(chunk: Tensor) -> Tensor:
-        warped = sample_at(second, chunk.transpose(1, 2).flatten(2, 3))
-        return warped.unflatten(2, (chunk.shape[1], -1)).sub_(first[:, :, None]).abs_().mean(1)
+    def costs(chunk: Tensor) -> Tensor:
+        warped = sample_at(second, chunk.flatten(3).transpose(1, 2)).unflatten(3, first.shape[2:])
+        return warped.sub_(first[:, :, None]).abs_().mean(1)
 
-    return torch.cat([chunk_costs(chunk) for chunk in positions.split(chunk_size, 1)], 1)
+    # A GPU prefers few, large steps. One flow at a time stays in a CPU's cache.
+    return (
+        costs(positions)
+        if positions.is_cuda
+        else torch.cat([*map(costs, positions.split(1, 1))], 1)
+    )
+
+
+def _in_strips(
+    step: Callable[[Tensor, Tensor, Tensor, Tensor, Guide | None], Tensor],
+    reach: int,
+    first: Tensor,
+    second: Tensor,
+    grid: Tensor,
+    flow: Tensor,
+    guide: Guide | None,
+) -> Tensor:
+    """`step`, which needs `second` whole, on strips of the rest that overlap by `reach` rows.
+
+    A step takes over 1 kB a pixel. And torch samples one image on one core, however many it has.
+    """
+    height, width = flow.shape[-2:]
+    strips = row_strips(height, width)
+    is_shared = is_cpu_inference(flow) and len(flow) == 1 and height * width >= _MIN_SHARED_PIXELS
+    if is_shared:
+        # Thinner strips would be mostly overlap.
+        count = max(len(strips), min(torch.get_num_threads(), height // (2 * reach)))
+        strips = [slice(height * n // count, height * (n + 1) // count) for n in range(count)]
+    if len(strips) == 1 or torch.is_grad_enabled():
+        return step(first, second, grid, flow, guide)
+
+    def strip(rows: slice) -> Tensor:
+        top = max(rows.start - reach, 0)
+        wide = slice(top, rows.stop + reach)
+        part = guide.on_rows(wide) if guide else None
+        updated = step(first[:, :, wide], second, grid[:, :, wide], flow[:, :, wide], part)
+        return updated[:, :, rows.start - top : rows.stop - top]
+
+    return torch.cat(side_by_side(strip, strips) if is_shared else list(map(strip, strips)), 2)
 
 
 class RefinementUnit(nn.Module):
@@ -145,57 +186,34 @@ class RefinementUnit(nn.Module):
         learned = self.describe(fixed.contiguous(memory_format=torch.channels_last))
         return torch.cat([fixed, learned.contiguous().float()], 1)
 
-    def forward(self, first: Tensor, second: Tensor, flow: Tensor, guide: Guide | None) -> Tensor:
-        """Update the flow, (N, 2, H, W) in pixels, between two images' `features`."""
-        height, width = flow.shape[-2:]
-        grid = pixel_grid(height, width, flow.device)
-        strips = row_strips(height, width)
-        if len(strips) == 1 or torch.is_grad_enabled():
-            return self._update(first, second, grid, flow, guide)
-        # An update takes over 1 kB a pixel, so a large level is done in overlapping strips.
-        updated = torch.empty_like(flow)
-        for rows in strips:
-            top = max(rows.start - _REACH, 0)
-            wide = slice(top, rows.stop + _REACH)
-            part = guide.on_rows(wide) if guide else None
-            strip = self._update(
-                first[:, :, wide], second, grid[:, :, wide], flow[:, :, wide], part
-            )
-            updated[:, :, rows] = strip[:, :, rows.start - top : rows.stop - top]
-        return updated
-
-    def _update(
+    def forward(
         self, first: Tensor, second: Tensor, grid: Tensor, flow: Tensor, guide: Guide | None
     ) -> Tensor:
-        """`forward` for the pixels at the (1, 2, h, W) places of `grid`. `second` is whole."""
-        first_fixed = first[:, :_FIXED_CHANNELS].detach()
-        second_fixed = second[:, :_FIXED_CHANNELS].detach()
-        flow = self._choose(first_fixed, second_fixed, grid, flow, guide)
+        """Update the flow, (N, 2, H, W) in pixels, between two images' `features`.
 
-        colour = first[:, :_COLOUR_CHANNELS]
-        first_texture = first[:, _COLOUR_CHANNELS:]
-        second_texture = second[:, _COLOUR_CHANNELS:]
-        return self._correct(colour, first_texture, second_texture, grid, flow, guide)
+        Args:
+            grid: Their `pixel_grid`.
+        """
+        for step, reach in ((self._choose, _CHOOSING_REACH), (self._correct, _CORRECTING_REACH)):
+            flow = _in_strips(step, reach, first, second, grid, flow, guide)
+        return flow
 
     def _choose(
-        self,
-        first_fixed: Tensor,
-        second_fixed: Tensor,
-        grid: Tensor,
-        flow: Tensor,
-        guide: Guide | None,
+        self, first: Tensor, second: Tensor, grid: Tensor, flow: Tensor, guide: Guide | None
     ) -> Tensor:
         """Soft choice at each pixel among its own flow, eight neighbours', zero and the guide's.
 
         This mends what a coarser level blurred or got wrong, which small corrections cannot.
         """
+        first_fixed = first[:, :_FIXED_CHANNELS].detach()
+        second_fixed = second[:, :_FIXED_CHANNELS].detach()
         others = [torch.zeros_like(flow), *([guide.flow] if guide else [])]
         candidates = torch.stack([*shifted(flow, _NEIGHBOURS), *others], 1)
         positions = grid + candidates
         pixel_costs = _matching_costs(first_fixed, second_fixed, positions)
         changes = candidates - flow[:, None]
         costs = box_blur(pixel_costs, 3)
-        distances = changes.square().sum(2).sqrt_().log1p_()
+        distances = changes.square().sum(2).sqrt_().add_(1).log_()  # a CPU's log1p is far slower
         current_cost = costs[:, :1]
         colour = first_fixed[:, :_COLOUR_CHANNELS]
         in_bounds = inside_image(positions[:, 0], *second_fixed.shape[-2:])
@@ -203,7 +221,7 @@ class RefinementUnit(nn.Module):
         # An occluded pixel has no match. Its evidence is the neighbour that a candidate comes from:
         # how its colour differs, how well it matches, and how fast it moves away.
         colours = torch.stack(shifted(colour, self._sources), 1)
-        colour_distances = colours.sub_(colour[:, None]).abs_().mean(2).log1p_()
+        colour_distances = colours.sub_(colour[:, None]).abs_().mean(2).add_(1).log_()
         neighbour_costs = torch.cat(shifted(current_cost, self._sources), 1)
         divergences = (changes * self.directions).sum(2).tanh_()
         best_cost = costs.amin(1, keepdim=True)
@@ -237,15 +255,12 @@ class RefinementUnit(nn.Module):
         return (scores.softmax(1)[:, :, None] * candidates).sum(1)
 
     def _correct(
-        self,
-        colour: Tensor,
-        first_texture: Tensor,
-        second_texture: Tensor,
-        grid: Tensor,
-        flow: Tensor,
-        guide: Guide | None,
+        self, first: Tensor, second: Tensor, grid: Tensor, flow: Tensor, guide: Guide | None
     ) -> Tensor:
         """A gated Lucas-Kanade step and a residual, then smoothing with predicted 3x3 kernels."""
+        colour = first[:, :_COLOUR_CHANNELS].detach()
+        first_texture = first[:, _COLOUR_CHANNELS:]
+        second_texture = second[:, _COLOUR_CHANNELS:]
         initial_flow = flow.detach()
         positions = grid + initial_flow
         warped = sample_at(second_texture, positions)
@@ -280,8 +295,7 @@ class RefinementUnit(nn.Module):
 
 def _image_pyramid(images: Tensor, finest_stride: float, coarsest_side: float) -> list[Tensor]:
     """Images of halving size, finest first, until the short side is `coarsest_side` or less."""
-    finest_size = [math.ceil(side / finest_stride) for side in images.shape[-2:]]
-    pyramid = [resized(images, finest_size)]
+    pyramid = [resized(images, finest_size(images, finest_stride))]
     while min(pyramid[-1].shape[-2:]) > coarsest_side:
         half_size = [(side + 1) // 2 for side in pyramid[-1].shape[-2:]]
         pyramid.append(resize(pyramid[-1], half_size))
@@ -303,7 +317,8 @@ class Refiner(nn.Module):
         start: Tensor,
         finest_stride: float,
         iterations: Callable[[int], int],
-        similarity: Tensor | None = None,
+        matches: Guide | None = None,
+        searching_iterations: float = math.inf,
     ) -> list[Tensor]:
         """Refine the flow of N pairs among B images.
 
@@ -314,8 +329,9 @@ class Refiner(nn.Module):
                 gradient.
             finest_stride: Image pixels across one pixel of the finest level.
             iterations: Gives the number of iterations for a level of so many pixels.
-            similarity: `token_similarity` on the grid of `start`, for a guided refiner. It gets
-                no gradient. Motion of a few pixels can be found without it.
+            matches: The guide on the grid of `start`, for a guided refiner. It gets no gradient.
+                Motion of a few pixels can be found without it.
+            searching_iterations: From so many on a level, it also gets a `local_search`.
 
         Returns:
             The flow after every iteration, coarsest first. Each is (N, 2, rows, columns) on its
@@ -323,21 +339,21 @@ class Refiner(nn.Module):
         """
         rows, columns = start.shape[-2:]
         flow = start.detach()
-        matches = None
         if self.guided:
-            matches = (
-                Guide.without_tokens(flow) if similarity is None else Guide.of(similarity.detach())
-            )
+            matches = matches or Guide.without_tokens(flow)
+            matches = matches._replace(flow=matches.flow.detach())
         # On a level as coarse as the patch grid, pixels know less than the matched tokens do.
         coarsest_side = (3 if self.guided else 1.5) * max(min(rows, columns), 4)
         pyramid = _image_pyramid(images, finest_stride, coarsest_side)
+        unit = working_copy(self.unit, images)
         flows: list[Tensor] = []
         for level in reversed(range(len(pyramid))):
             size = pyramid[level].shape[-2:]
-            features = self.unit.features(pyramid[level])
+            features = unit.features(pyramid[level])
             first = features[: len(target_index)]
             second = features.index_select(0, target_index)
             guide = matches.on_level(size) if matches else None
+            grid = pixel_grid(size[0], size[1], images.device)
             count = iterations(size.numel())
             if guide and not flows:
                 count = min(count, _MAX_FIRST_ITERATIONS)
@@ -347,9 +363,9 @@ class Refiner(nn.Module):
             for iteration in range(count):
                 # The search comes halfway, so that it starts from a settled flow and leaves
                 # iterations to bring its whole-pixel shifts to sub-pixel accuracy.
-                if not guide and count > 2 and iteration == count // 2:
+                if count >= searching_iterations and iteration == count // 2:
                     fixed = slice(_FIXED_CHANNELS)
                     flow = local_search(first[:, fixed], second[:, fixed], flow)
-                flow = self.unit(first, second, flow.detach(), guide)
+                flow = unit(first, second, grid, flow.detach(), guide)
                 flows.append(flow)
         return flows

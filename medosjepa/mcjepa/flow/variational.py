@@ -19,16 +19,16 @@ _DAMPING = 0.05  # weight of ||update||^2, which holds the result near the incom
 _RESIDUAL_SCALE = 0.1  # residual that halves a pixel's weight, as a fraction of the local contrast
 _FLOW_EDGE_SCALE = 0.05  # difference of two neighbours' flows that halves their coupling, in pixels
 _VARIANCE_FLOOR = 1e-3  # added to the local variance, so that fainter detail is not amplified
-_SOLVER_ITERATIONS = 10  # of conjugate gradients
 
 
-def variational_refine(first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
+def variational_refine(first: Tensor, second: Tensor, flow: Tensor, iterations: int = 10) -> Tensor:
     """One step of iteratively reweighted least squares on the energy, linearised at `flow`.
 
     Args:
         first: (B, 3, H, W), the first image, RGB in [0, 1].
         second: (B, 3, H, W), the second image.
         flow: (B, 2, H, W), in pixels.
+        iterations: Of conjugate gradients.
 
     Returns:
         (B, 2, H, W), the refined flow.
@@ -53,7 +53,7 @@ def variational_refine(first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
         return less_neighbours(torch.addcmul(diagonal * update, xy, update.flip(1)), update)
 
     right_side = -less_neighbours(torch.addcmul(changes, all_ties, flow), flow)
-    return flow + _conjugate_gradients(apply_matrix, diagonal, right_side)
+    return flow + _conjugate_gradients(apply_matrix, diagonal, right_side, iterations)
 
 
 def _photometric_term(first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ def _smoothness_weights(flow: Tensor, axis: int) -> Tensor:
 
 
 def _conjugate_gradients(
-    apply_matrix: Callable[[Tensor], Tensor], diagonal: Tensor, right_side: Tensor
+    apply_matrix: Callable[[Tensor], Tensor], diagonal: Tensor, right_side: Tensor, iterations: int
 ) -> Tensor:
     """A few iterations of Jacobi-preconditioned conjugate gradients, on one system a pair."""
 
@@ -87,10 +87,12 @@ def _conjugate_gradients(
     residual = right_side
     direction = residual / diagonal
     squared_norm = dot(residual, direction)
-    for _ in range(_SOLVER_ITERATIONS):
+    for remaining in reversed(range(iterations)):
         product = apply_matrix(direction)
         step_size = squared_norm / dot(direction, product)
         solution = torch.addcmul(solution, step_size, direction)
+        if not remaining:
+            break
         residual = torch.addcmul(residual, step_size, product, value=-1)
         preconditioned = residual / diagonal
         previous_squared_norm = squared_norm

@@ -10,6 +10,7 @@ badly, and the filter would wear it away. Such pairs are left as they are.
 import torch
 from torch import Tensor
 
+from medosjepa.compute.cpu_threads import in_pieces
 from medosjepa.compute.ops import box_blur, in_bounds_mask, magnitude, pixel_grid, shifted, warp
 
 _MIN_MOVING_CONFIDENCE = 0.5  # a pair's mean confidence, weighted by motion, for any filtering
@@ -39,13 +40,11 @@ def weighted_median_filter(
         (B, 2, H, W), the flow with those pixels replaced.
     """
     confidence = _confidence(first, second, flow)
-    lengths = magnitude(flow)
-    matches_well = ((confidence - _MIN_MOVING_CONFIDENCE) * lengths).sum((1, 2, 3)) > 0
-    filtered = [
-        _filter_one(first[i], flow[i], confidence[i]) if is_filtered or always else flow[i]
-        for i, is_filtered in enumerate(matches_well.tolist())
-    ]
-    return torch.stack(filtered)
+    if not always:
+        lengths = magnitude(flow)
+        margins = ((confidence - _MIN_MOVING_CONFIDENCE) * lengths).sum((1, 2, 3), keepdim=True)
+        confidence = torch.where(margins > 0, confidence, 1)
+    return torch.stack(list(map(_filter_one, first, flow, confidence)))
 
 
 @torch.no_grad()
@@ -66,27 +65,32 @@ def _confidence(first: Tensor, second: Tensor, flow: Tensor) -> Tensor:
 def _filter_one(image: Tensor, flow: Tensor, confidence: Tensor) -> Tensor:
     """Filter one flow, (2, H, W), given its image, (3, H, W), and confidence, (1, H, W)."""
     height, width = flow.shape[-2:]
-    colours = image.flatten(1)
-    vectors = flow.flatten(1)
     confidence = confidence.flatten()
-
-    max_filtered = int(_MAX_FILTERED_FRACTION * len(confidence))
-    lowest, indices = confidence.topk(max_filtered, largest=False, sorted=False)
-    indices = indices[lowest < _CONFIDENCE_THRESHOLD].sort().values
+    pixels = torch.cat([image.flatten(1), flow.flatten(1), confidence[None]])
     window = pixel_grid(_WINDOW_SIDE, _WINDOW_SIDE, flow.device)[0].flatten(1).long()
     dx, dy = (window - _WINDOW_SIDE // 2) * _WINDOW_DILATION
 
-    filtered = vectors.clone()
-    for centres in indices[:, None].split(max(max_filtered, 1) if flow.is_cuda else _CHUNK_PIXELS):
-        rows = (centres // width + dy).clamp(0, height - 1)
-        columns = (centres % width + dx).clamp(0, width - 1)
-        neighbours = rows * width + columns
-        colour_distances = (colours[:, neighbours] - colours[:, centres]).abs().mean(0)
-        weights = confidence[neighbours] ** 2 * torch.exp(-colour_distances / _COLOUR_SCALE)
-        # The pixel itself lies in the middle of its window, and gets extra weight.
-        weights[:, len(dx) // 2] += confidence[centres[:, 0]]
-        filtered[:, centres[:, 0]] = _geometric_median(vectors[:, neighbours], weights)
-    return filtered.view_as(flow)
+    def medians(centres: Tensor) -> Tensor:
+        rows = (centres // width + dy).clamp_(0, height - 1)
+        columns = (centres % width + dx).clamp_(0, width - 1)
+        neighbours = columns.add_(rows, alpha=width).view(1, -1).expand(len(pixels), -1)
+        around = pixels.gather(1, neighbours).view(len(pixels), *rows.shape)
+        colours, vectors, confidences = around.split([3, 2, 1])
+        own = len(dx) // 2  # the pixel itself, which gets extra weight
+        colour_distances = (colours - colours[..., own, None]).abs().mean(0)
+        weights = confidences[0] ** 2 * torch.exp(colour_distances / -_COLOUR_SCALE)
+        weights[:, own] += confidences[0, :, own]
+        is_doubtful = confidences[:, :, own] < _CONFIDENCE_THRESHOLD
+        return torch.where(is_doubtful, _geometric_median(vectors, weights), vectors[..., own])
+
+    max_filtered = int(_MAX_FILTERED_FRACTION * len(confidence))
+    lowest, indices = confidence.topk(max_filtered, largest=False, sorted=False)
+    if flow.is_cuda:  # leaving out the confident pixels would wait for their count
+        filtered = medians(indices[:, None])
+    else:
+        indices = indices[lowest < _CONFIDENCE_THRESHOLD].sort().values
+        filtered = in_pieces(lambda rows: medians(indices[rows, None]).T, indices, _CHUNK_PIXELS).T
+    return flow.flatten(1).index_copy(1, indices, filtered).view_as(flow)
 
 
 def _geometric_median(vectors: Tensor, weights: Tensor) -> Tensor:

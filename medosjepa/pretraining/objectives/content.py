@@ -2,9 +2,10 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from medosjepa.compute.ops import resize, sample_at
+from medosjepa.compute.precision import working_copy
 from medosjepa.core.settings.pretraining import PretrainConfig
 from medosjepa.mcjepa.encoder import SharedEncoder, Tokens
 from medosjepa.mcjepa.model import MCJEPA
@@ -28,7 +29,12 @@ def content_terms(model: MCJEPA, cls_tokens: Tensor) -> dict[str, Tensor]:
         The scalars `invariance`, `variance` and `covariance`, and `vicreg`, their weighted sum.
     """
     first, second = cls_tokens.chunk(2)
-    return vicreg_losses(model.content_head(first), model.content_head(second))
+    # The wide layers are cast once for both views. Batch norm's statistics stay in float32.
+    layers = model.content_head
+    head = nn.Sequential(
+        *(working_copy(each, first) if isinstance(each, nn.Linear) else each for each in layers)
+    )
+    return vicreg_losses(head(first), head(second))
 
 
 def whole_frame_terms(

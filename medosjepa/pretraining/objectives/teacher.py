@@ -8,7 +8,6 @@ ViT, describes the instruments.
 from collections.abc import Iterable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from medosjepa.compute.devices import uses_bfloat16
@@ -129,8 +128,10 @@ def _on_grid(patches: Tensor, grid: torch.Size) -> Tensor:
 
 def _cosines(patches: Tensor) -> Tensor:
     """(N, h * w, h * w), between the (N, h, w, width) tokens of each frame."""
-    unit = F.normalize(patches.flatten(1, 2), dim=2)
-    return (unit @ unit.mT).float()
+    tokens = patches.flatten(1, 2)
+    products = (tokens @ tokens.mT).float()
+    scales = (products.diagonal(dim1=1, dim2=2) + 1e-12).rsqrt()
+    return products * (scales[:, :, None] * scales[:, None])
 
 
 def teacher_terms(
