@@ -50,11 +50,11 @@ def expected_samples(source: Source, rate: float | None) -> int:
     return math.ceil((source.expected_frames() or 0) * share)
 
 
-def feature_precision(backbone: MCJEPA, precision: str) -> str:
-    """What the `precision` setting means for this backbone's features: float32 or bfloat16."""
-    device = next(backbone.parameters()).device
-    # A CPU always uses float32, so that cached features and `predict` agree on any processor.
-    return "bfloat16" if device.type == "cuda" and uses_bfloat16(device, precision) else "float32"
+def feature_precision(device: torch.device, precision: str, is_tested: bool) -> str:
+    """What the `precision` setting means for a video's features: float32 or bfloat16."""
+    # On a CPU, a test video's predictions are exactly those of `predict`, on any processor.
+    is_exact = is_tested and device.type == "cpu"
+    return "bfloat16" if uses_bfloat16(device, precision) and not is_exact else "float32"
 
 
 def extract_features(
@@ -65,7 +65,7 @@ def extract_features(
     Args:
         samples: In order of time.
         rate: Samples a second. A sample that comes after a missing one has zero motion.
-        precision: The `precision` setting, as `feature_precision` reads it.
+        precision: As for `run_in_batches`.
 
     Yields:
         Chunks with patch tokens, on the backbone's device.
@@ -82,7 +82,7 @@ def extract_features(
         overlap[:] = batch[-1:] if backbone.config.flow_width else []
         return Chunk(np.array(frames), np.array(times), features)[-len(batch) :]
 
-    return run_in_batches(to_chunk, samples, device, feature_precision(backbone, precision))
+    return run_in_batches(to_chunk, samples, device, precision)
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import fields
 from pathlib import Path
@@ -120,6 +120,7 @@ class FeatureCache:
     Args:
         size: The side of the square to which frames are resized, in pixels.
         backbone: If None, the entries hold the samples and no features.
+        tested: The names of the episodes that a model will be tested on.
     """
 
     def __init__(
@@ -129,18 +130,15 @@ class FeatureCache:
         backbone: MCJEPA | None,
         observer: Observer,
         precision: str = "float32",
+        tested: Collection[str] = (),
     ) -> None:
         self._root = root
         self._size = size
         self._backbone = backbone
         self._observer = observer
         self._precision = precision
-        if backbone is None:
-            self._extractor_key = f"{size} px"
-        else:
-            self._extractor_key = (
-                f"{weights_hash(backbone)} {feature_precision(backbone, precision)}"
-            )
+        self._tested = tested
+        self._extractor_key = weights_hash(backbone) if backbone else f"{size} px"
 
     def of(
         self, episode: Episode, rate: float, extra: str | None, progress: Callable[[float], None]
@@ -193,7 +191,7 @@ class FeatureCache:
             trial = [(row, float(row), pixels) for row in range(_TIMED_SAMPLES)]
             for _ in range(2):  # the first pass also warms the device up
                 started = time.perf_counter()
-                (chunk,) = extract_features(self._backbone, trial, 1, self._precision)
+                (chunk,) = extract_features(self._backbone, trial, 1, self._precision_of(new[0][0]))
                 arrays = _arrays_of(chunk.features, extra)
             minutes = (time.perf_counter() - started) / _TIMED_SAMPLES * count / 60
             duration = f", and about {math.ceil(minutes):,} minute(s) besides decoding"
@@ -204,10 +202,16 @@ class FeatureCache:
             f"{readable_size(count * sample_bytes)} in {self._root}{duration}."
         )
 
+    def _precision_of(self, episode: Episode) -> str:
+        assert self._backbone is not None
+        device = next(self._backbone.parameters()).device
+        return feature_precision(device, self._precision, episode.name in self._tested)
+
     def _place_of(self, episode: Episode, rate: float, extra: str | None) -> tuple[Path, str]:
         """An entry's folder, and its video's hash."""
         video_hash = fingerprint(episode.source)
-        key = f"{_CACHE_VERSION} {self._extractor_key} {video_hash} {rate:g} {extra}"
+        precision = f" {self._precision_of(episode)}" if self._backbone else ""
+        key = f"{_CACHE_VERSION} {self._extractor_key}{precision} {video_hash} {rate:g} {extra}"
         key += episode.source.picture.key
         # The same pictures give other samples at another --folder-fps.
         if isinstance(episode.source, ImageSequence) and episode.source.fps != 1:
@@ -272,7 +276,8 @@ class FeatureCache:
                 for _ in samples():  # the generator writes each sample as it goes
                     pass
             else:
-                for chunk in extract_features(self._backbone, samples(), rate, self._precision):
+                precision = self._precision_of(episode)
+                for chunk in extract_features(self._backbone, samples(), rate, precision):
                     for name, rows in _arrays_of(chunk.features, extra).items():
                         append(name, rows)
         (folder / _INDEX_FILE).write_text(json.dumps(index), encoding="utf-8")

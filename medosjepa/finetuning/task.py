@@ -33,7 +33,7 @@ from medosjepa.evaluation.scoring import (
     selection_score,
     single_label_classes,
 )
-from medosjepa.features.extraction import Chunk, extract_features
+from medosjepa.features.extraction import Chunk, extract_features, feature_precision
 from medosjepa.features.labelled_video import LabelledVideo
 from medosjepa.finetuning import score_sections
 from medosjepa.finetuning.appearance import needs_absolute_appearance
@@ -245,9 +245,8 @@ class FinetuneTask:
         if self.config.freeze:
             return video.features.chunks(self._device)
         samples = video.features.samples()
-        return extract_features(
-            model.backbone, samples, self._vocabulary.sample_rate, self.config.precision
-        )
+        precision = feature_precision(self._device, self.config.precision, is_tested=True)
+        return extract_features(model.backbone, samples, self._vocabulary.sample_rate, precision)
 
     def _model_card(self, model: MedOS, steps: int) -> ModelCard:
         """The weights' metadata after `steps` steps. It includes the backbone's history."""

@@ -165,8 +165,14 @@ def finetune(
                 task_of = partial(MaskTask, MaskInputs(masks, backbone, start, load_segmenter))
             else:
                 size = backbone.network.config.image_size
+                tested = {name for fold in all_folds for name in fold.test}
                 cache = FeatureCache(
-                    feature_cache_folder(), size, backbone.network, recorder, config.precision
+                    feature_cache_folder(),
+                    size,
+                    backbone.network,
+                    recorder,
+                    config.precision,
+                    tested,
                 )
                 videos = labelled_videos(data, all_folds, cache, config, recorder)
                 task_of = partial(FinetuneTask, data, videos, backbone, load, rivals)

@@ -29,44 +29,31 @@ def episode(episodes):
 
 @pytest.fixture
 def cached(episode, run, tmp_path):
-    def call(precision):
-        cache = feature_cache.FeatureCache(tmp_path, 32, medosjepa.load(run), Silent(), precision)
+    def call(*how):
+        cache = feature_cache.FeatureCache(tmp_path, 32, medosjepa.load(run), Silent(), *how)
         return cache.of(episode, 1, None, lambda _: None)
 
     return call
 
 
-@pytest.fixture
-def cpu_as_gpu(monkeypatch):
-    """Makes the CPU follow `precision`, as a GPU with bfloat16 does."""
-
-    def as_on_gpu(_, precision):
-        return "float32" if precision == "float32" else "bfloat16"
-
-    for module in (extraction, feature_cache):
-        monkeypatch.setattr(module, "feature_precision", as_on_gpu)
-
-
 @pytest.mark.parametrize(
-    ("device_type", "precision", "expected"),
+    ("device_type", "precision", "is_tested", "expected"),
     [
-        ("cuda", "auto", "bfloat16"),
-        ("cuda", "float32", "float32"),
-        ("cpu", "auto", "float32"),
-        ("cpu", "bfloat16", "float32"),
+        ("cuda", "auto", True, "bfloat16"),
+        ("cuda", "float32", False, "float32"),
+        ("cpu", "bfloat16", False, "bfloat16"),
+        ("cpu", "bfloat16", True, "float32"),
     ],
 )
-def test_only_a_gpu_computes_features_in_bfloat16(monkeypatch, device_type, precision, expected):
+def test_a_cpu_tests_in_float32(monkeypatch, device_type, precision, is_tested, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (8, 0))
-    weight = SimpleNamespace(device=torch.device(device_type))
-    backbone = SimpleNamespace(parameters=lambda: iter([weight]))
-    assert extraction.feature_precision(backbone, precision) == expected
+    assert extraction.feature_precision(torch.device(device_type), precision, is_tested) == expected
 
 
-def test_each_precision_has_its_own_features(cached, cpu_as_gpu):
-    rounded = cached("auto")
+def test_each_precision_has_its_own_features(cached, episode):
+    rounded = cached("bfloat16")
     exact = cached("float32")
-    assert cached("bfloat16").folder == rounded.folder != exact.folder
+    assert cached("bfloat16", [episode.name]).folder == exact.folder != rounded.folder
     # Rounding can flip the refiner's choice in one cell, so the largest error says little.
     rounded, exact = rounded.array("visual"), exact.array("visual")
     assert 0 < np.abs(rounded - exact).mean() < 0.05 * np.abs(exact).mean()
@@ -124,7 +111,7 @@ def test_a_long_job_states_its_size_and_one_too_large_is_refused(
 @pytest.mark.filterwarnings("ignore:.*goes without", "ignore:.*counts as absent")
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_finetune_follows_the_setting_and_predict_and_encode_use_float32(
-    episodes, run, cpu_as_gpu, monkeypatch, tmp_path, precision
+    episodes, run, monkeypatch, tmp_path, precision
 ):
     two = tmp_path / "two"
     shutil.copytree(episodes, two, ignore=shutil.ignore_patterns("op[2-9]*"))
@@ -140,7 +127,7 @@ def test_finetune_follows_the_setting_and_predict_and_encode_use_float32(
     tuned = medosjepa.finetune(
         two, model=run, freeze=False, test="op1", device="cpu", **options
     ).out
-    assert used == {precision}
+    assert used == {precision, "float32"}  # for the training video, and the test video
     used.clear()
     medosjepa.predict(episodes / "op0.mp4", model=tuned, device="cpu")
     medosjepa.encode(episodes / "op0.mp4", model=tuned, features="fused", device="cpu")

@@ -1,5 +1,7 @@
 """Flow post-processing. Each stage is given a flow with the one error that it should correct."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -9,6 +11,7 @@ from medosjepa.mcjepa.flow.quality import UNGUIDED_PRESETS
 from medosjepa.mcjepa.flow.variational import variational_refine
 from medosjepa.mcjepa.flow.weighted_median import weighted_median_filter
 from medosjepa.synthetic.scenes import Scene
+from medosjepa.weights.store import STARTER_FILE
 
 from ..samples import as_tensor, texture
 
@@ -75,3 +78,12 @@ def test_format_1_gives_its_own_releases_flow_on_a_large_pair():
     flow = medosjepa.load("starter-1").flow(first, second)
     # The release of format 1 gave this roughness. A second round would smooth it to 0.0405.
     assert flow.diff(dim=3).abs().mean().item() == pytest.approx(0.04159, rel=0.01)
+
+
+@torch.no_grad()
+def test_format_2_gives_its_own_releases_flow():
+    shutil.copy(STARTER_FILE, "stored.safetensors")
+    scene = Scene(7, (192, 128))
+    first, second = (as_tensor(scene.image(seconds), "cpu") for seconds in (1.0, 1.2))
+    flow = medosjepa.load("stored.safetensors").flow(first, second)
+    assert flow.diff(dim=3).abs().mean().item() == pytest.approx(0.036877, rel=0.002)

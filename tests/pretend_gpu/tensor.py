@@ -64,6 +64,9 @@ class GpuTensor(Tensor):
         self.backing = other.backing
         self.gpu = other.gpu
 
+    def data_ptr(self) -> int:
+        return self.backing.data_ptr()
+
     def numpy(self, *, force: bool = False):
         if force:
             return self.detach().cpu().numpy()

@@ -35,6 +35,7 @@ class Decoder(nn.Module):
         """
         joined = torch.cat([features.float() for features in feature_maps], 1)
         size = joined.shape[2:]
+        assert self.mix.bias is not None and self.out.bias is not None
         # Convolutions are quickest with the channels last. As matrix products, the two 1x1 layers
         # change to that layout and back without a copy.
         weights = self.mix.weight.flatten(1).T.expand(joined.shape[0], -1, -1)

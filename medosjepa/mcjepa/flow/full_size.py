@@ -12,7 +12,7 @@ from medosjepa.core.indices import row_strips
 
 
 def finest_size(images: Tensor, stride: float) -> list[int]:
-    """The size of a pyramid's finest level, one of whose pixels is `stride` of the images' across."""
+    """The size of a pyramid's finest level, whose pixels are `stride` of the images' wide."""
     return [math.ceil(side / stride) for side in images.shape[-2:]]
 
 
