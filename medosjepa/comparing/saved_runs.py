@@ -12,7 +12,7 @@ from medosjepa.core.settings.loading import build_config, flatten
 from medosjepa.core.storage.files import check_format_version
 from medosjepa.formats.results import migrate_results
 from medosjepa.formats.runs import upgraded_record
-from medosjepa.training.run_folder import FORMAT_VERSION, MODEL_INPUT, RunRecord
+from medosjepa.training.run_record import FORMAT_VERSION, MODEL_INPUT, RunRecord
 
 MAX_SCORES_BYTES = 200_000_000
 _TEST_INPUTS = ("test:", "fold:")  # the prefixes of test videos' hashes, among a run's inputs

@@ -21,7 +21,8 @@ from medosjepa.features.labelled_video import LabelledVideo
 from medosjepa.finetuning.results import FinetuneResult, ScoredFold, summarise
 from medosjepa.mcjepa.backbone import Backbone, weights_hash
 from medosjepa.training.batch_size import fit_batch_to_world_size
-from medosjepa.training.run_folder import MODEL_INPUT, RunFolder, TrainState
+from medosjepa.training.run_folder import RunFolder
+from medosjepa.training.run_record import MODEL_INPUT, TrainState
 from medosjepa.training.schedule import progress_of
 from medosjepa.video.fingerprint import fingerprint
 from medosjepa.video.stereo import boxes_in_eye

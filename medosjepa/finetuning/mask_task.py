@@ -33,7 +33,8 @@ from medosjepa.segmenter.loss import class_weights, mask_losses
 from medosjepa.segmenter.model import Segmenter
 from medosjepa.segmenter.starting import start_decoder
 from medosjepa.segmenter.views import Example, MaskBatch, Views
-from medosjepa.training.run_folder import RunFolder, TrainState
+from medosjepa.training.run_folder import RunFolder
+from medosjepa.training.run_record import TrainState
 from medosjepa.training.saving import save_weights
 from medosjepa.training.schedule import LRSchedule
 from medosjepa.training.trainer import Task, Trainer

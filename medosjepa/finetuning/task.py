@@ -23,6 +23,7 @@ from medosjepa.datasets.episode import Dataset, class_indices, row_error
 from medosjepa.datasets.forecasts import closing_steps, forecast_targets, possible_forecasts
 from medosjepa.datasets.inputs import signals_at, warn_of_unmatched_inputs
 from medosjepa.datasets.labels import make_vocabulary
+from medosjepa.datasets.patients import patient_numbers
 from medosjepa.datasets.splits import Fold
 from medosjepa.evaluation.by_class import class_names
 from medosjepa.evaluation.leakage import marked_videos
@@ -51,7 +52,8 @@ from medosjepa.medos.model import MedOS
 from medosjepa.reporting import sections
 from medosjepa.reporting.page import Page
 from medosjepa.training.out_of_memory import explain_out_of_memory
-from medosjepa.training.run_folder import RunFolder, TrainState
+from medosjepa.training.run_folder import RunFolder
+from medosjepa.training.run_record import TrainState
 from medosjepa.training.saving import is_our_file, mark_finished, read_header, save_weights
 from medosjepa.training.schedule import LRSchedule, layerwise_decay
 from medosjepa.training.tensorboard import TensorBoardLog
@@ -183,9 +185,10 @@ class FinetuneTask:
 
         def validate(train_state: TrainState) -> dict[str, float]:
             if train_state.step and not (is_settled and len(self._train) > 1):
+                patients = patient_numbers([video.episode for video in self._val])
                 held_out = [
-                    each
-                    for video in self._val
+                    (patient, each)
+                    for patient, video in zip(patients, self._val, strict=True)
                     for each in hold_out(model, video, self._feature_chunks(model, video))
                 ]
                 calibrate(model.calibration, held_out)

@@ -18,10 +18,10 @@ from medosjepa.medos.answers import Answers
 from medosjepa.medos.calibration import DIRECT_SHARES, Calibration
 from medosjepa.medos.course.learned import Course
 from medosjepa.medos.course.step_chain import ChainInference
-from medosjepa.medos.heads import Readout
+from medosjepa.medos.heads import HeatmapHead, Readout, waypoint_readout
 from medosjepa.medos.layers import first_output, transformer, zero_linear
 from medosjepa.medos.memory import LeakyMemory, Recall
-from medosjepa.medos.model import MedOS, new_parts
+from medosjepa.medos.model import MedOS, direct_width, new_parts
 from medosjepa.medos.network import HeadOutputs, Observation, Parts, input_widths
 from medosjepa.medos.system1 import System1
 
@@ -40,11 +40,21 @@ def design_2_parts(config: MedOSConfig, fused: int = 1) -> Parts:
     """Its System 1 takes `fused` vectors of the fusion's width."""
     sizes, inputs = config.heads, input_widths(config)
     kind = LeakyMemory if sizes.system2 else _MeanOnlyMemory
-    parts = new_parts(config, sizes.slow_width if sizes.system2 else 0, has_kernel=False)
-    parts = with_wider_readouts(parts, ["action"], -2 * config.backbone.width)
-    parts = with_wider_readouts(parts, ["risk"], -1)
+    vocabulary, parts = config.vocabulary, new_parts(config)
+    # The deep read-outs take both systems' states, but for the risk's.
+    state = sizes.fast_width + (sizes.slow_width if sizes.system2 else 0)
+    direct = direct_width(config)
+    readouts = {
+        head: waypoint_readout(state, vocabulary.tools)
+        if head == "waypoints"
+        else Readout(sizes.fast_width if head == "risk" else state, direct, len(each.deep.bias))
+        for head, each in parts.readouts.items()
+    }
     return replace(
         parts,
+        readouts=readouts,
+        heatmap=parts.heatmap and HeatmapHead(config.backbone.width, state),
+        kernel=None,
         memory=partial(kind, config.vocabulary.sample_rate, scales=_TIME_SCALES),
         system1=System1(fused * sizes.fast_width, inputs["vitals"], inputs["robot"], 0, sizes),
         clock=None,

@@ -148,13 +148,18 @@ def _with_channel(answer: Tensor | None) -> Tensor | None:
     return None if answer is None else answer[:, None]
 
 
-def new_parts(config: MedOSConfig, slow_width: int = 0, has_kernel: bool = True) -> Parts:
-    """Untrained parts for the vocabulary's heads, less those that the settings ablate.
+def direct_width(config: MedOSConfig) -> int:
+    """The inputs that the linear read-outs share.
 
-    Args:
-        slow_width: further columns of the state that the deep read-outs take.
-        has_kernel: if false, the step's linear read-out takes the CLS token as it is.
+    They are the CLS token, the present motion, two summaries of earlier motion, and the rest.
     """
+    inputs = input_widths(config)
+    others = sum(inputs[name] for name in ("vitals", "robot", "context", "signals"))
+    return config.backbone.width + 3 * MOTION_FEATURES + others
+
+
+def new_parts(config: MedOSConfig) -> Parts:
+    """Untrained parts for the vocabulary's heads, less those that the settings ablate."""
     vocabulary = config.vocabulary
     heads: tuple[str, ...] = vocabulary.heads
     sizes = config.heads
@@ -163,26 +168,24 @@ def new_parts(config: MedOSConfig, slow_width: int = 0, has_kernel: bool = True)
     steps = len(vocabulary.steps)
     actions = len(vocabulary.actions) + instrument_count(vocabulary)
     has_world = "world" in heads
-    systems_width = sizes.fast_width + slow_width
     facts = inputs["context"] + inputs["signals"]
-    # The CLS token, the present motion and two summaries of earlier motion, and the other inputs.
-    direct_width = width + 3 * MOTION_FEATURES + inputs["vitals"] + inputs["robot"] + facts
+    direct = direct_width(config)
     world_actions = vocabulary.tools * MOVEMENT or OWN_MOTION + recognised_width(vocabulary)
     chain = StepChain(steps) if "step" in heads else None
-    has_kernel &= "step" in heads and "picture" not in vocabulary.without
-    step_width = direct_width + (KERNEL_FEATURES - width if has_kernel else 0)
+    has_kernel = "step" in heads and "picture" not in vocabulary.without
+    step_width = direct + (KERNEL_FEATURES - width if has_kernel else 0)
     corrected = corrected_widths(vocabulary) if sizes.system2 and sizes.memory else {}
     seen = sum(seen_widths(vocabulary)) + observed_width(config) + CLOCKS
 
     def readouts() -> dict[str, Readout]:
         shapes = {
-            "step": (systems_width, step_width, steps),
-            "action": (systems_width, direct_width + 2 * width, actions),
-            "risk": (sizes.fast_width, direct_width + 1, 1),
+            "step": (sizes.fast_width, step_width, steps),
+            "action": (sizes.fast_width, direct + 2 * width, actions),
+            "risk": (sizes.fast_width, direct + 1, 1),
         }
         made = {head: Readout(*shape) for head, shape in shapes.items() if head in heads}
         if "waypoints" in heads:
-            made["waypoints"] = waypoint_readout(systems_width, vocabulary.tools)
+            made["waypoints"] = waypoint_readout(sizes.fast_width, vocabulary.tools)
         return made
 
     return Parts(
@@ -192,7 +195,7 @@ def new_parts(config: MedOSConfig, slow_width: int = 0, has_kernel: bool = True)
         clock=Standardise(1) if "risk" in heads else None,
         kernel=KernelFeatures(width) if has_kernel else None,
         readouts=readouts(),
-        heatmap=HeatmapHead(width, systems_width) if "heatmap" in heads else None,
+        heatmap=HeatmapHead(width, sizes.fast_width) if "heatmap" in heads else None,
         belief=BeliefState(width, sizes.state_width) if has_world else None,
         world=WorldModel(world_actions, sizes) if has_world else None,
         step_chain=chain,

@@ -6,7 +6,7 @@ import math
 from torch import nn
 
 from medosjepa.mcjepa.model import MCJEPA
-from medosjepa.training.run_folder import Kept, TrainState
+from medosjepa.training.run_record import Kept, TrainState
 
 # In points of `frame_order`. With one held-out operation it has swung by 8 between the scorings of
 # a run that improved throughout. It shrinks with the root of their number.

@@ -28,7 +28,8 @@ from medosjepa.pretraining.validation import diagnose
 from medosjepa.reporting.page import REPORT_FILE
 from medosjepa.training.batch_size import fit_batch_to_world_size
 from medosjepa.training.out_of_memory import explain_out_of_memory
-from medosjepa.training.run_folder import MODEL_INPUT, TEACHER_INPUT, RunFolder, TrainState
+from medosjepa.training.run_folder import RunFolder
+from medosjepa.training.run_record import MODEL_INPUT, TEACHER_INPUT, TrainState
 from medosjepa.training.saving import mark_finished, read_header
 from medosjepa.training.schedule import progress_of
 

@@ -39,7 +39,8 @@ from medosjepa.reporting import sections
 from medosjepa.reporting.page import Page
 from medosjepa.segmenter.model import DECODER, Segmenter
 from medosjepa.segmenter.self_taught import teach_itself
-from medosjepa.training.run_folder import RunFolder, TrainState
+from medosjepa.training.run_folder import RunFolder
+from medosjepa.training.run_record import TrainState
 from medosjepa.training.saving import save_weights
 from medosjepa.training.schedule import progress_of
 from medosjepa.training.trainer import Task, Trainer

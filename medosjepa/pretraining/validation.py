@@ -19,7 +19,7 @@ from medosjepa.motion.metrics import end_point_error
 from medosjepa.pretraining.data.shuffle_buffer import Clips
 from medosjepa.synthetic.layered_pairs import scene_pairs
 from medosjepa.synthetic.warped_pairs import known_pairs
-from medosjepa.training.run_folder import TrainState
+from medosjepa.training.run_record import TrainState
 from medosjepa.video.images import titled_grid, write_image
 from medosjepa.video.tensors import to_array, to_pixels
 

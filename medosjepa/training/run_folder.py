@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import yaml
 from filelock import AcquireReturnProxy, FileLock, Timeout
-from pydantic import BaseModel, Field
 
 from medosjepa.compute.distributed import current_dist_context
 from medosjepa.core.constants import RUN_MARKER
@@ -31,12 +30,16 @@ from medosjepa.core.storage.files import (
     write_atomically,
 )
 from medosjepa.core.text import counted
+from medosjepa.training.run_record import (
+    FORMAT_VERSION,
+    MODEL_INPUT,
+    TEACHER_INPUT,
+    RunRecord,
+    TrainState,
+)
 from medosjepa.training.saving import is_our_file
 from medosjepa.training.schedule import progress_of
 
-FORMAT_VERSION = 3
-MODEL_INPUT = "model:"  # in a run's inputs, the prefix of the hash of its starting weights
-TEACHER_INPUT = "teacher:"  # the same, for its teacher's weights
 _KEPT_CHECKPOINTS = 2  # the older one serves if the newest is damaged
 # A resumed run keeps these unless the user gives others. The batch size is among them because it
 # may have been fitted to a GPU. The other speed settings follow the present machine.
@@ -46,41 +49,6 @@ _TRAINING_COMMANDS = ("pretrain", "finetune")  # the other kinds of run hold run
 
 # Takes a run's folder and the content of its record, and returns that in today's format.
 Upgrade = Callable[[Path, dict[str, Any]], dict[str, Any]]
-
-
-class Kept(BaseModel):
-    """A pretraining run's latest scoring that was not clearly worse than its best."""
-
-    step: int
-    scores: dict[str, float | None]
-    best_order: float  # the highest `frame_order` of any scoring so far
-    is_the_model: bool = False  # whether a later scoring was rejected
-
-
-class TrainState(BaseModel):
-    """A run's counters and validation scores, as they are saved with each checkpoint."""
-
-    step: int = 0
-    seconds: float = 0.0  # of training, over all commands on this run
-    skipped_steps: int = 0  # those whose loss or gradient was not finite
-    first_scores: dict[str, float | None] = {}  # at step 0; None stands for a non-finite score
-    scores: dict[str, float | None] = {}  # the latest
-    kept: Kept | None = None  # None if no held-out score chooses the model
-
-
-class RunRecord(BaseModel):
-    """The content of the JSON file that marks a folder as a run."""
-
-    format_version: int = FORMAT_VERSION
-    command: str
-    settings: dict[str, Any]
-    inputs: list[str]  # hashes of the data and the starting weights
-    # `standing` is the stored name of the train state, here and in checkpoints. This one is that
-    # of the last save, or None if nothing is saved yet.
-    standing: TrainState | None = None
-    defaults: dict[str, str] = {}  # the `preset` and `init` that the first command chose by itself
-    # Why the run cannot train on, as an error message. `Upgrade` sets it, and it is never stored.
-    closed: str | None = Field(default=None, exclude=True)
 
 
 def _has_input(inputs: Collection[str], prefix: str) -> bool:

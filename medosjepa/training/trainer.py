@@ -19,7 +19,8 @@ from medosjepa.core.settings.config import TrainingConfig
 from medosjepa.training.clock import TrainingClock
 from medosjepa.training.meters import LossMeter
 from medosjepa.training.optimiser import Optimiser
-from medosjepa.training.run_folder import RunFolder, TrainState
+from medosjepa.training.run_folder import RunFolder
+from medosjepa.training.run_record import TrainState
 from medosjepa.training.schedule import LRSchedule, progress_of, rate_factor
 from medosjepa.training.steps.agreement import StepCheck
 from medosjepa.training.steps.cpu_streams import Branches, TwoStreamStep, has_spare_cores

@@ -23,6 +23,11 @@ def test_help_does_not_import_torch():
     assert "Usage" in shown.stdout and "typer" in shown.stderr and "torch" not in shown.stderr
 
 
+def test_tables_need_no_torch():
+    script = "import sys, medosjepa; medosjepa.table; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
+
+
 @pytest.mark.parametrize(
     ("given", "spins"),
     [({}, "1000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "active"}, "None")],

@@ -13,7 +13,7 @@ import medosjepa
 from medosjepa.core.settings.finetuning import FinetuneConfig
 from medosjepa.datasets.episode import Episode, Signals
 from medosjepa.datasets.splits import Fold, draw_training_videos
-from medosjepa.training.run_folder import FORMAT_VERSION, RunRecord
+from medosjepa.training.run_record import FORMAT_VERSION, RunRecord
 
 KEY = "step_accuracy"
 NAME = "=a_b & [50%] $\\x$ <i>|#--"

@@ -149,10 +149,10 @@ def test_the_written_table_keeps_the_patients_without_their_names(command):
 
 
 def test_inner_folds_and_probes_hold_out_whole_patients(run, monkeypatch):
-    from medosjepa.finetuning.held_out import inner_folds
+    from medosjepa.finetuning.held_out import calibrating, inner_folds
 
     sheet()
-    trained = []
+    trained, voters = [], set()
     training_set = inner_folds.TrainingSet
 
     def recording(videos, *arguments):
@@ -160,12 +160,13 @@ def test_inner_folds_and_probes_hold_out_whole_patients(run, monkeypatch):
         return training_set(videos, *arguments)
 
     monkeypatch.setattr(inner_folds, "TrainingSet", recording)
+    monkeypatch.setattr(calibrating, "clearly_best", lambda rows, *_: voters.add(len(rows)) or 0)
     monkeypatch.setattr(inner_folds, "_MIN_STEPS", 1)
     monkeypatch.setattr("medosjepa.finetuning.held_out.teaching._MIN_STEPS", 2)
     quiet = medosjepa.Observer()
     quiet.warn = lambda message: None
     medosjepa.finetune("set", model=run, steps=2, batch_size=4, observer=quiet)
-    assert trained == [["b", "e"], ["a", "c"]]
+    assert trained == [["b", "e"], ["a", "c"]] and voters == {2}
     assert medosjepa.probe("set", model=run, observer=quiet).folds == 3
 
 

@@ -30,22 +30,26 @@ _SCORED_SAMPLES = 300  # of each pass
 
 
 @torch.no_grad()
-def calibrate(calibration: Calibration, videos: Sequence[HeldOut]) -> None:
-    """Choose each number by its loss on `hold_out`'s passes. Without labels for it, it is kept."""
+def calibrate(calibration: Calibration, passes: Sequence[tuple[int, HeldOut]]) -> None:
+    """Choose each number by its loss on `hold_out`'s passes, which come with their patients.
+
+    Without labels for it, a number is kept.
+    """
     calibration["is_fitted"] = 1.0
     for head in ("action", "risk", "waypoints"):
-        if labelled := [video for video in videos if video.labels.counts.get(head)]:
+        if labelled := [video for _, video in passes if video.labels.counts.get(head)]:
             losses = [[_loss(video, head, share) for share in _SHARES] for video in labelled]
             calibration[DIRECT_SHARES[head]] = _best(_SHARES, losses)
     # A video whose steps are all unknown to the model says nothing either.
     with_steps = [
-        each for each in videos if "step" in each.outputs.readouts and (each.labels.step >= 0).any()
+        (patient, each)
+        for patient, each in passes
+        if "step" in each.outputs.readouts and (each.labels.step >= 0).any()
     ]
     if with_steps:
-        before = np.cumsum([0, *(each.labels.lengths[0] for each in with_steps)])
-        _calibrate_steps(
-            calibration, [*map(_Steps, with_steps[: int(np.sum(before < _MAX_SAMPLES))])]
-        )
+        before = np.cumsum([0, *(each.labels.lengths[0] for _, each in with_steps)])
+        patients, videos = zip(*with_steps[: int(np.sum(before < _MAX_SAMPLES))], strict=True)
+        _calibrate_steps(calibration, [*map(_Steps, videos)], np.array(patients))
 
 
 def describe_blend(model: MedOS) -> str:
@@ -114,7 +118,7 @@ class _Steps:
         return torch.stack([each.sum(-1).mean(-1) for each in errors], -1).nan_to_num(2).numpy()
 
 
-def _calibrate_steps(calibration: Calibration, videos: list[_Steps]) -> None:
+def _calibrate_steps(calibration: Calibration, videos: list[_Steps], patients: np.ndarray) -> None:
     typical_seconds = float(np.median([video.typical_seconds for video in videos]))
     fixed_share = videos[0].video.model.config.heads.direct_share
     shares = _SHARES.tolist() if fixed_share is None else [fixed_share]
@@ -124,18 +128,18 @@ def _calibrate_steps(calibration: Calibration, videos: list[_Steps]) -> None:
         seconds = [fraction * typical_seconds for fraction in fractions]
         return np.array([each.briers(each.filtered(shares, memory, seconds)[0]) for each in videos])
 
-    def by_video(table: np.ndarray) -> np.ndarray:
-        """(videos, candidates), each at its best temperature. A video has two passes in a row."""
+    def by_patient(table: np.ndarray) -> np.ndarray:
+        """(patients, candidates), each at its best temperature."""
         losses = table[:, range(table.shape[1]), table.mean(0).argmin(1)]
-        return np.add.reduceat(losses, range(0, len(losses), 2))
+        return np.array([losses[patients == each].mean(0) for each in np.unique(patients)])
 
     memory, fraction = _FORGETFUL
-    whole = by_video(briers(shares[-1:], 1.0, _EVIDENCE))
-    if whole.mean(0).min() <= by_video(briers(shares[-1:], memory, [fraction])).mean():
+    whole = by_patient(briers(shares[-1:], 1.0, _EVIDENCE))
+    if whole.mean(0).min() <= by_patient(briers(shares[-1:], memory, [fraction])).mean():
         usual = _EVIDENCE.index(USUAL_EVIDENCE)
         memory, fraction = 1.0, _EVIDENCE[clearly_best(whole, usual, _CONFIDENCE)]
     table = briers(shares, memory, [fraction])
-    chosen = clearly_best(by_video(table), len(shares) - 1, _CONFIDENCE)
+    chosen = clearly_best(by_patient(table), len(shares) - 1, _CONFIDENCE)
     share, seconds = shares[chosen], fraction * typical_seconds
     calibration["step_memory"] = memory
     calibration["direct_share_step"] = share

@@ -14,7 +14,7 @@ def clearly_best(losses: np.ndarray, default: int, confidence: float) -> int:
         confidence: the test's, one-sided.
     """
     best = int(losses.mean(0).argmin())
-    if len(losses) == 1:  # the user has set this one video aside to decide
+    if len(losses) == 1:  # the user has set this one patient aside to decide
         return best
     gains = losses[:, default] - losses[:, best]
     standard_error = gains.std(ddof=1) / len(gains) ** 0.5

@@ -48,10 +48,8 @@ def fit_on_inner_folds(
     if not passes:
         return False
     # The folds take turns, as only so many passes are used.
-    calibrate(
-        model.calibration,
-        [each for _, each in sorted(passes, key=lambda pair: pair[0]) if each.is_whole],
-    )
+    in_turns = sorted(passes, key=lambda pair: pair[0])
+    calibrate(model.calibration, [(patient, each) for patient, each in in_turns if each.is_whole])
     heads = corrected_widths(model.config.vocabulary)
     passes = [pair for pair in passes if corrected_widths(pair[1].model.config.vocabulary) == heads]
     for inner in {each.model for _, each in passes}:

@@ -12,7 +12,8 @@ from medosjepa.core.storage.files import write_atomically
 from medosjepa.core.text import first_few
 from medosjepa.preparing.cases import Cases
 from medosjepa.preparing.thinning import Selection
-from medosjepa.training.run_folder import MODEL_INPUT, TEACHER_INPUT, RunFolder
+from medosjepa.training.run_folder import RunFolder
+from medosjepa.training.run_record import MODEL_INPUT, TEACHER_INPUT
 
 FOOTAGE_FILE = "footage.json"
 
