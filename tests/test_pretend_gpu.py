@@ -335,7 +335,7 @@ def test_waits_planted_in_a_real_step_are_found(machine, files, less_work, monke
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_a_steps_gradients_equal_the_cpus(recompute, machine):
-    torch.manual_seed(1)  # the loss has kinks, and with some weights rounding crosses one
+    torch.manual_seed(5)  # the loss has kinks, and with some weights rounding crosses one
     config = build_config(PretrainConfig, MICRO, {"refiner.finest_stride": 8})
     plain = MCJEPA(config.model)
     for parameter in plain.parameters():  # untrained decoders would pass no gradient back

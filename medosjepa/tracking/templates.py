@@ -88,14 +88,14 @@ def align(templates: Tensor, levels: list[Tensor], pose: Pose) -> tuple[Pose, Te
             step = torch.linalg.solve_ex(hessian, weighted @ residuals.flatten(1)[..., None]).result
             places = places - (shapes @ step[:, :2])[..., 0]
             shapes = shapes @ (identity - step[:, 2:].view(-1, 2, 2) / (_RADIUS * spacing))
-    return Pose(places, shapes), (prior * errors.log1p()).sum((1, 2))
+    return Pose(places, shapes), (prior * (1 + errors).log()).sum((1, 2))
 
 
 def contrasts(templates: Tensor) -> Tensor:
     """The error, (N,), that each template would have on a blank of its mean colour."""
     colours, _, _, weights = templates[:, -1].split(3, 2)
     deviations = colours - (colours * weights).sum(1, keepdim=True)
-    return (weights * (deviations.square().sum(2, True) / _OUTLIER**2).log1p()).sum((1, 2))
+    return (weights * (1 + deviations.square().sum(2, True) / _OUTLIER**2).log()).sum((1, 2))
 
 
 def _offsets(device: torch.device) -> Tensor:

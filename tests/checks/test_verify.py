@@ -50,9 +50,9 @@ def test_a_working_gpu_passes_and_its_speed_and_memory_are_printed(command, smal
 
 
 def test_rounding_alone_does_not_fail_the_model_that_users_check():
-    with pretend_gpu((7, 5)):  # its attention rounds otherwise than the CPU's
-        (check,) = device_checks.check_against_cpu(torch.device("cuda:0"))
-    assert max(check.errors.values()) < 1e-3
+    with pretend_gpu():  # its attention rounds otherwise than the CPU's
+        exact, rounded = device_checks.check_against_cpu(torch.device("cuda:0"))
+    assert max(exact.errors.values()) < 1e-3 and max(rounded.errors.values()) < 0.25
 
 
 def test_a_quick_check_compiles_nothing_and_a_stopped_one_has_shown_its_results(

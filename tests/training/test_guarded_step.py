@@ -91,7 +91,7 @@ def test_a_faulty_compiler_costs_one_line_and_changes_no_weight(name, train, eag
 
 @pytest.mark.parametrize(
     ("fault", "is_kept"),
-    [(lambda tokens: tokens.bfloat16().float(), True), (FAULTS["wrong gradient"][0], False)],
+    [(lambda tokens: (1.003 * tokens.float()).bfloat16(), True), (FAULTS["wrong gradient"][0], False)],
 )
 def test_in_bfloat16_other_rounding_is_told_from_a_wrong_gradient(
     fault, is_kept, train, monkeypatch
@@ -217,7 +217,7 @@ def test_a_faulty_graph_costs_one_line(cause, on_gpu, eager_on_gpu, monkeypatch)
 
     faults = {
         "not finite": (graphs.Graph, "replay", replay_wrongly),
-        "memory": ("medosjepa.training.steps.cuda_graph.free_bytes", lambda _: 0),
+        "memory": ("medosjepa.compute.cuda_graphs.free_bytes", lambda _: 0),
         "synchronizing": ("medosjepa.pretraining.loss.weighted_loss", waiting_loss),
     }
     monkeypatch.setattr(*faults[cause])
