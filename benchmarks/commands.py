@@ -5,7 +5,8 @@ usage: commands.py RUN [NAME...] [--against CHECKOUT]
 RUN is an adapted DINOv2-S with a segmenter. The small video is 2 s of 640x360, and the large one
 32 s. The small pictures are 64x64, and the large ones 854x480. A command's time includes its start,
 and a call's does not. Nothing is cached. A peer is a plain script, in a process of its own.
-CHECKOUT is another version of the package, whose commands are timed too. Use a quiet machine.
+CHECKOUT is another version of the package, whose commands are timed too. It must be able to open
+RUN, and it makes the model for `predict`. Use a quiet machine.
 """
 
 import argparse
@@ -81,7 +82,7 @@ def cases(run: str, size: str) -> dict[str, Case]:
     }
 
 
-def make_inputs(run: str) -> None:
+def make_inputs(run: str, checkout: str) -> None:
     for index, name in enumerate(CLIPS):
         with medosjepa.open_video(data_folder() / "archive" / f"{name}.mp4") as video:
             frames = [video[number] for number in range(len(video))]
@@ -92,9 +93,8 @@ def make_inputs(run: str) -> None:
     for size, (_, picture) in SIZES.items():
         for index in range(2):
             write_image(Path(f"{size}-{index}.png"), resize_pixels(frames[3 * index], picture))
-    medosjepa.finetune(
-        "small", model=run, test="case1", steps=1, out="small-tuned", observer=Silent()
-    )
+    flags = ["--model", run, "--test", "case1", "--steps", 1, "--out", "small-tuned"]
+    python("-m", "medosjepa", "finetune", "small", *flags, checkout=checkout)
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -135,7 +135,7 @@ def main() -> None:
     options = parser.parse_args()
     outs = (f"out{number}" for number in itertools.count())
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-        make_inputs(options.run)
+        make_inputs(options.run, options.against or "")
         for size in SIZES:
             for name, case in cases(options.run, size).items():
                 if name in options.names or not options.names:

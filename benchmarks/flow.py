@@ -4,6 +4,7 @@ An error is the end-point error in pixels where the truth is known, as the mean 
 A pair's folder has two PNG files, in order by name, and a .flo file. `near` and `far` have 16 pairs
 each at 224 px: a frame that is deformed by a known field, under a shaft that moves by itself. `far`
 adds a camera jump of up to 32 px. KITTI has one pair, and Middlebury four. OpenCV gets grey images.
+`round` has 64 such pairs of other patients' frames, in a round view with black corners.
 RAFT-small is torchvision's, at 12 iterations.
 """
 
@@ -24,7 +25,8 @@ from torch import Tensor
 from torchvision.models.optical_flow import raft_small
 
 import medosjepa
-from medosjepa.compute.ops import in_bounds_mask, magnitude, masked_mean, warp
+from medosjepa.compute.augment import Frames
+from medosjepa.compute.ops import in_bounds_mask, magnitude, masked_mean, pixel_grid, warp
 from medosjepa.compute.rng import BatchRNG
 from medosjepa.core.settings.config import QUALITIES, Quality
 from medosjepa.core.settings.pretraining import PretrainConfig
@@ -32,7 +34,7 @@ from medosjepa.motion.files import read_flow
 from medosjepa.motion.metrics import end_point_error
 from medosjepa.pretraining.data.sampler import TextureSampler
 from medosjepa.synthetic.layered_pairs import scene_pairs
-from medosjepa.synthetic.warped_pairs import KnownPairs
+from medosjepa.synthetic.warped_pairs import KnownPairs, known_pairs
 from medosjepa.video.frames import Pixels, resize_pixels
 from medosjepa.video.images import read_image, write_image
 from medosjepa.video.tensors import to_pixels, to_tensor
@@ -111,6 +113,17 @@ def generated_pairs() -> KnownPairs:
     )
 
 
+def round_view_pairs() -> KnownPairs:
+    generator = np.random.default_rng(0)
+    paths = generator.choice(sorted(data_folder().glob("endoscapes/images/*.jpg")), 64, False)
+    frames = to_tensor([resize_pixels(read_image(path), (224, 224)) for path in paths], CPU)
+    radii = torch.tensor(generator.uniform(112, 150, (64, 1, 1, 1))).float()
+    frames = frames * (magnitude(pixel_grid(224, 224, CPU) - 112) < radii)
+    frames = torch.nn.functional.pad(frames, [24] * 4, mode="reflect")
+    below, above = (Frames(each, torch.ones_like(each[:, :1])) for each in (frames, frames.flip(0)))
+    return known_pairs(BatchRNG(CPU, 0), below, above, 224, 0.15)
+
+
 def generated_error(method: Method, scenes: KnownPairs) -> float:
     flows = torch.cat(list(map(method, to_pixels(scenes.first), to_pixels(scenes.second))))
     return round(end_point_error(flows, scenes.flow, in_bounds_mask(scenes.flow)), 3)
@@ -144,14 +157,15 @@ def real_errors(method: Method, pairs: list[Pair]) -> dict[str, float]:
     return {"photometric": photometric, "forward_backward": forward_backward}
 
 
-def median_seconds(method: Method, pair: Pair) -> float:
+def median_seconds(timed: dict[str, Method], pair: Pair) -> dict[str, float]:
+    """The methods take turns, so that a busy moment slows them alike."""
     first, second = (resize_pixels(image, TIMED_SIZE) for image in pair)
-    times = []
-    for _ in range(3):
+    times: dict[str, list[float]] = {name: [] for name in timed}
+    for _, (name, method) in itertools.product(range(9), timed.items()):
         started = time.perf_counter()
         method(first, second)
-        times.append(time.perf_counter() - started)
-    return round(float(np.median(times)), 3)
+        times[name].append(time.perf_counter() - started)
+    return {name: round(float(np.median(each)), 3) for name, each in times.items()}
 
 
 def raft() -> Method:
@@ -189,17 +203,15 @@ def main() -> None:
         for name, method in chosen.items():
             report(name, point_scores(method) | jump_scores(method))
     if "errors" in options.scores:
-        scenes = generated_pairs()
+        made = {"generated": generated_pairs(), "round": round_view_pairs()}
         sets = FLOW_SETS | {"kitti": "kitti"}
         for name, method in chosen.items():
             figures = {label: known_error(method, pattern) for label, pattern in sets.items()}
-            figures["generated"] = generated_error(method, scenes)
+            figures |= {label: generated_error(method, each) for label, each in made.items()}
             report(name, figures | real_errors(method, pairs))
     if "speed" in options.scores:
         timed = chosen | {"RAFT-small": raft()}
-        report(
-            "seconds", {name: median_seconds(method, pairs[0]) for name, method in timed.items()}
-        )
+        report("seconds", median_seconds(timed, pairs[0]))
         report("1920x1080", {"peak_gb": full_hd_memory(options.model, pairs[0])})
 
 

@@ -9,18 +9,22 @@ from torch import nn
 
 from medosjepa.core.constants import RUN_MARKER
 from medosjepa.core.model_card import FORMAT_VERSION, WEIGHTS_FILE
+from medosjepa.core.settings.config import Quality
 from medosjepa.core.settings.medos import MedOSConfig
 from medosjepa.formats.design_1 import Design1
 from medosjepa.formats.design_2 import Design2
 from medosjepa.formats.patch_attention import WithPatchAttention
-from medosjepa.mcjepa.flow.quality import QUALITY_PRESETS, QualityPreset
+from medosjepa.mcjepa.flow.quality import QualityPreset
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.model import MedOS
 
 FIRST_STARTER = "starter-1"  # the starter of format 1, from which stored runs and embeddings came
-_STANDARD_FLOW_2 = QualityPreset(
-    max_patches=700, max_pixels=120_000, iteration_budget=62_000, max_iterations=4, max_rounds=1
-)
+_FLOW_PRESETS_2: dict[Quality, QualityPreset] = {
+    # The patches, the pixels, the iterations' budget and their limit, and the rounds.
+    "fast": QualityPreset(120, 12_000, 2_000, 2, 0),
+    "standard": QualityPreset(700, 120_000, 62_000, 4, 1),
+    "best": QualityPreset(1000, 2_400_000, 700_000, 6, 3),
+}
 
 
 class _RemovedHeadSettings(BaseModel):
@@ -63,11 +67,11 @@ def medos_for(header: dict[str, Any], config: MedOSConfig) -> MedOS:
 
 
 def keep_flow_budgets(model: nn.Module, header: dict[str, Any]) -> None:
-    """Give a model with this header the `standard` flow of its own release."""
+    """Give a model with this header the flow of its own release."""
     if header["format_version"] == 2:
         for part in model.modules():
             if isinstance(part, MCJEPA):
-                part.guided_presets = QUALITY_PRESETS | {"standard": _STANDARD_FLOW_2}
+                part.guided_presets = _FLOW_PRESETS_2
 
 
 def _record_shows_a_kill(folder: Path) -> bool:

@@ -19,7 +19,7 @@ from medosjepa.mcjepa.encoder import SharedEncoder
 from medosjepa.mcjepa.flow.full_size import finest_size, flow_at_size, resized
 from medosjepa.mcjepa.flow.head import PyramidalFlowHead
 from medosjepa.mcjepa.flow.local_search import blend_by_matching_cost
-from medosjepa.mcjepa.flow.matching import Guide, token_similarity
+from medosjepa.mcjepa.flow.matching import Guide, token_similarity, without_black_matches
 from medosjepa.mcjepa.flow.quality import QUALITY_PRESETS, UNGUIDED_PRESETS, QualityPreset
 from medosjepa.mcjepa.flow.refiner import Refiner
 from medosjepa.mcjepa.flow.variational import variational_refine
@@ -237,8 +237,11 @@ class MCJEPA(nn.Module):
             raise ValueError("this model has no flow head")
         taps = taps or self.flow_taps(images)
         similarity, guide = self._matches(taps, target_index)
-        uses_head = preset is None or preset.uses_head
-        patch_flows, features = self._patch_flows(taps, target_index, guide, uses_head)
+        if guide and preset and not preset.uses_head:
+            start = without_black_matches(guide.flow, images[: len(target_index)])
+            patch_flows, features = [start], list[Tensor]()
+        else:
+            patch_flows, features = self._patch_flows(taps, target_index, guide)
         searching = preset.searching_iterations if preset else math.inf
         refined = self.refiner(
             images, target_index, patch_flows[-1], finest_stride, iterations, guide, searching
@@ -254,10 +257,10 @@ class MCJEPA(nn.Module):
         return similarity, Guide.of(similarity)
 
     def _patch_flows(
-        self, taps: list[Tensor], target_index: Tensor, guide: Guide | None, uses_head: bool = True
+        self, taps: list[Tensor], target_index: Tensor, guide: Guide | None
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The flow head's answer. Without one, the matches are the flow."""
-        if uses_head and self.config.flow_width:
+        if self.config.flow_width:
             return self.flow_head(taps, target_index, guide)
         assert guide is not None
         return [guide.flow], []

@@ -40,9 +40,9 @@ class SalienceHead(nn.Module):
 
     def _batch_moments(self, patches: Tensor) -> tuple[Tensor, Tensor]:
         """Each channel's mean and variance over all ranks, which also update the running ones."""
-        rows = patches.flatten(0, 2)
-        mean = all_reduce_mean_with_grad(rows.mean(0))
-        variance = all_reduce_mean_with_grad((rows - mean).square().mean(0))
+        own_variance, own_mean = torch.var_mean(patches, (0, 1, 2), correction=0)
+        mean = all_reduce_mean_with_grad(own_mean)
+        variance = all_reduce_mean_with_grad(own_variance + (own_mean - mean).square())
         with torch.no_grad():
             for running, new in ((self.mean, mean), (self.variance, variance)):
                 # A step that is not finite is skipped, and must leave no trace here either.

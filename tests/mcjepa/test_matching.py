@@ -4,7 +4,13 @@ import torch
 from medosjepa.compute.ops import pixel_grid
 from medosjepa.mcjepa.flow.chaining import chain, reliable_mask
 from medosjepa.mcjepa.flow.losses import matching_loss
-from medosjepa.mcjepa.flow.matching import Guide, matched_flow, read_maps, token_similarity
+from medosjepa.mcjepa.flow.matching import (
+    Guide,
+    matched_flow,
+    read_maps,
+    token_similarity,
+    without_black_matches,
+)
 
 from ..samples import as_tensor, texture
 
@@ -77,3 +83,13 @@ def test_a_link_that_lost_an_instrument_both_ways_is_not_reliable(device):
     mask = reliable_mask(first, second, still, still)
     assert not mask[..., 4:8, 4:8].any() and mask[..., 12:, :].all()
     assert not reliable_mask(second, second, still, still + 2).any()
+
+
+def test_a_black_patch_starts_with_the_cameras_motion_and_an_instrument_with_its_own(device):
+    flow = torch.ones(1, 2, 4, 4, device=device)
+    flow[..., 0, 0] = flow[..., 2, 2] = 3
+    images = torch.full((1, 3, 32, 32), 0.3, device=device)
+    images[..., :8, :6] = 0.02
+    expected = flow.clone()
+    expected[..., 0, 0] = 1
+    assert torch.equal(without_black_matches(flow, images), expected)

@@ -56,6 +56,12 @@ def test_an_instrument_that_jumps_across_the_picture_is_followed(device):
     assert flow[:, :30].abs().mean() < 0.2
 
 
+def test_a_real_views_black_corner_is_not_matched_with_another(real_data, device):
+    folder = real_data / "flow/far/06"
+    options = {"truth": folder / "truth.flo", "device": str(device)}
+    assert medosjepa.flow(folder / "a.png", folder / "b.png", **options).metrics["epe"] < 0.5
+
+
 def test_a_vit_with_no_flow_head_gets_the_starters_refiner(command, tmp_path, device):
     timm_folder("vit_small_patch14_reg4_dinov2", tmp_path / "public")
     pair = [save_image(tmp_path / f"{n}.png", pixels) for n, pixels in enumerate(panning(2))]

@@ -91,7 +91,10 @@ def test_a_faulty_compiler_costs_one_line_and_changes_no_weight(name, train, eag
 
 @pytest.mark.parametrize(
     ("fault", "is_kept"),
-    [(lambda tokens: (1.003 * tokens.float()).bfloat16(), True), (FAULTS["wrong gradient"][0], False)],
+    [
+        (lambda tokens: (1.003 * tokens.float()).bfloat16(), True),
+        (FAULTS["wrong gradient"][0], False),
+    ],
 )
 def test_in_bfloat16_other_rounding_is_told_from_a_wrong_gradient(
     fault, is_kept, train, monkeypatch

@@ -13,10 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from medosjepa.compute.ops import per_axis, pixel_grid, sample_at
+from medosjepa.mcjepa.flow.own_motion import scene_mask
 
 _SHARPNESS = 20  # the softmax's inverse temperature, on cosines
 _MIN_TAP_DEPTH = 4  # tokens after fewer blocks change with the light, much as pixels do
 _PLAIN_SIMILARITY = 0.6  # between patches of plain tissue
+_MAX_BLACK_SHARE = 0.5  # of a patch whose match starts the flow
 
 
 def token_similarity(taps: Sequence[Tensor], depths: Sequence[int], target_index: Tensor) -> Tensor:
@@ -72,6 +74,17 @@ def matched_flow(similarity: Tensor) -> Tensor:
     weights = (_SHARPNESS / 2 * near).masked_fill(~is_inside, -math.inf).softmax(2)
     places = torch.stack([(weights * x).sum(2), (weights * y).sum(2)], 1)
     return places.unflatten(2, (rows, columns)) - grid
+
+
+def without_black_matches(flow: Tensor, images: Tensor) -> Tensor:
+    """`matched_flow` with its median, the camera's motion, on the black patches of (N, 3, H, W).
+
+    One black corner of a scope's view matches any other as well as itself, and no pixel there
+    would lead the refiner back.
+    """
+    camera = flow.flatten(2).median(2).values[..., None, None]
+    scene = F.adaptive_avg_pool2d(scene_mask(images), (flow.shape[2], flow.shape[3]))
+    return torch.where(scene < 1 - _MAX_BLACK_SHARE, camera, flow)
 
 
 def read_maps(maps: Tensor, patches: Tensor, flows: Tensor, scale: Tensor | None = None) -> Tensor:
@@ -135,7 +148,7 @@ class Guide(NamedTuple):
         """This guide of the patch grid, on a finer grid of `size`."""
         rows, columns = self.flow.shape[2:]
         scale = per_axis(columns / size[1], rows / size[0], self.flow.device)
-        context = enlarged(self.context, size).clone()
+        context = enlarged(self.context, size)
         context[:, 2].fill_(min(math.log2(size[0] / rows), 3) / 2 - 1)
         flow = enlarged(self.flow, size) / scale
         return Guide(self.shortfalls, enlarged(self.patches, size), scale, flow, context)

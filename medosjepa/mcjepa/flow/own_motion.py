@@ -27,6 +27,11 @@ def own_motion(flow: Tensor, mask: Tensor) -> Tensor:
     return magnitude(fit_camera(flow, mask)[1]) * mask
 
 
+def scene_mask(images: Tensor) -> Tensor:
+    """(B, 1, H, W), 0 where (B, 3, H, W) in [0, 1] is as dark as a scope's surround, else 1."""
+    return (images.amax(1, keepdim=True) > _DARKEST_SCENE).float()
+
+
 def motion_summary(images: Tensor, flow: Tensor, seconds: float) -> dict[str, Tensor]:
     """The camera's motion and the instruments' own, as the (B,) columns that docs/files.md lists.
 
@@ -38,7 +43,7 @@ def motion_summary(images: Tensor, flow: Tensor, seconds: float) -> dict[str, Te
     height, width = flow.shape[-2:]
     shrink = max(width / _SUMMARY_WIDTH, 1)
     size = [max(round(side / shrink), 1) for side in (height, width)]
-    scene = (resize(images, size).amax(1, keepdim=True) > _DARKEST_SCENE).float()
+    scene = scene_mask(resize(images, size))
     camera, own = fit_camera(resize_flow(flow, size), scene)
     own = own * shrink
     (xx, xy), (yx, yy) = (camera[:, :, :2] / size[1]).permute(1, 2, 0)  # the flow's Jacobian

@@ -47,7 +47,6 @@ QUALITY_PRESETS: dict[Quality, QualityPreset] = {
     "fast": QualityPreset(
         max_patches=120, max_pixels=12_000, iteration_budget=2_000, max_iterations=2, max_rounds=0
     ),
-    # The flow head's gradient teaches the ViT. Its answer changed no score of the final flow.
     "standard": QualityPreset(
         max_patches=700,
         max_pixels=120_000,
@@ -66,11 +65,14 @@ QUALITY_PRESETS: dict[Quality, QualityPreset] = {
         iteration_budget=700_000,
         max_iterations=6,
         max_rounds=3,
+        uses_head=False,
     ),
 }
 # Without global matching the refiner must find long motion by itself, so it runs for longer.
 # Models of format 1 use these, and must keep giving the same flow, so they never change.
-_SEARCHING = replace(QUALITY_PRESETS["best"], always_filter=True, searching_iterations=3)
+_SEARCHING = replace(
+    QUALITY_PRESETS["best"], always_filter=True, searching_iterations=3, uses_head=True
+)
 UNGUIDED_PRESETS: dict[Quality, QualityPreset] = {
     "fast": replace(QUALITY_PRESETS["fast"], max_pixels=30_000, iteration_budget=8_000),
     "standard": replace(

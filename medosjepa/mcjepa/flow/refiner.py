@@ -184,7 +184,7 @@ class RefinementUnit(nn.Module):
         """Colour, normalised detail and learned features, (B, 11, H, W), of (B, 3, H, W)."""
         fixed = torch.cat([images * 4 - 2, normalise_contrast(images)], 1)
         learned = self.describe(fixed.contiguous(memory_format=torch.channels_last))
-        return torch.cat([fixed, learned.contiguous().float()], 1)
+        return torch.cat([fixed, learned.float()], 1)
 
     def forward(
         self, first: Tensor, second: Tensor, grid: Tensor, flow: Tensor, guide: Guide | None
