@@ -6,7 +6,7 @@ from functools import partial
 from typing import Literal, TypeVar
 
 import numpy as np
-from scipy import stats
+from scipy.special import stdtrit
 
 from medosjepa.core.scores import HEADLINE_SCORES, format_score, gain
 from medosjepa.evaluation.scoring import VideoScores, average
@@ -76,7 +76,7 @@ def jackknife_margin(*leave_one_out: Sequence[float]) -> float:
     if not variances.any():
         return 0.0
     shares = variances / variances.sum()
-    return float(stats.t.ppf(0.975, 1 / (shares**2 / degrees).sum()) * np.sqrt(variances.sum()))
+    return float(stdtrit(1 / (shares**2 / degrees).sum(), 0.975) * np.sqrt(variances.sum()))
 
 
 def paired_test(
