@@ -5,8 +5,7 @@ few marks: one clip has only ten pairs of them. Jumps takes the 134 cases in Cho
 instrument's box has its centre outside its next box. A jump is followed if the median flow of the
 first box's middle half carries that centre into the second.
 
-Designs are chosen on the clips and videos of `TUNING`. The others are held out from the tracker and
-from Jumps; all four clips helped to choose when flow skips its median filter.
+All of these clips and videos helped to choose the budgets of inference.
 """
 
 import csv
@@ -28,7 +27,6 @@ from medosjepa.video.tensors import to_array
 
 Method = Callable[[Pixels, Pixels], Tensor]  # gives (1, 2, H, W)
 REAL_HEIGHT = 360
-TUNING = ("endovis15_1", "surgpt_1", "VID70", "VID74")
 
 
 def marked_points(path: Path) -> dict[int, dict[str, np.ndarray]]:
@@ -71,15 +69,6 @@ def point_scores(method: Method) -> dict[str, float]:
         for path in sorted(data_folder().glob("tracks/*.csv"))
     }
     return {"points": round(float(np.mean(list(clips.values()))), 1)}
-
-
-def means(name: str, scores: list[tuple[str, float]]) -> dict[str, float]:
-    """The mean of scores that each name their clip or video, and that of the held-out ones."""
-    held_out = [score for source, score in scores if source not in TUNING]
-    return {
-        name: round(float(np.mean([score for _, score in scores])), 1),
-        f"held_out_{name}": round(float(np.mean(held_out)), 1),
-    }
 
 
 def single_boxes(labels: list[list[float]]) -> dict[float, np.ndarray]:
@@ -125,5 +114,5 @@ def jump_scores(method: Method) -> dict[str, float]:
             right, bottom = ((centre(old) + old[2:] / 4) * size).astype(int)
             movement = np.median(flow[top : bottom + 1, left : right + 1], (0, 1)) / size
             is_followed = inside_a_box(centre(old) + movement, new[None])
-            followed.append((files[0].parent.name, 100 * is_followed))
-    return means("jumps", followed)
+            followed.append(100 * is_followed)
+    return {"jumps": round(float(np.mean(followed)), 1)}

@@ -40,6 +40,8 @@ def _colours(flow: FlowField, scale: float) -> Pixels:
     position = np.arctan2(dy, dx) % (2 * np.pi) * (54 / (2 * np.pi))
     hue = np.stack([np.interp(position, _HUE_POSITIONS, channel) for channel in _HUES.T], -1)
     saturation = (np.hypot(dx, dy) / scale)[..., None]
-    colours = np.where(saturation <= 1, 1 - saturation * (1 - hue), 0.75 * hue)
+    # Middlebury's code darkens in one step, which draws blotches on even motion at the scale.
+    brightness = (2 - saturation).clip(0.75, 1)
+    colours = brightness * (1 - saturation.clip(max=1) * (1 - hue))
     known = np.isfinite(flow).all(-1, keepdims=True)
     return np.rint(255 * colours * known).astype(np.uint8)

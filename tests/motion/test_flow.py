@@ -42,6 +42,7 @@ def test_the_colour_wheel_is_middleburys():
     flow = np.array([[[0, 0], [1, 0], [0, 1], [-1, 0], [0, -1], [2, 0], [np.nan, 0]]], np.float32)
     expected = [[255] * 3, [255, 0, 0], [255, 229, 0], [0, 209, 255], [88, 0, 255], [191, 0, 0]]
     np.testing.assert_allclose(flow_colours(flow, 1)[0], [*expected, [0] * 3], atol=1)
+    assert flow_colours(flow, 0.99)[0, 1, 0] > 250  # just past the scale is hardly darker
 
 
 def test_flow_draws_saves_and_scores_a_pair(command, run, pair, tmp_path, device):
