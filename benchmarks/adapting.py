@@ -21,8 +21,8 @@ With the full probes and all flow pairs, 540 steps give a phase accuracy of 55.7
 whole operations, and 1,620 steps give 59.3. Their instrument mAPs are 86.1, 85.4 and 87.0.
 
 Without both long pairs and `jepa`, 318 steps give Points and Jumps of 70.1 and 88.8, against 69.6
-and 86.6, and a phase accuracy of 54.4, against 58.0. So long pairs show no gain at that length. They
-are the only real long motion that a longer run would learn from, and that is unmeasured.
+and 86.6, and a phase accuracy of 54.4, against 58.0. So long pairs show no gain at that length.
+They are the only real long motion that a longer run would learn from, and that is unmeasured.
 
 `order` and `progress` take a taught `tiny`'s phase accuracy from 21.2 to 29.6 in 200 steps. From
 random weights they take it from 22.8 to 18.9, so that recipe is without them.

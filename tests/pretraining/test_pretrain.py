@@ -48,7 +48,7 @@ def test_a_short_run_learns_motion_in_the_vit_and_content(train, device, tmp_pat
     for seed in range(12):
         save_video(tmp_path / f"scenes/case{seed}.mp4", scene_frames(seed, 40))
     settings = {"data.content_frames_per_pair": 8, "data.max_jump": 0.35, "learning_rate": 2e-3}
-    settings["data.reads_per_pair"] = 0.25
+    settings |= {"data.reads_per_pair": 0.25, "refiner.finest_stride": 8, "data.long_share": 0}
     result = train(
         videos=tmp_path / "scenes", steps=160, batch_size=8, settings=settings, device=device
     )
