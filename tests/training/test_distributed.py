@@ -224,3 +224,14 @@ def test_ddps_warning_about_strides_is_silenced(monkeypatch):
         for message in ("Grad strides do not match bucket view strides. This may", "Another"):
             warnings.warn(message, stacklevel=1)
     assert [str(warning.message) for warning in shown] == ["Another"]
+
+
+def test_two_processes_thaw_a_recomputed_vit_in_bfloat16(prepared, micro_preset, run):
+    settings = {"precision": "bfloat16", "recompute": True, "adapt.frozen_share": 0.3}
+    options = {"init": run, "preset": micro_preset, "batch_size": 8, "steps": 4, "device": "cpu"}
+    adapt = partial(medosjepa.pretrain, prepared, out="two", settings=settings, **options)
+    first, second = on_ranks(2, adapt)
+    assert first.steps == second.steps == 4
+    before, after = (medosjepa.load(each).encoder.vit.blocks[0] for each in (run, "two"))
+    assert not torch.equal(before.mlp.fc1.weight, after.mlp.fc1.weight)
+    assert log_rows(first.out)[-1]["skipped_steps"] == 0
