@@ -16,6 +16,7 @@ Result = TypeVar("Result")
 _SPARE_MEMORY = 0.1  # as a fraction of what the process holds
 _CALLS_TO_RECORD = 4  # in a row and alike. Recording costs about as many
 _MAX_ERROR = 1e-3  # of a replay, relative to the eager result
+_WAIT = "called a synchronizing CUDA operation"  # torch's warning
 
 
 def record(
@@ -51,18 +52,21 @@ def record(
 
 @contextmanager
 def _refusing_to_wait() -> Iterator[None]:
-    """Inside, a wait for the GPU is an ordinary error.
+    """A wait for the GPU inside this block is an ordinary error at its end.
 
     In a recording it is an error too, but one that can leave torch's allocator broken for the
-    eager work that follows (pytorch/pytorch#180395).
+    eager work that follows (pytorch/pytorch#180395). torch's own "error" mode holds for the whole
+    process, and would raise in the user's other threads.
     """
     before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # torch calls this mode a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    if any(_WAIT in str(each.message) for each in caught):
+        raise RuntimeError(_WAIT)
 
 
 class Replayer:

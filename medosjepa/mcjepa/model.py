@@ -195,10 +195,12 @@ class MCJEPA(nn.Module):
 
     @without_tf32()
     def flow_taps(self, images: Tensor, quality: Quality = "standard") -> list[Tensor]:
-        """The encoder's taps of (B, 3, H, W) images, at the size at which flow needs them.
+        """The encoder's taps of (B, 3, H, W) images, at the size and precision of `quality`."""
+        with _precision(self._preset(quality), images):
+            return self.encoder(self._shrunk(images, quality)).taps
 
-        The ViT's cost grows with the square of the area, so large images are shrunk for it.
-        """
+    def _shrunk(self, images: Tensor, quality: Quality) -> Tensor:
+        """The ViT's input for flow. Its cost grows with the square of the area."""
         height, width = images.shape[-2:]
         patch = self.config.patch_size
         preset = self._preset(quality)
@@ -208,8 +210,7 @@ class MCJEPA(nn.Module):
             short_side = max(_VIT_MAX_SHORT_SIDE, self.config.image_size)
             scale = min(short_side / min(height, width), _VIT_MAX_LONG_SIDE / max(height, width))
         size = [max(2, round(side * min(scale, 1) / patch)) * patch for side in (height, width)]
-        with _precision(preset, images):
-            return self.encoder(resized(images, size)).taps
+        return resized(images, size)
 
     def motion(
         self,
@@ -235,7 +236,7 @@ class MCJEPA(nn.Module):
         """
         if not hasattr(self, "refiner"):
             raise ValueError("this model has no flow head")
-        taps = taps or self.flow_taps(images)
+        taps = taps or self.encoder(self._shrunk(images, "standard")).taps
         similarity, guide = self._matches(taps, target_index)
         if guide and preset and not preset.uses_head:
             start = without_black_matches(guide.flow, images[: len(target_index)])

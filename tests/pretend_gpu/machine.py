@@ -3,6 +3,7 @@
 import inspect
 import sys
 import traceback
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,8 +83,8 @@ class Machine:
         return self.gpus[index]
 
     def record_wait(self, cause: str) -> None:
-        if self.sync_debug_mode == "error":
-            raise RuntimeError("called a synchronizing CUDA operation")
+        if self.sync_debug_mode == "warn":
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
         if self.recording:
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
         frames = traceback.walk_stack(sys._getframe())
