@@ -19,6 +19,7 @@ from medosjepa.compute.devices import uses_bfloat16
 from medosjepa.core.errors import BatchTooLarge
 from medosjepa.core.observer import Observer
 from medosjepa.core.settings.medos import MedOSConfig
+from medosjepa.core.text import first_line
 from medosjepa.mcjepa.model import MCJEPA
 from medosjepa.medos.model import MedOS
 from medosjepa.pretraining.data.loader import random_batch
@@ -97,7 +98,7 @@ def run_checks(
             speed = check_default_step(device, start, quick, observer, findings.add_check)
             findings.add(f"the default step fits, at {speed.pairs_per_second:.1f} pairs a second")
         except (BatchTooLarge, torch.OutOfMemoryError) as error:
-            cause = str(error).splitlines()[0].rstrip(".")
+            cause = first_line(error).rstrip(".")
             findings.add("the default step", [f"the default preset cannot train. {cause}"])
     tests = None
     if not quick:

@@ -9,6 +9,8 @@ from typing import Any, ParamSpec
 import torch
 from torch import Tensor
 
+from medosjepa.core.text import first_line
+
 Arguments = ParamSpec("Arguments")
 _COMPILE_ENABLED = ContextVar("compile_enabled", default=False)
 _PINNED = ContextVar("pinned_to_eager", default=False)
@@ -69,5 +71,5 @@ def why_no_compiler(device: torch.device) -> str | None:
     try:
         torch.compile(lambda values: values.sin() + 1)(torch.zeros(8, device=device))
     except RuntimeError as error:
-        return str(error).strip().splitlines()[0]
+        return first_line(error)
     return None

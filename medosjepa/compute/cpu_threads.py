@@ -15,6 +15,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from medosjepa.core.indices import even_slices
+
 Piece = TypeVar("Piece")
 Answer = TypeVar("Answer")
 
@@ -67,7 +69,7 @@ def even_pieces(count: int, at_least: int) -> list[slice]:
     """`count` rows in `at_least` so many slices, and as many for each core, if there are enough."""
     threads = torch.get_num_threads()
     pieces = max(min(math.ceil(at_least / threads) * threads, count), 1)
-    return [slice(count * n // pieces, count * (n + 1) // pieces) for n in range(pieces)]
+    return even_slices(count, pieces)
 
 
 def in_pieces(function: Callable[[slice], Tensor], batch: Tensor, values: int) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from medosjepa.compute.devices import free_bytes, release_memory
+from medosjepa.core.text import first_line
 
 Result = TypeVar("Result")
 # A graph keeps its memory between replays, so the rest of the program needs some beside it.
@@ -120,5 +121,4 @@ class Replayer:
             self._recorded = graph, inputs, result
         except Exception as error:  # drivers fail with errors of many classes
             self._has_failed = True
-            cause = (str(error).strip() or repr(error)).splitlines()[0]
-            warnings.warn(f"Going on without a CUDA graph: {cause}", stacklevel=1)
+            warnings.warn(f"Going on without a CUDA graph: {first_line(error)}", stacklevel=1)

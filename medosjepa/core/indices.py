@@ -10,6 +10,11 @@ def evenly_spaced(total: int, count: int) -> list[int]:
     return np.unique(np.linspace(0, total - 1, count).astype(int)).tolist()
 
 
+def even_slices(total: int, count: int) -> list[slice]:
+    """`total` items in `count` slices, whose lengths differ by one at most."""
+    return [slice(total * n // count, total * (n + 1) // count) for n in range(count)]
+
+
 def run_bounds(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The runs of equal neighbours in (N,) values: their first indices, and one past their last."""
     changes = np.flatnonzero(values[1:] != values[:-1]) + 1

@@ -17,6 +17,11 @@ def first_few(names: Sequence[object]) -> str:
     return ", ".join(map(str, names[:5])) + (" and more" if len(names) > 5 else "")
 
 
+def first_line(error: Exception) -> str:
+    """An error's cause for a message. A compiler's or a driver's goes on for pages."""
+    return (str(error).strip() or repr(error)).splitlines()[0]
+
+
 def counted(count: int, noun: str) -> str:
     """Such as "1 step" or "3 steps", for a `noun` whose plural adds an s."""
     return f"{count} {noun}{'' if count == 1 else 's'}"

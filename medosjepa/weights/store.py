@@ -101,17 +101,18 @@ def load(path: StrPath) -> MCJEPA | MedOS:
     """
     card = _finished_card(path)
     file = weights_path(path)
+    header = read_header(file)
     model: MCJEPA | MedOS
     with without_init():
         if card.vocabulary is None:
             model = MCJEPA(card.model)
         else:
             config = MedOSConfig(backbone=card.model, heads=card.heads, vocabulary=card.vocabulary)
-            model = medos_for(read_header(file), config)
+            model = medos_for(header, config)
     tensors = safetensors.torch.load_file(file)
     fill(model, {name: each for name, each in tensors.items() if _module(name) != DECODER}, path)
     if file != STARTER_FILE:  # the starter is this release's, in whichever format it was packed
-        keep_flow_budgets(model, read_header(file))
+        keep_flow_budgets(model, header)
     return model.eval()
 
 

@@ -23,7 +23,7 @@ from medosjepa.compute.ops import (
     windows,
 )
 from medosjepa.compute.precision import working_copy
-from medosjepa.core.indices import row_strips
+from medosjepa.core.indices import even_slices, row_strips
 from medosjepa.mcjepa.flow.decoder import Decoder
 from medosjepa.mcjepa.flow.full_size import finest_size, resized
 from medosjepa.mcjepa.flow.local_search import local_search
@@ -129,7 +129,7 @@ def _in_strips(
     if is_shared:
         # Thinner strips would be mostly overlap.
         count = max(len(strips), min(torch.get_num_threads(), height // (2 * reach)))
-        strips = [slice(height * n // count, height * (n + 1) // count) for n in range(count)]
+        strips = even_slices(height, count)
     if len(strips) == 1 or torch.is_grad_enabled():
         return step(first, second, grid, flow, guide)
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from medosjepa.core.text import first_line
+
 # The scalar `loss`, and the flattened gradient of each top-level module, all on the CPU.
 StepResult = dict[str, Tensor]
 
@@ -83,6 +85,6 @@ def check_step(
 
 
 def failure(error: Exception) -> str:
-    """A step's crash in one line. A compiler's error goes on for pages."""
-    cause = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".:")
+    """A step's crash in one line."""
+    cause = first_line(error).rstrip(".:")
     return f"failed: {cause[:200]}"
